@@ -1,0 +1,36 @@
+"""The exceptions that bad input raises."""
+
+from __future__ import annotations
+
+
+class Error(Exception):
+    """Bad input to Demitasse.
+
+    Every instance is also a `ValueError`, `IndexError` or `TypeError`, and its message names
+    the operator, the argument, the value and the rule.
+    """
+
+    __module__ = "demitasse"
+
+    #: The public function that refused the input. Checks leave it to the front to fill in.
+    operator: str | None = None
+
+    def __str__(self) -> str:
+        message = super().__str__()
+        return f"{self.operator}: {message}" if self.operator else message
+
+
+class BadValue(Error, ValueError):
+    """An argument of the right type has a value or shape that the operator cannot take."""
+
+
+class BadIndex(Error, IndexError):
+    """An index, id or axis is out of range."""
+
+
+class BadType(Error, TypeError):
+    """An argument has the wrong type or dtype."""
+
+
+class TooLarge(BadValue, MemoryError):
+    """A result, or the scratch for it, does not fit in memory."""

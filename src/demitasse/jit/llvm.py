@@ -1,0 +1,134 @@
+"""Every call into LLVM: IR text to object code, and object code to addresses.
+
+One lock covers them all. It is held across `fork`, so a child never inherits LLVM mid-call.
+`llvmlite.binding` is large, and is imported on first use.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from demitasse.jit.target import Target
+
+lock = threading.RLock()
+if sys.platform != "win32":
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+
+
+@cache
+def _binding() -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return binding
+
+
+def version() -> str:
+    with lock:
+        return ".".join(map(str, _binding().llvm_version_info))
+
+
+def describe_host() -> tuple[str, set[str]]:
+    """The triple of this process, and the CPU features that it may use."""
+    with lock:
+        binding = _binding()
+        try:
+            features = {name for name, has in binding.get_host_cpu_features().items() if has}
+        except RuntimeError:  # Some Arm systems do not say; they all have NEON.
+            features = set()
+        return binding.get_process_triple(), features
+
+
+@cache
+def _machine(target: Target) -> Any:
+    binding = _binding()
+    if target.triple != binding.get_process_triple():
+        binding.initialize_all_targets()
+        binding.initialize_all_asmprinters()
+    return binding.Target.from_triple(target.triple).create_target_machine(
+        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault", jit=True
+    )
+
+
+@contextmanager
+def _optimised(source: str, target: Target) -> Iterator[Any]:
+    binding = _binding()
+    machine = _machine(target)
+    with (
+        binding.parse_assembly(source) as module,
+        binding.create_pipeline_tuning_options(speed_level=1) as options,
+    ):
+        module.triple = machine.triple
+        module.data_layout = str(machine.target_data)
+        module.verify()
+        # Kernels arrive vectorised and unrolled as their authors want them.
+        options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+        with binding.create_pass_builder(machine, options) as builder:
+            passes = builder.getModulePassManager()
+            try:
+                passes.run(module, builder)
+            finally:
+                # Its `close` finds the empty `_dispose` of another base class first, and leaks.
+                binding.newpassmanagers.NewPassManager._dispose(passes)
+                passes.detach()
+        yield module
+
+
+def emit_object(source: str, target: Target) -> bytes:
+    with lock, _optimised(source, target) as module:
+        return bytes(_machine(target).emit_object(module))
+
+
+def emit_assembly(source: str, target: Target) -> str:
+    with lock, _optimised(source, target) as module:
+        return str(_machine(target).emit_assembly(module))
+
+
+@cache
+def _engine() -> Any:
+    engine = _binding().create_lljit_compiler(suppress_errors=True)
+    # Threads may still be inside generated code while the interpreter shuts down.
+    keep_forever(engine)
+    return engine
+
+
+def keep_forever(thing: object) -> None:
+    """Exempt an object from collection, even at interpreter exit."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+class Code:
+    """Object code in executable memory, which stays there as long as this object lives."""
+
+    _serial = itertools.count()
+    # A finaliser can run on any thread at any time, so it only leaves a note for the next load.
+    _unused: list[Any] = []  # noqa: RUF012
+
+    def __init__(self, image: bytes, symbols: Sequence[str]) -> None:
+        with lock:
+            while self._unused:
+                self._unused.pop().close()
+            library = _binding().JITLibraryBuilder().add_object_img(image)
+            if sys.platform == "win32":
+                probe = ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p)
+                library.import_symbol("__chkstk", probe.value)
+            for symbol in symbols:
+                library.export_symbol(symbol)
+            self._tracker = library.link(_engine(), f"demitasse{next(self._serial)}")
+        self.addresses: list[int] = [self._tracker[symbol] for symbol in symbols]
+
+    def __del__(self) -> None:
+        if hasattr(self, "_tracker"):
+            self._unused.append(self._tracker)

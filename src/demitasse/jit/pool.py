@@ -1,0 +1,149 @@
+"""How many threads to use, and the workers that provide them.
+
+Workers are native threads that never touch Python. They start when a plan first has work for
+them, spin briefly between jobs and then sleep. A forked child starts its own.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import operator
+import os
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from demitasse.errors import BadType, BadValue
+from demitasse.jit import llvm, runtime
+from demitasse.jit.runtime import Pool, Worker
+
+MAX_THREADS = 1024
+#: Long enough to bridge the steps of a plan, short enough to leave the cores to other pools.
+_SPIN_SECONDS = 50e-6
+
+
+def _python(name: str, result: Any, *parameters: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
+
+
+def _held_lock() -> int:
+    lock = _python("PyThread_allocate_lock", ctypes.c_void_p)()
+    if not lock:
+        raise MemoryError("cannot allocate a lock")
+    _python("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(lock, 1)
+    return int(lock)
+
+
+def _spins() -> int:
+    """The number of pauses in `_SPIN_SECONDS`, which differs tenfold between CPUs."""
+    spin, pauses, best = runtime.load().spin, 2000, math.inf
+    for _ in range(3):
+        start = time.perf_counter()
+        spin(pauses)
+        best = min(best, time.perf_counter() - start)
+    return int(pauses * _SPIN_SECONDS / max(best, 1e-6))
+
+
+class _Workers:
+    def __init__(self) -> None:
+        self.words = (ctypes.c_int64 * (Pool.WORKERS + MAX_THREADS * Worker.SIZE))()
+        llvm.keep_forever(self.words)
+        self.address = ctypes.addressof(self.words)
+        self.threads = 1
+        self.words[Pool.SPINS] = _spins()
+        self.words[Pool.CALLER_LOCK] = _held_lock()
+        for word, name in (Pool.ACQUIRE, "acquire"), (Pool.RELEASE, "release"):
+            function = _python(f"PyThread_{name}_lock", None)
+            self.words[word] = ctypes.cast(function, ctypes.c_void_p).value
+
+    def grow(self, threads: int) -> None:
+        start = _python("PyThread_start_new_thread", ctypes.c_long, *[ctypes.c_void_p] * 2)
+        while self.threads < threads:
+            number = self.threads
+            record = Pool.WORKERS + number * Worker.SIZE
+            self.words[record + Worker.POOL] = self.address
+            self.words[record + Worker.NUMBER] = number
+            self.words[record + Worker.LOCK] = _held_lock()
+            # If the system refuses the thread, the others take its share of every job.
+            self.threads += 1
+            start(runtime.load().work, self.address + 8 * record)
+
+
+_workers: _Workers | None = None
+_threads: int | None = None
+
+
+def _forget_workers() -> None:
+    global _workers
+    _workers = None
+
+
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_forget_workers)
+
+
+def ready(threads: int) -> int:
+    """The address of a pool that has workers for a job of so many threads."""
+    global _workers
+    if _workers is None or _workers.threads < threads:
+        with llvm.lock:
+            _workers = _workers or _Workers()
+            _workers.grow(threads)
+    return _workers.address
+
+
+def get_num_threads() -> int:
+    """The most threads that one call uses, the caller's included."""
+    global _threads
+    if _threads is None:
+        _threads = min(_threads_from_environment() or _usable_cores(), MAX_THREADS)
+    return _threads
+
+
+def set_num_threads(n: int) -> None:
+    """Use at most `n` threads for each later call. Results do not depend on it."""
+    global _threads
+    try:
+        n = operator.index(n)
+    except TypeError:
+        raise BadType(f"set_num_threads: n is {n!r}, but must be an integer") from None
+    if not 1 <= n <= MAX_THREADS:
+        raise BadValue(f"set_num_threads: n is {n}, but must be from 1 to {MAX_THREADS}")
+    _threads = n
+
+
+def _threads_from_environment() -> int | None:
+    if ours := os.environ.get("DEMITASSE_NUM_THREADS", "").strip():
+        if not ours.isdecimal() or int(ours) < 1:
+            raise BadValue(f"DEMITASSE_NUM_THREADS is {ours!r}, but must be a positive integer")
+        return int(ours)
+    # OpenMP allows a list, one entry for each level of nesting. Its mistakes are not ours.
+    theirs = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return int(theirs) if theirs.isdecimal() else None
+
+
+def _usable_cores() -> int:
+    affinity = getattr(os, "sched_getaffinity", None)
+    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
+    return max(1, math.ceil(min(cores, cpu_quota())))
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """How many cores' worth of time the control groups of this process allow it."""
+    groups = {Path()}
+    with suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            group = Path(line.split(":", 2)[-1].lstrip("/"))
+            groups |= {group, *group.parents}
+    mount, quota = root / "sys/fs/cgroup", math.inf
+    for group in groups:
+        version1 = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for files in [mount / group / "cpu.max"], version1:
+            with suppress(OSError, ValueError, ZeroDivisionError):  # "max" means no limit.
+                allowed, period = map(int, " ".join(file.read_text() for file in files).split())
+                if allowed > 0:
+                    quota = min(quota, allowed / period)
+    return quota

@@ -1,0 +1,236 @@
+"""The native side of running a plan: the replay loop and the workers' loop.
+
+Three arrays of 64-bit words are shared with Python; the enums below give their layouts.
+
+- A *program* is the steps of a plan. It never changes during a run, so threads can share it.
+- A *frame* belongs to one run. It holds the run's buffer addresses, flags and status.
+- The *pool* holds the one job that the workers are helping with, if any.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from functools import cache
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from demitasse.jit import compiler, llvm
+from demitasse.jit.builder import Function
+from demitasse.jit.memory import Pointer
+from demitasse.jit.target import Target, host
+from demitasse.jit.types import I32, I64
+from demitasse.jit.values import Int, Value
+
+NO_FAILURE = (1 << 63) - 1
+
+
+class Step(IntEnum):
+    """A step of a program, which starts with its number of steps."""
+
+    CODE = 0  # The kernel's address, or 0 if it is not loaded yet.
+    TASKS = 1
+    FLAG = 2  # The step runs only if this word of the frame...
+    EXPECTED = 3  # ...has this value.
+    WORD_COUNT = 4
+    WORDS = 5  # For each word of the argument block, a slot of the frame and an offset.
+
+
+class Frame(IntEnum):
+    ZERO = 0
+    SELF = 1  # The frame's own address, through which kernels reach its flags.
+    STATUS = 2
+    POOL = 3
+    THREADS = 4
+    SLOTS = 5  # Buffer addresses, then flags, then room for one argument block.
+
+
+class Pool(IntEnum):
+    """Words that different threads write at the same time have a cache line each."""
+
+    OWNED = 0  # 1 while a caller has the pool.
+    CODE, BLOCK, TASKS, STATUS, THREADS = range(1, 6)
+    SPINS = 6  # How many pauses a thread waits before it sleeps.
+    ACQUIRE, RELEASE = 7, 8  # CPython's portable lock functions, which need no GIL.
+    CALLER_LOCK = 9
+    JOB = 16  # Counts jobs; idle workers watch it.
+    DOOR = 32  # _OPEN, _CALLER_ASLEEP, and _ONE_INSIDE for each worker in the job.
+    NEXT_TASK = 48
+    WORKERS = 64
+
+
+class Worker(IntEnum):
+    """A worker's record in the pool. Number 0 stands for the caller."""
+
+    POOL, NUMBER, LOCK, ASLEEP = range(4)
+    SIZE = 16
+
+
+_OPEN, _CALLER_ASLEEP, _ONE_INSIDE = 1, 2, 4
+
+
+def _replay(f: Function) -> None:
+    """Run a program. Gives -1, or the number of the step that failed or is not loaded."""
+    program, frame, block = (f.pointer(word, I64) for word in f.parameters)
+    frame[Frame.SELF] = frame.as_integer()
+    status = (frame + Frame.STATUS).as_integer()
+    cursor, stopped = f.var(1), f.var(-1)
+    with _default_rounding(f), f.range(0, program[0]) as number:
+        step = program + cursor.value
+        cursor.value += Step.WORDS + 2 * step[Step.WORD_COUNT]
+        with f.when(frame[step[Step.FLAG]] == step[Step.EXPECTED]):
+            stopped.value = number
+            code, tasks = step[Step.CODE], step[Step.TASKS]
+            f.leave_if(code == 0)
+            with f.range(0, step[Step.WORD_COUNT]) as i:
+                word = step + Step.WORDS + 2 * i
+                block[i] = frame[word[0]] + word[1]
+            pool, threads = f.pointer(frame[Frame.POOL], I64), f.min(frame[Frame.THREADS], tasks)
+            shared = f.var(threads > 1)
+            with f.when(shared.value):
+                shared.value = (pool + Pool.OWNED).replace_atomic(0, 1)
+            with f.when(shared.value):
+                pool[Pool.CODE], pool[Pool.BLOCK] = code, block.as_integer()
+                pool[Pool.TASKS], pool[Pool.STATUS], pool[Pool.THREADS] = tasks, status, threads
+                _lead_job(f, pool)
+            with f.otherwise():  # Small work, or another caller has the pool.
+                f.call(code, block.as_integer(), 0, tasks, status, 0)
+            f.leave_if(frame[Frame.STATUS] != NO_FAILURE)
+            stopped.value = f.value(-1)
+    f.leave(stopped.value)
+
+
+def _lead_job(f: Function, pool: Pointer) -> None:
+    door = pool + Pool.DOOR
+    pool[Pool.NEXT_TASK] = 0
+    door.update_atomic("xchg", _OPEN)
+    (pool + Pool.JOB).update_atomic("add", 1)
+    _take_tasks(f, pool, f.value(0))
+    # A worker that wakes from now on finds the door shut, so nobody waits for a late one.
+    door.update_atomic("and", ~_OPEN)
+    with f.when(~_spin_until(f, pool, lambda: door.load_atomic() == 0)):
+        with f.when(door.update_atomic("or", _CALLER_ASLEEP) != 0):
+            f.call(pool[Pool.ACQUIRE], pool[Pool.CALLER_LOCK], 1)
+    (pool + Pool.OWNED).update_atomic("xchg", 0)
+
+
+def _take_tasks(f: Function, pool: Pointer, number: Value) -> None:
+    """Wake two more workers, then claim runs of tasks, long at first and shorter at the end."""
+    threads, tasks, next_task = pool[Pool.THREADS], pool[Pool.TASKS], pool + Pool.NEXT_TASK
+    with f.range(2 * number + 1, f.min(2 * number + 3, threads)) as other:
+        worker = pool + Pool.WORKERS + other * Worker.SIZE
+        with f.when((worker + Worker.ASLEEP).update_atomic("xchg", 0) != 0):
+            f.call(pool[Pool.RELEASE], worker[Worker.LOCK])
+    with f.loop():
+        claim = f.max((tasks - next_task.load_atomic()) // (4 * threads), 1)
+        first = next_task.update_atomic("add", claim)
+        f.leave_if(first >= tasks)
+        end = f.min(first + claim, tasks)
+        f.call(pool[Pool.CODE], pool[Pool.BLOCK], first, end, pool[Pool.STATUS], number)
+
+
+def _work(f: Function) -> None:
+    """A worker's whole life."""
+    me = f.pointer(f.parameters[0], I64)
+    pool, number = f.pointer(me[Worker.POOL], I64), me[Worker.NUMBER]
+    job, door, asleep = pool + Pool.JOB, pool + Pool.DOOR, me + Worker.ASLEEP
+    seen, wanted = f.var(-1), f.var(f.value(0) == 0)
+    with _default_rounding(f), f.loop():
+        ready = f.var(wanted.value)
+        with f.when(wanted.value):  # A worker that the last job had no use for sleeps at once.
+            ready.value = _spin_until(f, pool, lambda: job.load_atomic() != seen.value)
+        with f.when(~ready.value):
+            # Whoever clears the mark owes a release. A job posted before the mark is seen here.
+            asleep.update_atomic("xchg", 1)
+            ready.value = job.load_atomic() != seen.value
+            with f.when(ready.value):
+                ready.value = asleep.update_atomic("xchg", 0) != 0
+            with f.when(~ready.value):
+                f.call(pool[Pool.ACQUIRE], me[Worker.LOCK], 1)
+        seen.value = job.load_atomic()
+        wanted.value = number < (pool + Pool.THREADS).load_atomic()
+        with f.loop():
+            state = door.load_atomic()
+            f.leave_if(~wanted.value | (state & _OPEN == 0))
+            entered = door.replace_atomic(state, state + _ONE_INSIDE)
+            with f.when(entered):
+                with f.when(number < pool[Pool.THREADS]):  # It may be a later job by now.
+                    _take_tasks(f, pool, number)
+                with f.when(door.update_atomic("add", -_ONE_INSIDE) == _ONE_INSIDE | _CALLER_ASLEEP):
+                    f.call(pool[Pool.RELEASE], pool[Pool.CALLER_LOCK])
+            f.leave_if(entered)
+
+
+def _spin_until(f: Function, pool: Pointer, condition: Callable[[], Value]) -> Value:
+    with f.range(0, pool[Pool.SPINS]):
+        f.leave_if(condition())
+        _pause(f)
+    return condition()
+
+
+def _spin(f: Function) -> None:
+    """Pause so many times, for Python to time."""
+    with f.range(0, f.parameters[0]):
+        _pause(f)
+
+
+def _pause(f: Function) -> None:
+    if f.target.is_x86:
+        f.instruction("x86.sse2.pause")
+    else:
+        f.instruction("aarch64.isb", [f.value(15, I32)])
+
+
+@contextmanager
+def _default_rounding(f: Function) -> Iterator[None]:
+    """Run with IEEE defaults, whatever another library has set for this thread.
+
+    Otherwise a result would depend on which thread happened to take a task.
+    """
+    if f.target.is_x86:
+        saved, default = f.stack(I32, 1), f.stack(I32, 1)
+        default[0] = 0x1F80
+        f.instruction("x86.sse.stmxcsr", [saved])
+        f.instruction("x86.sse.ldmxcsr", [default])
+        yield
+        f.instruction("x86.sse.ldmxcsr", [saved])
+    else:
+        before: Int = f.instruction("aarch64.get.fpcr", result=I64)
+        f.instruction("aarch64.set.fpcr", [f.value(0)])
+        yield
+        f.instruction("aarch64.set.fpcr", [f.value(before)])
+
+
+_FUNCTIONS = {"replay": (_replay, 3), "work": (_work, 1), "spin": (_spin, 1)}
+
+
+def source(target: Target) -> str:
+    module = ir.Module()
+    for name, (write, arity) in _FUNCTIONS.items():
+        function = Function(module, target, name, arity)
+        write(function)
+        function.close()
+    return str(module)
+
+
+class Runtime(NamedTuple):
+    replay: Callable[[int, int, int], int]
+    work: int
+    spin: Callable[[int], int]
+
+
+@cache
+def load() -> Runtime:
+    target = host()
+    code = compiler.build("runtime", lambda: source(target), list(_FUNCTIONS), target)
+    llvm.keep_forever(code)  # Workers never leave it.
+    replay, work, spin = code.addresses
+    word, address = ctypes.c_int64, ctypes.c_void_p
+    return Runtime(
+        ctypes.CFUNCTYPE(word, address, address, address)(replay),
+        work,
+        ctypes.CFUNCTYPE(word, word)(spin),
+    )

@@ -1,0 +1,74 @@
+"""The CPUs that kernels are generated for, and which of them this process runs on."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, replace
+from functools import cache
+
+from demitasse.errors import BadValue
+from demitasse.jit import llvm
+from demitasse.jit.types import Type
+
+
+@dataclass(frozen=True)
+class Target:
+    """All that a kernel may know of the machine.
+
+    A target is a level of an instruction set, not a CPU model, so cached code serves every
+    machine of that level and gives the same bits on each.
+    """
+
+    name: str
+    cpu: str
+    vector_bytes: int
+    registers: int
+    converts_half: bool
+    features: str = ""
+    triple: str = ""
+    cache_line: int = 64
+    l2_bytes: int = 512 << 10
+
+    def lanes(self, type: Type) -> int:
+        return self.vector_bytes // type.size
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    @property
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    def on(self, triple: str) -> Target:
+        return replace(self, triple=triple)
+
+
+AVX512 = Target("avx512", "x86-64-v4", 64, 32, True, "-prefer-256-bit", l2_bytes=1 << 20)
+AVX2 = Target("avx2", "x86-64-v3", 32, 16, True)
+BASELINE = Target("baseline", "x86-64", 16, 16, False)
+NEON = Target("neon", "generic", 16, 32, True, "+neon", l2_bytes=1 << 20)
+
+_V3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+_X86_LEVELS: list[tuple[Target, set[str]]] = [(AVX512, _V4), (AVX2, _V3), (BASELINE, set())]
+
+
+def choose(triple: str, features: set[str], cap: str) -> Target:
+    """The best target for a CPU with these features, no higher than the level named `cap`."""
+    names = [level.name for level, _ in _X86_LEVELS]
+    if cap not in names:
+        raise BadValue(f"DEMITASSE_MAX_ISA is {cap!r}, but must be one of {', '.join(names)}")
+    if NEON.on(triple).is_arm:
+        return NEON.on(triple)
+    if not BASELINE.on(triple).is_x86:
+        raise RuntimeError(f"Demitasse runs on x86-64 and 64-bit Arm, but this is {triple}")
+    allowed = _X86_LEVELS[names.index(cap) :]
+    return next(level for level, needs in allowed if needs <= features).on(triple)
+
+
+@cache
+def host() -> Target:
+    """The target of this process."""
+    cap = os.environ.get("DEMITASSE_MAX_ISA", "").strip().lower() or AVX512.name
+    return choose(*llvm.describe_host(), cap)
