@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """Bad input to Demitasse.
@@ -34,3 +37,13 @@ class BadType(Error, TypeError):
 
 class TooLarge(BadValue, MemoryError):
     """A result, or the scratch for it, does not fit in memory."""
+
+
+@contextmanager
+def speaking_as(operator: str) -> Iterator[None]:
+    """Name the operator in any error that does not name one yet."""
+    try:
+        yield
+    except Error as error:
+        error.operator = error.operator or operator
+        raise

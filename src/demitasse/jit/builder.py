@@ -57,6 +57,10 @@ class Function:
         """A mutable value. A Python number here is an int64."""
         return Variable(self, initial if isinstance(initial, Value) else self.value(initial))
 
+    def spare(self, like: Value) -> Spare:
+        """An unset variable that stays in memory, for values that are seldom needed."""
+        return Spare(self.stack(like.type, like.form.size), like.form)
+
     def vars_from_here(self) -> Callable[[Value, float], Variable]:
         """For loops whose bodies decide what they accumulate.
 
@@ -206,6 +210,21 @@ class Variable:
             raise TypeError(f"cannot keep {new.type} {new.form} in {self._type} {self._form}")
         for part, cell in zip(new.spread(self._form).parts, self._cells, strict=True):
             self._builder.store(part, cell)
+
+
+class Spare:
+    def __init__(self, memory: Pointer, form: Form) -> None:
+        # An index that LLVM cannot see to be 0 keeps it from moving the memory to registers.
+        zero = memory.as_integer() >> 63
+        self._memory, self._form = memory + zero, form
+
+    @property
+    def value(self) -> Value:
+        return self._memory.load(self._form)
+
+    @value.setter
+    def value(self, new: Value) -> None:
+        self._memory.store(new.spread(self._form))
 
 
 class Kernel(Function):

@@ -30,12 +30,6 @@ def sqrt(x: Value) -> Value:
     return call("sqrt", x)
 
 
-def round_even(x: Value) -> Value:
-    """The nearest whole number, ties to even, for magnitudes up to a quarter of 2**precision."""
-    shifter = 1.5 * 2.0 ** _FORMATS[x.type].fraction_bits
-    return x + shifter - shifter
-
-
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule; the constant coefficient comes first."""
     total = x.like(coefficients[-1])

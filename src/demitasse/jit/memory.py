@@ -157,7 +157,7 @@ def gather(pointers: Sequence[Pointer], form: Form) -> Value:
 
 
 def scatter(pointers: Sequence[Pointer], value: Value) -> None:
-    """One lane to each address, in order."""
+    """One lane to each address. Of lanes that share an address, the first wins."""
     raw = pointers[0]._encode(value)
-    for index, pointer in enumerate(pointers):
+    for index, pointer in reversed(list(enumerate(pointers))):
         value.builder.store(raw.lane(index).parts[0], pointer.address, align=1)

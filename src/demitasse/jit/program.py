@@ -54,13 +54,11 @@ class Program:
         """Launches in this block run only if an earlier one left the flag so.
 
         They are compiled when first reached, and the run then starts again. So the steps
-        before them must be safe to repeat.
+        before them must be safe to repeat. In nested blocks, only the innermost flag is tested.
         """
-        if self._condition is not _ALWAYS:
-            raise RuntimeError("a launch can depend on one flag only")
-        self._condition = (flag.offset // 8, int(is_set))
+        outer, self._condition = self._condition, (flag.offset // 8, int(is_set))
         yield
-        self._condition = _ALWAYS
+        self._condition = outer
 
     def launch(self, kernel: KernelFunction, tasks: int, *arguments: Any) -> int:
         """Add a step and give its number."""

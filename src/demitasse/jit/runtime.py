@@ -159,7 +159,9 @@ def _work(f: Function) -> None:
             with f.when(entered):
                 with f.when(number < pool[Pool.THREADS]):  # It may be a later job by now.
                     _take_tasks(f, pool, number)
-                with f.when(door.update_atomic("add", -_ONE_INSIDE) == _ONE_INSIDE | _CALLER_ASLEEP):
+                with f.when(
+                    door.update_atomic("add", -_ONE_INSIDE) == _ONE_INSIDE | _CALLER_ASLEEP
+                ):
                     f.call(pool[Pool.RELEASE], pool[Pool.CALLER_LOCK])
             f.leave_if(entered)
 

@@ -24,6 +24,8 @@ class Target:
     vector_bytes: int
     registers: int
     converts_half: bool
+    #: The size of the smallest element that a load can mask in hardware, if any.
+    smallest_masked: int | None
     features: str = ""
     triple: str = ""
     cache_line: int = 64
@@ -31,6 +33,9 @@ class Target:
 
     def lanes(self, type: Type) -> int:
         return self.vector_bytes // type.size
+
+    def masks(self, type: Type) -> bool:
+        return self.smallest_masked is not None and type.size >= self.smallest_masked
 
     @property
     def is_x86(self) -> bool:
@@ -44,10 +49,10 @@ class Target:
         return replace(self, triple=triple)
 
 
-AVX512 = Target("avx512", "x86-64-v4", 64, 32, True, "-prefer-256-bit", l2_bytes=1 << 20)
-AVX2 = Target("avx2", "x86-64-v3", 32, 16, True)
-BASELINE = Target("baseline", "x86-64", 16, 16, False)
-NEON = Target("neon", "generic", 16, 32, True, "+neon", l2_bytes=1 << 20)
+AVX512 = Target("avx512", "x86-64-v4", 64, 32, True, 1, "-prefer-256-bit", l2_bytes=1 << 20)
+AVX2 = Target("avx2", "x86-64-v3", 32, 16, True, 4)
+BASELINE = Target("baseline", "x86-64", 16, 16, False, None)
+NEON = Target("neon", "generic", 16, 32, True, None, "+neon", l2_bytes=1 << 20)
 
 _V3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -72,3 +77,8 @@ def host() -> Target:
     """The target of this process."""
     cap = os.environ.get("DEMITASSE_MAX_ISA", "").strip().lower() or AVX512.name
     return choose(*llvm.describe_host(), cap)
+
+
+def cpu_target() -> str:
+    """The instruction set that kernels are generated for: avx512, avx2, baseline or neon."""
+    return host().name

@@ -233,6 +233,13 @@ class Value:
         return self._compare("!=", other)
 
 
+def known(number: Int) -> int:
+    """An integer that must be known now, as the arguments of a kernel are to its plan."""
+    if isinstance(number, Value):
+        raise TypeError("this integer is known only when the kernel runs")
+    return number
+
+
 def constant(builder: ir.IRBuilder, type: Type, number: float | Sequence[float]) -> Value:
     """A scalar, or from a sequence a vector of one register."""
     cast: Callable[[Any], Any] = float if type.is_float else int

@@ -1,0 +1,1 @@
+"""The NumPy front: operators that run at once, on NumPy arrays."""

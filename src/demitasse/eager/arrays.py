@@ -1,0 +1,98 @@
+"""Taking in whatever a caller passes for an array, and finding its memory."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demitasse.errors import BadType, BadValue
+from demitasse.ops.containers import PackedTable, SparseGradient
+from demitasse.ops.dtypes import as_dtype
+from demitasse.ops.spec import Spec
+
+NumPyArray: TypeAlias = NDArray[Any]
+
+_CPU_DEVICES = (1, 3, 11)  # DLPack's codes for ordinary and for pinned host memory.
+_UINT, _BFLOAT = 1, 4  # Its codes for kinds of element.
+
+
+def as_array(value: Any, name: str) -> NumPyArray:
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask") and value.mask.any():
+            raise BadType(f"{name} has masked entries, which would be read as if they were not")
+        return np.asarray(value)
+    if value is None or isinstance(value, Spec | PackedTable | SparseGradient):
+        kind = "None" if value is None else f"a {type(value).__name__}"
+        raise BadType(f"{name} is {kind}, but must be an array")
+    try:
+        return _from_dlpack(value, name) if hasattr(value, "__dlpack__") else np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        if isinstance(error, BadValue):
+            raise
+        kind = BadValue if isinstance(error, ValueError) else BadType
+        raise kind(f"{name} cannot be read as an array: {error}") from error
+
+
+def as_integers(value: Any, name: str) -> NumPyArray:
+    if type(value) is np.ndarray:
+        return value
+    array = as_array(value, name)
+    is_untyped = array.size == 0 and isinstance(value, list | tuple)
+    return array.astype(np.int64) if is_untyped else array
+
+
+def _from_dlpack(value: Any, name: str) -> NumPyArray:
+    device = value.__dlpack_device__()[0]
+    if device not in _CPU_DEVICES:
+        where = getattr(value, "device", f"DLPack device {device}")
+        raise BadValue(f"{name} is on {where}, but must be in the CPU's memory")
+    try:
+        return np.from_dlpack(value)
+    except (RuntimeError, BufferError):
+        bits = _BfloatAsBits(value)
+        array = np.from_dlpack(bits)
+        return array.view(as_dtype("bfloat16", name)) if bits.relabelled else array
+
+
+class _BfloatAsBits:
+    """Exports a bfloat16 tensor as uint16, since NumPy's DLPack knows no bfloat16."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._tensor = tensor
+        self.relabelled = False
+
+    def __dlpack_device__(self) -> Any:
+        return self._tensor.__dlpack_device__()
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._tensor.__dlpack__()
+        signature = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        header = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+        # In a DLTensor, the kind and bits of an element follow a pointer, a device and a rank.
+        element = (ctypes.c_uint8 * 2).from_address(header + 20)
+        if tuple(element) == (_BFLOAT, 16):
+            element[0], self.relabelled = _UINT, True
+        return capsule
+
+
+_word_at = ctypes.c_size_t.from_address
+_HEADER = object.__basicsize__
+
+
+def _data_field(array: NumPyArray) -> int:
+    """NumPy's C interface fixes the data pointer as the first field of an array."""
+    return _word_at(id(array) + _HEADER).value
+
+
+def _ctypes_data(array: NumPyArray) -> int:
+    return array.ctypes.data
+
+
+_probe = np.empty(1)
+#: The address of an array's first element. Reading the field is several times as fast.
+address_of = _data_field if _data_field(_probe) == _ctypes_data(_probe) else _ctypes_data

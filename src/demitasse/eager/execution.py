@@ -1,0 +1,144 @@
+"""Running an operator on NumPy arrays: look its plan up, allocate, and replay."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demitasse.eager.arrays import NumPyArray, address_of
+from demitasse.errors import BadType, BadValue, TooLarge
+from demitasse.jit import target
+from demitasse.ops.dtypes import DType
+from demitasse.ops.operator import Operator, check_out
+from demitasse.ops.plan import SCRATCH_ALIGNMENT, Plan, contiguous_strides
+
+Inputs = Sequence[NumPyArray | None]
+
+
+class _Layout(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+
+
+class _Call(NamedTuple):
+    plan: Plan
+    #: The shape and dtype of each output that a run must allocate.
+    fresh: list[tuple[tuple[int, ...], DType]]
+
+
+@lru_cache(maxsize=1024)
+def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -> _Call:
+    """`kind` keys the cache too, since named tuples of different classes can be equal."""
+    inputs = [layout and _Layout(*layout) for layout in layouts]
+    specs = op.shapes(inputs)
+    if out is not None:
+        check_out(out := _Layout(*out), specs[0])
+    fresh: list[Any] = [] if out or updates else [(spec.shape, spec.dtype) for spec in specs]
+    outputs = [out] if out else [_Layout(s, contiguous_strides(s, d.itemsize), d) for s, d in fresh]
+    for shape, dtype in fresh:
+        # NumPy too counts a size of 0 as 1 when it checks a shape.
+        if math.prod(size or 1 for size in shape) * dtype.itemsize >= 1 << 62:
+            raise _too_large(fresh, 0)
+    needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh)
+    if needed > _memory():
+        raise _too_large(fresh, 0)
+
+    plan = Plan(target.host(), len(inputs) + len(outputs), keeps_outputs=bool(out or updates))
+    tensors = [each and plan.tensor(slot, *each) for slot, each in enumerate(inputs + outputs)]
+    try:
+        op.plan(
+            plan,
+            tensors[: len(inputs)],
+            tensors[: len(specs)] if updates else tensors[len(inputs) :],
+        )
+    except OverflowError:  # Of a size in an argument block.
+        raise _too_large(fresh, plan.scratch_bytes) from None
+    if needed + plan.scratch_bytes > _memory():
+        raise _too_large(fresh, plan.scratch_bytes)
+    plan.finish()
+    return _Call(plan, fresh)
+
+
+def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) -> list[NumPyArray]:
+    if out is not None:
+        check_writable(out, "out")
+        if any(array is not None and np.may_share_memory(out, array) for array in inputs):
+            check_out(out, op.shapes(inputs)[0])
+            out[...] = run(op, inputs)[0]
+            return [out]
+    layouts, addresses = [], []
+    for array in inputs:
+        layouts.append(None if array is None else (array.shape, array.strides, array.dtype))
+        addresses.append(0 if array is None else address_of(array))
+    given = None if out is None else (out.shape, out.strides, out.dtype)
+    plan, fresh = _prepare(type(op), op, given, updates, *layouts)
+    outputs = [] if out is None else [out]
+    try:
+        for shape, dtype in fresh:
+            outputs.append(np.empty(shape, dtype))
+        scratch = np.empty(plan.scratch_bytes + SCRATCH_ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise _too_large(fresh, plan.scratch_bytes) from None
+    addresses += map(address_of, outputs)
+    addresses.append(address_of(scratch) + SCRATCH_ALIGNMENT - 1 & -SCRATCH_ALIGNMENT)
+    if failure := plan.run(addresses):
+        raise plan.explain(failure, lambda tensor: inputs[plan.slot_of(tensor)])
+    return outputs
+
+
+def update(op: Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
+    targets = inputs[: len(names)]
+    for number, (name, array) in enumerate(zip(names, targets, strict=True)):
+        check_writable(array, name)
+        for other, earlier in zip(names, targets[:number], strict=False):
+            if np.may_share_memory(array, earlier) and np.shares_memory(array, earlier):
+                raise BadValue(f"{name} shares memory with {other}, but each must have its own")
+
+    def apart(array: NumPyArray | None) -> NumPyArray | None:
+        overlaps = array is not None and any(np.may_share_memory(array, t) for t in targets)
+        return array.copy() if array is not None and overlaps else array
+
+    run(op, [*targets, *map(apart, inputs[len(names) :])], updates=True)
+
+
+def check_writable(array: Any, name: str) -> None:
+    if not isinstance(array, np.ndarray):
+        raise BadType(f"{name} is a {type(array).__name__}, but must be a NumPy array to write to")
+    flags = array.flags
+    if not (flags.c_contiguous or array.size == 0):
+        reach = array.itemsize
+        for stride, size in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+            if size > 1 and stride < reach:
+                raise BadValue(f"{name} has strides {array.strides}, so its elements may overlap")
+            reach += stride * (size - 1)
+    if not flags.writeable:
+        raise BadValue(f"{name} is read-only, but must be writable")
+
+
+def _too_large(fresh: Sequence[tuple[tuple[int, ...], DType]], scratch: int) -> TooLarge:
+    needed = scratch + sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh)
+    result = f"a result of shape {fresh[0][0]}" if fresh else "the call"
+    return TooLarge(f"{result} is too large for memory: it needs {needed / 2**30:,.1f} GiB")
+
+
+@cache
+def _memory() -> int:
+    """The most memory that this process could fill without being killed.
+
+    Systems that overcommit grant more than that, so a failed allocation cannot be relied on.
+    """
+    limits = [1 << 62]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limit for limit in limits if limit > 0)

@@ -1,0 +1,64 @@
+"""The `Front` for NumPy, and the public functions that it makes of definitions."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from demitasse.eager import arrays, execution
+from demitasse.eager.quantized_rows import QuantizedRows
+from demitasse.eager.sparse_rows import SparseRows
+from demitasse.errors import Error
+from demitasse.ops.containers import Packing
+from demitasse.ops.operator import Array, Arrays, Front, Operator
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class NumPyFront:
+    array = staticmethod(arrays.as_array)
+    integers = staticmethod(arrays.as_integers)
+    apply = staticmethod(execution.run)
+    update = staticmethod(execution.update)
+
+    def count(self, op: Operator, inputs: Arrays) -> int | None:
+        return int(execution.run(op, inputs)[0])
+
+    def reshape(self, array: Array, shape: Sequence[int]) -> Array:
+        return array.reshape(shape)
+
+    def first(self, array: Array, count: Array, more: int = 0) -> Array:
+        return array[: int(count) + more]
+
+    def sparse_rows(self, indices: Array, values: Array, shape: Sequence[int]) -> Any:
+        return SparseRows._trusted(indices, values, tuple(shape))
+
+    def packed_table(self, array: Array, packing: Packing) -> Any:
+        return QuantizedRows(array, packing.bits, width=packing.width)
+
+
+NUMPY: Front = NumPyFront()
+
+
+def publish(
+    definition: Callable[Concatenate[Front, P], Any], returns: type[R], module: str = "demitasse"
+) -> Callable[P, R]:
+    """A definition as a function of NumPy arrays, whose errors carry its name."""
+
+    @functools.wraps(definition)
+    def function(*args: P.args, **kwargs: P.kwargs) -> Any:
+        try:
+            return definition(NUMPY, *args, **kwargs)
+        except Error as error:
+            error.operator = error.operator or definition.__name__
+            raise
+
+    signature = inspect.signature(definition)
+    public: Any = function
+    public.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
+    public.__module__ = module
+    public._definition = definition
+    return function

@@ -1,0 +1,133 @@
+"""`dm.Segments`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from demitasse.eager.arrays import NumPyArray
+from demitasse.eager.front import NUMPY
+from demitasse.errors import BadType, BadValue, speaking_as
+from demitasse.ops.arguments import integer
+from demitasse.ops.containers import SortedSegments
+from demitasse.ops.dtypes import counting, dtype_of, require_integers
+from demitasse.ops.operator import ArrayLike
+from demitasse.ops.segments.grouping import Grouping, Ragged, group
+from demitasse.ops.segments.sorting import CountRows, LabelRows, MakeOffsets, SortIds
+
+
+class Segments(SortedSegments):
+    """Segments that are checked and sorted once, to pass as `segments=` in many calls.
+
+    It is immutable and picklable, and keeps its own copy of what it was made from.
+    """
+
+    __module__ = "demitasse"
+    __slots__ = ()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        raise BadType("Segments: use from_lengths, from_offsets, from_starts or from_ids")
+
+    @classmethod
+    def from_lengths(cls, lengths: ArrayLike) -> Segments:
+        """From the number of rows in each segment."""
+        with speaking_as("Segments.from_lengths"):
+            return cls._in_order(Grouping("lengths"), NUMPY.integers(lengths, "lengths"))
+
+    @classmethod
+    def from_offsets(cls, offsets: ArrayLike) -> Segments:
+        """From where each segment starts, and then the number of rows."""
+        with speaking_as("Segments.from_offsets"):
+            return cls._in_order(Grouping("offsets"), NUMPY.integers(offsets, "offsets"))
+
+    @classmethod
+    def from_starts(cls, starts: ArrayLike, total: int) -> Segments:
+        """From where each segment starts, as PyTorch's `offsets`, and the number of rows."""
+        with speaking_as("Segments.from_starts"):
+            starts, total = NUMPY.integers(starts, "starts"), integer(total, "total", 0)
+            require_integers(starts.dtype, "starts")
+            if starts.ndim != 1:
+                raise BadValue(f"starts has shape {starts.shape}, but must be 1-D")
+            if len(starts) == 0 and total:
+                raise BadValue(f"total is {total}, but starts is empty and so holds no rows")
+            if len(starts) and starts[0] != 0:
+                raise BadValue(f"starts[0] is {starts[0]}, but must be 0")
+            if (falls := starts[1:] < starts[:-1]).any():
+                i = int(falls.argmax()) + 1
+                rule = f"starts[{i - 1}] is {starts[i - 1]} and starts cannot fall"
+                raise BadValue(f"starts[{i}] is {starts[i]}, but {rule}")
+            if len(starts) and int(starts[-1]) > total:
+                raise BadValue(f"starts[{len(starts) - 1}] is {starts[-1]}, but total is {total}")
+            return cls._in_order(Grouping("offsets"), np.append(starts.astype(np.int64), total))
+
+    @classmethod
+    def from_ids(
+        cls, ids: ArrayLike, num_segments: int | None = None, *, ignore_id: int | None = None
+    ) -> Segments:
+        """From the segment of each row, in any order. Rows with `ignore_id` are in none."""
+        with speaking_as("Segments.from_ids"):
+            given = NUMPY.integers(ids, "ids").copy()
+            grouping, _ = group(NUMPY, None, None, given, None, num_segments, ignore_id)
+            ragged = Ragged.checked((given.size,), 0, 1, grouping, given)
+            offsets, order = NUMPY.apply(SortIds(ragged), [given])
+        skipped = order[offsets[-1] :]
+        if not len(skipped) and (given[1:] >= given[:-1]).all():
+            return cls._of(len(given), offsets)
+        own = given.astype(dtype_of(counting(ragged.segments)), copy=False)
+        own[skipped] = -1
+        return cls._of(len(given), offsets, order, own)
+
+    @classmethod
+    def _in_order(cls, grouping: Grouping, bounds: NumPyArray) -> Segments:
+        rows = NUMPY.count(CountRows(grouping), [bounds]) or 0
+        ragged = Ragged.checked((rows,), 0, 1, grouping, bounds)
+        return cls._of(rows, NUMPY.apply(MakeOffsets(ragged), [bounds])[0])
+
+    @classmethod
+    def _of(cls, rows: int, offsets: NumPyArray, order: Any = None, ids: Any = None) -> Segments:
+        self = object.__new__(cls)
+        fields = {"_rows": rows, "_offsets": offsets, "_order": order, "_ids": ids}
+        for name, value in {**fields, "_ignored": bool(offsets[-1] < rows)}.items():
+            object.__setattr__(self, name, value)
+        return self
+
+    @property
+    def num_segments(self) -> int:
+        return len(self._offsets) - 1
+
+    @property
+    def num_rows(self) -> int:
+        """The number of rows that it describes, ignored ones included."""
+        return self._rows
+
+    @property
+    def lengths(self) -> NumPyArray:
+        """The number of rows in each segment, as a new array."""
+        return np.diff(self._offsets).astype(np.int64)
+
+    @property
+    def ids(self) -> NumPyArray:
+        """The segment of each row, or -1 for an ignored one, as a new array."""
+        ids = self._ids
+        if ids is None:
+            ragged = Ragged((self._rows,), 0, 1, Grouping("segments", self.num_segments))
+            with speaking_as("Segments.ids"):
+                (ids,) = NUMPY.apply(LabelRows(ragged), [None, self._offsets])
+        return np.array(ids, np.int64)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("Segments is immutable")
+
+    def __delattr__(self, name: str) -> NoReturn:
+        raise AttributeError("Segments is immutable")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A pickle is a call of a public constructor, so it is checked again when it is read."""
+        if self._order is None:
+            return type(self).from_offsets, (self._offsets.copy(),)
+        return partial(type(self).from_ids, ignore_id=-1), (self._ids.copy(), self.num_segments)
+
+    def __repr__(self) -> str:
+        return f"Segments(num_segments={self.num_segments}, num_rows={self.num_rows})"

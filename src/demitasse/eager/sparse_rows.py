@@ -1,0 +1,79 @@
+"""`dm.SparseRows`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from demitasse.eager import execution
+from demitasse.eager.arrays import NumPyArray, as_array, as_integers
+from demitasse.errors import BadType, TooLarge, speaking_as
+from demitasse.ops.arguments import integer
+from demitasse.ops.containers import SparseGradient
+from demitasse.ops.operator import ArrayLike
+from demitasse.ops.sparse import CheckSparse
+
+
+class SparseRows(SparseGradient):
+    """An array of `shape` that is 0 but for the rows `indices`, which hold `values`.
+
+    It is the gradient of a gathered table under `sparse_grad=True`, and every optimizer takes
+    it. The indices are sorted and distinct.
+    """
+
+    __module__ = "demitasse"
+    __slots__ = ()
+
+    def __init__(self, indices: ArrayLike, values: ArrayLike, shape: Sequence[int]) -> None:
+        with speaking_as("SparseRows"):
+            if not isinstance(shape, Iterable):
+                raise BadType(f"shape is {shape!r}, but must be a sequence of integers")
+            self._indices, self._values = (
+                as_integers(indices, "indices"),
+                as_array(values, "values"),
+            )
+            self._shape = tuple(integer(size, "a size of shape", 0) for size in shape)
+            self._check()
+
+    @classmethod
+    def _trusted(
+        cls, indices: NumPyArray, values: NumPyArray, shape: tuple[int, ...]
+    ) -> SparseRows:
+        self = object.__new__(cls)
+        self._indices, self._values, self._shape = indices, values, shape
+        return self
+
+    def _check(self) -> None:
+        execution.run(CheckSparse(self._shape), (self._indices, self._values))
+
+    @property
+    def indices(self) -> NumPyArray:
+        indices: NumPyArray = self._indices
+        return indices
+
+    @property
+    def values(self) -> NumPyArray:
+        values: NumPyArray = self._values
+        return values
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    def to_dense(self) -> NumPyArray:
+        with speaking_as("SparseRows.to_dense"):
+            self._check()
+            try:
+                dense = np.zeros(self._shape, self._values.dtype)
+            except (MemoryError, ValueError):
+                raise TooLarge(f"a result of shape {self._shape} is too large for memory") from None
+        dense[self._indices] = self._values
+        return dense
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self._indices, self._values, self._shape)
+
+    def __repr__(self) -> str:
+        return f"SparseRows({len(self._indices)} rows of shape {self._shape}, {self._values.dtype})"

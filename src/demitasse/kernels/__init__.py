@@ -1,0 +1,1 @@
+"""Arithmetic, and nothing else: no checks of shapes, no choice of kernel."""

@@ -1,0 +1,1 @@
+"""Kernels for CPUs, written in the language of `demitasse.jit`."""

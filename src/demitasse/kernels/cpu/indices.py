@@ -1,0 +1,140 @@
+"""Checking and reshaping the integers that describe segments."""
+
+from __future__ import annotations
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.memory import Pointer
+from demitasse.jit.types import I64, U64, Form
+from demitasse.jit.values import Int, Value, maximum, minimum, where
+from demitasse.kernels.cpu.operands import Columns, each_run, unravel
+from demitasse.kernels.cpu.tasks import Cut, Offsets
+from demitasse.kernels.cpu.walk import Lookup
+
+
+def widen_integers(
+    k: Kernel,
+    cut: Cut,
+    source: Pointer,
+    sizes: tuple[Int, ...],
+    strides: tuple[Int, ...],
+    out: Pointer,
+) -> None:
+    """Copy integers of any type and layout to flat int64. A uint64 too large stays too large."""
+    with k.tasks() as task, k.range(*cut.share(k, task)) as i:
+        offset = sum(c * stride for c, stride in zip(unravel(i, sizes), strides, strict=True))
+        value = source.bytes_on(offset).load()
+        out[i] = minimum(value, I64.highest) if value.type is U64 else value
+
+
+def check_lookup(k: Kernel, cut: Cut, lookup: Lookup) -> None:
+    with k.tasks() as task:
+        start, stop = cut.share(k, task)
+
+        def check(columns: Columns) -> None:
+            first = columns.first
+            indices = (lookup.pointer + first).load(columns.form).to(I64)
+            with k.when((~lookup.is_valid(k, indices)).any(), rarely=True):
+                with k.range(first, first + columns.form.size) as position:
+                    lookup.read(k, position)
+
+        each_run(k, start, stop, 8, check)
+
+
+def largest_ids(k: Kernel, cut: Cut, ids: Pointer, ignore: Int | None, out: Pointer) -> None:
+    """For each task, its largest id that is not ignored."""
+    form = Form(k.target.lanes(ids.type))
+    with k.tasks() as task:
+        largest = k.var(k.value(-1, ids.type).spread(form))
+
+        def visit(columns: Columns) -> None:
+            some = (ids + columns.first).load(columns.form)
+            some = some if ignore is None else where(some.to(I64) == ignore, -1, some)
+            some = some if some.form == form else some.across(maximum)
+            largest.value = maximum(largest.value, some)
+
+        each_run(k, *cut.share(k, task), form.lanes, visit)
+        out[task] = largest.value.across(maximum)
+
+
+def largest_of(k: Kernel, values: Pointer, count: Int, out: Pointer) -> None:
+    """The largest of a few integers, or -1 if that is more."""
+    largest = k.var(-1)
+    with k.range(0, count) as i:
+        largest.value = maximum(largest.value, values[i])
+    out[0] = largest.value
+
+
+def _is_length(k: Kernel, length: Value, room: Int) -> Value:
+    return length.view(U64) <= k.value(room, U64)
+
+
+def total_lengths(k: Kernel, cut: Cut, lengths: Pointer, rows: Int, totals: Pointer) -> None:
+    """Each task's sum of lengths. Only a sum of bad lengths can be wrong, and it is not used."""
+    with k.tasks() as task:
+        total = k.var(0)
+        with k.range(*cut.share(k, task)) as i:
+            total.value += lengths[i].to(I64)
+        totals[task] = where(_is_length(k, total.value, rows), total.value, rows)
+
+
+def sum_lengths(
+    k: Kernel, cut: Cut, lengths: Pointer, rows: Int, totals: Pointer, offsets: Pointer
+) -> None:
+    """Offsets from lengths, given the totals of all tasks but the last.
+
+    Fails at the first length that is negative or runs past `rows`, or after the last if they
+    fall short.
+    """
+    with k.tasks() as task:
+        total = k.var(0)
+        with k.range(0, task) as earlier:
+            total.value = k.min(total.value + totals[earlier], rows)
+        start, stop = cut.share(k, task)
+        with k.range(start, stop) as i:
+            length = lengths[i].to(I64)
+            k.require(_is_length(k, length, rows - total.value), i)
+            offsets[i] = total.value
+            total.value += length
+        with k.when(stop == cut.total):
+            k.require(total.value == rows, stop)
+            offsets[stop] = rows
+
+
+def check_offsets(k: Kernel, cut: Cut, source: Pointer, rows: Int, offsets: Pointer) -> None:
+    """Copy the starts of segments, which must rise from 0 and stay within `rows`."""
+    with k.tasks() as task:
+        start, stop = cut.share(k, task)
+        with k.range(start, stop) as i:
+            offset, previous = source[i].to(I64), source[k.max(i - 1, 0)].to(I64)
+            k.require(
+                _is_length(k, offset, where(i == 0, 0, k.value(rows))) & (offset >= previous), i
+            )
+            offsets[i] = offset
+        with k.when(stop == cut.total):
+            k.require(source[stop - 1].to(I64) == rows, stop - 1)
+
+
+def label_rows(k: Kernel, cut: Cut, offsets: Offsets, ids: Pointer) -> None:
+    """The segment of each row."""
+    form = Form(k.target.lanes(ids.type))
+    with k.tasks() as task:
+        start, stop = cut.share(k, task)
+        with k.range(offsets.holder(k, start), offsets.count) as segment:
+            first, end = k.max(offsets.at(segment), start), k.min(offsets.at(segment + 1), stop)
+            k.leave_if(first >= stop)
+            # Whole vectors may run over into later segments, which then overwrite them.
+            safe = k.max(first, k.min(end, stop - form.size))
+            with k.range(first, safe, form.size) as row:
+                (ids + row).store(segment.to(ids.type).spread(form))
+            with k.range(safe, end) as row:
+                ids[row] = segment
+
+
+def claimed_rows(k: Kernel, lengths: Pointer, count: Int, out: Pointer) -> None:
+    """The sum of some lengths, or 0 if one is negative or the sum overflows."""
+    total, signs = k.var(0), k.var(0)
+    with k.range(0, count) as i:
+        length = lengths[i].to(I64)
+        total.value += length
+        signs.value |= length | total.value
+    out[0] = where(signs.value < 0, 0, total.value)

@@ -1,0 +1,197 @@
+"""How kernels see arrays: as batch items, rows and columns, each with its own strides.
+
+The columns of a row are taken a *tile* at a time, a few whole vectors. Where they do not
+divide the width, the last vector (or tile) steps back to overlap the one before. So no access
+is masked and none leaves the row, in any dtype and on any target.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+from demitasse.jit.builder import Function
+from demitasse.jit.memory import Pointer, gather, load_each, scatter
+from demitasse.jit.types import I32, I64, U8, U64, Form
+from demitasse.jit.values import Int, Value, constant, join
+
+#: Bytes from one element to the next. The two common cases are known at compile time.
+Stride: TypeAlias = Int | Literal["next", "same"]
+
+SEGMENT, POSITION = "segment", "position"
+
+
+@dataclass(frozen=True)
+class Tile:
+    lanes: int
+    parts: int
+    #: One tile covers the row.
+    single: bool = True
+    #: The tiles divide the row, so nothing overlaps.
+    exact: bool = True
+    #: Rows have one column, and the lanes hold consecutive rows instead.
+    along: bool = False
+
+    @property
+    def form(self) -> Form:
+        """The form of one row's columns."""
+        return Form() if self.along else Form(self.lanes, self.parts)
+
+
+class Columns(NamedTuple):
+    """Some columns of a row: vectors of `form`, one after the other from `first`."""
+
+    form: Form
+    first: Int = 0
+    #: Where the last vector starts instead, counted from `first`.
+    last: Int | None = None
+
+    def starts(self) -> list[Int]:
+        starts: list[Int] = list(range(0, self.form.size, self.form.lanes))
+        return starts if self.last is None else [*starts[:-1], self.last]
+
+    def each(self) -> list[Int]:
+        return [start + lane for start in self.starts() for lane in range(self.form.lanes)]
+
+
+class Space(NamedTuple):
+    """The sizes that the operands of a kernel share."""
+
+    batch: tuple[Int, ...]
+    rows: tuple[Int, ...]
+    width: Int
+    tile: Tile
+
+    def columns(self, k: Function, tile: Int) -> Columns:
+        form = self.tile.form
+        if self.tile.single:
+            return Columns(form, 0, None if self.tile.exact else self.width - form.lanes)
+        first = tile * form.size
+        return Columns(form, first if self.tile.exact else k.min(first, self.width - form.size))
+
+    def fresh(self, k: Function, tile: Int) -> Value | None:
+        """The lanes of a tile that no earlier lane has covered, unless that is all of them."""
+        if self.tile.exact:
+            return None
+        columns, form = self.columns(k, tile), self.tile.form
+        lanes = k.iota(Form(form.lanes), I32)
+        covered = [tile * form.size + part * form.lanes for part in range(form.parts)]
+        overlaps = [c - (columns.first + s) for c, s in zip(covered, columns.starts(), strict=True)]
+        return join([lanes >= k.value(overlap, I32) for overlap in overlaps])
+
+
+def unravel(index: Int, sizes: Sequence[Int]) -> tuple[Int, ...]:
+    """The coordinates of a flat index, in row-major order."""
+    coordinates: list[Int] = []
+    for size in reversed(sizes[1:]):
+        index = size.like(index) if isinstance(size, Value) else index
+        coordinates.append(index % size)  # type: ignore[operator]
+        index = index // size  # type: ignore[operator]
+    return (index, *reversed(coordinates))[: len(sizes)]
+
+
+@dataclass(frozen=True)
+class Codes:
+    """Unsigned codes of 8, 4 or 2 bits, low bits first, with 4 or more bytes after the row."""
+
+    bits: int
+    #: Every vector starts on a byte.
+    aligned: bool
+
+
+class Operand(NamedTuple):
+    pointer: Pointer
+    #: What picks its row: `SEGMENT`, `POSITION`, or the name of a lookup.
+    place: str
+    batch: tuple[Int, ...]
+    rows: tuple[Stride, ...]
+    column: Stride
+    codes: Codes | None = None
+    prefetched: bool = False
+
+    def _bytes(self, count: Int, stride: Stride) -> Int:
+        if isinstance(stride, str):
+            return count * self.pointer.type.size if stride == "next" else 0
+        return count * stride
+
+    def locate(self, item: Sequence[Int], row: Sequence[Int], columns: Columns) -> Pointer:
+        """The address of the first of some columns. What changes least is added first."""
+        pointer = self.pointer
+        for coordinate, stride in zip(item, self.batch, strict=True):
+            pointer = pointer.bytes_on(coordinate * stride)
+        if self.codes is None:
+            pointer = pointer.bytes_on(self._bytes(columns.first, self.column))
+        for coordinate, row_stride in zip(row, self.rows, strict=True):
+            pointer = pointer.bytes_on(self._bytes(coordinate, row_stride))
+        return pointer
+
+    def _addresses(self, pointer: Pointer, columns: Sequence[Int]) -> list[Pointer]:
+        return [pointer.bytes_on(self._bytes(column, self.column)) for column in columns]
+
+    def load(self, pointer: Pointer, columns: Columns) -> Value:
+        """The columns at a located address; a scalar if they are all the same element."""
+        if self.codes is not None:
+            starts = [columns.first + start for start in columns.starts()]
+            return join([_unpack(pointer, s, columns.form.lanes, self.codes) for s in starts])
+        if not isinstance(self.column, str):
+            return gather(self._addresses(pointer, columns.each()), columns.form)
+        if self.column == "same":
+            return pointer.load()
+        return load_each(self._addresses(pointer, columns.starts()), columns.form.lanes)
+
+    def store(self, pointer: Pointer, columns: Columns, value: Value) -> None:
+        if not isinstance(self.column, str):
+            scatter(self._addresses(pointer, columns.each()), value.spread(columns.form))
+        elif self.column == "same":
+            pointer.store(value)
+        else:
+            vectors = value.spread(columns.form).split()
+            addresses = self._addresses(pointer, columns.starts())
+            for address, vector in zip(addresses, vectors, strict=True):
+                address.store(vector)
+
+    def prefetch(self, pointer: Pointer, columns: Columns) -> None:
+        """Ask for every cache line of the columns, wherever in a line they start."""
+        size = columns.form.size * self.pointer.type.size
+        if self.codes is not None:
+            pointer = pointer.bytes_on(columns.first * self.codes.bits >> 3)
+            size = columns.form.size * self.codes.bits // 8 + (8 if self.codes.bits == 8 else 4)
+        elif not isinstance(self.column, str) or self.column == "same":
+            size = self.pointer.type.size
+        for offset in range(0, size, pointer.target.cache_line):
+            pointer.bytes_on(offset).prefetch()
+        if size > self.pointer.type.size:
+            pointer.bytes_on(size - 1).prefetch()
+
+
+def _unpack(row: Pointer, column: Int, lanes: int, codes: Codes) -> Value:
+    """`lanes` codes from a column on, as int32. May read into the bytes after the codes."""
+    bit = column * codes.bits
+    pointer = row.bytes_on(bit >> 3)
+    if codes.bits == 8:
+        return pointer.cast(U8).load(Form(lanes)).to(I32)
+    per_word = 32 // codes.bits
+    words = pointer.cast(I32).load(Form(-(-lanes // per_word)))
+    if not codes.aligned:
+        following = pointer.bytes_on(1).cast(I32).load(words.form)
+        wide = words.to(I64) & 0xFF | following.to(I64) << 8
+        words = (wide.view(U64) >> wide.like(bit & 7).view(U64)).to(I32)
+    shifts = constant(row.builder, I32, [lane % per_word * codes.bits for lane in range(lanes)])
+    spread = words.shuffle([lane // per_word for lane in range(lanes)])
+    return spread >> shifts & (1 << codes.bits) - 1
+
+
+def each_run(
+    k: Function, start: Int, stop: Int, lanes: int, body: Callable[[Columns], None]
+) -> None:
+    """Visit each column once, in whole vectors and then ever shorter ones.
+
+    For work in place, which overlapping tiles would do twice.
+    """
+    rest = k.value(stop - start) & lanes - 1
+    with k.range(start, stop - rest, lanes) as column:
+        body(Columns(Form(lanes), column))
+    while (lanes := lanes // 2) > 0:
+        with k.when(rest & lanes != 0):
+            body(Columns(Form(lanes), stop - (rest & 2 * lanes - 1)))

@@ -1,0 +1,87 @@
+"""Reduction of segments whose rows are known in order: by offsets, or through a sort."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.compiler import Buffer
+from demitasse.jit.types import F64
+from demitasse.jit.values import Int, Number, where
+from demitasse.kernels.cpu.evaluate import Summand
+from demitasse.kernels.cpu.operands import Operand
+from demitasse.kernels.cpu.reducers import Reducer, Summary
+from demitasse.kernels.cpu.summaries import Shelf, summarise
+from demitasse.kernels.cpu.tasks import Grid, Piece, Pieces, long_segments
+from demitasse.kernels.cpu.walk import Segment, Walk
+
+
+class Result(NamedTuple):
+    out: Operand
+    #: For segments without a result; None where the reducer gives the right value unasked.
+    fill: Number | None
+
+    def store(self, segment: Segment, reducer: Reducer, summary: Summary) -> None:
+        value, type = reducer.finish(summary), self.out.pointer.type
+        if self.fill is not None:
+            value = value if value.type.is_float else value.to(F64 if type.is_float else type)
+            value = where(
+                reducer.is_defined(summary), value, segment.k.value(self.fill, value.type)
+            )
+        segment.store(self.out, value)
+
+
+class Blocking(NamedTuple):
+    """How long segments are cut, and where the summaries of their pieces wait."""
+
+    block: Int
+    piece: Int
+    shelf: Shelf
+    #: Set by a kernel that leaves a summary on the shelf.
+    was_cut: Buffer
+
+    def shelve(self, segment: Segment, piece: Piece, summary: Summary) -> None:
+        self.shelf.store(piece.start // self.piece, segment.site, summary)
+        self.was_cut[0] = 1
+
+
+@contextmanager
+def each_piece(k: Kernel, walk: Walk, grid: Grid, length: Int) -> Iterator[tuple[Segment, Piece]]:
+    with grid.tasks(k, walk.space) as task:
+        pieces = Pieces(task, walk.offsets, length)
+        with task.items() as item, pieces.each() as piece, task.sites(item) as site:
+            yield Segment(k, walk, site, piece.segment), piece
+
+
+def reduce_segments(
+    k: Kernel,
+    walk: Walk,
+    grid: Grid,
+    blocking: Blocking,
+    reducer: Reducer,
+    summand: Summand,
+    result: Result,
+) -> None:
+    """Finish each segment that is one piece, and shelve a summary of every other piece."""
+    with each_piece(k, walk, grid, blocking.piece) as (segment, piece):
+        summary = summarise(segment, reducer, summand, piece.start, piece.stop, blocking.block)
+        with k.when(~piece.whole, rarely=True):
+            blocking.shelve(segment, piece, summary)
+        with k.otherwise():
+            result.store(segment, reducer, summary)
+
+
+def merge_pieces(
+    k: Kernel, walk: Walk, grid: Grid, blocking: Blocking, reducer: Reducer, result: Result | None
+) -> None:
+    """Finish the segments that were cut, or else leave each one's summary in its first slot."""
+    with grid.tasks(k, walk.space) as task:
+        with long_segments(task, walk.offsets, blocking.piece) as (number, first, end):
+            with task.items() as item, task.sites(item) as site:
+                summary = blocking.shelf.merged(k, reducer, site, first, end)
+                if result is None:
+                    blocking.shelf.store(first, site, summary)
+                else:
+                    result.store(Segment(k, walk, site, number), reducer, summary)

@@ -1,0 +1,251 @@
+"""Reducers: how a block of rows becomes a summary, summaries merge, and a result follows.
+
+A reducer says nothing of where rows lie or what the lanes hold. It may pass over its block
+more than once, as a block is small enough to stay in cache.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple, Protocol
+
+from demitasse.jit.math import exp_nonpositive, log, sqrt
+from demitasse.jit.types import SIGNED, Type
+from demitasse.jit.values import Value, accumulate, is_nan, maximum, minimum, where
+from demitasse.kernels.cpu.evaluate import Summand, gap, same
+from demitasse.kernels.cpu.walk import Row
+
+
+class Monoid(NamedTuple):
+    identity: Callable[[Type], float]
+    step: Callable[[Value, Value], Value]
+
+
+def _keeping_nan(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
+    def step(best: Value, x: Value) -> Value:
+        best = pick(x, best)  # Keeps a NaN that is already there.
+        if not x.type.is_float:
+            return best
+        bits = SIGNED[x.type.size]
+        return (best.view(bits) | -is_nan(x).to(bits)).view(x.type)  # All ones is a NaN.
+
+    return step
+
+
+ADD = Monoid(lambda type: 0, accumulate)
+MULTIPLY = Monoid(lambda type: 1, operator.mul)
+LARGEST = Monoid(lambda type: type.lowest, _keeping_nan(maximum))
+SMALLEST = Monoid(lambda type: type.highest, _keeping_nan(minimum))
+_LARGEST_NUMBER = Monoid(lambda type: type.lowest, lambda best, x: maximum(x, best))
+
+
+class Block(Protocol):
+    summand: Summand
+
+    def fold(
+        self, monoid: Monoid, terms: Callable[[Row], Sequence[Value]], *, main: bool = True
+    ) -> list[Value]:
+        """Combine each of `terms` over the rows. The `main` pass prefetches for later blocks."""
+
+    @property
+    def count(self) -> Value:
+        """The number of rows that count. Known after the first pass."""
+
+
+class Summary(NamedTuple):
+    fields: Sequence[Value]
+    count: Value
+
+
+@dataclass(frozen=True)
+class Reducer:
+    #: What a summary holds: a `value` or `position` for each column, or a total `weight`.
+    fields: ClassVar[tuple[Literal["value", "position", "weight"], ...]] = ("value",)
+    #: Set if every field is one fold of this monoid, so that rows can be merged one by one.
+    monoid: ClassVar[Monoid | None] = None
+    #: It needs many registers for each vector of columns.
+    is_costly: ClassVar[bool] = False
+    #: Its result needs the count.
+    counts: ClassVar[bool] = False
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        return block.fold(self.folded_by, lambda row: [block.summand.value(row)])
+
+    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+        """The fields for the rows of `a` followed by those of `b`. Either may have none."""
+        return [self.folded_by.step(x, y) for x, y in zip(a.fields, b.fields, strict=True)]
+
+    def finish(self, summary: Summary) -> Value:
+        return summary.fields[0]
+
+    def is_defined(self, summary: Summary) -> Value:
+        """Where the result stands, and is not replaced by the fill value."""
+        return summary.count > 0
+
+    def combine(self, a: Summary, b: Summary) -> Summary:
+        return Summary(self.merge(a, b), a.count + b.count)
+
+    @property
+    def folded_by(self) -> Monoid:
+        if self.monoid is None:
+            raise NotImplementedError
+        return self.monoid
+
+
+class Sum(Reducer):
+    monoid = ADD
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        # Addends are totalled apart: one that is the same in every column stays a scalar.
+        first, *rest = block.fold(ADD, block.summand.addends)
+        return [sum(rest, start=first)]
+
+
+class Mean(Sum):
+    counts = True
+
+    def finish(self, summary: Summary) -> Value:
+        (total,) = summary.fields
+        count = maximum(summary.count, 1).to(total.type)
+        return total / count if total.type.is_float else total // count
+
+
+class WeightedMean(Reducer):
+    fields = ("value", "weight")
+    monoid = ADD
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        summand = block.summand
+        if (formula := summand.weight) is None:
+            raise TypeError("a weighted mean needs a weight")
+        first, *rest, weight = block.fold(
+            ADD, lambda row: [*summand.addends(row), summand.evaluate(formula, row)]
+        )
+        return [sum(rest, start=first), weight]
+
+    def finish(self, summary: Summary) -> Value:
+        total, weight = summary.fields
+        return total / weight
+
+    def is_defined(self, summary: Summary) -> Value:
+        return summary.fields[1] != 0
+
+
+class Count(Reducer):
+    fields = ()
+    monoid = ADD
+    counts = True
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        return block.fold(ADD, lambda row: [])
+
+    def finish(self, summary: Summary) -> Value:
+        return summary.count
+
+
+class Product(Reducer):
+    monoid = MULTIPLY
+
+
+class Max(Reducer):
+    monoid = LARGEST
+
+
+class Min(Reducer):
+    monoid = SMALLEST
+
+
+@dataclass(frozen=True)
+class ArgBest(Reducer):
+    """The first position of the largest or smallest value, or of NaN."""
+
+    largest: bool
+    fields = ("value", "position")
+    is_costly = True
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        value, type = block.summand.value, block.summand.position_type
+        (best,) = block.fold(LARGEST if self.largest else SMALLEST, lambda row: [value(row)])
+        (first,) = block.fold(
+            SMALLEST,
+            lambda row: [where(same(value(row), best), row.position(type), type.highest)],
+            main=False,
+        )
+        return best, first
+
+    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+        old, new = a.fields[0], b.fields[0]
+        better = ((new > old) if self.largest else (new < old)) | is_nan(new) & ~is_nan(old)
+        wins = better | (a.count == 0)
+        return [where(wins, y, x) for x, y in zip(a.fields, b.fields, strict=True)]
+
+    def finish(self, summary: Summary) -> Value:
+        return summary.fields[1]
+
+
+@dataclass(frozen=True)
+class LogSumExp(Reducer):
+    """Keeps the largest number, and the sum of exponentials relative to it."""
+
+    mean: bool = False
+    fields = ("value", "value")
+    is_costly = True
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        value = block.summand.value
+        (peak,) = block.fold(_LARGEST_NUMBER, lambda row: [value(row)], main=False)
+        (total,) = block.fold(ADD, lambda row: [exp_nonpositive(gap(value(row), peak))])
+        return peak, total
+
+    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+        (peak_a, total_a), (peak_b, total_b) = a.fields, b.fields
+        peak, lower = maximum(peak_a, peak_b), minimum(peak_a, peak_b)
+        shrink, a_leads = exp_nonpositive(gap(lower, peak)), peak_a > peak_b
+        return peak, where(a_leads, total_a, total_b) + where(a_leads, total_b, total_a) * shrink
+
+    def finish(self, summary: Summary) -> Value:
+        peak, total = summary.fields
+        return peak + log(total / summary.count.to(total.type) if self.mean else total)
+
+
+@dataclass(frozen=True)
+class Variance(Reducer):
+    """Keeps the mean and the sum of squared deviations, which merge without cancellation."""
+
+    ddof: float
+    root: bool
+    fields = ("value", "value")
+    is_costly = True
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        value = block.summand.value
+        (total,) = block.fold(ADD, lambda row: [value(row)])
+        count = maximum(block.count, 1).to(total.type)
+        mean = total / count
+
+        def deviations(row: Row) -> list[Value]:
+            deviation = value(row) - mean
+            return [deviation, deviation * deviation]
+
+        # What the deviations add up to is the rounding error of the mean.
+        error, squares = block.fold(ADD, deviations, main=False)
+        shift = error / count
+        return mean + shift, where(squares == math.inf, squares, squares - error * shift)
+
+    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+        (mean_a, squares_a), (mean_b, squares_b) = a.fields, b.fields
+        count_a, count_b = a.count.to(mean_a.type), b.count.to(mean_a.type)
+        step = mean_b - mean_a
+        shift = step * (count_b / maximum(count_a + count_b, 1))
+        return mean_a + shift, squares_a + squares_b + shift * count_a * step
+
+    def finish(self, summary: Summary) -> Value:
+        squares = summary.fields[1]
+        variance = maximum(0, squares) / (summary.count.to(squares.type) - self.ddof)
+        return sqrt(variance) if self.root else variance
+
+    def is_defined(self, summary: Summary) -> Value:
+        return summary.count > min(math.floor(self.ddof), 1 << 62)

@@ -1,0 +1,135 @@
+"""A stable radix sort of positions by id, and the segments that sorted ids make.
+
+Each pass counts one digit in each part of the input, turns the counts into places, and moves
+the entries. Skipped positions take the key `bound`, so they come last.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.memory import Pointer
+from demitasse.jit.types import I64
+from demitasse.jit.values import Int, Value, where
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.walk import Lookup
+
+
+class Keys(NamedTuple):
+    lookup: Lookup
+    #: False for keys that an earlier kernel wrote.
+    unchecked: bool = False
+    #: A position that this skips is skipped too.
+    veto: Lookup | None = None
+
+    def read(self, k: Kernel, position: Int) -> Value:
+        lookup = self.lookup
+        key = lookup.read(k, position) if self.unchecked else lookup.pointer[position].to(I64)
+        if lookup.skip is not None:
+            key = where(key == lookup.skip, lookup.bound, key)
+        if self.veto is not None and self.veto.skip is not None:
+            key = where(self.veto.pointer[position].to(I64) == self.veto.skip, lookup.bound, key)
+        return key
+
+
+class Digit(NamedTuple):
+    shift: Int
+    #: A power of two.
+    buckets: Int
+    #: For each part, a count for each bucket; later, the next free place.
+    table: Pointer
+
+    def cell(self, part: Value, key: Value) -> Pointer:
+        return self.table + part * self.buckets + (key >> self.shift & self.buckets - 1)
+
+
+def count_digits(k: Kernel, cut: Cut, keys: Keys, digit: Digit) -> None:
+    with k.tasks() as part:
+        with k.range(0, digit.buckets) as bucket:
+            digit.table[part * digit.buckets + bucket] = 0
+        with k.range(*cut.share(k, part)) as i:
+            digit.cell(part, keys.read(k, i))[0] += 1
+
+
+def place_digits(k: Kernel, parts: Int, digit: Digit) -> None:
+    place = k.var(k.value(0, digit.table.type))
+    with k.range(0, digit.buckets) as bucket, k.range(0, parts) as part:
+        cell = digit.table + part * digit.buckets + bucket
+        count = cell[0]
+        cell[0] = place.value
+        place.value += count
+
+
+def move_entries(
+    k: Kernel,
+    cut: Cut,
+    keys: Keys,
+    digit: Digit,
+    order: Pointer | None,
+    keys_out: Pointer,
+    order_out: Pointer,
+) -> None:
+    with k.tasks() as part, k.range(*cut.share(k, part)) as i:
+        key = keys.read(k, i)
+        cell = digit.cell(part, key)
+        place = cell[0]
+        k.require(place.to(I64) < cut.total, i)  # In case another thread is changing the ids.
+        cell[0] = place + 1
+        keys_out[place] = key
+        order_out[place] = i if order is None else order[i]
+
+
+def bound_sorted(
+    k: Kernel, cut: Cut, keys: Keys, offsets: Pointer, unsorted: Pointer | None
+) -> None:
+    """The offsets of the segments that sorted keys make. At a fall, set `unsorted` and stop."""
+    count = keys.lookup.bound
+    with k.tasks() as task:
+        start, stop = cut.share(k, task)
+        previous = k.var(-1)
+        with k.when(start > 0):
+            previous.value = keys.read(k, start - 1)
+        if unsorted is not None:
+            # Look at a few keys before filling any gap between them, which may be vast.
+            with k.range(k.max(start, 1), k.min(start + 16, stop)) as i:
+                with k.when(keys.read(k, i - 1) > keys.read(k, i)):
+                    unsorted[0] = 1
+        with k.range(start, stop) as i:
+            key = keys.read(k, i)
+            with k.when(key != previous.value):
+                if unsorted is not None:
+                    with k.when(
+                        (key < previous.value) | (unsorted.load_atomic() != 0), rarely=True
+                    ):
+                        unsorted[0] = 1
+                        k.leave()
+                with k.range(previous.value + 1, key + 1) as segment:
+                    offsets[segment] = i
+                previous.value = key
+        with k.when(stop == cut.total), k.range(previous.value + 1, count + 1) as segment:
+            offsets[segment] = stop
+
+
+def bound_distinct(
+    k: Kernel, keys: Keys, total: Int, distinct: Pointer, offsets: Pointer, count: Pointer
+) -> None:
+    """The distinct values of sorted keys, where each starts, and how many there are.
+
+    `distinct` and `offsets` have room for `total + 1` entries.
+    """
+    end = k.search(0, total, lambda i: keys.read(k, i) >= keys.lookup.bound)
+    found, previous = k.var(0), k.var(-1)
+    with k.range(0, end) as i:
+        key = keys.read(k, i)
+        distinct[found.value], offsets[found.value] = key, i
+        found.value += (key != previous.value).to(I64)
+        previous.value = key
+    offsets[found.value], count[0] = end, found.value
+
+
+def check_rising(k: Kernel, cut: Cut, lookup: Lookup) -> None:
+    """Fail at the first index that is out of range or not above the one before."""
+    with k.tasks() as task, k.range(*cut.share(k, task)) as i:
+        previous = where(i == 0, -1, lookup.pointer[k.max(i - 1, 0)].to(I64))
+        k.require(lookup.read(k, i) > previous, i)

@@ -1,0 +1,151 @@
+"""Formulas: what a kernel computes from one element of each operand.
+
+The segment kernels are generic over a formula, so a weighted sum, a dequantised row and every
+gradient are the same few loops. A formula can be differentiated, which closes the family:
+the gradient of a sum of formulas is a sum of formulas.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import TypeAlias, Union
+
+Term: TypeAlias = Union["Formula", float]
+
+
+class Formula:
+    """An expression tree. A leaf holds the number of an operand, or a constant."""
+
+    __slots__ = ("arguments", "number", "operation", "text")
+
+    def __init__(self, operation: str, *arguments: Term, number: float = 0) -> None:
+        self.operation = operation
+        self.arguments = tuple(map(term, arguments))
+        self.number = number
+        inside = ", ".join(a.text for a in self.arguments) if arguments else repr(number)
+        self.text: str = f"{operation}({inside})"
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Formula) and self.text == other.text
+
+    # Arithmetic drops zeros and ones, which derivatives are full of.
+
+    def __add__(self, other: Term) -> Formula:
+        other = term(other)
+        return self if other == ZERO else other if self == ZERO else Formula("add", self, other)
+
+    def __sub__(self, other: Term) -> Formula:
+        return self if term(other) == ZERO else Formula("subtract", self, other)
+
+    def __mul__(self, other: Term) -> Formula:
+        other = term(other)
+        if ZERO in (self, other):
+            return ZERO
+        return self if other == ONE else other if self == ONE else Formula("multiply", self, other)
+
+    def __truediv__(self, other: Term) -> Formula:
+        return ZERO if self == ZERO else Formula("divide", self, other)
+
+    def __rtruediv__(self, other: float) -> Formula:
+        return term(other) / self
+
+    def operands(self) -> set[int]:
+        if self.operation == "operand":
+            return {int(self.number)}
+        return set[int]().union(*(argument.operands() for argument in self.arguments))
+
+    def replace(self, operands: Mapping[int, Formula]) -> Formula:
+        if self.operation == "operand":
+            return operands[int(self.number)]
+        if not self.arguments:
+            return self
+        return Formula(self.operation, *(a.replace(operands) for a in self.arguments))
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether it is worth filling vectors lane by lane, and needs many registers."""
+        return "exp(" in self.text or "sqrt(" in self.text
+
+
+def term(value: Term) -> Formula:
+    return value if isinstance(value, Formula) else Formula("constant", number=float(value))
+
+
+ZERO, ONE = term(0), term(1)
+
+
+@lru_cache(maxsize=64)
+def operand(number: int) -> Formula:
+    return Formula("operand", number=number)
+
+
+def where(condition: Formula, yes: Term, no: Term) -> Formula:
+    return ZERO if term(yes) == term(no) == ZERO else Formula("where", condition, yes, no)
+
+
+def same(a: Formula, b: Term) -> Formula:
+    """Equal, or both NaN."""
+    return Formula("same", a, b)
+
+
+def greater(a: Formula, b: Term) -> Formula:
+    return Formula("greater", a, b)
+
+
+def is_finite(x: Formula) -> Formula:
+    return Formula("is_finite", x)
+
+
+def is_position(positions: Formula) -> Formula:
+    """Whether an integer operand names the row at hand."""
+    return Formula("is_position", positions)
+
+
+def exp_below(x: Formula, peak: Formula) -> Formula:
+    """`exp(x - peak)` for `x <= peak`, and 1 where both are the same infinity.
+
+    The peak only keeps the result in range, so it counts as a constant in derivatives.
+    """
+    return Formula("shifted_exp", x, peak)
+
+
+def sqrt(x: Formula) -> Formula:
+    return Formula("sqrt", x)
+
+
+def fixed(x: Formula) -> Formula:
+    """`x`, counted as a constant in derivatives."""
+    return Formula("fixed", x)
+
+
+@lru_cache(maxsize=1024)
+def derivative(f: Formula, x: Formula) -> Formula:
+    """The derivative of a formula with respect to one of its operands."""
+    slopes = [derivative(argument, x) for argument in f.arguments]
+    match f.operation, f.arguments, slopes:
+        case "operand", _, _:
+            return ONE if f == x else ZERO
+        case "add", _, (da, db):
+            return da + db
+        case "subtract", _, (da, db):
+            return da - db
+        case "multiply", (a, b), (da, db):
+            return da * b + a * db
+        case "divide", (_, b), (da, db):
+            return (da - f * db) / b
+        case "where", (condition, _, _), (_, da, db):
+            return where(condition, da, db)
+        case "shifted_exp", _, (da, _):
+            return f * da
+        case "sqrt", _, (da,):
+            return da / (f * 2)
+        case "constant" | "fixed" | "same" | "greater" | "is_finite" | "is_position", _, _:
+            return ZERO
+    raise NotImplementedError(f.operation)

@@ -1,0 +1,86 @@
+"""Checks of the arguments that are not arrays. Each gives a value that is safe to key a plan."""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadIndex, BadType, BadValue
+from demitasse.ops.dtypes import DType, as_dtype, is_float, real
+
+_LIMIT = (1 << 63) - 1
+
+
+def integer(value: Any, name: str, least: int = -_LIMIT) -> int:
+    if type(value) is not int:
+        try:
+            if isinstance(value, bool | np.bool_):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise BadType(f"{name} is {value!r}, but must be an integer") from None
+    if not least <= value < _LIMIT:
+        rule = f"be at least {least}" if -_LIMIT <= value < least else "fit in 64 bits"
+        raise BadValue(f"{name} is {value}, but must {rule}")
+    return value  # type: ignore[no-any-return]
+
+
+def scalar(value: Any, name: str) -> int | float:
+    """A Python number from one of NumPy's or Python's."""
+    if type(value) is float or type(value) is int:
+        return value
+    if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
+        if is_float(value.dtype):
+            return float(value)
+        value = value.item()
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    raise BadType(f"{name} is {value!r}, but must be a real number")
+
+
+def bounded(value: Any, name: str, least: float = -np.inf, below: float = np.inf) -> float:
+    """A finite number from `least` up to, but not including, `below`."""
+    number = scalar(value, name)
+    if not (least <= number < below and abs(number) <= 1.7976931348623157e308):
+        rules = ["finite"] if below == np.inf else [f"below {below}"]
+        rules += [f"at least {least}"] if least > -np.inf else []
+        raise BadValue(f"{name} is {number}, but must be {' and '.join(reversed(rules))}")
+    return float(number)
+
+
+def choice(value: Any, name: str, choices: Collection[str]) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    kind = BadValue if isinstance(value, str) else BadType
+    raise kind(f"{name} is {_brief(value)}, but must be one of {', '.join(choices)}")
+
+
+def flag(value: Any, name: str) -> bool:
+    if value is True or value is False:
+        return value
+    if isinstance(value, int | np.integer | np.bool_) and value in (0, 1):
+        return bool(value)
+    raise BadType(f"{name} is {_brief(value)}, but must be True or False")
+
+
+def result_dtype(value: Any) -> DType:
+    return real(as_dtype(value, "dtype"), "the result")
+
+
+def axis_of(axis: int, rank: int, name: str) -> int:
+    if not -rank <= axis < rank:
+        raise BadIndex(f"axis is {axis}, but {name} has {plural(rank, 'axis', 'axes')}")
+    return axis % rank
+
+
+def plural(count: int | None, one: str, many: str = "") -> str:
+    return f"{count} {one if count == 1 else many or one + 's'}"
+
+
+def _brief(value: object) -> str:
+    text = repr(value)
+    return text if len(text) <= 60 else f"a {type(value).__name__}"

@@ -1,0 +1,65 @@
+"""From shapes and strides to the loops and tiles of a kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from demitasse.jit.compiler import Buffer
+from demitasse.jit.target import Target
+from demitasse.jit.types import Type
+from demitasse.jit.values import known
+from demitasse.kernels.cpu.operands import Space, Stride, Tile
+from demitasse.kernels.cpu.tasks import Cut, Grid
+from demitasse.ops.plan import TASK_ELEMENTS
+
+
+def collapse(
+    sizes: Sequence[int], strides: Sequence[Sequence[int]]
+) -> tuple[list[int], list[list[int]]]:
+    """Drop axes of size 1, and merge neighbours that every array steps through as one."""
+    kept_sizes: list[int] = []
+    kept: list[list[int]] = [[] for _ in strides]
+    for axis, size in enumerate(sizes):
+        if size == 1:
+            continue
+        merges = kept_sizes and all(
+            ours[-1] == theirs[axis] * size for ours, theirs in zip(kept, strides, strict=True)
+        )
+        if merges:
+            kept_sizes[-1] *= size
+        else:
+            kept_sizes.append(size)
+        for ours, theirs in zip(kept, strides, strict=True):
+            ours[len(ours) - bool(merges) :] = [theirs[axis]]
+    return kept_sizes, kept
+
+
+def stride_kind(stride: int, buffer: Buffer) -> Stride:
+    return "next" if stride == buffer.type.size else "same" if stride == 0 else stride
+
+
+def tile_across(target: Target, type: Type, width: int, most_parts: int) -> Tile:
+    """The tile for rows of a width. Widths of the same number of vectors share their kernels."""
+    lanes = min(target.lanes(type), 1 << max(width.bit_length() - 1, 0))
+    vectors = max(-(-width // lanes), 1)
+    tiles = -(-vectors // most_parts)
+    parts = -(-vectors // tiles) if tiles <= 4 else most_parts
+    return Tile(lanes, parts, single=tiles == 1, exact=width % (lanes * parts) == 0)
+
+
+def grid_for(space: Space, rows: int, *, run: int = 1, weight: int = 1, items: int = -1) -> Grid:
+    """Cut rows, batch items and tiles into tasks of about equal work.
+
+    `run` is how many rows usually go together, and `weight` the work for each element.
+    """
+    width, tile = known(space.width), space.tile.form.size
+    items = math.prod(map(known, space.batch)) if items < 0 else items
+    budget = max(TASK_ELEMENTS // weight, 1)
+    tiles = -(-width // tile)
+    # Narrower strips than 256 columns would waste what the memory system fetches.
+    tiles_each = min(max(budget // max(run, 1), 256) // tile + 1, max(tiles, 1))
+    columns = tiles_each * tile
+    rows_each = max(budget // columns, 1)
+    items_each = budget // (columns * max(min(rows, rows_each), 1) + 8)
+    return Grid(Cut.of(rows, rows_each), Cut.of(items, items_each), Cut.of(tiles, tiles_each))

@@ -1,0 +1,192 @@
+"""Optimizer steps: one operator, `Descend`, and a rule for each optimizer."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from demitasse.errors import BadValue
+from demitasse.kernels.cpu import update
+from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.ops.arguments import bounded, integer
+from demitasse.ops.containers import SparseGradient
+from demitasse.ops.dtypes import floating, real, working
+from demitasse.ops.layout import collapse, stride_kind
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, no_gradient
+from demitasse.ops.plan import TASK_ELEMENTS, Plan, Tensor
+from demitasse.ops.sparse import check_rows, check_sparse
+from demitasse.ops.spec import Cost, Spec, bytes_of, total
+
+
+def sgd(
+    front: Front, /, param: Array, grad: ArrayLike, *, lr: float, weight_decay: float = 0
+) -> None:
+    """`param -= lr * grad`, in place.
+
+    Here and in the other optimizers, `grad` may be `SparseRows`: then only its rows of `param`
+    and of the state change. `weight_decay * param` is first added to the gradient.
+    """
+    _descend(front, "sgd", {"param": param}, grad, lr, weight_decay)
+
+
+def adagrad(
+    front: Front,
+    /,
+    param: Array,
+    grad: ArrayLike,
+    moment: Array,
+    *,
+    lr: float,
+    eps: float = 1e-10,
+    weight_decay: float = 0,
+) -> None:
+    """`moment += grad**2`, then `param -= lr * grad / (sqrt(moment) + eps)`, in place.
+
+    `moment` has the shape of `param`, and starts as zeros.
+    """
+    targets = {"param": param, "moment": moment}
+    _descend(front, "adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
+
+
+def rowwise_adagrad(
+    front: Front,
+    /,
+    param: Array,
+    grad: ArrayLike,
+    moment: Array,
+    *,
+    lr: float,
+    eps: float = 1e-10,
+    weight_decay: float = 0,
+) -> None:
+    """As `adagrad`, with one `moment` for each row, which gains the row's mean of `grad**2`."""
+    targets = {"param": param, "moment": moment}
+    _descend(front, "rowwise_adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
+
+
+def adam(
+    front: Front,
+    /,
+    param: Array,
+    grad: ArrayLike,
+    moment1: Array,
+    moment2: Array,
+    *,
+    lr: float,
+    step: int,
+    beta1: float = 0.9,
+    beta2: float = 0.999,
+    eps: float = 1e-8,
+    weight_decay: float = 0,
+) -> None:
+    """One step of Adam, in place. `step` counts from 1, and corrects the moments' bias.
+
+    The moments have the shape of `param`, and start as zeros. A sparse gradient leaves the
+    moments of other rows as they are, without decay.
+    """
+    step, settings = integer(step, "step", 1), [bounded(eps, "eps", 0)]
+    for name, given in ("beta1", beta1), ("beta2", beta2):
+        beta = bounded(given, name, 0, below=1)
+        settings += beta, 1 - beta, 1 / (1 - beta**step)
+    targets = {"param": param, "moment1": moment1, "moment2": moment2}
+    _descend(front, "adam", targets, grad, lr, weight_decay, *settings)
+
+
+def _descend(
+    front: Front, rule: str, targets: dict[str, Any], grad: Any, lr: Any, decay: Any, *more: float
+) -> None:
+    settings = [bounded(lr, "lr"), bounded(decay, "weight_decay", 0), *more]
+    if isinstance(grad, SparseGradient):
+        shape, indices, grad = grad._shape, front.integers(grad._indices, "grad"), grad._values
+    else:
+        shape, indices = None, None
+    op = Descend(rule, tuple(targets), settings[1] != 0, shape)
+    inputs = front.array(grad, "grad"), indices, front.array(settings, "settings")
+    front.update(op, (*targets.values(), *inputs), op.names)
+
+
+#: Each rule, and its flops for an element.
+_RULES = {
+    "sgd": (update.Sgd(), 2),
+    "adagrad": (update.Adagrad(), 7),
+    "rowwise_adagrad": (update.RowwiseAdagrad(), 5),
+    "adam": (update.Adam(), 14),
+}
+
+
+class Descend(NamedTuple):
+    """Inputs: the parameter and its state, the gradient, its rows if sparse, and the settings.
+
+    The settings are an array because they change from step to step, and the plan should not.
+    """
+
+    rule: str
+    names: tuple[str, ...]
+    decays: bool
+    #: That of a sparse gradient, were it dense.
+    dense_shape: tuple[int, ...] | None
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        param, *state, grad, indices, _ = inputs
+        real(grad.dtype, "grad")
+        shape = tuple(param.shape)
+        given = tuple(grad.shape) if self.dense_shape is None else self.dense_shape
+        if given != shape:
+            raise BadValue(f"grad has shape {given}, but param has shape {shape}")
+        if indices is not None:
+            check_sparse(indices, grad, shape)
+        by_row = _RULES[self.rule][0].by_row
+        if by_row and not shape:
+            raise BadValue("param has shape (), but must have rows")
+        for name, array in zip(self.names[1:], state, strict=True):
+            if tuple(array.shape) != (wanted := shape[:1] if by_row else shape):
+                raise BadValue(
+                    f"{name} has shape {tuple(array.shape)}, but must have shape {wanted}"
+                )
+        return [
+            Spec(array.shape, floating(array.dtype, name))
+            for name, array in zip(self.names, inputs, strict=False)
+        ]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        *targets, grad, indices, _ = inputs
+        rows = tuple(grad.shape[:1])
+        touched = bytes_of(*(Spec(rows + tuple(a.shape[1:]), a.dtype) for a in targets))
+        flops = (_RULES[self.rule][1] + 2 * self.decays) * math.prod(grad.shape)
+        return Cost(flops, total(touched, bytes_of(grad, indices)), touched, bytes_of(targets[0]))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        *targets, grad, indices, settings = inputs
+        rule, type = _RULES[self.rule][0], working(*(target.dtype for target in targets))
+        lookup = None if indices is None else check_rows(plan, indices, targets[0].shape[0]).lookup
+        if grad.size == 0:
+            return
+        tensors = [targets[0], grad, *targets[1:]]
+        strides = [t.strides + (0,) * (len(grad.shape) - len(t.shape)) for t in tensors]
+        # With no rows to tell apart, all axes but the innermost count as rows.
+        apart = int(rule.by_row or lookup is not None)
+        sizes, inner = collapse(grad.shape[apart:], [s[apart:] for s in strides])
+        width = sizes.pop() if sizes else 1
+        row_sizes, batch = (grad.shape[:1], tuple(sizes)) if apart else (tuple(sizes), ())
+        param, gradient, *state = (
+            Operand(
+                tensor.buffer,
+                POSITION,
+                tuple(kept[:-1]) if apart else (),
+                whole[:1] if apart else tuple(kept[:-1]),
+                stride_kind(sum(kept[-1:]), tensor.buffer),
+            )
+            for tensor, whole, kept in zip(tensors, strides, inner, strict=True)
+        )
+        lanes = min(plan.target.lanes(type), 1 << width.bit_length() - 1)
+        space = Space(batch, row_sizes, width, Tile(lanes, min(width // lanes, 8) if lookup else 1))
+        columns = Cut.of(width, width if rule.by_row else TASK_ELEMENTS)
+        rows = Cut.of(math.prod(row_sizes), TASK_ELEMENTS // (math.prod(batch) * width + 8))
+        step = update.Update(param, gradient, tuple(state), lookup, settings.buffer, self.decays)
+        plan.launch(
+            update.update_rows, rows.tasks * columns.tasks, space, rows, columns, rule, type, step
+        )
+
+    gradient = no_gradient

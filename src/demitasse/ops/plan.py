@@ -1,0 +1,89 @@
+"""A plan: the kernels, tasks and scratch that an operator needs for given shapes and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from demitasse.errors import BadValue, Error
+from demitasse.jit.compiler import Buffer, KernelFunction
+from demitasse.jit.program import Failure, Program
+from demitasse.jit.target import Target
+from demitasse.jit.types import U8, Type, type_of
+from demitasse.ops.dtypes import DType
+
+#: A task should take some tens of microseconds: long beside claiming it, short beside a call.
+TASK_ELEMENTS = 1 << 15
+SCRATCH_ALIGNMENT = 64
+
+
+class Tensor(NamedTuple):
+    """An array as a plan sees it. Strides are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: DType
+    buffer: Buffer
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+#: Gives the values of an input as a NumPy array, to word an error with.
+Reader: TypeAlias = Callable[[Tensor], Any]
+#: Words the error for the position at which a kernel failed, if it can find a fault there.
+Explanation: TypeAlias = Callable[[int, Reader], Error | None]
+
+
+def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
+    strides = []
+    for size in reversed(shape):
+        strides.append(itemsize)
+        itemsize *= size or 1
+    return tuple(reversed(strides))
+
+
+class Plan(Program):
+    """Its slots are its arrays, then one block of scratch."""
+
+    def __init__(self, target: Target, arrays: int, keeps_outputs: bool) -> None:
+        super().__init__(target, arrays + 1)
+        #: The outputs are the caller's own, so all checks must come before the first write.
+        self.keeps_outputs = keeps_outputs
+        self.scratch_bytes = 0
+        self._scratch = self.buffer(arrays, U8)
+        self._explanations: dict[int, Sequence[Explanation]] = {}
+
+    def tensor(
+        self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: DType
+    ) -> Tensor:
+        """An array of a dtype that the shape rule has accepted."""
+        return Tensor(shape, strides, dtype, self.buffer(slot, type_of(dtype), not dtype.isnative))
+
+    def slot_of(self, tensor: Tensor) -> int:
+        return tensor.buffer.slot - self.buffer(0, U8).slot
+
+    def scratch(self, type: Type, count: int) -> Buffer:
+        """Uninitialised memory for the length of one run."""
+        start = self.scratch_bytes
+        self.scratch_bytes += -(-count * type.size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
+        return self._scratch.bytes_on(start).cast(type)
+
+    def launch(
+        self,
+        kernel: KernelFunction,
+        tasks: int,
+        *arguments: Any,
+        faults: Sequence[Explanation] = (),
+    ) -> int:
+        step = super().launch(kernel, tasks, *arguments)
+        self._explanations[step] = faults
+        return step
+
+    def explain(self, failure: Failure, read: Reader) -> Error:
+        for explain in self._explanations[failure.step]:
+            if (error := explain(failure.position, read)) is not None:
+                return error
+        return BadValue("an argument was changed while the call was reading it")

@@ -1,0 +1,88 @@
+"""Quantizing a table row by row, and back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demitasse.errors import BadValue, Error
+from demitasse.jit.types import F32
+from demitasse.kernels import formula
+from demitasse.kernels.cpu import quantize
+from demitasse.kernels.cpu.operands import POSITION, Codes, Operand
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.ops.arguments import integer
+from demitasse.ops.containers import Packing
+from demitasse.ops.dtypes import FLOAT32, UINT8, real
+from demitasse.ops.layout import stride_kind
+from demitasse.ops.operator import ArrayLike, Arrays, Front, no_gradient
+from demitasse.ops.plan import TASK_ELEMENTS, Plan, Reader, Tensor
+from demitasse.ops.segments.contract import Contract, Source
+from demitasse.ops.segments.grouping import Grouping, Ragged
+from demitasse.ops.spec import Cost, Spec, bytes_of, elements
+
+
+def quantize_rows(front: Front, /, table: ArrayLike, bits: int = 8) -> Any:
+    """Quantize each row of a 2-D table to codes of 8, 4 or 2 bits, giving `QuantizedRows`.
+
+    >>> dm.quantize_rows([[0.0, 1, 2, 3]], bits=2).dequantize()
+    array([[0., 1., 2., 3.]], dtype=float32)
+
+    Codes are evenly spaced from the row's minimum to its maximum. Values must be finite, and
+    for 4 and 2 bits the minimum and the step must fit in float16.
+    """
+    table, bits = front.array(table, "table"), code_bits(bits)
+    (packed,) = front.apply(Quantize(bits), (table,))
+    return front.packed_table(packed, Packing(bits, table.shape[1]))
+
+
+def code_bits(bits: Any) -> int:
+    if (bits := integer(bits, "bits")) not in (8, 4, 2):
+        raise BadValue(f"bits is {bits}, but must be 8, 4 or 2")
+    return int(bits)
+
+
+def dequantizing(rows: int, packing: Packing) -> Contract:
+    """The operator whose inputs are packed rows and three absent arrays."""
+    ragged = Ragged((rows, packing.width), 0, 1, Grouping("whole", 1))
+    sources = (Source(POSITION, packing),)
+    return Contract(formula.operand(0), sources, ragged, F32, None, Spec(ragged.shape, FLOAT32))
+
+
+class Quantize(NamedTuple):
+    bits: int
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        (table,) = inputs
+        real(table.dtype, "table")
+        if len(table.shape) != 2:
+            raise BadValue(f"table has shape {tuple(table.shape)}, but must be 2-D")
+        return [Spec((table.shape[0], Packing(self.bits, table.shape[1]).row_bytes), UINT8)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return Cost(elements(inputs[0].shape, 4), bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (table,), (out,) = inputs, outputs
+        rows, width = table.shape
+        column = stride_kind(table.strides[1], table.buffer)
+        operand = Operand(table.buffer, POSITION, (), (table.strides[0],), column)
+
+        def fault(row: int, read: Reader) -> Error:
+            values = read(table)[row].astype(np.float64)
+            if not (finite := np.isfinite(values)).all():
+                first = int(finite.argmin())
+                return BadValue(f"table[{row}, {first}] is {values[first]}, but must be finite")
+            holder = "float32" if self.bits == 8 else "float16"
+            return BadValue(
+                f"table[{row}] runs from {values.min()} to {values.max()}, but with {self.bits} "
+                f"bits a row's minimum and step must fit in {holder}"
+            )
+
+        cut, codes = Cut.of(rows, TASK_ELEMENTS // (width + 16)), Codes(self.bits, aligned=True)
+        arguments = cut, operand, width, codes, out.buffer, out.shape[1]
+        plan.launch(quantize.quantize_rows, cut.tasks, *arguments, faults=[fault])
+
+    gradient = no_gradient

@@ -1,0 +1,129 @@
+"""Plans that check lengths, offsets and ids, and turn each into offsets."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from demitasse.errors import BadValue, Error
+from demitasse.jit.compiler import Buffer
+from demitasse.jit.types import I64
+from demitasse.kernels.cpu import indices, sort
+from demitasse.kernels.cpu.tasks import Cut, Offsets
+from demitasse.kernels.cpu.walk import Lookup
+from demitasse.ops import integers
+from demitasse.ops.dtypes import counting
+from demitasse.ops.integers import Link, Linked
+from demitasse.ops.plan import Plan, Reader, Tensor
+from demitasse.ops.segments.grouping import Ragged
+
+
+def offsets_of(
+    plan: Plan, ragged: Ragged, bounds: Tensor, checked: Tensor, out: Buffer | None = None
+) -> Offsets:
+    """The offsets of any grouping but ids."""
+    kind, count, rows = ragged.grouping.kind, ragged.segments, ragged.rows
+    if kind == "segments":
+        return Offsets(count, checked.buffer)
+    if kind not in ("lengths", "offsets"):
+        return Offsets(count, None, rows // max(count, 1))
+    out = out or plan.scratch(counting(rows), count + 1)
+    source, parts = integers.flat(plan, bounds), integers.cut(bounds.size)
+
+    def fault(position: int, read: Reader) -> Error | None:
+        word = _fault_of_lengths if kind == "lengths" else _fault_of_offsets
+        return word(ragged, position, read(bounds))
+
+    if kind == "offsets":
+        plan.launch(indices.check_offsets, parts.tasks, parts, source, rows, out, faults=[fault])
+    else:
+        totals = plan.scratch(I64, parts.tasks)
+        plan.launch(indices.total_lengths, parts.tasks - 1, parts, source, rows, totals)
+        plan.launch(
+            indices.sum_lengths, parts.tasks, parts, source, rows, totals, out, faults=[fault]
+        )
+    return Offsets(count, out)
+
+
+def _fault_of_lengths(ragged: Ragged, position: int, lengths: Any) -> Error:
+    if lengths.size and lengths.min() < 0:
+        first = int((lengths < 0).argmax())
+        return BadValue(f"lengths[{first}] is {lengths[first]}, but lengths cannot be negative")
+    total = sum(lengths.tolist())
+    rule = "that does not fit in 64 bits" if total > I64.highest else ragged.size_text
+    return BadValue(f"lengths add up to {total}, but {rule}")
+
+
+def _fault_of_offsets(ragged: Ragged, position: int, offsets: Any) -> Error:
+    value = offsets[position]
+    if position == 0 and value != 0:
+        rule = "offsets must start at 0"
+    elif (falls := offsets[1:] < offsets[:-1]).any():
+        position = int(falls.argmax()) + 1
+        value, before = offsets[position], offsets[position - 1]
+        rule = f"offsets[{position - 1}] is {before} and offsets cannot fall"
+    elif value > ragged.rows:
+        rule = ragged.size_text
+    else:
+        rule = f"offsets must end at the row count and {ragged.size_text}"
+        rule += " (for the starts alone, use Segments.from_starts)"
+    return BadValue(f"offsets[{position}] is {value}, but {rule}")
+
+
+def limits_of(plan: Plan, ragged: Ragged, lengths: Tensor) -> Buffer:
+    """The checked `lengths` of a reduction over whole axes."""
+    linked = Linked.of(plan, Link("lengths", ragged.rows + 1, None, ""), lengths, "")
+
+    def fault(position: int, read: Reader) -> Error:
+        name, value = integers.entry("lengths", lengths, position, read)
+        return BadValue(f"{name} is {value}, but must be from 0 to the axis size, {ragged.rows}")
+
+    parts = integers.cut(lengths.size)
+    plan.launch(indices.check_lookup, parts.tasks, parts, linked.lookup, faults=[fault])
+    return linked.buffer
+
+
+def try_as_sorted(plan: Plan, ids: Linked, offsets: Buffer) -> Buffer:
+    """Check the ids and fill `offsets`, unless they are out of order: then set the flag given."""
+    unsorted, parts = plan.flag(), integers.cut(ids.tensor.size)
+    keys = sort.Keys(ids.lookup, unchecked=True)
+    plan.launch(
+        sort.bound_sorted, parts.tasks, parts, keys, offsets, unsorted, faults=[ids.first_fault]
+    )
+    return unsorted
+
+
+def sort_positions(
+    plan: Plan, ids: Linked, order: Buffer | None = None, veto: Lookup | None = None
+) -> tuple[sort.Keys, Buffer]:
+    """Check the ids and sort their positions: gives the sorted keys and the order."""
+    count, bound = ids.tensor.size, ids.link.bound
+    # Each bucket is a stream of writes, and more than some two thousand outrun the caches.
+    bits = max(bound.bit_length(), 1)
+    passes = -(-bits // min(max(count.bit_length() - 2, 6), 11))
+    digit_bits = -(-bits // passes)
+    parts = Cut.of(count, max(-(-count // 64), 16 << digit_bits, 1 << 14))
+    position_type, key_type = counting(count), counting(bound)
+    table = plan.scratch(position_type, parts.tasks << digit_bits)
+    # Passes alternate between two pairs of arrays, and end in the first.
+    pairs = [(plan.scratch(key_type, count), order or plan.scratch(position_type, count))]
+    if passes > 1:
+        pairs.append((plan.scratch(key_type, count), plan.scratch(pairs[0][1].type, count)))
+    keys, positions = sort.Keys(ids.lookup, True, veto), None
+    for number in range(passes):
+        digit = sort.Digit(number * digit_bits, 1 << digit_bits, table)
+        moved = pairs[(passes - 1 - number) % 2]
+        plan.launch(sort.count_digits, parts.tasks, parts, keys, digit, faults=[ids.fault])
+        plan.launch(sort.place_digits, 1, parts.tasks, digit)
+        plan.launch(sort.move_entries, parts.tasks, parts, keys, digit, positions, *moved)
+        keys, positions = sort.Keys(Lookup("", moved[0], bound, None)), moved[1]
+    return keys, pairs[0][1]
+
+
+def sort_into_segments(
+    plan: Plan, ids: Linked, offsets: Buffer, order: Buffer | None = None
+) -> Buffer:
+    """Check the ids, fill `offsets`, and give the order."""
+    keys, order = sort_positions(plan, ids, order)
+    parts = integers.cut(ids.tensor.size)
+    plan.launch(sort.bound_sorted, parts.tasks, parts, keys, offsets, None)
+    return order

@@ -1,0 +1,184 @@
+"""`Reduce`: the operator behind every segment, bag, front, back and padded reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.jit.types import F64, type_of
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu import reducers
+from demitasse.kernels.cpu.evaluate import Summand
+from demitasse.kernels.cpu.operands import POSITION, SEGMENT
+from demitasse.ops import arguments, dtypes
+from demitasse.ops.arguments import plural
+from demitasse.ops.containers import Packing
+from demitasse.ops.dtypes import DType
+from demitasse.ops.integers import Link
+from demitasse.ops.operator import Arrays, Front
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments import reductions, schedules
+from demitasse.ops.segments.contract import Terms
+from demitasse.ops.segments.grouping import Grouping, Ragged
+from demitasse.ops.segments.reductions import REDUCTIONS, Options
+from demitasse.ops.segments.walks import Walker
+from demitasse.ops.spec import Cost, Spec, bytes_of, elements, total
+
+
+class Reduce(NamedTuple):
+    """Inputs: data, weights, the three arrays of the grouping, and indices."""
+
+    #: The reduction's name, `ddof` and `ties`.
+    options: tuple[str, float, str]
+    grouping: Grouping
+    axis: int
+    span: int = 1
+    #: An integer, or a float in hexadecimal, so that equal operators mean equal bits.
+    fill: int | str | None = None
+    dtype: DType | None = None
+    #: What the caller calls the data.
+    name: str = "data"
+    packing: Packing | None = None
+    padding_idx: int | None = None
+    sparse_grad: bool = False
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        ragged, weights = self._ragged(inputs), inputs[1]
+        if weights is not None:
+            self._check_weights(ragged, tuple(weights.shape))
+        dtype = self._dtypes(inputs, ragged)[1]
+        if self.fill is not None or dtype.kind == "u":
+            self._fill(dtype)
+        return [Spec(ragged.reduced_shape, dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        (data, weights, *others), ragged = inputs, self._ragged(inputs)
+        flops = REDUCTIONS[self.options[0]].flops + (weights is not None) + 2 * bool(self.packing)
+        rows = elements(ragged.shape, data.dtype.itemsize)
+        if self.packing:
+            rows = ragged.rows * self.packing.row_bytes
+        return Cost(
+            elements(ragged.shape, flops),
+            total(0 if self.options[0] == "count" else rows, bytes_of(weights, *others)),
+            bytes_of(*self.shapes(inputs)),
+            bytes_of(data) if ragged.links else 0,
+        )
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (data, weights), options, ragged = inputs[:2], Options(*self.options), self._ragged(inputs)
+        walker, place = Walker(plan, ragged, _structure(inputs)), _place(ragged)
+        if plan.keeps_outputs or walker.ids is not None:  # Rows may be visited late, or never.
+            walker.check_links()
+        weight = f.ONE if weights is None else walker.operand(weights, POSITION)
+        if self.packing is None:
+            terms = [walker.operand(data, place) * weight]
+        else:
+            codes, scale, low = walker.packed(data, place, self.packing)
+            terms = [codes * (scale * weight), low * weight]
+
+        reduction, (given, result) = REDUCTIONS[options.reduce], self._dtypes(inputs, ragged)
+        is_weighted_mean = options.reduce == "mean" and weights is not None
+        reducer = reducers.WeightedMean() if is_weighted_mean else reduction.kernel(options)
+        type = reductions.working_type(options.reduce, given, result)
+        summand = Summand(
+            tuple(terms), type, walker.position_type, weight if is_weighted_mean else None
+        )
+        is_free = self.fill is None and reduction.empty_is_free and not is_weighted_mean
+        schedules.reduce_rows(
+            walker, reducer, summand, outputs[0], None if is_free else self._fill(result)
+        )
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        (data, weights), options, ragged = inputs[:2], Options(*self.options), self._ragged(inputs)
+        if (rule := REDUCTIONS[options.reduce].slope) is None:
+            return ()
+        type = reductions.working_type(options.reduce, *self._dtypes(inputs, ragged))
+        # A product may overflow where the product of all its factors but one does not.
+        terms = Terms(front, ragged, _structure(inputs), F64 if options.reduce == "prod" else type)
+        x, g = terms.at(data, _place(ragged), self.packing), terms.at(grads[0], SEGMENT)
+        if weights is None:
+            return [terms.collect(rule(terms, x, g, options), x, sparse=self.sparse_grad)]
+        w = terms.at(weights, POSITION)
+        of_data, of_weights = g * w, g * x
+        if options.reduce == "mean":
+            weight = terms.reduce(w)
+            share, is_empty = 1 / weight, f.same(weight, 0)
+            of_data = f.where(is_empty, 0, g * (w * share))
+            if wanted[1]:
+                of_weights = f.where(is_empty, 0, g * (x - terms.reduce(x * w) * share) * share)
+        return [
+            terms.collect(of_data, x, sparse=self.sparse_grad) if wanted[0] else None,
+            terms.collect(of_weights, w) if wanted[1] else None,
+        ]
+
+    def _ragged(self, inputs: Arrays) -> Ragged:
+        data, _, bounds, _, _, indices = inputs
+        shape, name = tuple(data.shape), self.name
+        if self.packing:
+            shape = (shape[0], self.packing.width)
+        axis = (
+            self.axis if self.grouping.is_whole else arguments.axis_of(self.axis, len(shape), name)
+        )
+        if axis and (self.packing or self.sparse_grad):
+            what = "quantized rows" if self.packing else "sparse_grad"
+            raise BadValue(f"axis is {self.axis}, but must be 0 with {what}")
+        if indices is None:
+            return Ragged.checked(shape, axis, self.span, self.grouping, bounds, subject=name)
+        dtypes.require_integers(indices.dtype, "indices")
+        if len(indices.shape) != 1 and self.grouping.kind != "even":
+            raise BadValue(
+                f"indices has shape {tuple(indices.shape)}, but must be 1-D with {self.grouping.kind}"
+            )
+        link = Link(
+            "indices", shape[axis], self.padding_idx, f"{name} has {plural(shape[axis], 'row')}"
+        )
+        shape = (*shape[:axis], math.prod(indices.shape), *shape[axis + 1 :])
+        return Ragged.checked(shape, axis, 1, self.grouping, bounds, (link,), "indices")
+
+    def _check_weights(self, ragged: Ragged, shape: tuple[int, ...]) -> None:
+        if self.options[0] not in ("sum", "mean"):
+            raise BadValue(f"reduce is {self.options[0]!r}, but weights go only with sum and mean")
+        if len(shape) == len(ragged.shape):
+            fits = all(size in (1, full) for size, full in zip(shape, ragged.shape, strict=True))
+        else:
+            fits = shape == (ragged.rows,)
+        if not fits:
+            raise BadValue(
+                f"weights has shape {shape}, but must have shape {(ragged.rows,)}, "
+                f"or {ragged.shape} with any sizes set to 1"
+            )
+
+    def _dtypes(self, inputs: Arrays, ragged: Ragged) -> tuple[DType, DType]:
+        """Those of the terms, and of the result."""
+        data, weights = inputs[:2]
+        given = dtypes.FLOAT32 if self.packing else dtypes.real(data.dtype, self.name)
+        if weights is not None:
+            given = dtypes.promoted(given, dtypes.real(weights.dtype, "weights"))
+        return given, reductions.result_dtype(
+            self.options[0], given, self.dtype, ragged.rows, weights is not None
+        )
+
+    def _fill(self, dtype: DType) -> float:
+        """The value of an empty segment, as a word or a float that the dtype holds exactly."""
+        fill = REDUCTIONS[self.options[0]].empty if self.fill is None else self.fill
+        value, type = float.fromhex(fill) if isinstance(fill, str) else fill, type_of(dtype)
+        if type.is_float and (isinstance(value, float) or abs(value) < 1 << 1023):
+            with np.errstate(over="ignore"):
+                return float(np.float64(value).astype(dtype))
+        if type.is_float or not (type.lowest <= value <= type.highest and value == int(value)):
+            raise BadValue(f"fill_value is {value}, which a result of dtype {dtype} cannot hold")
+        return int(value) - (1 << 64 if value >= 1 << 63 else 0)
+
+
+def _structure(inputs: Arrays) -> Arrays:
+    return inputs[2:5] if inputs[5] is None else inputs[2:]
+
+
+def _place(ragged: Ragged) -> str:
+    return "0" if ragged.links else POSITION

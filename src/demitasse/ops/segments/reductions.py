@@ -1,0 +1,146 @@
+"""The twelve reductions: for each, its kernel, dtypes, value when empty, cost and slope."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from demitasse.errors import BadType
+from demitasse.jit.types import F64, Type, type_of
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu import reducers
+from demitasse.kernels.formula import Formula
+from demitasse.ops.dtypes import INT64, UINT64, DType, inexact, is_float, working
+from demitasse.ops.segments.contract import Terms
+
+TIES = ("first", "split", "all")
+
+
+class Options(NamedTuple):
+    reduce: str
+    ddof: float
+    ties: str
+
+
+# Slopes: each row's gradient, from the terms of the rows `x` and of their segment's gradient `g`.
+
+
+def _sum(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
+    return g
+
+
+def _mean(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
+    return g * (1 / terms.count())
+
+
+def _extreme(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
+    if options.ties == "first":
+        return f.where(f.is_position(terms.reduce(x, "arg" + options.reduce)), g, 0)
+    wins = f.same(x, terms.reduce(x, options.reduce))
+    share = g if options.ties == "all" else g / terms.reduce(f.where(wins, 1, 0))
+    return f.where(wins, share, 0)
+
+
+def _product(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
+    return g * terms.product_of_others(x)
+
+
+def _log_sum_exp(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
+    peak = terms.reduce(x, "max")
+    share = f.exp_below(x, peak)
+    return f.where(f.same(peak, -math.inf), 0, g / terms.reduce(share) * share)
+
+
+def _spread(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
+    count = terms.count()
+    rough = x - f.fixed(terms.reduce(x) / count)
+    deviation = rough - terms.reduce(rough) / count  # The second mean is the first one's error.
+    freedom = count - options.ddof
+    if options.reduce == "var":
+        slope = g * deviation * (2 / freedom)
+    else:
+        squares = terms.reduce(deviation * deviation)
+        slope = f.where(f.same(squares, 0), 0, g * deviation / f.sqrt(squares * freedom))
+    return f.where(f.greater(freedom, 0), slope, 0)
+
+
+# Dtypes of results.
+
+
+def _widened(dtype: DType) -> DType:
+    return dtype if is_float(dtype) else UINT64 if dtype.kind == "u" else INT64
+
+
+def _unchanged(dtype: DType) -> DType:
+    return dtype
+
+
+def _integer(dtype: DType) -> DType:
+    return INT64
+
+
+class Reduction(NamedTuple):
+    kernel: Callable[[Options], reducers.Reducer]
+    dtype: Callable[[DType], DType]
+    empty: float
+    #: The kernel gives `empty` by itself.
+    empty_is_free: bool
+    #: For each element reduced.
+    flops: int
+    slope: Callable[[Terms, Formula, Formula, Options], Formula] | None
+
+
+REDUCTIONS = {
+    "sum": Reduction(lambda o: reducers.Sum(), _widened, 0, True, 1, _sum),
+    "mean": Reduction(lambda o: reducers.Mean(), inexact, 0, True, 1, _mean),
+    "max": Reduction(lambda o: reducers.Max(), _unchanged, 0, False, 1, _extreme),
+    "min": Reduction(lambda o: reducers.Min(), _unchanged, 0, False, 1, _extreme),
+    "prod": Reduction(lambda o: reducers.Product(), _widened, 1, True, 1, _product),
+    "logsumexp": Reduction(
+        lambda o: reducers.LogSumExp(), inexact, -math.inf, True, 4, _log_sum_exp
+    ),
+    "logmeanexp": Reduction(
+        lambda o: reducers.LogSumExp(mean=True), inexact, -math.inf, False, 4, _log_sum_exp
+    ),
+    "var": Reduction(
+        lambda o: reducers.Variance(o.ddof, root=False), inexact, math.nan, False, 4, _spread
+    ),
+    "std": Reduction(
+        lambda o: reducers.Variance(o.ddof, root=True), inexact, math.nan, False, 4, _spread
+    ),
+    "argmax": Reduction(lambda o: reducers.ArgBest(largest=True), _integer, -1, False, 1, None),
+    "argmin": Reduction(lambda o: reducers.ArgBest(largest=False), _integer, -1, False, 1, None),
+    "count": Reduction(lambda o: reducers.Count(), _integer, 0, True, 0, None),
+}
+
+
+def result_dtype(
+    reduce: str, terms: DType, asked: DType | None, rows: int, weighted: bool
+) -> DType:
+    """The dtype of the reduction of `rows` terms. One asked for must make sense."""
+    natural = REDUCTIONS[reduce].dtype(terms)
+    if asked is None or asked == natural:
+        return natural
+    if reduce in ("argmax", "argmin", "count"):
+        fits = asked.kind in "iu" and type_of(asked).highest >= rows - (reduce != "count")
+        if fits or (reduce == "count" and is_float(asked)):
+            return asked
+        raise BadType(
+            f"dtype is {asked}, but {reduce} of {rows} rows needs an integer that holds them"
+        )
+    whole = reduce in ("sum", "prod", "max", "min") or (reduce == "mean" and not weighted)
+    if is_float(asked) or (whole and not is_float(terms) and asked.kind != "b"):
+        return asked
+    raise BadType(f"dtype is {asked}, which cannot hold the {reduce} of {terms} values")
+
+
+def working_type(reduce: str, terms: DType, result: DType) -> Type:
+    """The lane type that a reduction computes in."""
+    if reduce in ("var", "std"):  # In float32, a large mean would swamp a small spread.
+        return F64
+    if reduce in ("argmax", "argmin", "count"):
+        return working(terms)
+    if is_float(result):
+        return working(inexact(terms), result)
+    return working(terms) if reduce in ("max", "min") else working(_widened(terms))

@@ -1,0 +1,116 @@
+"""`segment_softmax`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from demitasse.jit.values import known
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu import softmax
+from demitasse.kernels.cpu.evaluate import Summand
+from demitasse.kernels.cpu.operands import POSITION
+from demitasse.kernels.cpu.reducers import LogSumExp
+from demitasse.ops.arguments import axis_of, flag, integer, result_dtype
+from demitasse.ops.containers import SortedSegments
+from demitasse.ops.dtypes import DType, dtype_of, floating, inexact, real, working
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments import schedules
+from demitasse.ops.segments.contract import Terms
+from demitasse.ops.segments.grouping import Grouping, Ragged, group
+from demitasse.ops.segments.walks import Walker
+from demitasse.ops.spec import Cost, Spec, bytes_of, elements
+
+if TYPE_CHECKING:
+    from numpy.typing import DTypeLike
+
+
+def segment_softmax(
+    front: Front,
+    /,
+    data: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    segments: SortedSegments | None = None,
+    num_segments: int | None = None,
+    ignore_id: int | None = None,
+    axis: int = 0,
+    log: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The softmax of each segment's rows, column by column, in the shape of `data`.
+
+    >>> dm.segment_softmax([1.0, 1, 7], ids=[0, 0, 1])
+    array([0.5, 0.5, 1. ])
+
+    Segments are given as in `segment_reduce`. An ignored row, and a segment that is -inf
+    throughout, gets 0, or -inf with `log`. Entries of +inf share their segment evenly.
+    """
+    grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
+    dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
+    op = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
+    return front.apply(op, (front.array(data, "data"), *arrays), out)[0]
+
+
+class Softmax(NamedTuple):
+    """Inputs: data, and the three arrays of the grouping."""
+
+    grouping: Grouping
+    axis: int
+    log: bool
+    dtype: DType | None = None
+    name: str = "data"
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        natural = inexact(real(inputs[0].dtype, self.name))
+        return [Spec(self._ragged(inputs).shape, natural if self.dtype is None else self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return Cost(elements(inputs[0].shape, 5), bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (data, *structure), (out,) = inputs, outputs
+        walker = Walker(plan, self._ragged(inputs), structure)
+        if out.size == 0:
+            walker.check_only()
+            return
+        if self.grouping.ignore_id is not None:
+            if plan.keeps_outputs:
+                walker.check_only()
+            schedules.fill_with(plan, out, -math.inf if self.log else 0)
+        type = working(inexact(data.dtype), out.dtype)
+        summand = Summand((walker.operand(data, POSITION),), type, walker.position_type)
+        for ordering in walker.orderings():
+            walk, (operand,), _ = walker.layout(
+                ordering, [walker.view(out, POSITION)], type, costly=True
+            )
+            blocking = schedules.blocking_for(walker, walk, LogSumExp(), summand)
+            grid = schedules.piece_grid(walk, known(blocking.piece), schedules.COSTLY)
+            arguments = grid.size, walk, grid, blocking, summand, operand, self.log
+            plan.launch(softmax.softmax_segments, *arguments)
+            schedules.merge_pieces(walker, walk, blocking, LogSumExp(), None)
+            if schedules.shelf_slots(walk, known(blocking.piece)):
+                with plan.when(blocking.was_cut):
+                    plan.launch(softmax.softmax_pieces, *arguments)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        (data, *structure), type = inputs, working(inputs[0].dtype, self.shapes(inputs)[0].dtype)
+        (shares,) = front.apply(self._replace(log=False, dtype=dtype_of(type)), inputs)
+        terms = Terms(front, self._ragged(inputs), structure, type)
+        x, y, g = (terms.at(array, POSITION) for array in (data, shares, grads[0]))
+        if not self.log:
+            return [terms.collect(y * (g - terms.reduce(g * y)), x)]
+        is_masked = f.same(f.fixed(terms.reduce(y)), 0)
+        return [terms.collect(f.where(is_masked, 0, g - y * terms.reduce(g)), x)]
+
+    def _ragged(self, inputs: Arrays) -> Ragged:
+        shape = tuple(inputs[0].shape)
+        axis = axis_of(self.axis, len(shape), self.name)
+        return Ragged.checked(shape, axis, 1, self.grouping, inputs[1], subject=self.name)

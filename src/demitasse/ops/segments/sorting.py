@@ -1,0 +1,108 @@
+"""Operators on the description of segments alone. None has a gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from demitasse.kernels.cpu import indices, sort
+from demitasse.ops import integers
+from demitasse.ops.dtypes import INT64, counting, dtype_of
+from demitasse.ops.integers import Link, Linked
+from demitasse.ops.operator import Arrays, moves_bytes, no_gradient
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments import bounds
+from demitasse.ops.segments.grouping import Grouping, Ragged
+from demitasse.ops.spec import Spec
+
+
+class MakeOffsets(NamedTuple):
+    """Checked offsets, from lengths or offsets."""
+
+    ragged: Ragged
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(self.ragged.segments + 1, dtype_of(counting(self.ragged.rows)))]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        bounds.offsets_of(plan, self.ragged, inputs[0], inputs[0], outputs[0].buffer)
+
+    cost, gradient = moves_bytes, no_gradient
+
+
+class SortIds(NamedTuple):
+    """Offsets and order, from ids."""
+
+    ragged: Ragged
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        dtype = dtype_of(counting(self.ragged.rows))
+        return [Spec(self.ragged.segments + 1, dtype), Spec(self.ragged.rows, dtype)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        ids = Linked.of(plan, self.ragged.id_link, inputs[0])
+        bounds.sort_into_segments(plan, ids, *(output.buffer for output in outputs))
+
+    cost, gradient = moves_bytes, no_gradient
+
+
+class LabelRows(NamedTuple):
+    """The id of each row, from the `bounds` and `offsets` of rows that are in order."""
+
+    ragged: Ragged
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(self.ragged.rows, dtype_of(counting(self.ragged.segments)))]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        offsets, parts = (
+            bounds.offsets_of(plan, self.ragged, *inputs),
+            integers.cut(self.ragged.rows),
+        )
+        plan.launch(indices.label_rows, parts.tasks, parts, offsets, outputs[0].buffer)
+
+    cost, gradient = moves_bytes, no_gradient
+
+
+class DistinctRows(NamedTuple):
+    """Groups positions by index, with a segment only for each index that occurs.
+
+    Inputs: the indices, and optionally ids whose ignored positions are left out. Outputs: the
+    distinct indices, their offsets (both longer than need be), the order, and their number.
+    """
+
+    link: Link
+    id_link: Link
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        count = math.prod(inputs[0].shape)
+        dtype = dtype_of(counting(count))
+        return [Spec(count + 1, INT64), Spec(count + 1, dtype), Spec(count, dtype), Spec((), INT64)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        rows, ids = inputs
+        distinct, offsets, order, count = (output.buffer for output in outputs)
+        veto = None if ids is None else Linked.of(plan, self.id_link, ids).lookup
+        keys, _ = bounds.sort_positions(plan, Linked.of(plan, self.link, rows), order, veto)
+        plan.launch(sort.bound_distinct, 1, keys, rows.size, distinct, offsets, count)
+
+    cost, gradient = moves_bytes, no_gradient
+
+
+class CountRows(NamedTuple):
+    """The number of rows that lengths or offsets claim. Whoever uses it checks them."""
+
+    grouping: Grouping
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        self.grouping.segments(inputs[0])
+        return [Spec((), INT64)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        given, count = integers.flat(plan, inputs[0]), inputs[0].size
+        if self.grouping.kind == "offsets":
+            given, count = given.bytes_on((count - 1) * given.type.size), 1
+        plan.launch(indices.claimed_rows, 1, given, count, outputs[0].buffer)
+
+    cost, gradient = moves_bytes, no_gradient
