@@ -21,6 +21,8 @@ from demitasse.ops.plan import SCRATCH_ALIGNMENT, Plan, contiguous_strides
 
 Inputs = Sequence[NumPyArray | None]
 
+_allocate = np.empty
+
 
 class _Layout(NamedTuple):
     shape: tuple[int, ...]
@@ -83,8 +85,8 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
     outputs = [] if out is None else [out]
     try:
         for shape, dtype in fresh:
-            outputs.append(np.empty(shape, dtype))
-        scratch = np.empty(plan.scratch_bytes + SCRATCH_ALIGNMENT, np.uint8)
+            outputs.append(_allocate(shape, dtype))
+        scratch = _allocate(plan.scratch_bytes + SCRATCH_ALIGNMENT, np.uint8)
     except MemoryError:
         raise _too_large(fresh, plan.scratch_bytes) from None
     addresses += map(address_of, outputs)

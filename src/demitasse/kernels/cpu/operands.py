@@ -76,8 +76,11 @@ class Space(NamedTuple):
             return None
         columns, form = self.columns(k, tile), self.tile.form
         lanes = k.iota(Form(form.lanes), I32)
-        covered = [tile * form.size + part * form.lanes for part in range(form.parts)]
-        overlaps = [c - (columns.first + s) for c, s in zip(covered, columns.starts(), strict=True)]
+        step = form.lanes if self.tile.single else 0
+        overlaps = [
+            tile * form.size + part * step - (columns.first + start)
+            for part, start in enumerate(columns.starts())
+        ]
         return join([lanes >= k.value(overlap, I32) for overlap in overlaps])
 
 

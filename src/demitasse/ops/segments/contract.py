@@ -168,7 +168,8 @@ class Terms:
             reducer, partial = "sum", ragged.reduced_shape
         else:
             reducer, partial = None, (*shape[: span.start], *ragged.row_shape, *shape[span.stop :])
-        exact = dtype if partial == shape else dtype_of(self._type)
+        is_final = (partial if len(partial) == len(shape) else ragged.with_rows([1])) == shape
+        exact = dtype if is_final else dtype_of(self._type)
         total = self._contract(formula, ragged, reducer, partial, exact)
         if len(partial) < len(shape):
             total = self._front.reshape(total, ragged.with_rows([1]))

@@ -1,0 +1,1 @@
+"""Demitasse beside its fastest peers. Run `python -m benchmarks --help`."""

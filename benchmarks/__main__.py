@@ -1,0 +1,59 @@
+"""Runs a suite, prints each case as it is timed, and ends with a table of ratios."""
+
+import argparse
+import importlib
+import re
+import statistics
+from collections import defaultdict
+
+import demitasse as dm
+from benchmarks import latency, limits
+from benchmarks.harness import OURS, Contest
+
+SUITES = ("segments",)
+
+
+def run_suite(name, options):
+    suite = importlib.import_module(f"benchmarks.{name}")
+    cases = [c for c in suite.cases(options.seed, options.full) if re.search(options.only, str(c))]
+    bandwidth = limits.read_bandwidth()
+    print(f"{dm.cpu_target()}, {dm.get_num_threads()} threads, reads {bandwidth / 1e9:.1f} GB/s\n")
+    contest, groups = Contest(suite.__name__, [OURS, *suite.PEERS]), defaultdict(list)
+    for case in cases:
+        timings = contest.run(case)
+        ours = timings.pop(OURS).seconds
+        peer = min(timings, key=lambda library: timings[library].seconds)
+        ratio = timings[peer].seconds / ours
+        share = f"{case.bytes_read / ours / bandwidth:4.0%} of bandwidth" if case.bytes_read else ""
+        line = (
+            f"{case!s:72} {ours * 1e3:8.3f} ms {ratio:6.2f}x {share:18} {peer}: {timings[peer].way}"
+        )
+        print(line, flush=True)
+        groups[case.group].append(ratio)
+    contest.close()
+    print("\n| Work | Cases | Lowest | Geometric mean | Highest |\n|---|--:|--:|--:|--:|")
+    for group, ratios in groups.items():
+        figures = min(ratios), statistics.geometric_mean(ratios), max(ratios)
+        print(f"| {group} | {len(ratios)} | {' | '.join(f'{x:.2f}x' for x in figures)} |")
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", help=f"any of {', '.join(SUITES)}, latency (default: all)"
+    )
+    parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the cases")
+    parser.add_argument("--only", default="", help="a regular expression that names must contain")
+    parser.add_argument("--full", action="store_true", help="every combination, not half of them")
+    options = parser.parse_args()
+    for name in options.suites or [*SUITES, "latency"]:
+        if name == "latency":
+            latency.report()
+        elif name in SUITES:
+            run_suite(name, options)
+        else:
+            parser.error(f"there is no suite called {name}")
+
+
+if __name__ == "__main__":
+    main()

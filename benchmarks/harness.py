@@ -1,0 +1,119 @@
+"""Times each library in a process of its own, in alternating rounds.
+
+A suite is a package with a `cases(seed, full)` function and a module for each library. Such a
+module has `ways(case)`, which gives that library's ways of doing the work: for each name, a
+function of a repeat number that does it once and returns a tuple of results.
+"""
+
+import importlib
+import math
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from typing import NamedTuple
+
+import numpy as np
+
+OURS = "demitasse"
+ROUNDS = 5
+ROUND_SECONDS = 0.03
+#: Longer than any library's threads spin once their work is done.
+SETTLE_SECONDS = 0.012
+
+
+class Timing(NamedTuple):
+    way: str
+    seconds: float
+
+
+def _sample(result):
+    """The same few thousand values from a result, whichever library gave it."""
+    if hasattr(result, "coalesce") and result.is_sparse:
+        result = result.coalesce()
+        rows, values, shape = result.indices()[0].numpy(), result.values().numpy(), result.shape
+    elif hasattr(result, "to_dense") and not hasattr(result, "detach"):
+        rows, values, shape = result.indices, result.values, result.shape
+    else:
+        dense = np.asarray(result.detach() if hasattr(result, "detach") else result)
+        return dense.reshape(len(dense), -1)[:: max(len(dense) // 499, 1)][:, :64].copy()
+    step = max(shape[0] // 499, 1)
+    dense = np.zeros((-(-shape[0] // step), math.prod(shape[1:])), values.dtype)
+    dense[rows[rows % step == 0] // step] = values.reshape(len(rows), -1)[rows % step == 0]
+    return dense[:, :64]
+
+
+def _time(function, repeats, seconds):
+    times, end = [], time.perf_counter() + seconds
+    while not times or time.perf_counter() < end:
+        start = time.perf_counter()
+        function(next(repeats))
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def _serve(module, connection):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules["openvino_telemetry"] = None
+    library, repeats, best = importlib.import_module(module), iter(range(1, 1 << 62)), None
+    while (request := connection.recv()) is not None:
+        if request == "time":
+            connection.send(_time(best, repeats, ROUND_SECONDS))
+            continue
+        best = None
+        ways = library.ways(request)
+        if not ways:
+            connection.send(None)
+            continue
+        samples = {name: [_sample(r) for r in way(0)] for name, way in ways.items()}
+        times = {name: _time(way, repeats, ROUND_SECONDS) for name, way in ways.items()}
+        name = min(times, key=times.get)
+        best = ways[name]
+        del ways
+        connection.send((name, times[name], samples[name]))
+
+
+class Contest:
+    def __init__(self, suite, libraries):
+        context = multiprocessing.get_context("spawn")
+        self._connections = {}
+        for library in libraries:
+            ours, theirs = context.Pipe()
+            module = f"{suite}.with_{library}"
+            context.Process(target=_serve, args=(module, theirs), daemon=True).start()
+            theirs.close()
+            self._connections[library] = ours
+
+    def _ask(self, library, request):
+        time.sleep(SETTLE_SECONDS)
+        self._connections[library].send(request)
+        return self._connections[library].recv()
+
+    def run(self, case):
+        """Each library's best way and its median time. Raises if the results differ."""
+        ready = {name: self._ask(name, case) for name in self._connections}
+        ready = {name: answer for name, answer in ready.items() if answer is not None}
+        for name, (way, _, samples) in ready.items():
+            for theirs, ours in zip(samples, ready[OURS][2], strict=True):
+                _check_agreement(ours, theirs, f"{case}: {name}'s {way}")
+        # A peer far behind another cannot become the fastest, and would take most of the time.
+        fastest = min((answer[1] for name, answer in ready.items() if name != OURS), default=0)
+        close = [name for name, answer in ready.items() if name == OURS or answer[1] < 2 * fastest]
+        rounds = [{name: self._ask(name, "time") for name in close} for _ in range(ROUNDS)]
+        return {
+            name: Timing(ready[name][0], statistics.median(each[name] for each in rounds))
+            for name in close
+        }
+
+    def close(self):
+        for connection in self._connections.values():
+            connection.send(None)
+
+
+def _check_agreement(ours, theirs, what):
+    """Peers differ over empty segments, giving -inf or NaN, so only finite values count."""
+    finite = np.isfinite(theirs)
+    error = np.linalg.norm(ours[finite] - theirs[finite])
+    if not error <= 2e-3 * np.linalg.norm(theirs[finite]) or finite.mean() < 0.5:
+        raise AssertionError(f"{what} disagrees with ours by {error} in norm")

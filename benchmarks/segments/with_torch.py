@@ -1,0 +1,97 @@
+import functools
+
+import torch
+from torch.nn import functional
+
+from benchmarks.segments import inputs
+
+
+def ways(case):
+    x = inputs(case)
+    data, grad = torch.from_numpy(x.data), torch.from_numpy(x.grad)
+    leaves = [data, torch.from_numpy(x.weights)] if case.work == "bag weighted" else [data]
+    for leaf in leaves:
+        leaf.requires_grad_(case.backward)
+    forwards = _bags(case, x, *leaves) if case.is_bag else _streams(case, x, data)
+
+    def run(forward, repeat):
+        out = forward(repeat)
+        return (out, *torch.autograd.grad(out, leaves, grad)) if case.backward else (out,)
+
+    return {name: functools.partial(run, forward) for name, forward in forwards.items()}
+
+
+def _bags(case, x, table, weights=None):
+    offsets, sets = torch.from_numpy(x.offsets), [torch.from_numpy(i) for i in x.indices]
+    mode = case.work.split()[-1] if case.work in ("bag mean", "bag max") else "sum"
+    if case.bits:
+        quantized = torch.ops.quantized
+        bag = getattr(
+            quantized, f"embedding_bag_{'byte' if case.bits == 8 else '4bit'}_rowwise_offsets"
+        )
+        return {
+            "quantized": lambda r: bag(
+                table, sets[r % len(sets)], offsets, include_last_offset=True
+            )
+        }
+    # Its sparse gradient is left uncoalesced, which is less work than ours does.
+    options = {"mode": mode, "per_sample_weights": weights, "include_last_offset": True}
+    sparse = not case.in_cache
+
+    def gathered(r):
+        rows = functional.embedding(sets[r % len(sets)], table, sparse=sparse)
+        return torch.segment_reduce(rows, mode, offsets=offsets, unsafe=True)
+
+    def bag(r):
+        return functional.embedding_bag(
+            sets[r % len(sets)], table, offsets, sparse=sparse, **options
+        )
+
+    if mode != "max":
+        return {"embedding_bag": bag}
+    if sparse and case.backward:  # Its max bags have no sparse gradient.
+        return {"embedding, segment_reduce": gathered}
+    sparse = False
+    return {"embedding_bag": bag, "embedding, segment_reduce": gathered}
+
+
+def _streams(case, x, data):
+    ids, offsets = torch.from_numpy(x.ids), torch.from_numpy(x.offsets)
+    shape, rows = (case.segments, *data.shape[1:]), torch.arange(len(data))
+    expanded = ids if data.ndim == 1 else ids[:, None].expand_as(data)
+
+    def scatter(values, reduce):
+        start = torch.zeros(shape) if reduce == "sum" else torch.full(shape, -torch.inf)
+        if reduce == "sum":
+            return start.scatter_add_(0, expanded, values)
+        return start.scatter_reduce_(0, expanded, values, "amax")
+
+    def segment(values, reduce):
+        return torch.segment_reduce(values, reduce, offsets=offsets, unsafe=True)
+
+    def bag(values, reduce):
+        table = values.view(len(values), -1)
+        out = functional.embedding_bag(rows, table, offsets, mode=reduce, include_last_offset=True)
+        return out.view(shape)
+
+    def index_add(values, reduce):
+        return torch.zeros(shape).index_add_(0, ids, values)
+
+    reduce = case.work.split()[-1]
+    reducers = {"scatter_reduce": scatter}
+    if not case.work.startswith("unsorted"):
+        reducers |= {"segment_reduce": segment, "embedding_bag": bag}
+    if reduce == "sum":
+        reducers["index_add"] = index_add
+    if reduce in ("sum", "max"):
+        return {name: lambda r, how=how: how(data, reduce) for name, how in reducers.items()}
+
+    def exponential(largest, total, repeat):
+        peak = largest(data.detach(), "max")
+        shifted = (data - peak.index_select(0, ids)).exp_()
+        sums = total(shifted, "sum")
+        return shifted / sums.index_select(0, ids) if reduce == "softmax" else sums.log() + peak
+
+    pairs = {"scatter_reduce": (scatter, scatter), "segment_reduce": (segment, segment)}
+    pairs["scatter_reduce, embedding_bag"] = scatter, bag
+    return {name: functools.partial(exponential, *pair) for name, pair in pairs.items()}

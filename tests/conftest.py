@@ -1,0 +1,74 @@
+import os
+import shutil
+import tempfile
+from dataclasses import replace
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def pytest_configure(config):
+    """Compile into a cache of the run's own, which its workers share, unless one is named."""
+    if "DEMITASSE_CACHE_DIR" not in os.environ:
+        folder = os.environ["DEMITASSE_CACHE_DIR"] = tempfile.mkdtemp(prefix="demitasse-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+def runnable(name):
+    """A target by name. One that this CPU lacks keeps its tiles, in this CPU's instructions."""
+    from demitasse.jit import llvm, target
+
+    triple, features = llvm.describe_host()
+    wanted = getattr(target, name.upper()).on(triple)
+    if name != "neon" and target.choose(triple, features, name) == wanted:
+        return wanted
+    best = target.choose(triple, features, "avx512")
+    return replace(wanted, cpu=best.cpu, features=best.features, converts_half=best.converts_half)
+
+
+@pytest.fixture(params=["avx512", "avx2", "baseline", "neon"])
+def each_target(request, monkeypatch):
+    from demitasse.eager import execution
+    from demitasse.jit import target
+
+    chosen = runnable(request.param)
+    monkeypatch.setattr(target, "host", lambda: chosen)
+    execution._prepare.cache_clear()
+    yield chosen
+    execution._prepare.cache_clear()
+
+
+@pytest.fixture
+def threads():
+    """Gives `dm.set_num_threads`, and undoes it afterwards."""
+    import demitasse as dm
+
+    before = dm.get_num_threads()
+    yield dm.set_num_threads
+    dm.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def guarded_allocations(request, monkeypatch):
+    """Results and scratch start as garbage, and end against a page that cannot be touched."""
+    import guards
+
+    from demitasse.eager import execution
+
+    if "plain_allocations" not in request.fixturenames:
+        monkeypatch.setattr(execution, "_allocate", guards.garbage)
+
+
+@pytest.fixture
+def plain_allocations():
+    """Turns `guarded_allocations` off."""
