@@ -27,6 +27,7 @@ _CALLS = {
 def _in_new_process(before, statement, cache):
     program = f"{before}\nimport time\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
     environment = os.environ | {"DEMITASSE_CACHE_DIR": cache}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     return float(subprocess.check_output([sys.executable, "-c", program], env=environment))
 
 

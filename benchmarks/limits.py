@@ -12,10 +12,10 @@ from demitasse.kernels.cpu.tasks import Cut
 
 def _best_seconds(program, addresses):
     program.finish()
-    times = []
+    times, memory = [], np.empty(program.memory_bytes, np.uint8)
     for _ in range(12):
         start = time.perf_counter()
-        program.run(addresses)
+        program.run(addresses, memory.ctypes.data)
         times.append(time.perf_counter() - start)
     return min(times)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -15,9 +16,10 @@ import numpy as np
 from demitasse.eager.arrays import NumPyArray, address_of
 from demitasse.errors import BadType, BadValue, TooLarge
 from demitasse.jit import target
+from demitasse.jit.program import ALIGNMENT
 from demitasse.ops.dtypes import DType
 from demitasse.ops.operator import Operator, check_out
-from demitasse.ops.plan import SCRATCH_ALIGNMENT, Plan, contiguous_strides
+from demitasse.ops.plan import Plan, contiguous_strides
 
 Inputs = Sequence[NumPyArray | None]
 
@@ -34,6 +36,29 @@ class _Call(NamedTuple):
     plan: Plan
     #: The shape and dtype of each output that a run must allocate.
     fresh: list[tuple[tuple[int, ...], DType]]
+    memory_bytes: int
+
+
+class _Memory(NamedTuple):
+    owner: NumPyArray
+    address: int
+
+    @classmethod
+    def of(cls, size: int) -> _Memory:
+        owner = _allocate(size + ALIGNMENT, np.uint8)
+        return cls(owner, address_of(owner) + ALIGNMENT & -ALIGNMENT)
+
+
+#: Runs that need no more than this share a few blocks, whose pages then stay mapped.
+_KEPT_BYTES = 8 << 20
+_idle: deque[_Memory] = deque(maxlen=4)
+
+
+def _borrow() -> _Memory:
+    try:
+        return _idle.pop()
+    except IndexError:
+        return _Memory.of(_KEPT_BYTES)
 
 
 @lru_cache(maxsize=1024)
@@ -41,7 +66,7 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
     """`kind` keys the cache too, since named tuples of different classes can be equal."""
     inputs = [layout and _Layout(*layout) for layout in layouts]
     specs = op.shapes(inputs)
-    if out is not None:
+    if out:
         check_out(out := _Layout(*out), specs[0])
     fresh: list[Any] = [] if out or updates else [(spec.shape, spec.dtype) for spec in specs]
     outputs = [out] if out else [_Layout(s, contiguous_strides(s, d.itemsize), d) for s, d in fresh]
@@ -62,11 +87,11 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
             tensors[: len(specs)] if updates else tensors[len(inputs) :],
         )
     except OverflowError:  # Of a size in an argument block.
-        raise _too_large(fresh, plan.scratch_bytes) from None
-    if needed + plan.scratch_bytes > _memory():
-        raise _too_large(fresh, plan.scratch_bytes)
+        raise _too_large(fresh, plan.memory_bytes) from None
+    if needed + plan.memory_bytes > _memory():
+        raise _too_large(fresh, plan.memory_bytes)
     plan.finish()
-    return _Call(plan, fresh)
+    return _Call(plan, fresh, plan.memory_bytes)
 
 
 def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) -> list[NumPyArray]:
@@ -76,23 +101,34 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
             check_out(out, op.shapes(inputs)[0])
             out[...] = run(op, inputs)[0]
             return [out]
-    layouts, addresses = [], []
+    key: list[Any] = [
+        type(op),
+        op,
+        out is not None and (out.shape, out.strides, out.dtype),
+        updates,
+    ]
+    addresses = []
     for array in inputs:
-        layouts.append(None if array is None else (array.shape, array.strides, array.dtype))
-        addresses.append(0 if array is None else address_of(array))
-    given = None if out is None else (out.shape, out.strides, out.dtype)
-    plan, fresh = _prepare(type(op), op, given, updates, *layouts)
+        if array is None:
+            key.append(None)
+            addresses.append(0)
+        else:
+            key.append((array.shape, array.strides, array.dtype))
+            addresses.append(address_of(array))
+    plan, fresh, needed = _prepare(*key)
     outputs = [] if out is None else [out]
     try:
         for shape, dtype in fresh:
             outputs.append(_allocate(shape, dtype))
-        scratch = _allocate(plan.scratch_bytes + SCRATCH_ALIGNMENT, np.uint8)
+        memory = _borrow() if needed <= _KEPT_BYTES else _Memory.of(needed)
     except MemoryError:
-        raise _too_large(fresh, plan.scratch_bytes) from None
+        raise _too_large(fresh, needed) from None
     addresses += map(address_of, outputs)
-    addresses.append(address_of(scratch) + SCRATCH_ALIGNMENT - 1 & -SCRATCH_ALIGNMENT)
-    if failure := plan.run(addresses):
-        raise plan.explain(failure, lambda tensor: inputs[plan.slot_of(tensor)])
+    failure = plan.run(addresses, memory.address)
+    if needed <= _KEPT_BYTES:
+        _idle.append(memory)
+    if failure:
+        raise plan.explain(failure, lambda tensor: inputs[plan.slot_of(tensor.buffer)])
     return outputs
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -9,12 +11,15 @@ from typing import Any, NamedTuple
 
 from demitasse.jit import compiler, llvm, pool, runtime
 from demitasse.jit.compiler import Buffer, KernelFunction, Variant
-from demitasse.jit.runtime import NO_FAILURE, Frame, Step
+from demitasse.jit.runtime import NO_FAILURE, Frame, Header, Step
 from demitasse.jit.target import Target
 from demitasse.jit.types import I64, Type
 
-_ALWAYS = (int(Frame.ZERO), 0)
-_SELF, _SLOTS = int(Frame.SELF), int(Frame.SLOTS)
+#: Of the memory that a run is given, and of each piece of scratch in it.
+ALIGNMENT = 64
+
+_ZERO, _SELF, _SCRATCH, _SLOTS = map(int, (Frame.ZERO, Frame.SELF, Frame.SCRATCH, Frame.SLOTS))
+_ALWAYS, _NEVER = (_ZERO, 0), (_ZERO, 1)
 
 
 class Failure(NamedTuple):
@@ -31,18 +36,27 @@ class Program:
         self.target = target
         self.variants: list[Variant] = []
         self._starts: list[int] = []
-        self._words = array("q", [0])
+        self._words = array("q", [0] * Header.SIZE)
         self._code: list[llvm.Code] = []
         self._slots = slots
         self._flags = 0
         self._longest_block = 0
-        self._tail = [0]
+        self._scratch_bytes = 0
         self._most_tasks = 0
         self._condition = _ALWAYS
 
     def buffer(self, slot: int, type: Type, swapped: bool = False) -> Buffer:
         """The memory whose address `run` is given at this place in its list."""
         return Buffer(_SLOTS + slot, 0, type, swapped)
+
+    def slot_of(self, buffer: Buffer) -> int:
+        return buffer.slot - _SLOTS
+
+    def scratch(self, type: Type, count: int) -> Buffer:
+        """Uninitialised memory for the length of one run."""
+        start = self._scratch_bytes
+        self._scratch_bytes += _aligned(count * type.size)
+        return Buffer(_SCRATCH, start, type)
 
     def flag(self) -> Buffer:
         """A word that starts each run as 0, for a kernel to set to 1."""
@@ -61,23 +75,31 @@ class Program:
         self._condition = outer
 
     def launch(self, kernel: KernelFunction, tasks: int, *arguments: Any) -> int:
-        """Add a step and give its number."""
+        """Add a step and give its number. One without tasks is never run, nor compiled."""
         words: list[int] = []
         self.variants.append(Variant(kernel, compiler.separate(arguments, words), self.target))
         self._starts.append(len(self._words))
-        # A step without tasks waits for a zero that is not zero, so is never even compiled.
-        condition = self._condition if tasks else (_ALWAYS[0], 1)
+        condition = self._condition if tasks else _NEVER
         self._words.extend([0, tasks, *condition, len(words) // 2, *words])
-        self._words[0] += 1
         self._longest_block = max(self._longest_block, len(words) // 2)
         self._most_tasks = max(self._most_tasks, tasks)
         return len(self._starts) - 1
 
+    @property
+    def _frame_bytes(self) -> int:
+        return _aligned(8 * (_SLOTS + self._slots + self._flags + self._longest_block))
+
+    @property
+    def memory_bytes(self) -> int:
+        """What each run needs for itself."""
+        return self._frame_bytes + self._scratch_bytes
+
     def finish(self) -> None:
         """Load the kernels that every run needs."""
-        self._tail = [0] * (self._flags + self._longest_block)
-        self._block = 8 * (_SLOTS + self._slots + self._flags)
+        header = [len(self._starts), self._slots, self._flags, self._frame_bytes]
+        self._words[: Header.SIZE] = array("q", header)
         self._address = self._words.buffer_info()[0]
+        self._pack = struct.Struct(f"{2 + self._slots}Q").pack
         self._replay = runtime.load().replay
         for step, start in enumerate(self._starts):
             if tuple(self._words[start + Step.FLAG : start + Step.EXPECTED + 1]) == _ALWAYS:
@@ -88,16 +110,19 @@ class Program:
         self._code.append(code)
         self._words[self._starts[step] + Step.CODE] = code.addresses[0]
 
-    def run(self, addresses: Sequence[int]) -> Failure | None:
+    def run(self, addresses: Sequence[int], memory: int) -> Failure | None:
+        """`memory` is the aligned address of `memory_bytes` that no other run is using."""
         threads, workers = 1, 0
         if self._most_tasks > 1 and (threads := min(pool.get_num_threads(), self._most_tasks)) > 1:
             workers = pool.ready(threads)
-        while True:
-            frame = array("q", [0, 0, NO_FAILURE, workers, threads, *addresses, *self._tail])
-            start = frame.buffer_info()[0]
-            step = self._replay(self._address, start, start + self._block)
-            if step < 0:
-                return None
-            if frame[Frame.STATUS] != NO_FAILURE:
-                return Failure(step, frame[Frame.STATUS])
+        given = self._pack(workers, threads, *addresses)
+        while (step := self._replay(self._address, given, memory)) >= 0:
+            status = ctypes.c_int64.from_address(memory + 8 * Frame.STATUS).value
+            if status != NO_FAILURE:
+                return Failure(step, status)
             self._load(step)
+        return None
+
+
+def _aligned(size: int) -> int:
+    return size + ALIGNMENT - 1 & -ALIGNMENT

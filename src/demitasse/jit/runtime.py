@@ -4,6 +4,7 @@ Three arrays of 64-bit words are shared with Python; the enums below give their 
 
 - A *program* is the steps of a plan. It never changes during a run, so threads can share it.
 - A *frame* belongs to one run. It holds the run's buffer addresses, flags and status.
+  The run's scratch follows it.
 - The *pool* holds the one job that the workers are helping with, if any.
 """
 
@@ -28,9 +29,13 @@ from demitasse.jit.values import Int, Value
 NO_FAILURE = (1 << 63) - 1
 
 
-class Step(IntEnum):
-    """A step of a program, which starts with its number of steps."""
+class Header(IntEnum):
+    """The start of a program. Its steps follow."""
 
+    STEPS, SLOTS, FLAGS, FRAME_BYTES, SIZE = range(5)
+
+
+class Step(IntEnum):
     CODE = 0  # The kernel's address, or 0 if it is not loaded yet.
     TASKS = 1
     FLAG = 2  # The step runs only if this word of the frame...
@@ -42,10 +47,12 @@ class Step(IntEnum):
 class Frame(IntEnum):
     ZERO = 0
     SELF = 1  # The frame's own address, through which kernels reach its flags.
-    STATUS = 2
-    POOL = 3
-    THREADS = 4
-    SLOTS = 5  # Buffer addresses, then flags, then room for one argument block.
+    SCRATCH = 2
+    STATUS = 3
+    # The caller gives these.
+    POOL = 4
+    THREADS = 5
+    SLOTS = 6  # Buffer addresses. Then come the flags, and room for one argument block.
 
 
 class Pool(IntEnum):
@@ -74,11 +81,18 @@ _OPEN, _CALLER_ASLEEP, _ONE_INSIDE = 1, 2, 4
 
 def _replay(f: Function) -> None:
     """Run a program. Gives -1, or the number of the step that failed or is not loaded."""
-    program, frame, block = (f.pointer(word, I64) for word in f.parameters)
-    frame[Frame.SELF] = frame.as_integer()
+    program, given, frame = (f.pointer(word, I64) for word in f.parameters)
+    flags = frame + Frame.SLOTS + program[Header.SLOTS]
+    block = flags + program[Header.FLAGS]
+    frame[Frame.ZERO], frame[Frame.SELF], frame[Frame.STATUS] = 0, frame.as_integer(), NO_FAILURE
+    frame[Frame.SCRATCH] = frame.as_integer() + program[Header.FRAME_BYTES]
+    with f.range(Frame.POOL, Frame.SLOTS + program[Header.SLOTS]) as i:
+        frame[i] = given[i - Frame.POOL]
+    with f.range(0, program[Header.FLAGS]) as i:
+        flags[i] = 0
     status = (frame + Frame.STATUS).as_integer()
-    cursor, stopped = f.var(1), f.var(-1)
-    with _default_rounding(f), f.range(0, program[0]) as number:
+    cursor, stopped = f.var(Header.SIZE), f.var(-1)
+    with _default_rounding(f), f.range(0, program[Header.STEPS]) as number:
         step = program + cursor.value
         cursor.value += Step.WORDS + 2 * step[Step.WORD_COUNT]
         with f.when(frame[step[Step.FLAG]] == step[Step.EXPECTED]):
@@ -219,7 +233,7 @@ def source(target: Target) -> str:
 
 
 class Runtime(NamedTuple):
-    replay: Callable[[int, int, int], int]
+    replay: Callable[[int, bytes, int], int]
     work: int
     spin: Callable[[int], int]
 
@@ -232,7 +246,7 @@ def load() -> Runtime:
     replay, work, spin = code.addresses
     word, address = ctypes.c_int64, ctypes.c_void_p
     return Runtime(
-        ctypes.CFUNCTYPE(word, address, address, address)(replay),
+        ctypes.CFUNCTYPE(word, address, ctypes.c_char_p, address)(replay),
         work,
         ctypes.CFUNCTYPE(word, word)(spin),
     )

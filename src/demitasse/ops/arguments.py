@@ -2,17 +2,43 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 import operator
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import numpy as np
 
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ops.dtypes import DType, as_dtype, is_float, real
 
+R = TypeVar("R")
+
 _LIMIT = (1 << 63) - 1
+
+
+def remembered(check: Callable[..., R]) -> Callable[..., R]:
+    """Check each set of options once, not at every call.
+
+    Options of different types stay apart, as 0 and False do. Only 0.0 and -0.0 could be taken for
+    each other, so options that hold either are checked afresh.
+    """
+
+    @functools.lru_cache(maxsize=1024, typed=True)
+    def once(*options: Any) -> R | None:
+        has_zero = any(isinstance(x, float | np.floating) and x == 0 for x in options)
+        return None if has_zero else check(*options)
+
+    def recall(*options: Any) -> R:
+        try:
+            if (checked := once(*options)) is not None:
+                return checked
+        except TypeError:  # Perhaps only because an option is unhashable.
+            pass
+        return check(*options)
+
+    return recall
 
 
 def integer(value: Any, name: str, least: int = -_LIMIT) -> int:

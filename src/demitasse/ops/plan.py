@@ -10,12 +10,11 @@ from demitasse.errors import BadValue, Error
 from demitasse.jit.compiler import Buffer, KernelFunction
 from demitasse.jit.program import Failure, Program
 from demitasse.jit.target import Target
-from demitasse.jit.types import U8, Type, type_of
+from demitasse.jit.types import type_of
 from demitasse.ops.dtypes import DType
 
 #: A task should take some tens of microseconds: long beside claiming it, short beside a call.
 TASK_ELEMENTS = 1 << 15
-SCRATCH_ALIGNMENT = 64
 
 
 class Tensor(NamedTuple):
@@ -46,14 +45,12 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 class Plan(Program):
-    """Its slots are its arrays, then one block of scratch."""
+    """A program whose slots are the inputs and outputs of an operator, and whose failures have words."""
 
     def __init__(self, target: Target, arrays: int, keeps_outputs: bool) -> None:
-        super().__init__(target, arrays + 1)
+        super().__init__(target, arrays)
         #: The outputs are the caller's own, so all checks must come before the first write.
         self.keeps_outputs = keeps_outputs
-        self.scratch_bytes = 0
-        self._scratch = self.buffer(arrays, U8)
         self._explanations: dict[int, Sequence[Explanation]] = {}
 
     def tensor(
@@ -61,15 +58,6 @@ class Plan(Program):
     ) -> Tensor:
         """An array of a dtype that the shape rule has accepted."""
         return Tensor(shape, strides, dtype, self.buffer(slot, type_of(dtype), not dtype.isnative))
-
-    def slot_of(self, tensor: Tensor) -> int:
-        return tensor.buffer.slot - self.buffer(0, U8).slot
-
-    def scratch(self, type: Type, count: int) -> Buffer:
-        """Uninitialised memory for the length of one run."""
-        start = self.scratch_bytes
-        self.scratch_bytes += -(-count * type.size // SCRATCH_ALIGNMENT) * SCRATCH_ALIGNMENT
-        return self._scratch.bytes_on(start).cast(type)
 
     def launch(
         self,

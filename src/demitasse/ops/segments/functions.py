@@ -5,12 +5,21 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from demitasse.errors import BadValue
-from demitasse.ops.arguments import bounded, choice, flag, integer, plural, result_dtype, scalar
-from demitasse.ops.containers import PackedTable
+from demitasse.ops.arguments import (
+    bounded,
+    choice,
+    flag,
+    integer,
+    plural,
+    remembered,
+    result_dtype,
+    scalar,
+)
+from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.operator import Array, ArrayLike, Front
 from demitasse.ops.segments.grouping import WHOLE, Grouping, group
 from demitasse.ops.segments.reduce import Reduce
-from demitasse.ops.segments.reductions import REDUCTIONS, TIES
+from demitasse.ops.segments.reductions import REDUCTIONS, TIES, Options
 
 if TYPE_CHECKING:
     from numpy.typing import DTypeLike
@@ -74,9 +83,10 @@ def segment_reduce(
         indices = front.integers(indices, "indices")
     if weights is not None:
         weights = front.array(weights, "weights")
-    data, table = _table(front, data, "data", indices, padding_idx, sparse_grad)
-    options, result = _options(reduce, ddof, ties), _result(fill_value, dtype)
-    op = Reduce(options, grouping, integer(axis, "axis"), 1, *result, *table)
+    data, packing = _table(front, data, "data")
+    gathering = padding_idx, sparse_grad, indices is not None
+    options = reduce, ddof, ties, fill_value, dtype
+    op = _operator(grouping, axis, 1, "data", packing, *gathering, *options)
     return front.apply(op, (data, weights, *arrays, indices), out)[0]
 
 
@@ -126,9 +136,9 @@ def embedding_bag(
             weights = front.reshape(weights, [shape[0] * shape[1]])
     else:
         grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
-    table, about = _table(front, table, "table", indices, padding_idx, sparse_grad)
-    options, result = _options(reduce, ddof, ties), _result(fill_value, dtype)
-    op = Reduce(options, grouping, integer(axis, "axis"), 1, *result, *about)
+    table, packing = _table(front, table, "table")
+    options = reduce, ddof, ties, fill_value, dtype
+    op = _operator(grouping, axis, 1, "table", packing, padding_idx, sparse_grad, True, *options)
     return front.apply(op, (table, weights, *arrays, indices), out)[0]
 
 
@@ -157,9 +167,8 @@ def reduce_front(
     reduced axes counted as one.
     """
     x = front.array(x, "x")
-    span = _span(num_dims, x)
-    op = Reduce(_options(reduce, ddof, ties), WHOLE, 0, span, *_result(fill_value, dtype), "x")
-    return _over_axes(front, op, x, weights, lengths, out)
+    op = _over(WHOLE, 0, _span(num_dims, x), reduce, ddof, ties, fill_value, dtype)
+    return _apply(front, op, x, weights, lengths, out)
 
 
 def reduce_back(
@@ -183,9 +192,9 @@ def reduce_back(
     array([7, 4])
     """
     x = front.array(x, "x")
-    span, options = _span(num_dims, x), _options(reduce, ddof, ties)
-    op = Reduce(options, WHOLE, len(x.shape) - span, span, *_result(fill_value, dtype), "x")
-    return _over_axes(front, op, x, weights, lengths, out)
+    span = _span(num_dims, x)
+    op = _over(WHOLE, len(x.shape) - span, span, reduce, ddof, ties, fill_value, dtype)
+    return _apply(front, op, x, weights, lengths, out)
 
 
 def reduce_padded(
@@ -217,12 +226,11 @@ def reduce_padded(
         weights = front.array(weights, "weights")
         if rank > 2 and weights.shape == x.shape[:2]:
             weights = front.reshape(weights, [*weights.shape, *[1] * (rank - 2)])
-    options, result = _options(reduce, ddof, ties), _result(fill_value, dtype)
-    op = Reduce(options, Grouping("padded"), 1, 1, *result, "x")
+    op = _over(Grouping("padded"), 1, 1, reduce, ddof, ties, fill_value, dtype)
     return front.apply(op, (x, weights, lengths, None, None, None), out)[0]
 
 
-def _over_axes(front: Front, op: Reduce, x: Array, weights: Any, lengths: Any, out: Any) -> Array:
+def _apply(front: Front, op: Reduce, x: Array, weights: Any, lengths: Any, out: Any) -> Array:
     weights = None if weights is None else front.array(weights, "weights")
     lengths = None if lengths is None else front.integers(lengths, "lengths")
     return front.apply(op, (x, weights, lengths, None, None, None), out)[0]
@@ -235,30 +243,44 @@ def _span(num_dims: Any, x: Array) -> int:
     return span
 
 
-def _options(reduce: Any, ddof: Any, ties: Any) -> tuple[str, float, str]:
-    return (
-        choice(reduce, "reduce", REDUCTIONS),
-        0.0 if type(ddof) is int and not ddof else bounded(ddof, "ddof", 0),
-        choice(ties, "ties", TIES),
+def _table(front: Front, data: Any, name: str) -> tuple[Array, Packing | None]:
+    if isinstance(data, PackedTable):
+        return front.integers(data._bytes, name), data._packing
+    return front.array(data, name), None
+
+
+def _over(grouping: Grouping, axis: int, span: int, *options: Any) -> Reduce:
+    return _operator(grouping, axis, span, "x", None, None, False, False, *options)
+
+
+@remembered
+def _operator(
+    grouping: Grouping,
+    axis: Any,
+    span: int,
+    name: str,
+    packing: Packing | None,
+    padding_idx: Any,
+    sparse_grad: Any,
+    gathers: bool,
+    reduce: Any,
+    ddof: Any,
+    ties: Any,
+    fill: Any,
+    dtype: Any,
+) -> Reduce:
+    """Check the options of any spelling."""
+    options = Options(
+        choice(reduce, "reduce", REDUCTIONS), bounded(ddof, "ddof", 0), choice(ties, "ties", TIES)
     )
-
-
-def _result(fill_value: Any, dtype: Any) -> tuple[Any, Any]:
-    if fill_value is not None and isinstance(fill_value := scalar(fill_value, "fill_value"), float):
-        fill_value = fill_value.hex()
-    return fill_value, None if dtype is None else result_dtype(dtype)
-
-
-def _table(
-    front: Front, data: Any, name: str, indices: Any, padding_idx: Any, sparse_grad: Any
-) -> tuple[Array, tuple[str, Any, int | None, bool]]:
-    """The data as an array, and the options of `Reduce` that say how to gather from it."""
-    if padding_idx is not None:
-        padding_idx = integer(padding_idx, "padding_idx")
-    sparse_grad = sparse_grad is not False and flag(sparse_grad, "sparse_grad")
-    if indices is None and (sparse_grad or padding_idx is not None):
+    if fill is not None and isinstance(fill := scalar(fill, "fill_value"), float):
+        fill = fill.hex()
+    padding_idx = None if padding_idx is None else integer(padding_idx, "padding_idx")
+    sparse_grad = flag(sparse_grad, "sparse_grad")
+    if not gathers and (sparse_grad or padding_idx is not None):
         given = "sparse_grad is True" if sparse_grad else f"padding_idx is {padding_idx}"
         raise BadValue(f"{given}, but goes only with indices")
-    if isinstance(data, PackedTable):
-        return front.integers(data._bytes, name), (name, data._packing, padding_idx, sparse_grad)
-    return front.array(data, name), (name, None, padding_idx, sparse_grad)
+    axis, dtype = integer(axis, "axis"), None if dtype is None else result_dtype(dtype)
+    return Reduce(
+        options, grouping, axis, span, fill, dtype, name, packing, padding_idx, sparse_grad
+    )

@@ -68,7 +68,7 @@ class Grouping(NamedTuple):
         return bounds.shape[0] if self.kind == "ids" and bounds is not None else self.rows
 
 
-WHOLE = Grouping("whole")
+WHOLE, _LENGTHS, _OFFSETS = Grouping("whole"), Grouping("lengths"), Grouping("offsets")
 
 
 def group(
@@ -97,9 +97,11 @@ def group(
     if ignore_id is not None:
         raise BadValue(f"ignore_id is {ignore_id!r}, but goes only with ids")
     if lengths is not None:
-        return Grouping("lengths", count), (front.integers(lengths, "lengths"), None, None)
+        grouping = _LENGTHS if count is None else Grouping("lengths", count)
+        return grouping, (front.integers(lengths, "lengths"), None, None)
     if offsets is not None:
-        return Grouping("offsets", count), (front.integers(offsets, "offsets"), None, None)
+        grouping = _OFFSETS if count is None else Grouping("offsets", count)
+        return grouping, (front.integers(offsets, "offsets"), None, None)
     if not isinstance(segments, SortedSegments):
         raise BadType(f"segments is a {type(segments).__name__}, but must be a dm.Segments")
     held = len(segments._offsets) - 1

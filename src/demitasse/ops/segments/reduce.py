@@ -32,8 +32,7 @@ from demitasse.ops.spec import Cost, Spec, bytes_of, elements, total
 class Reduce(NamedTuple):
     """Inputs: data, weights, the three arrays of the grouping, and indices."""
 
-    #: The reduction's name, `ddof` and `ties`.
-    options: tuple[str, float, str]
+    options: Options
     grouping: Grouping
     axis: int
     span: int = 1
@@ -57,19 +56,21 @@ class Reduce(NamedTuple):
 
     def cost(self, inputs: Arrays) -> Cost:
         (data, weights, *others), ragged = inputs, self._ragged(inputs)
-        flops = REDUCTIONS[self.options[0]].flops + (weights is not None) + 2 * bool(self.packing)
+        flops = (
+            REDUCTIONS[self.options.reduce].flops + (weights is not None) + 2 * bool(self.packing)
+        )
         rows = elements(ragged.shape, data.dtype.itemsize)
         if self.packing:
             rows = ragged.rows * self.packing.row_bytes
         return Cost(
             elements(ragged.shape, flops),
-            total(0 if self.options[0] == "count" else rows, bytes_of(weights, *others)),
+            total(0 if self.options.reduce == "count" else rows, bytes_of(weights, *others)),
             bytes_of(*self.shapes(inputs)),
             bytes_of(data) if ragged.links else 0,
         )
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        (data, weights), options, ragged = inputs[:2], Options(*self.options), self._ragged(inputs)
+        (data, weights), options, ragged = inputs[:2], self.options, self._ragged(inputs)
         walker, place = Walker(plan, ragged, _structure(inputs)), _place(ragged)
         if plan.keeps_outputs or walker.ids is not None:  # Rows may be visited late, or never.
             walker.check_links()
@@ -95,7 +96,7 @@ class Reduce(NamedTuple):
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
-        (data, weights), options, ragged = inputs[:2], Options(*self.options), self._ragged(inputs)
+        (data, weights), options, ragged = inputs[:2], self.options, self._ragged(inputs)
         if (rule := REDUCTIONS[options.reduce].slope) is None:
             return ()
         type = reductions.working_type(options.reduce, *self._dtypes(inputs, ragged))
@@ -142,8 +143,10 @@ class Reduce(NamedTuple):
         return Ragged.checked(shape, axis, 1, self.grouping, bounds, (link,), "indices")
 
     def _check_weights(self, ragged: Ragged, shape: tuple[int, ...]) -> None:
-        if self.options[0] not in ("sum", "mean"):
-            raise BadValue(f"reduce is {self.options[0]!r}, but weights go only with sum and mean")
+        if self.options.reduce not in ("sum", "mean"):
+            raise BadValue(
+                f"reduce is {self.options.reduce!r}, but weights go only with sum and mean"
+            )
         if len(shape) == len(ragged.shape):
             fits = all(size in (1, full) for size, full in zip(shape, ragged.shape, strict=True))
         else:
@@ -161,12 +164,12 @@ class Reduce(NamedTuple):
         if weights is not None:
             given = dtypes.promoted(given, dtypes.real(weights.dtype, "weights"))
         return given, reductions.result_dtype(
-            self.options[0], given, self.dtype, ragged.rows, weights is not None
+            self.options.reduce, given, self.dtype, ragged.rows, weights is not None
         )
 
     def _fill(self, dtype: DType) -> float:
         """The value of an empty segment, as a word or a float that the dtype holds exactly."""
-        fill = REDUCTIONS[self.options[0]].empty if self.fill is None else self.fill
+        fill = REDUCTIONS[self.options.reduce].empty if self.fill is None else self.fill
         value, type = float.fromhex(fill) if isinstance(fill, str) else fill, type_of(dtype)
         if type.is_float and (isinstance(value, float) or abs(value) < 1 << 1023):
             with np.errstate(over="ignore"):
