@@ -25,7 +25,8 @@ _CALLS = {
 
 
 def _in_new_process(before, statement, cache):
-    program = f"{before}\nimport time\nstart = time.perf_counter()\n{statement}\nprint(time.perf_counter() - start)"
+    clock = "from time import perf_counter as now; start = now()"
+    program = "\n".join([before, clock, statement, "print(now() - start)"])
     environment = os.environ | {"DEMITASSE_CACHE_DIR": cache}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     return float(subprocess.check_output([sys.executable, "-c", program], env=environment))

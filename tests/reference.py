@@ -1,5 +1,7 @@
 """What each operator means, as plain NumPy loops in float64. Nothing here calls Demitasse."""
 
+import itertools
+
 import numpy as np
 
 EMPTY = {
@@ -27,7 +29,7 @@ def members(lengths=None, offsets=None, ids=None, num_segments=None, ignore_id=N
     """The positions of each segment's rows."""
     if ids is None:
         offsets = np.cumsum([0, *map(int, lengths)]) if offsets is None else offsets
-        return [np.arange(int(a), int(b)) for a, b in zip(offsets[:-1], offsets[1:], strict=True)]
+        return [np.arange(int(a), int(b)) for a, b in itertools.pairwise(offsets)]
     ids = np.asarray(ids).astype(np.int64)
     if num_segments is None:
         num_segments = ids[ids != ignore_id].max(initial=-1) + 1

@@ -45,7 +45,8 @@ class Case(NamedTuple):
     def __str__(self):
         where = "cache" if self.in_cache else "memory"
         sizes = "power-law" if self.power_law else "even"
-        return f"{self.group}, width {self.width}, {where}, {self.segments} {sizes} x {self.mean_length}"
+        segments = f"{self.segments} {sizes} x {self.mean_length}"
+        return f"{self.group}, width {self.width}, {where}, {segments}"
 
 
 def row_bytes(width, bits):

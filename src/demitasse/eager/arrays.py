@@ -34,8 +34,8 @@ def as_array(value: Any, name: str) -> NumPyArray:
     except (TypeError, ValueError, RuntimeError, BufferError) as error:
         if isinstance(error, BadValue):
             raise
-        kind = BadValue if isinstance(error, ValueError) else BadType
-        raise kind(f"{name} cannot be read as an array: {error}") from error
+        refusal = BadValue if isinstance(error, ValueError) else BadType
+        raise refusal(f"{name} cannot be read as an array: {error}") from error
 
 
 def as_integers(value: Any, name: str) -> NumPyArray:

@@ -38,7 +38,8 @@ class QuantizedRows(PackedTable):
             trailer = Packing(bits, 0).row_bytes
             if data.ndim != 2 or data.shape[1] < trailer:
                 raise BadValue(
-                    f"data has shape {data.shape}, but must be 2-D with {trailer} bytes or more a row"
+                    f"data has shape {data.shape}, but must be 2-D "
+                    f"with {trailer} bytes or more a row"
                 )
             full = (data.shape[1] - trailer) * 8 // bits
             packing = Packing(bits, full if width is None else integer(width, "width", 0))

@@ -105,7 +105,7 @@ class Segments(SortedSegments):
     @property
     def lengths(self) -> NumPyArray:
         """The number of rows in each segment, as a new array."""
-        return np.diff(self._offsets).astype(np.int64)
+        return np.array(np.diff(self._offsets), np.int64)
 
     @property
     def ids(self) -> NumPyArray:

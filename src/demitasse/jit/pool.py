@@ -57,7 +57,7 @@ class _Workers:
         self.words[Pool.CALLER_LOCK] = _held_lock()
         for word, name in (Pool.ACQUIRE, "acquire"), (Pool.RELEASE, "release"):
             function = _python(f"PyThread_{name}_lock", None)
-            self.words[word] = ctypes.cast(function, ctypes.c_void_p).value
+            self.words[word] = ctypes.cast(function, ctypes.c_void_p).value or 0
 
     def grow(self, threads: int) -> None:
         start = _python("PyThread_start_new_thread", ctypes.c_long, *[ctypes.c_void_p] * 2)

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from demitasse.kernels.cpu.along import move_along
 from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
 from demitasse.ops.dtypes import DType, real
 from demitasse.ops.layout import collapse, grid_for, stride_kind
-from demitasse.ops.operator import Arrays, Front, moves_bytes
+from demitasse.ops.operator import Arrays, Front, Movement
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments.schedules import fill_with
 from demitasse.ops.spec import Spec
 
 
-class Take(NamedTuple):
+@dataclass(frozen=True)
+class Take(Movement):
     """Inputs: an array, and positions along its axis. A position of -1 takes 0."""
 
     axis: int
@@ -23,8 +24,6 @@ class Take(NamedTuple):
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [Spec(inputs[1].shape, self.dtype)]
-
-    cost = moves_bytes
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         _move(plan, self.axis, inputs[1], outputs[0], inputs[0], puts=False)
@@ -37,7 +36,8 @@ class Take(NamedTuple):
         return front.apply(put, (grads[0], positions))
 
 
-class Put(NamedTuple):
+@dataclass(frozen=True)
+class Put(Movement):
     """Inputs: values, and their distinct positions (or -1) in an array that is 0 elsewhere."""
 
     axis: int
@@ -47,8 +47,6 @@ class Put(NamedTuple):
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         shape = inputs[0].shape
         return [Spec((*shape[: self.axis], self.size, *shape[self.axis + 1 :]), self.dtype)]
-
-    cost = moves_bytes
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         fill_with(plan, outputs[0], 0)

@@ -24,7 +24,7 @@ def as_dtype(dtype: DTypeLike, name: str) -> DType:
     if isinstance(dtype, str) and dtype == "bfloat16":
         import ml_dtypes
 
-        return np.dtype(ml_dtypes.bfloat16)
+        dtype = ml_dtypes.bfloat16
     try:
         return np.dtype(dtype)
     except (TypeError, ValueError):

@@ -26,7 +26,7 @@ Arrays: TypeAlias = Sequence[Any]
 
 
 class Operator(Protocol):
-    """A named tuple of options, with four rules. Equal operators share their plans."""
+    """An immutable set of options, with four rules. Equal operators share their plans."""
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         """Check all that shapes and dtypes can show, and describe the outputs."""
@@ -74,16 +74,19 @@ class Front(Protocol):
         """Quantized rows, as the front's users expect them."""
 
 
-def moves_bytes(op: Operator, inputs: Arrays) -> Cost:
-    """The cost rule of an operator that does no arithmetic."""
-    return Cost(0, bytes_of(*inputs), bytes_of(*op.shapes(inputs)))
+class Movement:
+    """A base for operators: by default they only move bytes, and have no gradient."""
 
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        raise NotImplementedError
 
-def no_gradient(
-    op: Operator, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
-) -> Arrays:
-    """The gradient rule of an operator whose outputs are integers."""
-    return ()
+    def cost(self, inputs: Arrays) -> Cost:
+        return Cost(0, bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        return ()
 
 
 def check_out(out: Shaped, result: Spec) -> None:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from demitasse.errors import BadValue
 from demitasse.kernels.cpu import update
@@ -14,7 +15,7 @@ from demitasse.ops.arguments import bounded, integer
 from demitasse.ops.containers import SparseGradient
 from demitasse.ops.dtypes import floating, real, working
 from demitasse.ops.layout import collapse, stride_kind
-from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, no_gradient
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
 from demitasse.ops.plan import TASK_ELEMENTS, Plan, Tensor
 from demitasse.ops.sparse import check_rows, check_sparse
 from demitasse.ops.spec import Cost, Spec, bytes_of, total
@@ -116,7 +117,8 @@ _RULES = {
 }
 
 
-class Descend(NamedTuple):
+@dataclass(frozen=True)
+class Descend(Movement):
     """Inputs: the parameter and its state, the gradient, its rows if sparse, and the settings.
 
     The settings are an array because they change from step to step, and the plan should not.
@@ -188,5 +190,3 @@ class Descend(NamedTuple):
         plan.launch(
             update.update_rows, rows.tasks * columns.tasks, space, rows, columns, rule, type, step
         )
-
-    gradient = no_gradient

@@ -45,7 +45,7 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 
 
 class Plan(Program):
-    """A program whose slots are the inputs and outputs of an operator, and whose failures have words."""
+    """A program whose slots are an operator's inputs and outputs, and whose failures have words."""
 
     def __init__(self, target: Target, arrays: int, keeps_outputs: bool) -> None:
         super().__init__(target, arrays)

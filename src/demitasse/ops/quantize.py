@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from demitasse.ops.arguments import integer
 from demitasse.ops.containers import Packing
 from demitasse.ops.dtypes import FLOAT32, UINT8, real
 from demitasse.ops.layout import stride_kind
-from demitasse.ops.operator import ArrayLike, Arrays, Front, no_gradient
+from demitasse.ops.operator import ArrayLike, Arrays, Front, Movement
 from demitasse.ops.plan import TASK_ELEMENTS, Plan, Reader, Tensor
 from demitasse.ops.segments.contract import Contract, Source
 from demitasse.ops.segments.grouping import Grouping, Ragged
@@ -51,7 +52,8 @@ def dequantizing(rows: int, packing: Packing) -> Contract:
     return Contract(formula.operand(0), sources, ragged, F32, None, Spec(ragged.shape, FLOAT32))
 
 
-class Quantize(NamedTuple):
+@dataclass(frozen=True)
+class Quantize(Movement):
     bits: int
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
@@ -84,5 +86,3 @@ class Quantize(NamedTuple):
         cut, codes = Cut.of(rows, TASK_ELEMENTS // (width + 16)), Codes(self.bits, aligned=True)
         arguments = cut, operand, width, codes, out.buffer, out.shape[1]
         plan.launch(quantize.quantize_rows, cut.tasks, *arguments, faults=[fault])
-
-    gradient = no_gradient

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from demitasse.errors import BadValue, Error
 from demitasse.kernels.cpu import sort
@@ -11,7 +11,7 @@ from demitasse.ops import integers
 from demitasse.ops.arguments import plural
 from demitasse.ops.dtypes import real, require_integers
 from demitasse.ops.integers import Link, Linked
-from demitasse.ops.operator import Arrays, moves_bytes, no_gradient
+from demitasse.ops.operator import Arrays, Movement
 from demitasse.ops.plan import Plan, Reader, Tensor
 from demitasse.ops.spec import Shaped, Spec
 
@@ -42,7 +42,8 @@ def check_rows(plan: Plan, indices: Tensor, rows: int) -> Linked:
     return linked
 
 
-class CheckSparse(NamedTuple):
+@dataclass(frozen=True)
+class CheckSparse(Movement):
     """Inputs: indices and values. It has no outputs."""
 
     shape: tuple[int, ...]
@@ -53,5 +54,3 @@ class CheckSparse(NamedTuple):
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         check_rows(plan, inputs[0], self.shape[0])
-
-    cost, gradient = moves_bytes, no_gradient

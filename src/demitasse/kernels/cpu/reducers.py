@@ -43,7 +43,8 @@ _LARGEST_NUMBER = Monoid(lambda type: type.lowest, lambda best, x: maximum(x, be
 
 
 class Block(Protocol):
-    summand: Summand
+    @property
+    def summand(self) -> Summand: ...
 
     def fold(
         self, monoid: Monoid, terms: Callable[[Row], Sequence[Value]], *, main: bool = True
@@ -57,7 +58,7 @@ class Block(Protocol):
 
 class Summary(NamedTuple):
     fields: Sequence[Value]
-    count: Value
+    count: Value  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)

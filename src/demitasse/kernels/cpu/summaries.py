@@ -85,8 +85,8 @@ def summarise(
             for cell, value in zip(current, [*merged.fields, merged.count], strict=True):
                 cell.value = value
         k.leave_if(end >= stop)
-        for cell, latest in zip(earlier, current, strict=True):
-            cell.value = latest.value
+        for spare, latest in zip(earlier, current, strict=True):
+            spare.value = latest.value
         first.value = end
     return _summary([cell.value for cell in current])
 
@@ -106,7 +106,7 @@ class Shelf(NamedTuple):
 
     fields: tuple[Field, ...]
     #: None if no one will ask for the count.
-    count: Field | None
+    count: Field | None  # type: ignore[assignment]
     sites: Int
 
     def _cells(self, slot: Int, site: Site) -> list[tuple[Pointer, Form]]:

@@ -90,7 +90,7 @@ class Grid(NamedTuple):
 class Offsets(NamedTuple):
     """Where each of `count` segments starts, and the last one stops."""
 
-    count: Int
+    count: Int  # type: ignore[assignment]
     table: Pointer | None
     #: Without a table, the length of every segment.
     length: Int = 0

@@ -1,4 +1,4 @@
-"""The k largest rows of each segment, column by column. NaN is largest; the first of equals wins."""
+"""The k largest rows of each segment, column by column. NaN is largest; of equals, the first."""
 
 from __future__ import annotations
 
@@ -146,7 +146,7 @@ def _outranks(a: tuple[Value, ...], b: tuple[Value, ...]) -> Value:
 
 
 def rank_by_heap(k: Kernel, walk: Walk, grid: Grid, summand: Summand, top: Rankings) -> None:
-    """For one column: a vector of rows is compared with the heap's worst, and most go no further."""
+    """For one column. A vector of rows is compared with the heap's worst, and most end there."""
     tile = walk.space.tile
     values, positions = (k.stack(t, tile.lanes * tile.parts) for t in (summand.type, I64))
     with each_piece(k, walk, grid, top.piece) as (segment, piece):

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from demitasse.errors import BadValue
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.ops.arguments import axis_of, integer, plural
 from demitasse.ops.containers import SortedSegments
 from demitasse.ops.dtypes import real, working
-from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, moves_bytes
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments import schedules
 from demitasse.ops.segments.contract import Terms
@@ -52,7 +53,8 @@ def segment_broadcast(
     return front.apply(Broadcast(grouping, axis), (values, *arrays), out)[0]
 
 
-class Broadcast(NamedTuple):
+@dataclass(frozen=True)
+class Broadcast(Movement):
     """Inputs: values, and the three arrays of the grouping."""
 
     grouping: Grouping
@@ -60,8 +62,6 @@ class Broadcast(NamedTuple):
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [Spec(self._ragged(inputs).shape, real(inputs[0].dtype, "values"))]
-
-    cost = moves_bytes
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         walker = Walker(plan, self._ragged(inputs), inputs[1:])

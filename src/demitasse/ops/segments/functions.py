@@ -127,7 +127,7 @@ def embedding_bag(
     if weights is not None:
         weights = front.array(weights, "weights")
     shape = indices.shape
-    if len(shape) == 2 and lengths is offsets is ids is segments is ignore_id is None:
+    if len(shape) == 2 and lengths is offsets is ids is segments is None and ignore_id is None:
         if num_segments is not None and integer(num_segments, "num_segments") != shape[0]:
             bags = plural(shape[0], "bag")
             raise BadValue(f"num_segments is {num_segments}, but indices holds {bags}")

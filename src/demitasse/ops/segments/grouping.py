@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from demitasse.errors import BadType, BadValue
@@ -14,7 +15,7 @@ from demitasse.ops.arguments import integer, plural
 from demitasse.ops.containers import SortedSegments
 from demitasse.ops.dtypes import INT64, require_integers
 from demitasse.ops.integers import Link
-from demitasse.ops.operator import Arrays, Front, moves_bytes, no_gradient
+from demitasse.ops.operator import Arrays, Front, Movement
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.spec import Shaped, Spec
 
@@ -35,7 +36,7 @@ class Grouping(NamedTuple):
 
     kind: Kind
     #: The number of segments, where the caller or the values of `ids` tell it.
-    count: int | None = None
+    count: int | None = None  # type: ignore[assignment]
     ignore_id: int | None = None
     #: The number of rows that `segments` was made for.
     rows: int | None = None
@@ -196,7 +197,8 @@ class Ragged(NamedTuple):
         return Link("ids", count, self.grouping.ignore_id, reason)
 
 
-class LargestId(NamedTuple):
+@dataclass(frozen=True)
+class LargestId(Movement):
     """The largest id that is not ignored, or -1."""
 
     ignore_id: int | None
@@ -210,5 +212,3 @@ class LargestId(NamedTuple):
         each = plan.scratch(I64, parts.tasks) if parts.tasks > 1 else outputs[0].buffer
         plan.launch(indices.largest_ids, parts.tasks, parts, ids, self.ignore_id, each)
         plan.launch(indices.largest_of, int(parts.tasks > 1), each, parts.tasks, outputs[0].buffer)
-
-    cost, gradient = moves_bytes, no_gradient

@@ -133,9 +133,8 @@ class Reduce(NamedTuple):
             return Ragged.checked(shape, axis, self.span, self.grouping, bounds, subject=name)
         dtypes.require_integers(indices.dtype, "indices")
         if len(indices.shape) != 1 and self.grouping.kind != "even":
-            raise BadValue(
-                f"indices has shape {tuple(indices.shape)}, but must be 1-D with {self.grouping.kind}"
-            )
+            rule = f"must be 1-D with {self.grouping.kind}"
+            raise BadValue(f"indices has shape {tuple(indices.shape)}, but {rule}")
         link = Link(
             "indices", shape[axis], self.padding_idx, f"{name} has {plural(shape[axis], 'row')}"
         )

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from demitasse.kernels.cpu import indices, sort
 from demitasse.ops import integers
 from demitasse.ops.dtypes import INT64, counting, dtype_of
 from demitasse.ops.integers import Link, Linked
-from demitasse.ops.operator import Arrays, moves_bytes, no_gradient
+from demitasse.ops.operator import Arrays, Movement
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments import bounds
 from demitasse.ops.segments.grouping import Grouping, Ragged
 from demitasse.ops.spec import Spec
 
 
-class MakeOffsets(NamedTuple):
+@dataclass(frozen=True)
+class MakeOffsets(Movement):
     """Checked offsets, from lengths or offsets."""
 
     ragged: Ragged
@@ -28,10 +29,9 @@ class MakeOffsets(NamedTuple):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         bounds.offsets_of(plan, self.ragged, inputs[0], inputs[0], outputs[0].buffer)
 
-    cost, gradient = moves_bytes, no_gradient
 
-
-class SortIds(NamedTuple):
+@dataclass(frozen=True)
+class SortIds(Movement):
     """Offsets and order, from ids."""
 
     ragged: Ragged
@@ -44,10 +44,9 @@ class SortIds(NamedTuple):
         ids = Linked.of(plan, self.ragged.id_link, inputs[0])
         bounds.sort_into_segments(plan, ids, *(output.buffer for output in outputs))
 
-    cost, gradient = moves_bytes, no_gradient
 
-
-class LabelRows(NamedTuple):
+@dataclass(frozen=True)
+class LabelRows(Movement):
     """The id of each row, from the `bounds` and `offsets` of rows that are in order."""
 
     ragged: Ragged
@@ -62,10 +61,9 @@ class LabelRows(NamedTuple):
         )
         plan.launch(indices.label_rows, parts.tasks, parts, offsets, outputs[0].buffer)
 
-    cost, gradient = moves_bytes, no_gradient
 
-
-class DistinctRows(NamedTuple):
+@dataclass(frozen=True)
+class DistinctRows(Movement):
     """Groups positions by index, with a segment only for each index that occurs.
 
     Inputs: the indices, and optionally ids whose ignored positions are left out. Outputs: the
@@ -87,10 +85,9 @@ class DistinctRows(NamedTuple):
         keys, _ = bounds.sort_positions(plan, Linked.of(plan, self.link, rows), order, veto)
         plan.launch(sort.bound_distinct, 1, keys, rows.size, distinct, offsets, count)
 
-    cost, gradient = moves_bytes, no_gradient
 
-
-class CountRows(NamedTuple):
+@dataclass(frozen=True)
+class CountRows(Movement):
     """The number of rows that lengths or offsets claim. Whoever uses it checks them."""
 
     grouping: Grouping
@@ -104,5 +101,3 @@ class CountRows(NamedTuple):
         if self.grouping.kind == "offsets":
             given, count = given.bytes_on((count - 1) * given.type.size), 1
         plan.launch(indices.claimed_rows, 1, given, count, outputs[0].buffer)
-
-    cost, gradient = moves_bytes, no_gradient
