@@ -19,6 +19,9 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from demitasse.jit.target import Target
 
+#: The probe of large stack frames, and a marker that is named but never read.
+WINDOWS_SYMBOLS = ("__chkstk", "_fltused")
+
 lock = threading.RLock()
 if sys.platform != "win32":
     os.register_at_fork(
@@ -123,7 +126,8 @@ class Code:
             library = _binding().JITLibraryBuilder().add_object_img(image)
             if sys.platform == "win32":
                 probe = ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p)
-                library.import_symbol("__chkstk", probe.value)
+                for name in WINDOWS_SYMBOLS:
+                    library.import_symbol(name, probe.value)
             for symbol in symbols:
                 library.export_symbol(symbol)
             self._tracker = library.link(_engine(), f"demitasse{next(self._serial)}")

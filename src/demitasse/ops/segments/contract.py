@@ -227,7 +227,9 @@ class Terms:
             )
             moves = {SEGMENT: str(number), str(number): SEGMENT}
             links[number], lookups[number] = ragged.id_link, ids
-        ragged = ragged._replace(grouping=grouping, links=tuple(links))
+        ragged = ragged._replace(
+            grouping=grouping, links=tuple(links), ids_as=None if sparse else link
+        )
         turned = Terms(front, ragged, [*structure, *lookups], self._type)
         for array, (place, packing) in zip(self._arrays, self._sources, strict=True):
             turned.at(array, moves.get(place, place), packing)

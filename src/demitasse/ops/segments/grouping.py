@@ -128,6 +128,8 @@ class Ragged(NamedTuple):
     links: tuple[Link, ...] = ()
     #: The argument that sets the number of rows.
     subject: str = "data"
+    #: The rule for the ids, where they are another argument in disguise.
+    ids_as: Link | None = None
 
     @classmethod
     def checked(
@@ -192,6 +194,8 @@ class Ragged(NamedTuple):
 
     @property
     def id_link(self) -> Link:
+        if self.ids_as is not None:
+            return self.ids_as
         count = self.segments
         reason = f"there {'is' if count == 1 else 'are'} {plural(count, 'segment')}"
         return Link("ids", count, self.grouping.ignore_id, reason)

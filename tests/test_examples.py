@@ -1,0 +1,62 @@
+"""The examples learn, and the code in docstrings and in the manual gives what it shows."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import demitasse as dm
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in PAGES if ">>> " in page.read_text(encoding="utf-8")]
+DOCUMENTED = [name for name in dm.__all__ if ">>> " in (getattr(dm, name).__doc__ or "")]
+
+
+def percentages(example, *arguments):
+    command = [sys.executable, ROOT / "examples" / example, *arguments]
+    output = subprocess.run(command, capture_output=True, check=True).stdout.decode(errors="ignore")
+    line = next(line for line in output.splitlines() if "accuracy" in line)
+    return [float(number) for number in re.findall(r"([\d.]+)%", line)]
+
+
+def test_docstring_classifier_beats_the_majority():
+    accuracy, baseline = percentages("classify_docstrings.py", "--epochs", "5")
+    assert accuracy > 2 * baseline
+
+
+def test_graph_network_uses_the_graph(tmp_path):
+    """Three quarters of the nodes have only noise for words, so it must ask their neighbours."""
+    rng, nodes = np.random.default_rng(0), 600
+    labels = np.arange(nodes) % 3
+    words = np.where(rng.random(nodes) < 0.25, labels, rng.integers(3, 10, nodes))
+    neighbours = rng.integers(0, nodes // 3, (nodes, 6)) * 3 + labels[:, None]
+    np.savez(
+        tmp_path / "graph.npz",
+        word_indices=words,
+        word_lengths=np.full(nodes, 1),
+        neighbor_indices=neighbours.ravel(),
+        neighbor_lengths=np.full(nodes, 6),
+        labels=labels,
+        test_index=np.arange(300, nodes),
+    )
+    assert percentages("graph_network.py", tmp_path / "graph.npz", "--steps", "60")[0] > 90
+
+
+def check_session(text, name):
+    test = doctest.DocTestParser().get_doctest(text, {"dm": dm, "np": np}, name, name, 0)
+    assert doctest.DocTestRunner().run(test).failed == 0
+
+
+@pytest.mark.parametrize("name", DOCUMENTED)
+def test_docstring(name):
+    check_session(getattr(dm, name).__doc__, name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_manual(page):
+    check_session(page.read_text(encoding="utf-8").replace("```", "\n"), page.name)

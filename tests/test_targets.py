@@ -1,0 +1,110 @@
+"""Every kind of kernel compiles for every platform, and calls nothing that a process may lack."""
+
+import io
+
+import lief
+import ml_dtypes
+import numpy as np
+import pytest
+from conftest import runnable
+from processes import run_python
+
+import demitasse as dm
+from demitasse.eager import execution
+from demitasse.jit import llvm, program, runtime, target
+from demitasse.jit.compiler import Variant
+
+PLATFORMS = [
+    target.NEON.on("aarch64-unknown-linux-gnu"),
+    target.NEON.on("arm64-apple-darwin"),
+    target.NEON.on("aarch64-pc-windows-msvc"),
+    target.AVX2.on("x86_64-apple-darwin"),
+    target.AVX2.on("x86_64-pc-windows-msvc"),
+    *(t.on("x86_64-unknown-linux-gnu") for t in (target.AVX512, target.AVX2, target.BASELINE)),
+]
+
+
+def exercise():
+    rng = np.random.default_rng(0)
+    ids, lengths = rng.integers(0, 50_000, 3000), np.array([2500, 500], np.int16)
+    for dtype, width in (np.float16, 70), (ml_dtypes.bfloat16, 1), (np.float64, 3):
+        data = rng.random((3000, width)).astype(dtype)
+        for op, arguments in [
+            (dm.segment_reduce, {"reduce": "logsumexp", "lengths": lengths}),
+            (dm.segment_reduce, {"reduce": "max", "ids": ids % 3}),
+            (dm.segment_softmax, {"ids": ids}),
+        ]:
+            out, pullback = dm.vjp(op, data, **arguments)
+            pullback(out)
+        dm.segment_top_k(data, 2, offsets=[0, 3000])
+    arguments = {"weights": data[:, 0], "lengths": lengths, "sparse_grad": True}
+    out, pullback = dm.vjp(dm.embedding_bag, data, ids % 3000, "mean", **arguments)
+    dm.optim.adam(data, pullback(out)["table"], data * 0, data * 0, lr=1, step=1)
+    dm.reduce_front(ids.astype(">u8"), "std", dtype=np.float16)
+    for bits in 8, 2:
+        dm.embedding_bag(dm.quantize_rows(rng.random((9, 21)), bits), [[1]], "sum")
+
+
+def undefined_symbols(source, platform):
+    image = llvm.emit_object(source, platform)
+    if "windows" in platform.triple:
+        symbols = lief.COFF.parse(io.BytesIO(image)).symbols
+        return {symbol.name for symbol in symbols if symbol.section_idx == 0}
+    if "apple" in platform.triple:
+        symbols = lief.MachO.parse(io.BytesIO(image)).at(0).symbols
+        return {symbol.name for symbol in symbols if symbol.numberof_sections == 0}
+    symbols = lief.ELF.parse(io.BytesIO(image)).symbols
+    return {symbol.name for symbol in symbols if symbol.shndx == 0 and symbol.name}
+
+
+@pytest.mark.parametrize("platform", PLATFORMS, ids=lambda t: f"{t.name}-{t.triple}")
+def test_kernels_compile(platform, monkeypatch):
+    """Plans are made for the platform's tiles, and run here in this CPU's instructions."""
+    variants, launch = set(), program.Program.launch
+
+    def record(self, *arguments):
+        step = launch(self, *arguments)
+        variants.add(self.variants[step])
+        return step
+
+    stand_in = runnable(platform.name)
+    monkeypatch.setattr(program.Program, "launch", record)
+    monkeypatch.setattr(target, "host", lambda: stand_in)
+    execution._prepare.cache_clear()
+    exercise()
+    execution._prepare.cache_clear()
+
+    sources = [Variant(v.function, v.fixed, platform).source() for v in variants]
+    assert len({v.function for v in variants}) > 20
+    allowed = set(llvm.WINDOWS_SYMBOLS) if "windows" in platform.triple else set()
+    for source in runtime.source(platform), *sources:
+        assert undefined_symbols(source, platform) <= allowed
+
+
+@pytest.mark.parametrize("platform", PLATFORMS, ids=lambda t: f"{t.name}-{t.triple}")
+def test_a_call_of_a_helper_would_be_seen(platform):
+    source = "define float @f(float %x) {\n %y = frem float %x, 3.0\n ret float %y\n}"
+    assert any("fmod" in name for name in undefined_symbols(source, platform))
+
+
+@pytest.mark.parametrize(
+    ("features", "cap", "expected"),
+    [
+        (target._V4, "avx512", "avx512"),
+        (target._V4, "avx2", "avx2"),
+        (target._V4 - {"avx512vl"}, "avx512", "avx2"),
+        (target._V3 - {"fma"}, "avx512", "baseline"),
+        (target._V3, "baseline", "baseline"),
+    ],
+)
+def test_choice_of_target(features, cap, expected):
+    assert target.choose("x86_64-unknown-linux-gnu", features, cap).name == expected
+    assert target.choose("arm64-apple-darwin", set(), cap).name == "neon"
+
+
+def test_cap_from_the_environment():
+    program = "import demitasse as dm; print(dm.reduce_back([1.0, 2]), dm.cpu_target())"
+    expected = "baseline" if target.host().is_x86 else "neon"
+    assert run_python(program, DEMITASSE_MAX_ISA="baseline").stdout == f"3.0 {expected}\n"
+    done = run_python(program, check=False, DEMITASSE_MAX_ISA="sse9")
+    assert "DEMITASSE_MAX_ISA is 'sse9', but must be one of avx512, avx2, baseline" in done.stderr

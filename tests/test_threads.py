@@ -1,0 +1,124 @@
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from processes import run_python
+
+import demitasse as dm
+from demitasse.jit import pool
+
+WORK = """
+import os, sys, threading, time
+import numpy as np, demitasse as dm
+dm.set_num_threads(4)
+data, lengths = np.ones((100_000, 8), "f"), np.full(1000, 100)
+def work(reduce="sum"):
+    return dm.segment_reduce(data, reduce, lengths=lengths).sum()
+assert work() == 800_000
+"""
+forks = pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
+
+
+@pytest.mark.usefixtures("plain_allocations")
+def test_calls_from_many_threads(threads):
+    threads(3)
+    rng = np.random.default_rng(0)
+    data = rng.normal(size=(60_000, 11)).astype(np.float32)
+    ids = [rng.integers(0, 10 ** (1 + n % 4), len(data)) for n in range(8)]
+
+    def call(n):
+        if n % 7 == 0:
+            with pytest.raises(IndexError):
+                dm.segment_reduce(data, ids=ids[n % 8], num_segments=5)
+        return dm.segment_reduce(data, ["sum", "logsumexp"][n // 8 % 2], ids=ids[n % 8]).tobytes()
+
+    with ThreadPoolExecutor(8) as executor:
+        found = list(executor.map(call, range(320)))
+    assert found == [call(n) for n in range(16)] * 20
+
+
+@forks
+def test_fork_while_other_threads_compile_and_run(tmp_path):
+    program = """
+def busy():
+    for reduce in ["max", "min", "prod", "var", "logsumexp", "argmax"] + ["sum"] * 500:
+        work(reduce)
+thread = threading.Thread(target=busy)
+thread.start()
+for _ in range(8):
+    if (child := os.fork()) == 0:
+        os._exit(0 if work() == 800_000 and work("mean") == 8000 else 1)
+    assert os.waitpid(child, 0)[1] == 0
+thread.join()
+print("done")
+"""
+    assert run_python(WORK + program, DEMITASSE_CACHE_DIR=tmp_path).stdout == "done\n"
+
+
+def test_exit_while_a_daemon_thread_is_in_a_call():
+    program = """
+def forever():
+    while True:
+        work()
+threading.Thread(target=forever, daemon=True).start()
+time.sleep(0.05)
+"""
+    assert run_python(WORK + program).stderr == ""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_idle_workers_go_to_sleep():
+    program = """
+from pathlib import Path
+def running():
+    stats = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]
+    assert len(stats) >= 4
+    return sum(stat.rsplit(")", 1)[1].split()[0] == "R" for stat in stats)
+while running() > 1:
+    time.sleep(0.01)
+print("asleep")
+"""
+    assert run_python(WORK + program).stdout == "asleep\n"
+
+
+@pytest.mark.parametrize(
+    ("ours", "openmp", "expected"), [(3, 5, 3), (None, 5, 5), (None, "6,2", 6), ("", 7, 7)]
+)
+def test_thread_count_from_the_environment(ours, openmp, expected):
+    program = "import demitasse as dm; print(dm.get_num_threads())"
+    done = run_python(program, DEMITASSE_NUM_THREADS=ours, OMP_NUM_THREADS=openmp)
+    assert int(done.stdout) == expected
+
+
+def test_bad_thread_count_in_the_environment():
+    program = "import demitasse as dm; dm.get_num_threads()"
+    done = run_python(program, check=False, DEMITASSE_NUM_THREADS="many")
+    assert "DEMITASSE_NUM_THREADS is 'many', but must be a positive integer" in done.stderr
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="there is no affinity")
+def test_thread_count_follows_affinity():
+    program = """
+        import os, demitasse as dm
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        print(dm.get_num_threads())
+    """
+    assert run_python(program, DEMITASSE_NUM_THREADS=None, OMP_NUM_THREADS=None).stdout == "1\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ({"a/b/cpu.max": "max 100000", "a/cpu.max": "250000 100000"}, 2.5),
+        ({"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, 0.5),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, np.inf),
+    ],
+)
+def test_container_quota(files, expected, tmp_path):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": "0::/a/b"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert pool.cpu_quota(tmp_path) == expected
