@@ -7,7 +7,7 @@ import statistics
 from collections import defaultdict
 
 import demitasse as dm
-from benchmarks import latency, limits
+from benchmarks import latency
 from benchmarks.harness import OURS, Contest
 
 SUITES = ("segments",)
@@ -16,19 +16,16 @@ SUITES = ("segments",)
 def run_suite(name, options):
     suite = importlib.import_module(f"benchmarks.{name}")
     cases = [c for c in suite.cases(options.seed, options.full) if re.search(options.only, str(c))]
-    bandwidth = limits.read_bandwidth()
-    print(f"{dm.cpu_target()}, {dm.get_num_threads()} threads, reads {bandwidth / 1e9:.1f} GB/s\n")
+    print(f"{dm.cpu_target()}, {dm.get_num_threads()} threads\n")
     contest, groups = Contest(suite.__name__, [OURS, *suite.PEERS]), defaultdict(list)
     for case in cases:
         timings = contest.run(case)
         ours = timings.pop(OURS).seconds
         peer = min(timings, key=lambda library: timings[library].seconds)
         ratio = timings[peer].seconds / ours
-        share = f"{case.bytes_read / ours / bandwidth:4.0%} of bandwidth" if case.bytes_read else ""
-        line = (
-            f"{case!s:72} {ours * 1e3:8.3f} ms {ratio:6.2f}x {share:18} {peer}: {timings[peer].way}"
-        )
-        print(line, flush=True)
+        share = suite.share_of_limit(case, ours)
+        line = f"{case!s:72} {ours * 1e3:8.3f} ms {ratio:6.2f}x {share:16}"
+        print(f"{line} {peer}: {timings[peer].way}", flush=True)
         groups[case.group].append(ratio)
     contest.close()
     print("\n| Work | Cases | Lowest | Geometric mean | Highest |\n|---|--:|--:|--:|--:|")

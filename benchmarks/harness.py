@@ -17,7 +17,7 @@ from typing import NamedTuple
 import numpy as np
 
 OURS = "demitasse"
-ROUNDS = 5
+ROUNDS = 7
 ROUND_SECONDS = 0.03
 #: Longer than any library's threads spin once their work is done.
 SETTLE_SECONDS = 0.012
@@ -67,7 +67,9 @@ def _serve(module, connection):
             connection.send(None)
             continue
         samples = {name: [_sample(r) for r in way(0)] for name, way in ways.items()}
-        times = {name: _time(way, repeats, ROUND_SECONDS) for name, way in ways.items()}
+        # The better of two trials, so that a burst of other load cannot rule a way out.
+        trials = [{n: _time(w, repeats, ROUND_SECONDS) for n, w in ways.items()} for _ in range(2)]
+        times = {name: min(trial[name] for trial in trials) for name in ways}
         name = min(times, key=times.get)
         best = ways[name]
         del ways
@@ -99,7 +101,7 @@ class Contest:
                 _check_agreement(ours, theirs, f"{case}: {name}'s {way}")
         # A peer far behind another cannot become the fastest, and would take most of the time.
         fastest = min((answer[1] for name, answer in ready.items() if name != OURS), default=0)
-        close = [name for name, answer in ready.items() if name == OURS or answer[1] < 2 * fastest]
+        close = [name for name, answer in ready.items() if name == OURS or answer[1] < 3 * fastest]
         rounds = [{name: self._ask(name, "time") for name in close} for _ in range(ROUNDS)]
         return {
             name: Timing(ready[name][0], statistics.median(each[name] for each in rounds))

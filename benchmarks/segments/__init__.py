@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from benchmarks import limits
+
 PEERS = ("torch", "jax")
 BAGS = ("bag sum", "bag mean", "bag weighted", "bag 8-bit", "bag 4-bit", "bag max")
 STREAMS = ("sorted sum", "sorted max", "unsorted sum", "unsorted max", "logsumexp", "softmax")
@@ -36,12 +38,6 @@ class Case(NamedTuple):
     def group(self):
         return self.work + (", with backward" if self.backward else "")
 
-    @property
-    def bytes_read(self):
-        """For the forward pass, counting only the rows."""
-        row = self.width * 4 if self.bits is None else row_bytes(self.width, self.bits)
-        return None if self.backward else self.segments * self.mean_length * row
-
     def __str__(self):
         where = "cache" if self.in_cache else "memory"
         sizes = "power-law" if self.power_law else "even"
@@ -51,6 +47,16 @@ class Case(NamedTuple):
 
 def row_bytes(width, bits):
     return width * bits // 8 + (8 if bits == 8 else 4)
+
+
+def share_of_limit(case, seconds):
+    """For a forward pass from memory: the rows' bytes, against the bandwidth at this moment."""
+    if case.backward or case.in_cache:
+        return ""
+    row = case.width * 4 if case.bits is None else row_bytes(case.width, case.bits)
+    limit = limits.read_bandwidth()
+    rate = case.segments * case.mean_length * row / seconds
+    return f"{rate / limit:4.0%} of {limit / 1e9:.0f} GB/s"
 
 
 def cases(seed, full):

@@ -24,6 +24,8 @@ _FORMATS = {
     F32: _Format(I32, 23, 127, (0.693145751953125, 1.4286068203094173e-06), 8, 4),
     F64: _Format(I64, 52, 1023, (0.6931471803691238, 1.9082149292705877e-10), 14, 10),
 }
+#: The quintic through (0, 1) with the least relative error from exp, for |x| <= ln(2) / 2.
+_EXP_MINIMAX = (1, 0.9999997, 0.49999145, 0.1666764, 0.04189839, 0.008290229)
 
 
 def sqrt(x: Value) -> Value:
@@ -41,32 +43,41 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def exp(x: Value) -> Value:
     f = _FORMATS[x.type]
     limit = (f.bias + f.fraction_bits + 2) * math.log(2)
-    series, power = _exp_parts(maximum(-limit, minimum(limit, x)))
-    # Two factors, because 2**power alone may not be a normal number.
+    series, biased = _exp_parts(maximum(-limit, minimum(limit, x)), _taylor(f.exp_terms))
+    # Two factors, because the power of two alone may not be a normal number.
+    power = biased - x.like(_shifter(f)).view(f.integer)
     half = power >> 1
-    return series * _two_to(half, x.type) * _two_to(power - half, x.type)
+    return series * _two_to(half + f.bias, x.type) * _two_to(power - half + f.bias, x.type)
 
 
 def exp_nonpositive(x: Value) -> Value:
-    """A cheaper `exp` for `x <= 0` or NaN, which gives 0 for most subnormal results."""
-    series, power = _exp_parts(maximum(-_FORMATS[x.type].bias * math.log(2), x))
-    return series * _two_to(power, x.type)
-
-
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """`exp(x)` as a number near 1 and a power of two."""
+    """A cheaper `exp` for `x <= 0` or NaN: within 3 units, and 0 for most subnormal results."""
     f = _FORMATS[x.type]
-    shifter = x.like(1.5 * 2.0**f.fraction_bits)
-    shifted = fma(x, 1 / math.log(2), shifter)  # Leaves the rounded quotient in the low bits.
-    n = shifted - shifter
+    coefficients = _EXP_MINIMAX if x.type is F32 else _taylor(f.exp_terms)
+    series, biased = _exp_parts(maximum(-f.bias * math.log(2), x), coefficients)
+    return series * _two_to(biased, x.type)
+
+
+def _taylor(terms: int) -> list[float]:
+    return [1 / math.factorial(i) for i in range(terms)]
+
+
+def _shifter(f: _Format) -> float:
+    """Adding this rounds to an integer, and leaves it in the low bits as a biased exponent."""
+    return 1.5 * 2.0**f.fraction_bits + f.bias
+
+
+def _exp_parts(x: Value, coefficients: Sequence[float]) -> tuple[Value, Value]:
+    """`exp(x)` as a number near 1, and an integer whose low bits are a biased exponent."""
+    f = _FORMATS[x.type]
+    shifted = fma(x, 1 / math.log(2), _shifter(f))
+    n = shifted - _shifter(f)
     rest = fma(n, -f.ln2[1], fma(n, -f.ln2[0], x))
-    series = polynomial(rest, [1 / math.factorial(i) for i in range(f.exp_terms)])
-    return series, shifted.view(f.integer) - shifter.view(f.integer)
+    return polynomial(rest, coefficients), shifted.view(f.integer)
 
 
-def _two_to(power: Value, type: Type) -> Value:
-    f = _FORMATS[type]
-    return (power + f.bias << f.fraction_bits).view(type)
+def _two_to(biased: Value, type: Type) -> Value:
+    return (biased << _FORMATS[type].fraction_bits).view(type)
 
 
 def log(x: Value) -> Value:

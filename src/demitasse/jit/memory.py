@@ -90,9 +90,12 @@ class Pointer:
                 arguments = [part, address, _UNALIGNED, mask.parts[index]]
                 intrinsic(b, "masked.store", ir.VoidType(), arguments, [part.type, POINTER])
 
-    def prefetch(self) -> None:
-        """Start to bring this cache line in. Any address is safe."""
-        read, keep, data = (ir.Constant(I32.llvm(), n) for n in (0, 3, 1))
+    def prefetch(self, far: bool = False) -> None:
+        """Start to bring this cache line in. Any address is safe.
+
+        A `far` line comes only to the second-level cache, which can wait for many more at once.
+        """
+        read, keep, data = (ir.Constant(I32.llvm(), n) for n in (0, 2 if far else 3, 1))
         arguments = [self.address, read, keep, data]
         intrinsic(self.builder, "prefetch", ir.VoidType(), arguments, [POINTER])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.target import Target
@@ -12,6 +13,9 @@ from demitasse.jit.values import known
 from demitasse.kernels.cpu.operands import Space, Stride, Tile
 from demitasse.kernels.cpu.tasks import Cut, Grid
 from demitasse.ops.plan import TASK_ELEMENTS
+
+#: Finding a row costs about as much as this many of its elements.
+_ROW_OVERHEAD = 16
 
 
 def collapse(
@@ -48,6 +52,20 @@ def tile_across(target: Target, type: Type, width: int, most_parts: int) -> Tile
     return Tile(lanes, parts, single=tiles == 1, exact=width % (lanes * parts) == 0)
 
 
+def distance(target: Target, extent: int) -> Literal["near", "far"] | None:
+    """Whether memory of this size will be in the last-level cache, or beyond it, or nearer yet."""
+    if extent <= target.l2_bytes // 2:
+        return None
+    return "near" if extent <= 16 * target.l2_bytes else "far"
+
+
+def rows_ahead(row_bytes: int, far: bool, scattered: bool) -> int:
+    """How far to prefetch: enough bytes to cover the wait, in no more lines than can pend."""
+    if not scattered:  # About a segment ahead, for reducers that pass over one twice.
+        return max((32768 if far else 16384) // row_bytes, 8)
+    return min(max(16384 // row_bytes, 8), 96) if far else min(max(2048 // row_bytes, 4), 16)
+
+
 def grid_for(space: Space, rows: int, *, run: int = 1, weight: int = 1, items: int = -1) -> Grid:
     """Cut rows, batch items and tiles into tasks of about equal work.
 
@@ -59,7 +77,7 @@ def grid_for(space: Space, rows: int, *, run: int = 1, weight: int = 1, items: i
     tiles = -(-width // tile)
     # Narrower strips than 256 columns would waste what the memory system fetches.
     tiles_each = min(max(budget // max(run, 1), 256) // tile + 1, max(tiles, 1))
-    columns = tiles_each * tile
+    columns = tiles_each * tile + (0 if space.tile.along else _ROW_OVERHEAD)
     rows_each = max(budget // columns, 1)
     items_each = budget // (columns * max(min(rows, rows_each), 1) + 8)
     return Grid(Cut.of(rows, rows_each), Cut.of(items, items_each), Cut.of(tiles, tiles_each))

@@ -179,6 +179,7 @@ class Descend(Movement):
                 tuple(kept[:-1]) if apart else (),
                 whole[:1] if apart else tuple(kept[:-1]),
                 stride_kind(sum(kept[-1:]), tensor.buffer),
+                prefetched="far" if lookup else None,
             )
             for tensor, whole, kept in zip(tensors, strides, inner, strict=True)
         )

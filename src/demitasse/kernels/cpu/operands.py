@@ -16,8 +16,14 @@ from demitasse.jit.memory import Pointer, gather, load_each, scatter
 from demitasse.jit.types import I32, I64, U8, U64, Form
 from demitasse.jit.values import Int, Value, constant, join
 
-#: Bytes from one element to the next. The two common cases are known at compile time.
-Stride: TypeAlias = Int | Literal["next", "same"]
+
+@dataclass(frozen=True)
+class Fixed:
+    bytes: int
+
+
+#: Bytes from one element to the next. The common cases are known at compile time.
+Stride: TypeAlias = Int | Fixed | Literal["next", "same"]
 
 SEGMENT, POSITION = "segment", "position"
 
@@ -111,12 +117,13 @@ class Operand(NamedTuple):
     rows: tuple[Stride, ...]
     column: Stride
     codes: Codes | None = None
-    prefetched: bool = False
+    #: Where its rows are expected to be, if it pays to ask for them ahead.
+    prefetched: Literal["near", "far"] | None = None
 
     def _bytes(self, count: Int, stride: Stride) -> Int:
         if isinstance(stride, str):
             return count * self.pointer.type.size if stride == "next" else 0
-        return count * stride
+        return count * (stride.bytes if isinstance(stride, Fixed) else stride)
 
     def locate(self, item: Sequence[Int], row: Sequence[Int], columns: Columns) -> Pointer:
         """The address of the first of some columns. What changes least is added first."""
@@ -155,17 +162,18 @@ class Operand(NamedTuple):
                 address.store(vector)
 
     def prefetch(self, pointer: Pointer, columns: Columns) -> None:
-        """Ask for every cache line of the columns, wherever in a line they start."""
+        """Ask for the cache lines of the columns."""
         size = columns.form.size * self.pointer.type.size
         if self.codes is not None:
             pointer = pointer.bytes_on(columns.first * self.codes.bits >> 3)
             size = columns.form.size * self.codes.bits // 8 + (8 if self.codes.bits == 8 else 4)
         elif not isinstance(self.column, str) or self.column == "same":
             size = self.pointer.type.size
-        for offset in range(0, size, pointer.target.cache_line):
-            pointer.bytes_on(offset).prefetch()
-        if size > self.pointer.type.size:
-            pointer.bytes_on(size - 1).prefetch()
+        far, offsets = self.prefetched == "far", list(range(0, size, pointer.target.cache_line))
+        if size > self.pointer.type.size and (far or self.codes is not None):
+            offsets.append(size - 1)  # A row that starts late in a line reaches into one more.
+        for offset in offsets:
+            pointer.bytes_on(offset).prefetch(far)
 
 
 def _unpack(row: Pointer, column: Int, lanes: int, codes: Codes) -> Value:

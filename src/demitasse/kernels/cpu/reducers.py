@@ -39,7 +39,7 @@ ADD = Monoid(lambda type: 0, accumulate)
 MULTIPLY = Monoid(lambda type: 1, operator.mul)
 LARGEST = Monoid(lambda type: type.lowest, _keeping_nan(maximum))
 SMALLEST = Monoid(lambda type: type.highest, _keeping_nan(minimum))
-_LARGEST_NUMBER = Monoid(lambda type: type.lowest, lambda best, x: maximum(x, best))
+LARGEST_NUMBER = Monoid(lambda type: type.lowest, lambda best, x: maximum(x, best))
 
 
 class Block(Protocol):
@@ -65,8 +65,10 @@ class Summary(NamedTuple):
 class Reducer:
     #: What a summary holds: a `value` or `position` for each column, or a total `weight`.
     fields: ClassVar[tuple[Literal["value", "position", "weight"], ...]] = ("value",)
-    #: Set if every field is one fold of this monoid, so that rows can be merged one by one.
+    #: Set if every field is one fold of this monoid.
     monoid: ClassVar[Monoid | None] = None
+    #: Merging is so cheap that rows can be merged one by one.
+    merges_rows: ClassVar[bool] = True
     #: It needs many registers for each vector of columns.
     is_costly: ClassVar[bool] = False
     #: Its result needs the count.
@@ -78,6 +80,10 @@ class Reducer:
     def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
         """The fields for the rows of `a` followed by those of `b`. Either may have none."""
         return [self.folded_by.step(x, y) for x, y in zip(a.fields, b.fields, strict=True)]
+
+    def blank(self, types: Sequence[Type]) -> Sequence[float]:
+        """The fields for no rows, in a reducer that `merges_rows`."""
+        return [self.folded_by.identity(type) for type in types]
 
     def finish(self, summary: Summary) -> Value:
         return summary.fields[0]
@@ -103,6 +109,17 @@ class Sum(Reducer):
         # Addends are totalled apart: one that is the same in every column stays a scalar.
         first, *rest = block.fold(ADD, block.summand.addends)
         return [sum(rest, start=first)]
+
+
+@dataclass(frozen=True)
+class SumOf(Reducer):
+    """For use within a kernel: the sum of any function of a row."""
+
+    term: Callable[[Row], Value]
+    monoid = ADD
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        return block.fold(ADD, lambda row: [self.term(row)])
 
 
 class Mean(Sum):
@@ -180,11 +197,17 @@ class ArgBest(Reducer):
     def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
         old, new = a.fields[0], b.fields[0]
         better = ((new > old) if self.largest else (new < old)) | is_nan(new) & ~is_nan(old)
-        wins = better | (a.count == 0)
+        wins = better | ~self.is_defined(a)
         return [where(wins, y, x) for x, y in zip(a.fields, b.fields, strict=True)]
+
+    def blank(self, types: Sequence[Type]) -> Sequence[float]:
+        return types[0].lowest if self.largest else types[0].highest, types[1].highest
 
     def finish(self, summary: Summary) -> Value:
         return summary.fields[1]
+
+    def is_defined(self, summary: Summary) -> Value:
+        return summary.fields[1] != summary.fields[1].type.highest
 
 
 @dataclass(frozen=True)
@@ -193,11 +216,12 @@ class LogSumExp(Reducer):
 
     mean: bool = False
     fields = ("value", "value")
+    merges_rows = False
     is_costly = True
 
     def summarise(self, block: Block) -> Sequence[Value]:
         value = block.summand.value
-        (peak,) = block.fold(_LARGEST_NUMBER, lambda row: [value(row)], main=False)
+        (peak,) = block.fold(LARGEST_NUMBER, lambda row: [value(row)], main=False)
         (total,) = block.fold(ADD, lambda row: [exp_nonpositive(gap(value(row), peak))])
         return peak, total
 
@@ -219,6 +243,7 @@ class Variance(Reducer):
     ddof: float
     root: bool
     fields = ("value", "value")
+    merges_rows = False
     is_costly = True
 
     def summarise(self, block: Block) -> Sequence[Value]:

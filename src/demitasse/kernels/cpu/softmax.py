@@ -10,31 +10,36 @@ from demitasse.jit.values import Value, where
 from demitasse.kernels.cpu.evaluate import Summand, gap
 from demitasse.kernels.cpu.operands import Operand
 from demitasse.kernels.cpu.reduce import Blocking, each_piece
-from demitasse.kernels.cpu.reducers import LogSumExp, Summary
-from demitasse.kernels.cpu.summaries import summarise
+from demitasse.kernels.cpu.reducers import LARGEST_NUMBER, Summary, SumOf
+from demitasse.kernels.cpu.summaries import RowBlock, summarise
 from demitasse.kernels.cpu.tasks import Grid, Piece
 from demitasse.kernels.cpu.walk import Row, Segment, Walk
 
 
 def _normalise(
-    segment: Segment, piece: Piece, summand: Summand, summary: Summary, out: Operand, in_logs: bool
+    segment: Segment,
+    piece: Piece,
+    summand: Summand,
+    summary: Summary,
+    out: Operand,
+    in_logs: bool,
+    has_exponentials: bool = False,
 ) -> None:
     peak, total = summary.fields
-    # A segment that is -inf throughout has nothing to share out.
-    masked = peak == -math.inf
-    factor = (
-        log(total) + where(masked, peak.like(math.inf), 0) if in_logs else _share(masked, total)
-    )
+    masked = peak == -math.inf  # Such a segment has nothing to share out.
+    if in_logs:
+        factor = log(total) + where(masked, peak.like(math.inf), 0)
+    else:
+        factor = (~masked).to(total.type) / total
 
     def write(row: Row) -> None:
-        below = gap(summand.value(row), peak)
-        row.store(out, below - factor if in_logs else exp_nonpositive(below) * factor)
+        if has_exponentials:
+            row.store(out, row.load(out) * factor)
+        else:
+            below = gap(summand.value(row), peak)
+            row.store(out, below - factor if in_logs else exp_nonpositive(below) * factor)
 
     segment.each_row(piece.start, piece.stop, write)
-
-
-def _share(masked: Value, total: Value) -> Value:
-    return (~masked).to(total.type) / total
 
 
 def softmax_segments(
@@ -47,12 +52,26 @@ def softmax_segments(
     in_logs: bool,
 ) -> None:
     """Finish each segment that is one piece, and shelve a summary of every other piece."""
+    # The exponentials wait in the result, if it can hold them exactly and give them back fast.
+    keeps = out.pointer.type is summand.type and not in_logs and not walk.space.tile.along
     with each_piece(k, walk, grid, blocking.piece) as (segment, piece):
-        summary = summarise(segment, LogSumExp(), summand, piece.start, piece.stop, blocking.block)
+        rows = RowBlock(segment, summand, piece.start, piece.stop)
+        (peak,) = rows.fold(LARGEST_NUMBER, lambda row: [summand.value(row)], main=False)
+
+        def exponential(row: Row) -> Value:
+            value = exp_nonpositive(gap(summand.value(row), peak))
+            if keeps:
+                row.store(out, value)
+            return value
+
+        (total,), count = summarise(
+            segment, SumOf(exponential), summand, piece.start, piece.stop, blocking.block
+        )
+        summary = Summary([peak, total], count)
         with k.when(~piece.whole, rarely=True):
             blocking.shelve(segment, piece, summary)
         with k.otherwise():
-            _normalise(segment, piece, summand, summary, out, in_logs)
+            _normalise(segment, piece, summand, summary, out, in_logs, keeps)
 
 
 def softmax_pieces(

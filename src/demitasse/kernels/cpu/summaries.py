@@ -125,6 +125,11 @@ class Shelf(NamedTuple):
         for (pointer, form), value in zip(self._cells(slot, site), values, strict=False):
             pointer.store(value.spread(form))
 
+    def prefetch(self, slot: Int, site: Site) -> None:
+        for pointer, form in self._cells(slot, site):
+            for offset in range(0, form.size * pointer.type.size, pointer.target.cache_line):
+                pointer.bytes_on(offset).prefetch()
+
     def merged(
         self, k: Kernel, reducer: Reducer, site: Site, start: Value, stop: Int, step: Int = 1
     ) -> Summary:

@@ -97,11 +97,11 @@ def sort_positions(
 ) -> tuple[sort.Keys, Buffer]:
     """Check the ids and sort their positions: gives the sorted keys and the order."""
     count, bound = ids.tensor.size, ids.link.bound
-    # Each bucket is a stream of writes, and more than some two thousand outrun the caches.
+    # Each bucket is a stream of writes. Over 512 outrun the cache, and pay only in a lone pass.
     bits = max(bound.bit_length(), 1)
-    passes = -(-bits // min(max(count.bit_length() - 2, 6), 11))
+    passes = -(-bits // min(max(count.bit_length() - 2, 6), 11 if bits <= 11 else 9))
     digit_bits = -(-bits // passes)
-    parts = Cut.of(count, max(-(-count // 64), 16 << digit_bits, 1 << 14))
+    parts = Cut.of(count, max(-(-count // 64), 32 << digit_bits, 1 << 14))
     position_type, key_type = counting(count), counting(bound)
     table = plan.scratch(position_type, parts.tasks << digit_bits)
     # Passes alternate between two pairs of arrays, and end in the first.

@@ -181,8 +181,11 @@ class Terms:
         used = sorted(formula.operands())
         formula = formula.replace({old: f.operand(new) for new, old in enumerate(used)})
         sources = tuple([self._sources[number] for number in used])
+        structure, is_direct = self._structure, {s.place for s in sources} <= {SEGMENT, POSITION}
+        if is_direct and all(link.skip is None for link in ragged.links):
+            ragged, structure = ragged._replace(links=()), structure[:3]
         op = Contract(formula, sources, ragged, self._type, reducer, Spec(shape, dtype))
-        return self._front.apply(op, [*(self._arrays[n] for n in used), *self._structure])[0]
+        return self._front.apply(op, [*(self._arrays[n] for n in used), *structure])[0]
 
     def _narrowed(self, formula: Formula) -> Ragged:
         """The same rows, with size 1 in each axis along which a formula cannot change."""

@@ -154,19 +154,29 @@ def _scatter_type(reducer: Reducer, summand: Summand) -> Type:
     return F64 if summand.type.is_float and reducer.monoid in (ADD, MULTIPLY) else summand.type
 
 
+def _summary_bytes(ragged: Ragged, reducer: Reducer, summand: Summand) -> int:
+    return math.prod(ragged.kept) * len(reducer.fields) * _scatter_type(reducer, summand).size
+
+
 def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand) -> int:
     """The number of parts to scatter unsorted rows in, or 0 if it is better to sort them."""
-    if not walker.must_sort or reducer.monoid is None or _is_costly(summand):
+    if not walker.must_sort or not reducer.merges_rows or _is_costly(summand):
         return 0
     ragged, target = walker.ragged, walker.plan.target
     rows, segments = ragged.rows, ragged.segments
-    summary = math.prod(ragged.kept) * len(reducer.fields) * _scatter_type(reducer, summand).size
+    summary = _summary_bytes(ragged, reducer, summand)
     part_bytes = segments * (summary + 4)
-    # A sort costs about as much for each row as updating two cache lines that are far away.
-    is_narrow = math.prod(ragged.shape[ragged.axis + 1 :]) * summand.type.size <= target.cache_line
-    if not (is_narrow or part_bytes <= target.l2_bytes) or segments > 2 * rows + 1024:
-        return 0
+    if segments > 2 * rows + 1024:  # Clearing them is most of the work.
+        return int(summary <= 16)
     least = 2 if rows * max(summary // 8, 1) > TASK_ELEMENTS else 1
+    # A sort costs about as much for each row as updating two cache lines that are far away, or
+    # eight that are near. A widened sum pays for its conversions too.
+    row_bytes = math.prod(ragged.shape[ragged.axis + 1 :]) * summand.type.size
+    is_widened = _scatter_type(reducer, summand) is not summand.type
+    lines = row_bytes * len(reducer.fields) * (2.5 if is_widened else 1) / target.cache_line
+    is_cheap = part_bytes <= target.l2_bytes and (lines <= 8 or least == 1)
+    if row_bytes > target.cache_line and not is_cheap:
+        return 0
     room = (32 * rows + (2 << 20)) // max(part_bytes, 1)
     if room < least:
         return 0
@@ -188,14 +198,15 @@ def _scatter(
     walk, (operand,), _ = walker.layout(
         None, [walker.view(out, SEGMENT)], type, costly=False, most_parts=8
     )
-    counts = reducer.counts or (fill is not None and "weight" not in reducer.fields)
+    counts = reducer.counts or (fill is not None and reducer.fields == ("value",))
     shelf = _shelf(walker, walk, reducer, summand, type, parts * ragged.segments, counts)
     each = max(-(-ragged.rows // parts), 1)
     grid = grid_for(walk.space, each + ragged.segments, run=each)
     grid = grid._replace(rows=Cut(ragged.rows, each, parts))
-    plan.launch(
-        scatter.scatter_rows, grid.size, walk, grid, shelf, reducer, summand, faults=walker.faults
-    )
+    size = _summary_bytes(ragged, reducer, summand)
+    is_distant = ragged.segments * size > plan.target.l2_bytes * (0.5 if size > 16 else 2)
+    arguments = walk, grid, shelf, reducer, summand, is_distant
+    plan.launch(scatter.scatter_rows, grid.size, *arguments, faults=walker.faults)
     grid, result = grid_for(walk.space, ragged.segments, weight=parts), reduce.Result(operand, fill)
     plan.launch(scatter.merge_parts, grid.size, bare(walk), grid, shelf, parts, reducer, result)
 
@@ -213,7 +224,7 @@ def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> No
     summand = Summand((formula,), type, walker.position_type)
     view, weight = walker.view(out, POSITION), COSTLY if formula.is_costly else 1
     walk, (operand,), summed = walker.layout(
-        ordering, [view], type, costly=formula.is_costly, most_parts=4
+        ordering, [view], type, costly=formula.is_costly, most_parts=plan.target.registers // 4
     )
     space = walk.space
     sums_columns = known(space.width) > 1 and operand.column == "same"

@@ -9,14 +9,23 @@ from typing import Literal, NamedTuple
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.types import F16, F32, Type
 from demitasse.kernels import formula
-from demitasse.kernels.cpu.operands import POSITION, SEGMENT, Codes, Operand, Space, Stride, Tile
+from demitasse.kernels.cpu.operands import (
+    POSITION,
+    SEGMENT,
+    Codes,
+    Fixed,
+    Operand,
+    Space,
+    Stride,
+    Tile,
+)
 from demitasse.kernels.cpu.tasks import Offsets
 from demitasse.kernels.cpu.walk import Walk
 from demitasse.kernels.formula import Formula
 from demitasse.ops.containers import Packing
 from demitasse.ops.dtypes import counting
 from demitasse.ops.integers import Linked
-from demitasse.ops.layout import collapse, stride_kind, tile_across
+from demitasse.ops.layout import collapse, distance, rows_ahead, stride_kind, tile_across
 from demitasse.ops.operator import Arrays
 from demitasse.ops.plan import Explanation, Plan, Tensor, contiguous_strides
 from demitasse.ops.segments import bounds
@@ -33,6 +42,8 @@ class View(NamedTuple):
     #: The bytes that its rows are spread over, if it is worth prefetching from.
     extent: int = 0
     codes: Codes | None = None
+    #: It is a part of quantized rows, all of which have one stride.
+    is_packed: bool = False
 
 
 class Ordering(NamedTuple):
@@ -99,9 +110,9 @@ class Walker:
         )
         trailer = table.buffer.bytes_on(packing.code_bytes).cast(type)
         return [
-            self._add(View(table.buffer, place, (1,), rows, table.size, codes)),
-            self._add(View(trailer, place, (0,), rows)),
-            self._add(View(trailer.bytes_on(type.size), place, (0,), rows)),
+            self._add(View(table.buffer, place, (1,), rows, table.size, codes, True)),
+            self._add(View(trailer, place, (0,), rows, is_packed=True)),
+            self._add(View(trailer.bytes_on(type.size), place, (0,), rows, is_packed=True)),
         ]
 
     # The order of the rows
@@ -189,7 +200,7 @@ class Walker:
         row_sizes, rows = self._row_axes(views)
 
         indirect = order is not None or bool(lookups)
-        is_packed = any(view.codes for view in views)
+        is_packed = any(view.is_packed for view in views)
         if width == 1 and not is_packed and (columns != "tiles" or not indirect or costly):
             tile = Tile(target.lanes(type), 1 if costly or indirect else 2, along=True)
         else:
@@ -197,26 +208,34 @@ class Walker:
                 step not in (0, view.buffer.type.size)
                 for view, step in zip(views, steps, strict=True)
             )
-            # A cheap step may keep its totals in the first-level cache: rows are then read whole.
-            most = (
-                1 if strided else target.registers // 4 if costly else 1024 // target.vector_bytes
-            )
+            # A stream is read in whole rows, even if the totals then spill to the cache.
+            most = target.registers // 2 if indirect else 1024 // target.vector_bytes
+            most = 1 if strided else target.registers // 4 if costly else most
             tile = tile_across(target, type, width, most_parts or most)
 
-        def is_prefetched(view: View) -> bool:
-            if view.extent <= target.l2_bytes or view.place == SEGMENT:
-                return False
-            return view.place != POSITION or order is not None or not tile.single
+        def prefetched(view: View) -> Literal["near", "far"] | None:
+            # The hardware follows a stream by itself, unless other work keeps interrupting it.
+            is_stream = view.place == POSITION and order is None and tile.single
+            is_interrupted = not tile.along and (costly or indirect)
+            if view.place == SEGMENT or (is_stream and not is_interrupted):
+                return None
+            return distance(target, view.extent)
+
+        def row_stride(stride: int, view: View) -> Stride:
+            if stride == view.buffer.type.size:
+                return "next"
+            is_one_tile = stride == tile.form.size * view.buffer.type.size
+            return Fixed(stride) if is_one_tile or view.is_packed else stride
 
         operands = [
             Operand(
                 view.buffer,
                 view.place,
                 tuple([strides[axis] for axis in axes]),
-                tuple([_row_stride(stride, view.buffer) for stride in row_strides]),
+                tuple([row_stride(stride, view) for stride in row_strides]),
                 stride_kind(step, view.buffer),
                 view.codes,
-                number < len(self._views) and is_prefetched(view),
+                prefetched(view) if number < len(self._views) else None,
             )
             for number, (view, strides, row_strides, step) in enumerate(
                 zip(views, kept, rows, steps, strict=True)
@@ -225,7 +244,10 @@ class Walker:
         space = Space(tuple([sizes[axis] for axis in axes]), tuple(row_sizes), width, tile)
         inputs, others = operands[: len(self._views)], operands[len(self._views) :]
         limits = others.pop(0) if self._limits else None
-        ahead = min(max(4096 // (tile.form.size * type.size), 8), 48)
+        row_bytes = tile.form.size * (1 if is_packed else type.size)
+        far = any(operand.prefetched == "far" for operand in inputs)
+        scattered = order is not None or any(o.prefetched and o.place != POSITION for o in inputs)
+        ahead = rows_ahead(row_bytes, far, scattered)
         walk = Walk(
             space, tuple(inputs), offsets, order, tuple(lookups), limits, ragged.rows, ahead
         )
@@ -236,7 +258,3 @@ class Walker:
             return [self.ragged.rows], [list(view.rows) for view in views]
         sizes, strides = collapse(self.ragged.row_shape, [view.rows for view in views])
         return (sizes, strides) if sizes and self.ragged.rows else ([1], [[0]] * len(views))
-
-
-def _row_stride(stride: int, buffer: Buffer) -> Stride:
-    return "next" if stride == buffer.type.size else stride
