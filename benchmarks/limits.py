@@ -17,7 +17,7 @@ def _seconds(program, addresses):
     times, memory = [], np.empty(program.memory_bytes, np.uint8)
     for _ in range(5):
         start = time.perf_counter()
-        program.run(addresses, memory.ctypes.data)
+        program.run(addresses, memory.ctypes.data, program.threads())
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 

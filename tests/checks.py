@@ -1,5 +1,8 @@
 """Comparisons of a call, and of its derivatives, with the reference."""
 
+import tracemalloc
+from unittest import mock
+
 import guards
 import ml_dtypes
 import numpy as np
@@ -7,6 +10,7 @@ import reference
 from records import FLOATS, pick
 
 import demitasse as dm
+from demitasse.eager import execution
 
 SEGMENT_ARGUMENTS = ("lengths", "offsets", "ids", "num_segments", "ignore_id")
 
@@ -52,6 +56,29 @@ def check_values(name, arguments, given=None):
         assert ours.dtype.isnative
         assert_close(ours, theirs)
     return got
+
+
+def on_any_threads(threads, call):
+    """The results of a call, which must have the same bits on any number of threads."""
+    found = []
+    for count in 1, 2, 7:
+        threads(count)
+        found.append(results(call()))
+    for other in found[1:]:
+        assert [r.tobytes() for r in other] == [r.tobytes() for r in found[0]]
+    return found[0]
+
+
+def peak_bytes(call):
+    """The most memory that a call holds at once, results and scratch together."""
+    call()
+    with mock.patch.object(execution, "_KEPT_BYTES", 0):
+        tracemalloc.start()
+        try:
+            call()
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
 
 
 def _finite(array):
@@ -103,7 +130,7 @@ def check_second_derivatives(rng, name, arguments):
         return sum((g * probes[k]).sum() for k, g in dm.vjp(op, **moved)[1](grad_out).items())
 
     found = second(probes)
-    assert set(found) == {*grads, *["grad_out"] * (results(out)[0].dtype.kind == "f")}
+    assert set(found) == {*grads, "grad_out"}
     for key, grad in found.items():
         direction = rng.normal(size=grad.shape)
         terms = grad * direction

@@ -1,6 +1,7 @@
 """Bad input gets an error that says what is wrong, and changes nothing."""
 
 import contextlib
+import functools
 
 import guards
 import numpy as np
@@ -9,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import demitasse as dm
+from demitasse.jit import compiler
 
 X = np.ones((6, 4), np.float32)
 SIX = {"lengths": [2, 4]}
@@ -62,6 +64,7 @@ REDUCE = [
     (SIX | {"ignore_id": 0}, ValueError, "goes only with ids"),
     (SIX | {"dtype": "int32"}, TypeError, "cannot hold the sum of float32 values"),
     (SIX | {"dtype": "coffee"}, TypeError, "not a NumPy dtype"),
+    (SIX | {"dtype": "f4,("}, TypeError, "not a NumPy dtype"),
     (SIX | {"data": X.astype(complex)}, TypeError, "data has dtype complex128"),
     (SIX | {"data": ["a"] * 6}, TypeError, "data has dtype <U1"),
     (SIX | {"data": [[1], [2, 3]]}, ValueError, "data cannot be read as an array"),
@@ -80,6 +83,9 @@ OTHERS = [
     (dm.embedding_bag, (X[:, :0], [[7]], "sum"), {}, IndexError, "indices[0, 0] is 7"),
     (dm.embedding_bag, (X, [[7]], "count"), {}, IndexError, "indices[0, 0] is 7"),
     (dm.embedding_bag, (X, [0, 1], "sum"), {}, ValueError, "exactly one of"),
+    (dm.embedding_bag, (X, [[0] * 4] * 2, "sum"), {"weights": X[:1]}, ValueError, "indices has"),
+    (dm.segment_reduce, ([300], "max"), {"ids": [0], "dtype": "i1"}, TypeError, "cannot hold"),
+    (dm.vjp, (functools.wraps(dm.reduce_back)(lambda x: x), X), {}, TypeError, "an operator"),
     (dm.segment_softmax, (X,), {"lengths": [7]}, ValueError, "lengths add up to 7"),
     (dm.segment_softmax, (1.0,), {"lengths": [1]}, IndexError, "data has 0 axes"),
     (dm.segment_broadcast, (X,), {"ids": [6]}, IndexError, "ids[0] is 6"),
@@ -160,6 +166,24 @@ def test_bad_pullback_arguments():
         pullback(X)
     with pytest.raises(ValueError, match="wrt names 'lengths'"):
         pullback(out, wrt=["lengths"])
+
+
+def test_vjp_keeps_its_arguments():
+    data = X.copy()
+    with pytest.raises(ValueError, match="out overlaps an argument"):
+        dm.vjp(dm.segment_softmax, data, out=data, **SIX)
+    assert (data == X).all()
+
+
+def test_an_interrupted_compile_leaves_out_untouched(monkeypatch):
+    def interrupt(variant):
+        raise KeyboardInterrupt
+
+    out, arguments = np.full(3, 7.0), {"ignore_id": -1, "num_segments": 2}
+    dm.segment_softmax(np.ones(3), ids=[0, 1, -1], out=out.copy(), **arguments)
+    monkeypatch.setattr(compiler, "load", interrupt)
+    dm.segment_softmax(np.ones(3), ids=[1, -1, 0], out=out, **arguments)  # It needs no more code.
+    assert out.tolist() == [1, 0, 1]
 
 
 WILD = st.sampled_from([-(2**63), -(2**32), -1, 7, 2**31, 2**32 + 1, 2**62, BIG])

@@ -131,6 +131,43 @@ def test_gradient_of_a_product_with_zeros():
     assert gradient(data, "prod", lengths=[3, 3, 2]).tolist() == [0, 6, 0, 0, 0, 0, 5, 2]
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("way", ONE_SEGMENT)
+@pytest.mark.parametrize("width", [1, 5])
+def test_partial_products_stay_in_range(dtype, way, width):
+    for column, expected in [
+        ([0] + [10] * 40_000, 0),
+        ([2, 0.5] * 20_000, 1),
+        ([2] * 3000 + [-0.5] * 3001, -0.5),
+        ([-10] * 999, -inf),
+        ([1e-30] * 20, 0),
+        ([0, inf], nan),
+    ]:
+        data = np.tile(np.array(column, dtype)[:, None], width)
+        got = dm.segment_reduce(data, "prod", **ONE_SEGMENT[way](len(data)))
+        assert_array_equal(got, [[expected] * width])
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ([1e-200, -1e-200, 5], [-5e-200, 5e-200, 0]),
+        ([1e200, 1e200, 5], [5e200, 5e200, inf]),
+        ([0, 0] + [10] * 400, [0] * 402),
+        ([-inf, 2, 3], [6, -inf, -inf]),
+    ],
+)
+def test_gradient_of_a_product_out_of_range(data, expected):
+    got = gradient(np.array(data, float), "prod", lengths=[len(data)])
+    assert_allclose(got, expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("sentinel", [2**63 - 1, -(2**63)])
+def test_extreme_sentinels(sentinel):
+    assert dm.segment_reduce([1, 2], ids=[0, sentinel], ignore_id=sentinel).tolist() == [1]
+    assert dm.embedding_bag([5], [[0, sentinel]], "sum", padding_idx=sentinel).tolist() == [5]
+
+
 def test_variance_survives_a_large_mean():
     data = np.float32(1e6) + np.tile(np.array([-1, 0, 1], np.float32), 5000)
     assert_allclose(dm.segment_reduce(data, "var", lengths=[len(data)]), [2 / 3], rtol=1e-6)

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import pickle
+import typing
 
 import ml_dtypes
 import numpy as np
@@ -11,6 +12,7 @@ from processes import run_python
 
 import demitasse as dm
 from demitasse import Spec
+from demitasse.eager import front
 
 X = np.arange(12, dtype=np.float32).reshape(6, 2)
 
@@ -126,10 +128,17 @@ def test_sparse_gradient():
         dm.SparseRows([1, 1], np.ones((2, 2)), X.shape)
 
 
+@pytest.mark.parametrize("reduce", ["count", "argmax"])
+def test_sparse_gradient_of_an_integer_result_is_empty(reduce):
+    out, pullback = dm.vjp(dm.embedding_bag, X, [[0, 1]], reduce, sparse_grad=True)
+    grad = pullback(out)["table"]
+    assert (grad.values.shape, grad.to_dense().tolist()) == ((0, 2), (0 * X).tolist())
+
+
 def test_pullback_computes_what_is_asked_from_the_arguments_as_they_are():
     data = np.array([1.0, 2])
     _, pullback = dm.vjp(dm.segment_reduce, data, lengths=[2], weights=data)
-    assert list(pullback([1.0])) == ["weights", "data"]
+    assert list(pullback([1.0])) == ["data", "weights"]
     data[0] = 5
     assert {k: g.tolist() for k, g in pullback([2.0], wrt=["data"]).items()} == {"data": [10, 4]}
 
@@ -163,6 +172,7 @@ def test_signatures_are_the_public_ones():
         "indices",
         "reduce",
     ]
+    assert all(typing.get_type_hints(function) for function in front.DEFINITIONS)
     assert pickle.loads(pickle.dumps(dm.segment_reduce)) is dm.segment_reduce
 
 

@@ -17,7 +17,9 @@ def run(target, kernel, tasks, arrays, *arguments):
     program.launch(kernel, tasks, *buffers, *arguments)
     program.finish()
     memory = guards.garbage(program.memory_bytes + ALIGNMENT, np.uint8, at_end=False)
-    return program.run([array.ctypes.data for array in arrays], memory.ctypes.data)
+    return program.run(
+        [array.ctypes.data for array in arrays], memory.ctypes.data, program.threads()
+    )
 
 
 def _map(k, source, out, count, name):

@@ -1,12 +1,11 @@
 """Inputs large enough to be cut into pieces, shared among threads and sorted in several passes."""
 
 import sys
-import tracemalloc
 
 import numpy as np
 import pytest
 import reference
-from checks import assert_close, dense, results
+from checks import assert_close, dense, on_any_threads, peak_bytes
 
 import demitasse as dm
 from demitasse.jit import compiler
@@ -28,17 +27,6 @@ def ragged(rng, width, way):
         ids[rng.random(len(ids)) < 0.01] = -1
         return {"data": data, "ids": rng.permutation(ids), "ignore_id": -1}
     return {"data": data, "ids": ids}
-
-
-def on_any_threads(threads, call):
-    """The results of a call, which must have the same bits on any number of threads."""
-    found = []
-    for count in 1, 2, 7:
-        threads(count)
-        found.append(results(call()))
-    for other in found[1:]:
-        assert [r.tobytes() for r in other] == [r.tobytes() for r in found[0]]
-    return found[0]
 
 
 @pytest.mark.parametrize("way", ["lengths", "gathered", "ids", "sorted ids"])
@@ -144,16 +132,6 @@ def test_table_of_more_than_2_to_the_31_elements(tmp_path):
     assert dm.embedding_bag(flat, [[flat.size - 1, 3 * width]], "sum").tolist() == [61 + 63]
 
 
-def peak_bytes(call):
-    call()
-    tracemalloc.start()
-    try:
-        call()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
-
-
 @pytest.mark.parametrize("way", ["lengths", "ids"])
 @pytest.mark.parametrize("reduce", ["sum", "mean", "max", "logsumexp", "var"])
 @pytest.mark.usefixtures("plain_allocations")
@@ -171,6 +149,13 @@ def test_gathered_rows_are_never_built(way, reduce):
 
     # The gathered rows would take 1,024 bytes each.
     assert peak_bytes(step) < 48 * rows + 4 * table.nbytes + (4 << 20)
+
+
+@pytest.mark.usefixtures("plain_allocations")
+def test_gradient_of_broadcast_weights_needs_no_copy_of_the_data():
+    x = np.ones((100, 100, 64), np.float32)
+    out, pullback = dm.vjp(dm.reduce_front, x, num_dims=2, weights=x[:1, :1])
+    assert peak_bytes(lambda: pullback(out, wrt=["weights"])) < x.nbytes / 10
 
 
 def test_training_on_ragged_batches_stops_compiling():

@@ -41,7 +41,8 @@ def test_one_step(name, is_sparse, shape, dtype, layout):
     rng = np.random.default_rng(0)
     state_shape = shape[:1] if name == "rowwise_adagrad" else shape
     before = [rng.normal(size=shape), *rng.uniform(0.5, 1, (STATES[name], *state_shape))]
-    before = [array.astype(dtype) for array in before]
+    squares = [np.float32 if dtype is np.float16 else dtype] * STATES[name]
+    before = [array.astype(t) for array, t in zip(before, [dtype, *squares], strict=True)]
     rows = np.array([0, 4, 8]) if is_sparse else np.arange(9)
     values = rng.normal(size=(len(rows), *shape[1:])).astype(dtype)
     settings = {"lr": 0.25, "weight_decay": 0.5 * (len(shape) % 2)}
@@ -56,7 +57,7 @@ def test_one_step(name, is_sparse, shape, dtype, layout):
     stepped = expected_step(name, touched[0], values.astype(float), *touched[1:], **settings)
     for got, expected, new in zip(after, wide, stepped, strict=True):
         expected[rows] = new
-        assert_close(got.astype(dtype), expected)
+        assert_close(got.astype(got.dtype.newbyteorder("=")), expected)
 
 
 def test_gradient_may_be_the_parameter_itself():
@@ -89,6 +90,7 @@ def test_a_bad_index_changes_nothing(index, text):
         ({"moment": np.ones(3, int)}, "must be floating-point"),
         ({"moment": [1.0, 1, 1]}, "must be a NumPy array"),
         ({"moment": np.frombuffer(bytes(24))}, "read-only"),
+        ({"moment": np.ones(3, np.float16)}, "too small for squares"),
         ({"lr": np.nan}, "lr is nan"),
         ({"eps": -1}, "eps is -1"),
     ],

@@ -61,6 +61,12 @@ def test_every_reducer(reduce):
     assert_close(dm.segment_reduce(rows, reduce, ids=ids), expected)
 
 
+def test_softmax_and_top_k():
+    rows = dm.quantize_rows(np.random.default_rng(0).normal(size=(6, 5)))
+    for op in dm.segment_softmax, lambda data, **kw: dm.segment_top_k(data, 2, **kw)[0]:
+        assert (op(rows, lengths=[4, 2]) == op(rows.dequantize(), lengths=[4, 2])).all()
+
+
 def test_only_the_weights_have_a_gradient():
     rng = np.random.default_rng(0)
     rows, indices = dm.quantize_rows(rng.normal(size=(5, 20))), rng.integers(0, 5, (3, 4))

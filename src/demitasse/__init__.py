@@ -18,16 +18,19 @@ from demitasse.eager.functions import (
 from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.eager.segments import Segments
 from demitasse.eager.sparse_rows import SparseRows
-from demitasse.eager.transforms import infer, vjp
+from demitasse.eager.transforms import Pullback, infer, vjp
 from demitasse.errors import Error
 from demitasse.jit.pool import get_num_threads, set_num_threads
 from demitasse.jit.target import cpu_target
+from demitasse.ops.inference import Inference
 from demitasse.ops.spec import Spec
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Error",
+    "Inference",
+    "Pullback",
     "QuantizedRows",
     "Segments",
     "SparseRows",

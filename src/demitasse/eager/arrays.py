@@ -23,7 +23,7 @@ def as_array(value: Any, name: str) -> NumPyArray:
     if type(value) is np.ndarray:
         return value
     if isinstance(value, np.ndarray):
-        if hasattr(value, "mask") and value.mask.any():
+        if hasattr(value, "mask") and np.count_nonzero(value.mask):
             raise BadType(f"{name} has masked entries, which would be read as if they were not")
         return np.asarray(value)
     if value is None or isinstance(value, Spec | PackedTable | SparseGradient):
@@ -51,6 +51,8 @@ def _from_dlpack(value: Any, name: str) -> NumPyArray:
     if device not in _CPU_DEVICES:
         where = getattr(value, "device", f"DLPack device {device}")
         raise BadValue(f"{name} is on {where}, but must be in the CPU's memory")
+    if hasattr(value, "resolve_neg"):  # PyTorch would export a lazily negated tensor unnegated.
+        value = value.resolve_neg()
     try:
         return np.from_dlpack(value)
     except (RuntimeError, BufferError):

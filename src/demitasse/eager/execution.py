@@ -50,7 +50,7 @@ class _Memory(NamedTuple):
 
 
 #: Runs that need no more than this share a few blocks, whose pages then stay mapped.
-_KEPT_BYTES = 8 << 20
+_KEPT_BYTES = 64 << 20
 _idle: deque[_Memory] = deque(maxlen=4)
 
 
@@ -86,18 +86,19 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
             tensors[: len(inputs)],
             tensors[: len(specs)] if updates else tensors[len(inputs) :],
         )
-    except OverflowError:  # Of a size in an argument block.
+    except (OverflowError, MemoryError):  # Of a size in an argument block, or of a table.
         raise _too_large(fresh, plan.memory_bytes) from None
-    if needed + plan.memory_bytes > _memory():
-        raise _too_large(fresh, plan.memory_bytes)
-    plan.finish()
+    if needed + (scratch := plan.memory_bytes + plan.private_bytes) > _memory():
+        raise _too_large(fresh, scratch)
+    # Compiling can be interrupted, so none of it may come between writes to the caller's arrays.
+    plan.finish(lazily=not plan.keeps_outputs)
     return _Call(plan, fresh, plan.memory_bytes)
 
 
 def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) -> list[NumPyArray]:
     if out is not None:
         check_writable(out, "out")
-        if any(array is not None and np.may_share_memory(out, array) for array in inputs):
+        if overlaps(out, inputs):
             check_out(out, op.shapes(inputs)[0])
             out[...] = run(op, inputs)[0]
             return [out]
@@ -116,6 +117,8 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
             key.append((array.shape, array.strides, array.dtype))
             addresses.append(address_of(array))
     plan, fresh, needed = _prepare(*key)
+    threads = plan.threads()
+    needed += threads * plan.private_bytes
     outputs = [] if out is None else [out]
     try:
         for shape, dtype in fresh:
@@ -124,7 +127,7 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
     except MemoryError:
         raise _too_large(fresh, needed) from None
     addresses += map(address_of, outputs)
-    failure = plan.run(addresses, memory.address)
+    failure = plan.run(addresses, memory.address, threads)
     if needed <= _KEPT_BYTES:
         _idle.append(memory)
     if failure:
@@ -141,10 +144,13 @@ def update(op: Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
                 raise BadValue(f"{name} shares memory with {other}, but each must have its own")
 
     def apart(array: NumPyArray | None) -> NumPyArray | None:
-        overlaps = array is not None and any(np.may_share_memory(array, t) for t in targets)
-        return array.copy() if array is not None and overlaps else array
+        return array.copy() if array is not None and overlaps(array, targets) else array
 
     run(op, [*targets, *map(apart, inputs[len(names) :])], updates=True)
+
+
+def overlaps(array: NumPyArray, others: Inputs) -> bool:
+    return any(other is not None and np.may_share_memory(array, other) for other in others)
 
 
 def check_writable(array: Any, name: str) -> None:
@@ -164,7 +170,8 @@ def check_writable(array: Any, name: str) -> None:
 def _too_large(fresh: Sequence[tuple[tuple[int, ...], DType]], scratch: int) -> TooLarge:
     needed = scratch + sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh)
     result = f"a result of shape {fresh[0][0]}" if fresh else "the call"
-    return TooLarge(f"{result} is too large for memory: it needs {needed / 2**30:,.1f} GiB")
+    size = f"it needs {needed / 2**30:,.1f} GiB" if needed else "its sizes overflow"
+    return TooLarge(f"{result} is too large for memory: {size}")
 
 
 @cache

@@ -41,6 +41,8 @@ class NumPyFront:
 
 
 NUMPY: Front = NumPyFront()
+#: By identity: a wrapper of a public function copies its attributes, but may compute anything.
+DEFINITIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 
 
 def publish(
@@ -60,5 +62,5 @@ def publish(
     public: Any = function
     public.__signature__ = signature.replace(parameters=list(signature.parameters.values())[1:])
     public.__module__ = module
-    public._definition = definition
+    DEFINITIONS[function] = definition
     return function

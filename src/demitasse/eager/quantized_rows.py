@@ -18,7 +18,8 @@ class QuantizedRows(PackedTable):
     """A table quantized row by row, to use as `data` or `table`. It reads as float32.
 
     `quantize_rows` makes one. The constructor wraps bytes that are packed already, such as a
-    memory-mapped file or PyTorch's prepacked weights, without a copy.
+    memory-mapped file or PyTorch's prepacked weights. It copies them only if the bytes of a
+    row are not consecutive.
 
     Args:
         data: uint8, `[rows, bytes]`. A row is its codes, low bits first, then its scale and its

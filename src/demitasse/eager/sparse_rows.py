@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ class SparseRows(SparseGradient):
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, shape: Sequence[int]) -> None:
         with speaking_as("SparseRows"):
-            if not isinstance(shape, Iterable):
+            if not np.iterable(shape):
                 raise BadType(f"shape is {shape!r}, but must be a sequence of integers")
             self._indices, self._values = (
                 as_integers(indices, "indices"),

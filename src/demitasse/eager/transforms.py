@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from demitasse.eager.front import NUMPY
+import numpy as np
+
+from demitasse.eager import execution
+from demitasse.eager.front import DEFINITIONS, NUMPY, NumPyFront
 from demitasse.errors import BadType, BadValue, speaking_as
-from demitasse.ops.dtypes import is_float, real
+from demitasse.ops.containers import PackedTable
+from demitasse.ops.dtypes import real
 from demitasse.ops.inference import Inference, Reckoner
-from demitasse.ops.operator import Array, ArrayLike, Front
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
 from demitasse.ops.tape import Tape
 
 
@@ -27,10 +32,10 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pull
         tape = Tape(NUMPY, op._tape)
         result = op._pull(tape, *args, **kwargs)
         return result, Pullback(op._operator, tape, result)
-    tape, definition = Tape(NUMPY), _definition(op, "vjp")
+    tape, definition = Tape(_KeepsArguments()), _definition(op, "vjp")
     with speaking_as(op.__name__):
         result = definition(tape, *args, **kwargs)
-    return result, Pullback(op.__name__, tape, result)
+    return result, Pullback(op, tape, result)
 
 
 def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
@@ -47,10 +52,22 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
 
 
 def _definition(op: Any, caller: str) -> Callable[..., Any]:
-    definition: Callable[..., Any] | None = getattr(op, "_definition", None)
-    if definition is None:
+    if not inspect.isfunction(op) or op not in DEFINITIONS:
         raise BadType(f"{caller}: op is {op!r}, but must be an operator such as dm.segment_reduce")
-    return definition
+    return DEFINITIONS[op]
+
+
+class _KeepsArguments(NumPyFront):
+    @staticmethod
+    def apply(op: Operator, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
+        if isinstance(out, np.ndarray) and execution.overlaps(out, inputs):
+            raise BadValue("out overlaps an argument, but the pullback will need that as it is")
+        return execution.run(op, inputs, out)
+
+
+def _parameter(name: str) -> str:
+    """That of an argument, or of one array in a list such as `arrays[2]`."""
+    return name.partition("[")[0]
 
 
 class Pullback:
@@ -59,9 +76,11 @@ class Pullback:
     It reads the arguments when it is called, so call it before you update them.
     """
 
-    def __init__(self, operator: str, tape: Tape, result: Any) -> None:
+    __module__ = "demitasse"
+
+    def __init__(self, operator: Callable[..., Any], tape: Tape, result: Any) -> None:
         self._operator, self._tape = operator, tape
-        self._result = dict(result) if isinstance(result, dict) else result
+        self._result = result.copy() if isinstance(result, dict | list) else result
 
     def __call__(self, grad_out: ArrayLike, wrt: Iterable[str] | None = None) -> dict[str, Any]:
         """`wrt` names the arguments to compute gradients for: by default, all floating ones."""
@@ -70,38 +89,49 @@ class Pullback:
     def _pull(
         self, front: Front, grad_out: Any, wrt: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        with speaking_as(self._operator):
+        with speaking_as(self._operator.__name__):
             if wrt is not None and not isinstance(wrt, Iterable):
                 raise BadType(f"wrt is {wrt!r}, but must be a list of names")
-            known = list(self._tape.arguments)
+            given, order = self._tape.arguments, DEFINITIONS[self._operator].__code__.co_varnames
+            present = dict.fromkeys(map(_parameter, given))
+            known = [name for name in dict.fromkeys([*order, *present]) if name in present]
             names = known if wrt is None else [wrt] if isinstance(wrt, str) else list(wrt)
             for name in names:
-                if name not in known:
+                if not isinstance(name, str) or name not in known:
                     raise BadValue(
                         f"wrt names {name!r}, but the arguments with a gradient are: "
                         f"{', '.join(known) or 'none'}"
                     )
-            return self._tape.backward(front, self._seeds(front, grad_out), names)
+            wanted = [each for name in names for each in given if _parameter(each) == name]
+            grads = self._tape.backward(front, self._seeds(front, grad_out), wanted)
+        lists = self._tape.lists
+        return {
+            name: grads[name] if name in grads else [grads.get(each) for each in lists[name]]
+            for name in names
+        }
 
     def _seeds(self, front: Front, grad_out: Any) -> list[tuple[Array, Array]]:
         result = self._result
         if isinstance(result, dict):
             if not isinstance(grad_out, Mapping) or not set(grad_out) <= set(result):
                 raise BadType(f"grad_out must be a dict with keys among: {', '.join(result)}")
-            return [_seed(front, result[k], g, f"grad_out[{k!r}]") for k, g in grad_out.items()]
-        results = result if isinstance(result, tuple) else [result]
-        floats = [r for r in results if hasattr(r, "dtype") and is_float(r.dtype)]
-        if len(floats) < 2:
-            return [_seed(front, each, grad_out, "grad_out") for each in floats]
-        if not isinstance(grad_out, tuple | list) or len(grad_out) != len(floats):
-            raise BadValue(f"grad_out must be a tuple of {len(floats)} arrays, one for each result")
-        pairs = enumerate(zip(floats, grad_out, strict=True))
-        return [_seed(front, each, grad, f"grad_out[{i}]") for i, (each, grad) in pairs]
+            pairs = [(result[k], g, f"grad_out[{k!r}]") for k, g in grad_out.items()]
+            return [seed for pair in pairs for seed in _seeds(front, *pair)]
+        if isinstance(result, tuple):  # Values, and their indices.
+            result = result[0]
+        if isinstance(result, PackedTable):
+            raise BadValue("quantized rows have no gradient")
+        return _seeds(front, result, grad_out, "grad_out")
 
 
-def _seed(front: Front, result: Array, grad: Any, name: str) -> tuple[Array, Array]:
+def _seeds(front: Front, result: Any, grad: Any, name: str) -> list[tuple[Array, Array]]:
+    if isinstance(result, list):
+        if not isinstance(grad, tuple | list) or len(grad) != len(result):
+            raise BadValue(f"{name} must be a list of {len(result)} arrays, one for each result")
+        pairs = [(r, grad[i], f"{name}[{i}]") for i, r in enumerate(result) if r is not None]
+        return [seed for pair in pairs for seed in _seeds(front, *pair)]
     grad = front.array(grad, name)
     real(grad.dtype, name)
     if grad.shape != result.shape:
         raise BadValue(f"{name} has shape {grad.shape}, but the result has shape {result.shape}")
-    return result, grad
+    return [(result, grad)]

@@ -32,6 +32,30 @@ def sqrt(x: Value) -> Value:
     return call("sqrt", x)
 
 
+def nearest(x: Value) -> Value:
+    """Round to a whole number. Baseline x86-64 has no instruction for it."""
+    whole = 2.0 ** _FORMATS[x.type].fraction_bits
+    shifter = call("copysign", x.like(whole), x)
+    return where(abs(x) < whole, x + shifter - shifter, x)
+
+
+def floor(x: Value) -> Value:
+    rounded = nearest(x)
+    return where(rounded > x, rounded - 1, rounded)
+
+
+def softplus(x: Value) -> Value:
+    """`log(1 + exp(x))`."""
+    small = exp(-abs(x))
+    held = (small + 1) - 1  # The part of it that the logarithm sees.
+    return where(x > 0, x, 0) + where(held == 0, small, log(small + 1) * (small / held))
+
+
+def sigmoid(x: Value) -> Value:
+    small = exp(-abs(x))
+    return where(x > 0, 1, small) / (small + 1)
+
+
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule; the constant coefficient comes first."""
     total = x.like(coefficients[-1])
@@ -44,10 +68,7 @@ def exp(x: Value) -> Value:
     f = _FORMATS[x.type]
     limit = (f.bias + f.fraction_bits + 2) * math.log(2)
     series, biased = _exp_parts(maximum(-limit, minimum(limit, x)), _taylor(f.exp_terms))
-    # Two factors, because the power of two alone may not be a normal number.
-    power = biased - x.like(_shifter(f)).view(f.integer)
-    half = power >> 1
-    return series * _two_to(half + f.bias, x.type) * _two_to(power - half + f.bias, x.type)
+    return _times_two_to(series, biased - x.like(_shifter(f)).view(f.integer))
 
 
 def exp_nonpositive(x: Value) -> Value:
@@ -80,14 +101,39 @@ def _two_to(biased: Value, type: Type) -> Value:
     return (biased << _FORMATS[type].fraction_bits).view(type)
 
 
-def log(x: Value) -> Value:
+def factored(x: Value) -> tuple[Value, Value]:
+    """`x` as a factor of size sqrt(1/2) to sqrt(2), times 2 to a power. 0, inf and NaN stay."""
+    factor, power = _factored(abs(x))
+    is_ordinary = (x != 0) & (abs(x) < math.inf)
+    return where(is_ordinary, call("copysign", factor, x), x), where(is_ordinary, power, 0)
+
+
+def _factored(x: Value) -> tuple[Value, Value]:
     f = _FORMATS[x.type]
     subnormal = x < 2.0 ** (1 - f.bias)
     bits = where(subnormal, x * 2.0**f.fraction_bits, x).view(f.integer)
-    # x = (1 + t) * 2**power, with 1 + t between sqrt(1/2) and sqrt(2).
     power = bits - x.like(math.sqrt(0.5)).view(f.integer) >> f.fraction_bits
-    t = (bits - (power << f.fraction_bits)).view(x.type) - 1
-    n = where(subnormal, power - f.fraction_bits, power).to(I32).to(x.type)
+    factor = (bits - (power << f.fraction_bits)).view(x.type)
+    return factor, where(subnormal, power - f.fraction_bits, power).to(I32).to(x.type)
+
+
+def scaled(factor: Value, power: Value) -> Value:
+    """The inverse of `factored`."""
+    f = _FORMATS[factor.type]
+    limit = f.bias + f.fraction_bits + 4
+    whole = (maximum(minimum(power, limit), -limit) + _shifter(f)).view(f.integer)
+    return _times_two_to(factor, whole - factor.like(_shifter(f)).view(f.integer))
+
+
+def _times_two_to(x: Value, power: Value) -> Value:
+    """In two steps, because the power of two alone may not be a normal number."""
+    half, bias = power >> 1, _FORMATS[x.type].bias
+    return x * _two_to(half + bias, x.type) * _two_to(power - half + bias, x.type)
+
+
+def log(x: Value) -> Value:
+    f, (factor, n) = _FORMATS[x.type], _factored(x)
+    t = factor - 1
     # log(1 + t) = 2 atanh(s) = 2s + s * tail, and 2s = t - s * t.
     s = t / (t + 2)
     square = s * s

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import math
-import operator
+import numbers
 import os
 import sys
 import time
@@ -106,13 +106,11 @@ def get_num_threads() -> int:
 def set_num_threads(n: int) -> None:
     """Use at most `n` threads for each later call. Results do not depend on it."""
     global _threads
-    try:
-        n = operator.index(n)
-    except TypeError:
-        raise BadType(f"set_num_threads: n is {n!r}, but must be an integer") from None
+    if isinstance(n, bool) or not isinstance(n, numbers.Integral):
+        raise BadType(f"set_num_threads: n is {n!r}, but must be an integer")
     if not 1 <= n <= MAX_THREADS:
         raise BadValue(f"set_num_threads: n is {n}, but must be from 1 to {MAX_THREADS}")
-    _threads = n
+    _threads = int(n)
 
 
 def _threads_from_environment() -> int | None:

@@ -7,18 +7,27 @@ import struct
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from demitasse.jit import compiler, llvm, pool, runtime
+from demitasse.jit.builder import Kernel
 from demitasse.jit.compiler import Buffer, KernelFunction, Variant
+from demitasse.jit.memory import Pointer
 from demitasse.jit.runtime import NO_FAILURE, Frame, Header, Step
 from demitasse.jit.target import Target
 from demitasse.jit.types import I64, Type
+from demitasse.jit.values import Int
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike, NDArray
 
 #: Of the memory that a run is given, and of each piece of scratch in it.
 ALIGNMENT = 64
 
 _ZERO, _SELF, _SCRATCH, _SLOTS = map(int, (Frame.ZERO, Frame.SELF, Frame.SCRATCH, Frame.SLOTS))
+_PRIVATE = int(Frame.PRIVATE)
 _ALWAYS, _NEVER = (_ZERO, 0), (_ZERO, 1)
 
 
@@ -27,6 +36,16 @@ class Failure(NamedTuple):
 
     step: int
     position: int
+
+
+class Private(NamedTuple):
+    """Uninitialised memory that each thread has to itself, for the length of one step."""
+
+    first: Pointer
+    stride: Int
+
+    def mine(self, k: Kernel) -> Pointer:
+        return self.first.bytes_on(k.worker * self.stride)
 
 
 class Program:
@@ -42,6 +61,9 @@ class Program:
         self._flags = 0
         self._longest_block = 0
         self._scratch_bytes = 0
+        #: What each thread of a run needs, beyond `memory_bytes`.
+        self.private_bytes = 0
+        self._constants: list[NDArray[Any]] = []
         self._most_tasks = 0
         self._condition = _ALWAYS
 
@@ -57,6 +79,17 @@ class Program:
         start = self._scratch_bytes
         self._scratch_bytes += _aligned(count * type.size)
         return Buffer(_SCRATCH, start, type)
+
+    def private(self, type: Type, count: int) -> Private:
+        """A step may use one of these: they all start at the same place."""
+        size = _aligned(count * type.size)
+        self.private_bytes = max(self.private_bytes, size)
+        return Private(Buffer(_PRIVATE, 0, type), size)
+
+    def constant(self, type: Type, values: ArrayLike) -> Buffer:
+        """A table that lives as long as the program."""
+        self._constants.append(table := np.array(values, type.name, order="C"))
+        return Buffer(_ZERO, table.ctypes.data, type)
 
     def flag(self) -> Buffer:
         """A word that starts each run as 0, for a kernel to set to 1."""
@@ -94,15 +127,17 @@ class Program:
         """What each run needs for itself."""
         return self._frame_bytes + self._scratch_bytes
 
-    def finish(self) -> None:
-        """Load the kernels that every run needs."""
+    def finish(self, lazily: bool = True) -> None:
+        """Load the kernels that every run needs, or unless `lazily` all that any may."""
         header = [len(self._starts), self._slots, self._flags, self._frame_bytes]
         self._words[: Header.SIZE] = array("q", header)
         self._address = self._words.buffer_info()[0]
-        self._pack = struct.Struct(f"{2 + self._slots}Q").pack
+        self._shared_bytes = self.memory_bytes
+        self._pack = struct.Struct(f"{3 + self._slots}Q").pack
         self._replay = runtime.load().replay
         for step, start in enumerate(self._starts):
-            if tuple(self._words[start + Step.FLAG : start + Step.EXPECTED + 1]) == _ALWAYS:
+            condition = tuple(self._words[start + Step.FLAG : start + Step.EXPECTED + 1])
+            if condition == _ALWAYS or not (lazily or condition == _NEVER):
                 self._load(step)
 
     def _load(self, step: int) -> None:
@@ -110,12 +145,14 @@ class Program:
         self._code.append(code)
         self._words[self._starts[step] + Step.CODE] = code.addresses[0]
 
-    def run(self, addresses: Sequence[int], memory: int) -> Failure | None:
-        """`memory` is the aligned address of `memory_bytes` that no other run is using."""
-        threads, workers = 1, 0
-        if self._most_tasks > 1 and (threads := min(pool.get_num_threads(), self._most_tasks)) > 1:
-            workers = pool.ready(threads)
-        given = self._pack(workers, threads, *addresses)
+    def threads(self) -> int:
+        """How many a run could use now."""
+        return min(pool.get_num_threads(), self._most_tasks) if self._most_tasks > 1 else 1
+
+    def run(self, addresses: Sequence[int], memory: int, threads: int) -> Failure | None:
+        """`memory` is aligned, no other run is using it, and it has room for so many threads."""
+        workers = pool.ready(threads) if threads > 1 else 0
+        given = self._pack(workers, threads, memory + self._shared_bytes, *addresses)
         while (step := self._replay(self._address, given, memory)) >= 0:
             status = ctypes.c_int64.from_address(memory + 8 * Frame.STATUS).value
             if status != NO_FAILURE:

@@ -52,7 +52,8 @@ class Frame(IntEnum):
     # The caller gives these.
     POOL = 4
     THREADS = 5
-    SLOTS = 6  # Buffer addresses. Then come the flags, and room for one argument block.
+    PRIVATE = 6  # The address of the scratch that threads have to themselves.
+    SLOTS = 7  # Buffer addresses. Then come the flags, and room for one argument block.
 
 
 class Pool(IntEnum):

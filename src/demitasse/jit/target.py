@@ -38,6 +38,11 @@ class Target:
         return self.smallest_masked is not None and type.size >= self.smallest_masked
 
     @property
+    def masks_freely(self) -> bool:
+        """A masked load or store costs no more than a whole one."""
+        return self.smallest_masked == 1
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

@@ -101,14 +101,16 @@ class Value:
             part = self.builder.extract_element(part, _lane(index % lanes))
         return Value(self.builder, self.type, [part])
 
-    def shuffle(self, lanes: Sequence[int]) -> Value:
-        """A vector of the given lanes of this one-register value."""
+    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+        """A vector of the given lanes of this one-register value, followed by `other`'s."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
         if self.form == SCALAR:
             return self.spread(Form(len(lanes)))
         (part,) = self.parts
-        picked = self.builder.shuffle_vector(part, part, _lanes(lanes))
+        picked = self.builder.shuffle_vector(
+            part, (self if other is None else other).parts[0], _lanes(lanes)
+        )
         return Value(self.builder, self.type, [picked])
 
     def across(self, combine: Callable[[Value, Value], Value]) -> Value:

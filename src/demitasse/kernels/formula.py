@@ -13,6 +13,8 @@ from typing import TypeAlias, Union
 
 Term: TypeAlias = Union["Formula", float]
 
+_COSTLY = {"exp", "shifted_exp", "log", "sqrt", "power", "softplus", "sigmoid", "sin", "cos"}
+
 
 class Formula:
     """An expression tree. A leaf holds the number of an operand, or a constant."""
@@ -53,6 +55,18 @@ class Formula:
     def __truediv__(self, other: Term) -> Formula:
         return ZERO if self == ZERO else Formula("divide", self, other)
 
+    def __neg__(self) -> Formula:
+        return self * -1
+
+    def __abs__(self) -> Formula:
+        return Formula("abs", self)
+
+    def __pow__(self, exponent: float) -> Formula:
+        """Unless the exponent is 0, 1 or 2, the base must not be negative."""
+        if exponent in (0, 1, 2):
+            return (ONE, self, self * self)[int(exponent)]
+        return sqrt(self) if exponent == 0.5 else Formula("power", self, exponent)
+
     def __rtruediv__(self, other: float) -> Formula:
         return term(other) / self
 
@@ -71,7 +85,11 @@ class Formula:
     @property
     def is_costly(self) -> bool:
         """Whether it is worth filling vectors lane by lane, and needs many registers."""
-        return "exp(" in self.text or "sqrt(" in self.text
+        return self.operation in _COSTLY or any(a.is_costly for a in self.arguments)
+
+    def steps(self) -> set[Formula]:
+        """The distinct operations in it."""
+        return {self}.union(*(a.steps() for a in self.arguments)) if self.arguments else set()
 
 
 def term(value: Term) -> Formula:
@@ -120,6 +138,43 @@ def sqrt(x: Formula) -> Formula:
     return Formula("sqrt", x)
 
 
+def exp(x: Formula) -> Formula:
+    return Formula("exp", x)
+
+
+def log(x: Formula) -> Formula:
+    return Formula("log", x)
+
+
+def sign(x: Formula) -> Formula:
+    return where(greater(x, 0), 1, where(greater(ZERO, x), -1, x * 0))
+
+
+def floor(x: Formula) -> Formula:
+    return Formula("floor", x)
+
+
+def clip(x: Formula, low: Term, high: Term) -> Formula:
+    return where(greater(term(low), x), low, where(greater(x, high), high, x))
+
+
+def softplus(x: Formula) -> Formula:
+    return Formula("softplus", x)
+
+
+def sin(x: Formula) -> Formula:
+    return Formula("sin", x)
+
+
+def cos(x: Formula) -> Formula:
+    return Formula("cos", x)
+
+
+def sloped_as(value: Formula, surrogate: Formula) -> Formula:
+    """`value`, with the derivatives of another formula."""
+    return Formula("sloped_as", value, surrogate)
+
+
 def fixed(x: Formula) -> Formula:
     """`x`, counted as a constant in derivatives."""
     return Formula("fixed", x)
@@ -142,10 +197,30 @@ def derivative(f: Formula, x: Formula) -> Formula:
             return (da - f * db) / b
         case "where", (condition, _, _), (_, da, db):
             return where(condition, da, db)
-        case "shifted_exp", _, (da, _):
+        case "exp" | "shifted_exp", _, (da, *_):
             return f * da
+        case "log", (a,), (da,):
+            return da / a
         case "sqrt", _, (da,):
             return da / (f * 2)
-        case "constant" | "fixed" | "same" | "greater" | "is_finite" | "is_position", _, _:
+        case "abs", (a,), (da,):
+            return sign(a) * da
+        case "power", (a, exponent), (da, _):
+            return a ** (exponent.number - 1) * exponent * da
+        case "softplus", (a,), (da,):
+            return Formula("sigmoid", a) * da
+        case "sigmoid", (a,), (da,):
+            return f * Formula("sigmoid", -a) * da
+        case "sin", (a,), (da,):
+            return cos(a) * da
+        case "cos", (a,), (da,):
+            return -sin(a) * da
+        case "sloped_as", _, (_, slope):
+            return slope
+        case (
+            "constant" | "fixed" | "floor" | "same" | "greater" | "is_finite" | "is_position",
+            _,
+            _,
+        ):
             return ZERO
     raise NotImplementedError(f.operation)

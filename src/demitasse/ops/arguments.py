@@ -15,7 +15,7 @@ from demitasse.ops.dtypes import DType, as_dtype, is_float, real
 
 R = TypeVar("R")
 
-_LIMIT = (1 << 63) - 1
+_LIMIT = 1 << 63
 
 
 def remembered(check: Callable[..., R]) -> Callable[..., R]:
@@ -50,7 +50,7 @@ def integer(value: Any, name: str, least: int = -_LIMIT) -> int:
         except TypeError:
             raise BadType(f"{name} is {value!r}, but must be an integer") from None
     if not least <= value < _LIMIT:
-        rule = f"be at least {least}" if -_LIMIT <= value < least else "fit in 64 bits"
+        rule = f"be at least {least}" if -_LIMIT <= value < least else "fit in 64 bits, signed"
         raise BadValue(f"{name} is {value}, but must {rule}")
     return value  # type: ignore[no-any-return]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -25,10 +26,10 @@ def as_dtype(dtype: DTypeLike, name: str) -> DType:
         import ml_dtypes
 
         dtype = ml_dtypes.bfloat16
-    try:
-        return np.dtype(dtype)
-    except (TypeError, ValueError):
-        raise BadType(f"{name} is {dtype!r}, which is not a NumPy dtype") from None
+    with suppress(TypeError, ValueError, SyntaxError):
+        if dtype is not None:
+            return np.dtype(dtype)
+    raise BadType(f"{name} is {dtype!r}, which is not a NumPy dtype")
 
 
 @cache
@@ -73,6 +74,21 @@ def promoted(data: DType, weights: DType) -> DType:
     if weights.name == "bfloat16":  # Which promotes as float16 does.
         return weights if data.itemsize == 1 else np.promote_types(data, np.float16)
     return np.promote_types(data, weights)
+
+
+def common(*dtypes: DType) -> DType:
+    """As NumPy promotes, with bfloat16 beside float16: the two together give float32."""
+    others = [dtype for dtype in dtypes if dtype.name != "bfloat16"]
+    if len(others) == len(dtypes):
+        return np.result_type(*dtypes)
+    if all(dtype.itemsize == 1 for dtype in others):
+        return as_dtype("bfloat16", "dtype")
+    return np.result_type(FLOAT32, *others)
+
+
+def widened(dtype: DType) -> DType:
+    """The dtype of a sum."""
+    return dtype if is_float(dtype) else UINT64 if dtype.kind == "u" else INT64
 
 
 def working(*dtypes: DType) -> Type:

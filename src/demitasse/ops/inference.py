@@ -16,6 +16,8 @@ from demitasse.ops.spec import Cost, Spec, total
 class Inference:
     """What a call would give and cost. A figure that depends on values is `None`."""
 
+    __module__ = "demitasse"
+
     outputs: list[Spec]
     flops: int | None
     #: Each gathered row counts once for every time that it is gathered.
@@ -32,8 +34,8 @@ class Reckoner:
         self._updated: Sequence[Spec] = []
 
     def inference(self, result: Any) -> Inference:
-        outputs = self._updated if result is None else result if type(result) is tuple else [result]
-        return Inference(list(outputs), *self._cost)
+        outputs = result if isinstance(result, tuple | list) else [result]
+        return Inference(list(self._updated if result is None else outputs), *self._cost)
 
     def array(self, value: Any, name: str) -> Array:
         return (

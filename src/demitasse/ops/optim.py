@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from demitasse.errors import BadValue
+from demitasse.errors import BadType, BadValue
 from demitasse.kernels.cpu import update
 from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
 from demitasse.kernels.cpu.tasks import Cut
@@ -143,6 +143,8 @@ class Descend(Movement):
         if by_row and not shape:
             raise BadValue("param has shape (), but must have rows")
         for name, array in zip(self.names[1:], state, strict=True):
+            if name != "moment1" and array.dtype.name == "float16":
+                raise BadType(f"{name} has dtype float16, whose range is too small for squares")
             if tuple(array.shape) != (wanted := shape[:1] if by_row else shape):
                 raise BadValue(
                     f"{name} has shape {tuple(array.shape)}, but must have shape {wanted}"

@@ -15,10 +15,10 @@ from demitasse.kernels.cpu import quantize
 from demitasse.kernels.cpu.operands import POSITION, Codes, Operand
 from demitasse.kernels.cpu.tasks import Cut
 from demitasse.ops.arguments import integer
-from demitasse.ops.containers import Packing
+from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.dtypes import FLOAT32, UINT8, real
 from demitasse.ops.layout import stride_kind
-from demitasse.ops.operator import ArrayLike, Arrays, Front, Movement
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
 from demitasse.ops.plan import TASK_ELEMENTS, Plan, Reader, Tensor
 from demitasse.ops.segments.contract import Contract, Source
 from demitasse.ops.segments.grouping import Grouping, Ragged
@@ -50,6 +50,14 @@ def dequantizing(rows: int, packing: Packing) -> Contract:
     ragged = Ragged((rows, packing.width), 0, 1, Grouping("whole", 1))
     sources = (Source(POSITION, packing),)
     return Contract(formula.operand(0), sources, ragged, F32, None, Spec(ragged.shape, FLOAT32))
+
+
+def dense_rows(front: Front, data: Any, name: str) -> Array:
+    """An array, from one or from quantized rows."""
+    if not isinstance(data, PackedTable):
+        return front.array(data, name)
+    packed = front.integers(data._bytes, name)
+    return front.apply(dequantizing(packed.shape[0], data._packing), (packed, None, None, None))[0]
 
 
 @dataclass(frozen=True)

@@ -35,9 +35,14 @@ class Tape:
         self._records: list[Record] = list(earlier._records) if earlier else []
         #: The floating-point arguments, by name.
         self.arguments: dict[str, Array] = dict(earlier.arguments) if earlier else {}
+        #: For an argument that is a list of arrays, the names of them all.
+        self.lists: dict[str, list[str]] = dict(earlier.lists) if earlier else {}
 
     def array(self, value: Any, name: str) -> Array:
         array = self._front.array(value, name)
+        if "[" in name:
+            parameter = name.partition("[")[0]
+            self.lists[parameter] = [*self.lists.get(parameter, []), name]
         if is_float(array.dtype):
             # A view of its own, in case the same array is passed twice.
             array = self.arguments[name] = self._front.reshape(array, array.shape)

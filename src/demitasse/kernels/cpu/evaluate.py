@@ -1,13 +1,16 @@
-"""The value of a formula at a row."""
+"""The value of a formula at a row, or wherever its operands are."""
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from demitasse.jit.math import exp_nonpositive, sqrt
+from demitasse.jit.builder import Function
+from demitasse.jit.math import exp, exp_nonpositive, floor, log, sigmoid, softplus, sqrt
+from demitasse.jit.trigonometry import sine
 from demitasse.jit.types import Type
 from demitasse.jit.values import Value, is_nan, where
 from demitasse.kernels.cpu.walk import Row
@@ -32,6 +35,13 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "same": same,
     "where": where,
     "sqrt": sqrt,
+    "abs": abs,
+    "exp": exp,
+    "log": log,
+    "floor": floor,
+    "power": lambda x, exponent: exp(log(x) * exponent),
+    "softplus": softplus,
+    "sigmoid": sigmoid,
     "fixed": lambda x: x,
     "is_finite": lambda x: abs(x) < math.inf,
     "shifted_exp": lambda x, peak: exp_nonpositive(gap(x, peak)),
@@ -58,21 +68,31 @@ class Summand:
 
     def evaluate(self, formula: Formula, row: Row) -> Value:
         k, operands = row.segment.k, row.segment.walk.operands
-        known: dict[Formula, Value] = {}
+        return evaluate(k, formula, self.type, lambda n: row.load(operands[n]), row.position)
 
-        def value_of(f: Formula) -> Value:
-            if f not in known:
-                known[f] = compute(f)
-            return known[f]
 
-        def compute(f: Formula) -> Value:
-            if f.operation == "constant":
-                return k.value(f.number, self.type)
-            if f.operation == "operand":
-                return row.load(operands[int(f.number)]).to(self.type)
-            if f.operation == "is_position":  # As integers: a float32 could not tell them apart.
-                positions = row.load(operands[int(f.arguments[0].number)])
-                return positions == row.position(positions.type)
-            return _OPERATIONS[f.operation](*map(value_of, f.arguments))
+def evaluate(
+    k: Function,
+    formula: Formula,
+    type: Type,
+    load: Callable[[int], Value],
+    position: Callable[[Type], Value],
+) -> Value:
+    """`load` gives an operand by its number, and `position` what `is_position` compares with."""
 
-        return value_of(formula)
+    @functools.cache
+    def value_of(f: Formula) -> Value:
+        if f.operation == "constant":
+            return k.value(f.number, type)
+        if f.operation == "operand":
+            return load(int(f.number)).to(type)
+        if f.operation == "is_position":  # As integers: a float32 could not tell them apart.
+            positions = load(int(f.arguments[0].number))
+            return positions == position(positions.type)
+        if f.operation == "sloped_as":
+            return value_of(f.arguments[0])
+        if f.operation in ("sin", "cos"):
+            return sine(k, value_of(f.arguments[0]), quarter_turns=int(f.operation == "cos"))
+        return _OPERATIONS[f.operation](*map(value_of, f.arguments))
+
+    return value_of(formula)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I64, U64, Form
-from demitasse.jit.values import Int, Value, maximum, minimum, where
+from demitasse.jit.values import Int, Value, maximum, where
 from demitasse.kernels.cpu.operands import Columns, each_run, unravel
 from demitasse.kernels.cpu.tasks import Cut, Offsets
 from demitasse.kernels.cpu.walk import Lookup
@@ -23,7 +23,7 @@ def widen_integers(
     with k.tasks() as task, k.range(*cut.share(k, task)) as i:
         offset = sum(c * stride for c, stride in zip(unravel(i, sizes), strides, strict=True))
         value = source.bytes_on(offset).load()
-        out[i] = minimum(value, I64.highest) if value.type is U64 else value
+        out[i] = where(value > I64.highest, I64.highest - 1, value) if value.type is U64 else value
 
 
 def check_lookup(k: Kernel, cut: Cut, lookup: Lookup) -> None:

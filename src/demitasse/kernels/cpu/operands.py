@@ -25,6 +25,14 @@ class Fixed:
 #: Bytes from one element to the next. The common cases are known at compile time.
 Stride: TypeAlias = Int | Fixed | Literal["next", "same"]
 
+
+def span(count: Int, stride: Stride, pointer: Pointer) -> Int:
+    """The bytes in so many strides."""
+    if isinstance(stride, str):
+        return count * pointer.type.size if stride == "next" else 0
+    return count * (stride.bytes if isinstance(stride, Fixed) else stride)
+
+
 SEGMENT, POSITION = "segment", "position"
 
 
@@ -121,9 +129,7 @@ class Operand(NamedTuple):
     prefetched: Literal["near", "far"] | None = None
 
     def _bytes(self, count: Int, stride: Stride) -> Int:
-        if isinstance(stride, str):
-            return count * self.pointer.type.size if stride == "next" else 0
-        return count * (stride.bytes if isinstance(stride, Fixed) else stride)
+        return span(count, stride, self.pointer)
 
     def locate(self, item: Sequence[Int], row: Sequence[Int], columns: Columns) -> Pointer:
         """The address of the first of some columns. What changes least is added first."""

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
-from demitasse.jit.math import exp_nonpositive, log, sqrt
+from demitasse.jit.math import exp_nonpositive, factored, log, scaled, sqrt
 from demitasse.jit.types import SIGNED, Type
 from demitasse.jit.values import Value, accumulate, is_nan, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import Summand, gap, same
@@ -166,6 +166,28 @@ class Count(Reducer):
 
 class Product(Reducer):
     monoid = MULTIPLY
+
+
+class ScaledProduct(Reducer):
+    """Keeps a factor near 1 and a power of two, so that no partial product leaves the range."""
+
+    fields = ("value", "value")
+    merges_rows = False
+    is_costly = True
+
+    def summarise(self, block: Block) -> Sequence[Value]:
+        value = block.summand.value
+        (product,) = block.fold(MULTIPLY, lambda row: [factored(value(row))[0]])
+        (power,) = block.fold(ADD, lambda row: [factored(value(row))[1]], main=False)
+        factor, more = factored(product)
+        return factor, power + more
+
+    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+        factor, more = factored(a.fields[0] * b.fields[0])
+        return factor, a.fields[1] + b.fields[1] + more
+
+    def finish(self, summary: Summary) -> Value:
+        return scaled(*summary.fields)
 
 
 class Max(Reducer):

@@ -28,7 +28,7 @@ from demitasse.ops.spec import Cost, Spec, bytes_of, elements
 _REDUCERS: dict[str, reducers.Reducer] = {
     "sum": reducers.Sum(),
     "count": reducers.Count(),
-    "prod": reducers.Product(),
+    "prod": reducers.ScaledProduct(),
     "max": reducers.Max(),
     "min": reducers.Min(),
     "argmax": reducers.ArgBest(largest=True),
@@ -58,7 +58,7 @@ class Contract(NamedTuple):
         return [self.out]
 
     def cost(self, inputs: Arrays) -> Cost:
-        steps = self.formula.text.count(",") + 1
+        steps = len(self.formula.steps()) + (self.reducer is not None)
         return Cost(elements(self.ragged.shape, steps), bytes_of(*inputs), bytes_of(self.out))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
@@ -124,21 +124,27 @@ class Terms:
     def product_of_others(self, x: Formula) -> Formula:
         """For each position, the product of the rest of its segment.
 
-        Dividing the whole product by `x` would fail at zero and infinity, so those are set aside.
+        Dividing the whole product by `x` would fail at zero and infinity, so those are set aside,
+        and where the whole leaves the range, so there it is found from logarithms.
         """
         is_zero, is_finite = f.same(x, 0), f.is_finite(x)
-        nonzero, zero = f.where(is_zero, 1, x), f.where(is_zero, x, 0)
-        product = self.reduce(nonzero, "prod")
-        lone_infinity = f.same(self.reduce(f.where(is_finite, 0, 1)), 1)
-        finite_product = self.reduce(f.where(is_finite, nonzero, 1), "prod")
-        unsigned = product * f.where(f.greater(x, 0), 1, -1)
-        others = f.where(
-            is_finite, product / nonzero, f.where(lone_infinity, finite_product, unsigned)
-        )
+        ordinary = f.where(is_zero, 1, f.where(is_finite, x, 1))
+        product, size = self.reduce(ordinary, "prod"), f.log(abs(ordinary))
+        sign = f.fixed(self.reduce(f.sign(ordinary), "prod") * f.sign(ordinary))
+        is_in_range = f.same(f.clip(abs(product), 1e-300, 1e300), abs(product))
+        others = f.where(is_in_range, product / ordinary, sign * f.exp(self.reduce(size) - size))
+
+        own_infinity = f.where(is_finite, 1, x)
+        is_lone = f.same(self.reduce(f.where(is_finite, 0, 1)), f.where(is_finite, 0, 1))
+        own_sign = f.where(f.greater(own_infinity, 0), 1, -1)
+        infinity = f.fixed(f.where(is_lone, 1, self.reduce(own_infinity, "prod") * own_sign))
+
+        zero = f.where(is_zero, x, 0)
         other_zeros = self.reduce(f.where(is_zero, 1, 0)) - f.where(is_zero, 1, 0)
         # The one other zero stays in as a factor, so that second derivatives see it.
         factor = f.where(f.same(other_zeros, 1), self.reduce(zero) - zero, 0)
-        return others * f.where(f.same(other_zeros, 0), 1, factor)
+        vanishing = f.clip(others, -1e308, 1e308) * factor
+        return f.where(f.same(other_zeros, 0), others, vanishing) * infinity
 
     def spread(self, formula: Formula, dtype: DType) -> Array:
         """A formula as an array, with a row for each position."""
@@ -164,15 +170,16 @@ class Terms:
         ):
             return self._contract(formula, ragged, None, shape, dtype)
         # The leaf is shared by a segment's rows, or broadcast over rows: so a sum is the lesser.
-        if place == SEGMENT or ragged.span == 1:
+        if place == SEGMENT or set(shape[span]) == {1}:
             reducer, partial = "sum", ragged.reduced_shape
         else:
             reducer, partial = None, (*shape[: span.start], *ragged.row_shape, *shape[span.stop :])
-        is_final = (partial if len(partial) == len(shape) else ragged.with_rows([1])) == shape
+        one_row = ragged.with_rows([1] * ragged.span)
+        is_final = (partial if len(partial) == len(shape) else one_row) == shape
         exact = dtype if is_final else dtype_of(self._type)
         total = self._contract(formula, ragged, reducer, partial, exact)
         if len(partial) < len(shape):
-            total = self._front.reshape(total, ragged.with_rows([1]))
+            total = self._front.reshape(total, one_row)
         return sum_to(self._front, total, shape, dtype)
 
     def _contract(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from numpy.typing import DTypeLike
 
 from demitasse.errors import BadValue
 from demitasse.ops.arguments import (
@@ -15,16 +17,11 @@ from demitasse.ops.arguments import (
     result_dtype,
     scalar,
 )
-from demitasse.ops.containers import PackedTable, Packing
+from demitasse.ops.containers import PackedTable, Packing, SortedSegments
 from demitasse.ops.operator import Array, ArrayLike, Front
 from demitasse.ops.segments.grouping import WHOLE, Grouping, group
 from demitasse.ops.segments.reduce import Reduce
 from demitasse.ops.segments.reductions import REDUCTIONS, TIES, Options
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
-
-    from demitasse.ops.containers import SortedSegments
 
 
 def segment_reduce(
@@ -132,7 +129,9 @@ def embedding_bag(
             bags = plural(shape[0], "bag")
             raise BadValue(f"num_segments is {num_segments}, but indices holds {bags}")
         grouping, arrays = Grouping("even", shape[0]), (None, None, None)
-        if weights is not None and weights.shape == shape:
+        if weights is not None and len(weights.shape) == 2:
+            if weights.shape != shape:
+                raise BadValue(f"weights has shape {weights.shape}, but indices has shape {shape}")
             weights = front.reshape(weights, [shape[0] * shape[1]])
     else:
         grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from demitasse.errors import BadValue
-from demitasse.jit.types import F64, type_of
+from demitasse.jit.types import type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import reducers
 from demitasse.kernels.cpu.evaluate import Summand
@@ -22,7 +22,7 @@ from demitasse.ops.integers import Link
 from demitasse.ops.operator import Arrays, Front
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments import reductions, schedules
-from demitasse.ops.segments.contract import Terms
+from demitasse.ops.segments.contract import Terms, elementwise
 from demitasse.ops.segments.grouping import Grouping, Ragged
 from demitasse.ops.segments.reductions import REDUCTIONS, Options
 from demitasse.ops.segments.walks import Walker
@@ -85,6 +85,8 @@ class Reduce(NamedTuple):
         is_weighted_mean = options.reduce == "mean" and weights is not None
         reducer = reducers.WeightedMean() if is_weighted_mean else reduction.kernel(options)
         type = reductions.working_type(options.reduce, given, result)
+        if options.reduce == "prod" and not type.is_float:
+            reducer = reducers.Product()
         summand = Summand(
             tuple(terms), type, walker.position_type, weight if is_weighted_mean else None
         )
@@ -98,10 +100,12 @@ class Reduce(NamedTuple):
     ) -> Arrays:
         (data, weights), options, ragged = inputs[:2], self.options, self._ragged(inputs)
         if (rule := REDUCTIONS[options.reduce].slope) is None:
-            return ()
+            if not self.sparse_grad:
+                return ()
+            none = elementwise(front, lambda: f.ZERO, [], Spec((0, *data.shape[1:]), data.dtype))
+            return [front.sparse_rows(front.integers([], "indices"), none, data.shape)]
         type = reductions.working_type(options.reduce, *self._dtypes(inputs, ragged))
-        # A product may overflow where the product of all its factors but one does not.
-        terms = Terms(front, ragged, _structure(inputs), F64 if options.reduce == "prod" else type)
+        terms = Terms(front, ragged, _structure(inputs), type)
         x, g = terms.at(data, _place(ragged), self.packing), terms.at(grads[0], SEGMENT)
         if weights is None:
             return [terms.collect(rule(terms, x, g, options), x, sparse=self.sparse_grad)]
@@ -110,7 +114,7 @@ class Reduce(NamedTuple):
         if options.reduce == "mean":
             weight = terms.reduce(w)
             share, is_empty = 1 / weight, f.same(weight, 0)
-            of_data = f.where(is_empty, 0, g * (w * share))
+            of_data = f.where(is_empty, 0, g * (w / weight))
             if wanted[1]:
                 of_weights = f.where(is_empty, 0, g * (x - terms.reduce(x * w) * share) * share)
         return [

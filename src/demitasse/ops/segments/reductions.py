@@ -6,12 +6,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
+import numpy as np
+
 from demitasse.errors import BadType
 from demitasse.jit.types import F64, Type, type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import reducers
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import INT64, UINT64, DType, inexact, is_float, working
+from demitasse.ops.dtypes import INT64, DType, inexact, is_float, widened, working
 from demitasse.ops.segments.contract import Terms
 
 TIES = ("first", "split", "all")
@@ -68,10 +70,6 @@ def _spread(terms: Terms, x: Formula, g: Formula, options: Options) -> Formula:
 # Dtypes of results.
 
 
-def _widened(dtype: DType) -> DType:
-    return dtype if is_float(dtype) else UINT64 if dtype.kind == "u" else INT64
-
-
 def _unchanged(dtype: DType) -> DType:
     return dtype
 
@@ -92,11 +90,11 @@ class Reduction(NamedTuple):
 
 
 REDUCTIONS = {
-    "sum": Reduction(lambda o: reducers.Sum(), _widened, 0, True, 1, _sum),
+    "sum": Reduction(lambda o: reducers.Sum(), widened, 0, True, 1, _sum),
     "mean": Reduction(lambda o: reducers.Mean(), inexact, 0, True, 1, _mean),
     "max": Reduction(lambda o: reducers.Max(), _unchanged, 0, False, 1, _extreme),
     "min": Reduction(lambda o: reducers.Min(), _unchanged, 0, False, 1, _extreme),
-    "prod": Reduction(lambda o: reducers.Product(), _widened, 1, True, 1, _product),
+    "prod": Reduction(lambda o: reducers.ScaledProduct(), widened, 1, True, 1, _product),
     "logsumexp": Reduction(
         lambda o: reducers.LogSumExp(), inexact, -math.inf, True, 4, _log_sum_exp
     ),
@@ -129,7 +127,8 @@ def result_dtype(
         raise BadType(
             f"dtype is {asked}, but {reduce} of {rows} rows needs an integer that holds them"
         )
-    whole = reduce in ("sum", "prod", "max", "min") or (reduce == "mean" and not weighted)
+    whole = reduce in ("sum", "prod") or (reduce == "mean" and not weighted)
+    whole |= reduce in ("max", "min") and np.can_cast(terms, asked)
     if is_float(asked) or (whole and not is_float(terms) and asked.kind != "b"):
         return asked
     raise BadType(f"dtype is {asked}, which cannot hold the {reduce} of {terms} values")
@@ -139,8 +138,10 @@ def working_type(reduce: str, terms: DType, result: DType) -> Type:
     """The lane type that a reduction computes in."""
     if reduce in ("var", "std"):  # In float32, a large mean would swamp a small spread.
         return F64
+    if reduce == "prod" and is_float(result):
+        return F64
     if reduce in ("argmax", "argmin", "count"):
         return working(terms)
     if is_float(result):
         return working(inexact(terms), result)
-    return working(terms) if reduce in ("max", "min") else working(_widened(terms))
+    return working(terms) if reduce in ("max", "min") else working(widened(terms))

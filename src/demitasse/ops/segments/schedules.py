@@ -34,7 +34,7 @@ def reduce_rows(
     if out.size == 0:
         walker.check_only()
         return
-    parts = _scatter_parts(walker, reducer, summand)
+    parts = _scatter_parts(walker, reducer, summand, out)
     if parts == 1:  # So few rows that it does not pay to see whether they are sorted.
         _scatter(walker, reducer, summand, out, fill, parts)
         return
@@ -158,7 +158,7 @@ def _summary_bytes(ragged: Ragged, reducer: Reducer, summand: Summand) -> int:
     return math.prod(ragged.kept) * len(reducer.fields) * _scatter_type(reducer, summand).size
 
 
-def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand) -> int:
+def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand, out: Tensor) -> int:
     """The number of parts to scatter unsorted rows in, or 0 if it is better to sort them."""
     if not walker.must_sort or not reducer.merges_rows or _is_costly(summand):
         return 0
@@ -167,7 +167,7 @@ def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand) -> int:
     summary = _summary_bytes(ragged, reducer, summand)
     part_bytes = segments * (summary + 4)
     if segments > 2 * rows + 1024:  # Clearing them is most of the work.
-        return int(summary <= 16)
+        return int(summary <= 16 and part_bytes <= 4 * out.size * out.dtype.itemsize)
     least = 2 if rows * max(summary // 8, 1) > TASK_ELEMENTS else 1
     # A sort costs about as much for each row as updating two cache lines that are far away, or
     # eight that are near. A widened sum pays for its conversions too.

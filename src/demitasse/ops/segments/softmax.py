@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
+
+from numpy.typing import DTypeLike
 
 from demitasse.jit.values import known
 from demitasse.kernels import formula as f
@@ -17,14 +19,12 @@ from demitasse.ops.containers import SortedSegments
 from demitasse.ops.dtypes import DType, dtype_of, floating, inexact, real, working
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front
 from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.quantize import dense_rows
 from demitasse.ops.segments import schedules
 from demitasse.ops.segments.contract import Terms
 from demitasse.ops.segments.grouping import Grouping, Ragged, group
 from demitasse.ops.segments.walks import Walker
 from demitasse.ops.spec import Cost, Spec, bytes_of, elements
-
-if TYPE_CHECKING:
-    from numpy.typing import DTypeLike
 
 
 def segment_softmax(
@@ -54,7 +54,7 @@ def segment_softmax(
     grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
     dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
     op = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
-    return front.apply(op, (front.array(data, "data"), *arrays), out)[0]
+    return front.apply(op, (dense_rows(front, data, "data"), *arrays), out)[0]
 
 
 class Softmax(NamedTuple):

@@ -16,6 +16,7 @@ from demitasse.ops.dtypes import INT64, real, working
 from demitasse.ops.layout import grid_for
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front
 from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.quantize import dense_rows
 from demitasse.ops.segments import schedules
 from demitasse.ops.segments.grouping import Grouping, Ragged, group
 from demitasse.ops.segments.walks import Layout, Ordering, View, Walker
@@ -46,7 +47,7 @@ def segment_top_k(
     """
     grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
     op = SegmentTopK(grouping, integer(k, "k", 0))
-    values, indices = front.apply(op, (front.array(data, "data"), *arrays))
+    values, indices = front.apply(op, (dense_rows(front, data, "data"), *arrays))
     return values, indices
 
 
