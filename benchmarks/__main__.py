@@ -10,7 +10,7 @@ import demitasse as dm
 from benchmarks import latency
 from benchmarks.harness import OURS, Contest
 
-SUITES = ("segments",)
+SUITES = ("segments", "windows", "dense")
 
 
 def run_suite(name, options):

@@ -19,8 +19,8 @@ import numpy as np
 OURS = "demitasse"
 ROUNDS = 7
 ROUND_SECONDS = 0.03
-#: Longer than any library's threads spin once their work is done.
-SETTLE_SECONDS = 0.012
+#: A process counts as idle once it uses less than a tenth of a core for this long.
+IDLE_SECONDS = 0.004
 
 
 class Timing(NamedTuple):
@@ -53,13 +53,23 @@ def _time(function, repeats, seconds):
     return statistics.median(times)
 
 
+def _reply(connection, answer):
+    """Wait until this library's threads stop spinning, so that they cannot slow the next."""
+    for _ in range(250):
+        before = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        if time.process_time() - before < IDLE_SECONDS / 10:
+            break
+    connection.send(answer)
+
+
 def _serve(module, connection):
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     sys.modules["openvino_telemetry"] = None
     library, repeats, best = importlib.import_module(module), iter(range(1, 1 << 62)), None
     while (request := connection.recv()) is not None:
         if request == "time":
-            connection.send(_time(best, repeats, ROUND_SECONDS))
+            _reply(connection, _time(best, repeats, ROUND_SECONDS))
             continue
         best = None
         ways = library.ways(request)
@@ -73,7 +83,7 @@ def _serve(module, connection):
         name = min(times, key=times.get)
         best = ways[name]
         del ways
-        connection.send((name, times[name], samples[name]))
+        _reply(connection, (name, times[name], samples[name]))
 
 
 class Contest:
@@ -88,7 +98,6 @@ class Contest:
             self._connections[library] = ours
 
     def _ask(self, library, request):
-        time.sleep(SETTLE_SECONDS)
         self._connections[library].send(request)
         return self._connections[library].recv()
 

@@ -9,7 +9,10 @@ import numpy as np
 from demitasse.jit.program import Program
 from demitasse.jit.target import host
 from demitasse.jit.types import F32, Form
+from demitasse.jit.values import fma
 from demitasse.kernels.cpu.tasks import Cut
+
+_STEPS = 10_000
 
 
 def _seconds(program, addresses):
@@ -42,3 +45,29 @@ def read_bandwidth():
     out, program = np.empty(cut.tasks, np.float32), Program(host(), 2)
     program.launch(_read, cut.tasks, cut, program.buffer(0, F32), program.buffer(1, F32))
     return data.nbytes / _seconds(program, [data.ctypes.data, out.ctypes.data])
+
+
+def _multiply_add(k, out):
+    form = Form(k.target.lanes(F32), k.target.registers * 3 // 4)
+    with k.tasks() as task:
+        factor, total = out[task], k.var(k.iota(form, F32))
+        with k.range(0, _STEPS):
+            total.value = fma(total.value, factor, factor)
+        out[task] = total.value.across(lambda a, b: a + b) * 0
+
+
+def share_of_peak(flops):
+    """Flops a second, against those of multiply-adds alone on all cores at this moment."""
+    out, program = np.zeros(64, np.float32), Program(host(), 1)
+    program.launch(_multiply_add, len(out), program.buffer(0, F32))
+    lanes = host().lanes(F32) * (host().registers * 3 // 4)
+    peak = 2 * len(out) * _STEPS * lanes / _seconds(program, [out.ctypes.data])
+    return f"{flops / peak:4.0%} of {peak / 1e9:.0f} GF/s"
+
+
+def aligned(array):
+    """A row-major copy that starts on a cache line, as the peers' own arrays do."""
+    memory = np.empty(array.nbytes + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy

@@ -6,13 +6,20 @@ from unittest import mock
 import guards
 import ml_dtypes
 import numpy as np
-import reference
+import records
+import records_dense
+import records_windows
 from records import FLOATS, pick
 
 import demitasse as dm
 from demitasse.eager import execution
 
+RECORDS = {r.name: r for m in (records, records_windows, records_dense) for r in m.RECORDS}
 SEGMENT_ARGUMENTS = ("lengths", "offsets", "ids", "num_segments", "ignore_id")
+
+
+def reference_of(name):
+    return getattr(RECORDS[name].reference, name)
 
 
 def results(value):
@@ -51,7 +58,7 @@ def scrambled(rng, arguments):
 
 def check_values(name, arguments, given=None):
     got = getattr(dm, name)(**(given or arguments))
-    expected = getattr(reference, name)(**arguments)
+    expected = reference_of(name)(**arguments)
     for ours, theirs in zip(results(got), results(expected), strict=True):
         assert ours.dtype.isnative
         assert_close(ours, theirs)
@@ -104,7 +111,7 @@ def check_gradients(rng, name, arguments, given=None):
     grads = pullback(guards.laid_out(upstream, pick(rng, guards.LAYOUTS)))
 
     def loss(moved):
-        return (_finite(results(getattr(reference, name)(**moved))[0]) * upstream).sum()
+        return (_finite(results(reference_of(name)(**moved))[0]) * upstream).sum()
 
     floats = {k for k, v in arguments.items() if isinstance(v, np.ndarray) and v.dtype.kind == "f"}
     assert set(grads) == floats

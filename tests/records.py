@@ -1,6 +1,7 @@
 """One record for each operator: how to draw a random call. The generic tests do the rest."""
 
 from collections.abc import Callable
+from types import ModuleType
 from typing import NamedTuple
 
 import ml_dtypes
@@ -25,10 +26,10 @@ def values(rng, shape, dtype, reduce=None):
     dtype = np.dtype(dtype)
     if dtype.kind in "iub":
         high = 2 if dtype.kind == "b" or reduce == "prod" else 100
-        return rng.integers(-high + 1 if dtype.kind == "i" else 0, high, shape).astype(dtype)
+        return np.asarray(rng.integers(-high + 1 if dtype.kind == "i" else 0, high, shape), dtype)
     if reduce == "prod":
         return np.asarray(rng.uniform(0.8, 1.25, shape) * rng.choice([-1, 1], shape)).astype(dtype)
-    return rng.normal(size=shape).astype(dtype)
+    return np.asarray(rng.normal(size=shape)).astype(dtype)
 
 
 def integers(rng, array):
@@ -166,6 +167,8 @@ class Record(NamedTuple):
     #: Its share of the random calls.
     share: int = 1
     takes_out: bool = True
+    reference: ModuleType = reference
+    has_second_derivatives: bool = True
 
 
 RECORDS = [

@@ -11,6 +11,7 @@ import pytest
 import records
 import reference
 from checks import (
+    RECORDS,
     assert_close,
     check_gradients,
     check_second_derivatives,
@@ -19,15 +20,17 @@ from checks import (
     results,
     scrambled,
 )
-from records import FLOATS, RECORDS, any_dtype, pick
+from records import FLOATS, any_dtype, pick
 
 import demitasse as dm
 
+#: These also write what lies between their steps.
+COMPOSED = ("separable_conv", "gemm", "local_response_norm", "crop_and_resize")
 SEED = int(os.environ.get("DEMITASSE_TEST_SEED", "0"))
 
 
-def draws(each):
-    cases = [(r, seed) for r in RECORDS for seed in range(each * r.share)]
+def draws(each, wanted=lambda record: True):
+    cases = [(r, seed) for r in filter(wanted, RECORDS.values()) for seed in range(each * r.share)]
     return pytest.mark.parametrize(
         ("record", "seed"), cases, ids=[f"{r.name}-{seed}" for r, seed in cases]
     )
@@ -55,7 +58,10 @@ def test_values_shapes_and_costs(record, seed, rng):
         assert spec.dtype == result.dtype
         assert all(a in (None, b) for a, b in zip(spec.shape, result.shape, strict=True))
     known = None not in inferred.outputs[0].shape
-    assert inferred.bytes_written == (sum(result.nbytes for result in got) if known else None)
+    if record.name in COMPOSED:
+        assert inferred.bytes_written >= got[0].nbytes
+    else:
+        assert inferred.bytes_written == (sum(result.nbytes for result in got) if known else None)
 
     if record.takes_out and seed % 3 == 0:
         out = guards.laid_out(guards.garbage(got[0].shape, got[0].dtype), pick(rng, guards.LAYOUTS))
@@ -94,7 +100,7 @@ def test_both_derivatives_of_each_reducer(reduce, gathers, rng):
     check_second_derivatives(rng, "segment_reduce", arguments)
 
 
-@draws(2)
+@draws(2, lambda record: record.has_second_derivatives)
 def test_second_derivatives(record, seed, rng):
     check_second_derivatives(rng, record.name, record.draw(rng, np.dtype(np.float64)))
 

@@ -41,6 +41,24 @@ def exercise():
     out, pullback = dm.vjp(dm.embedding_bag, data, ids % 3000, "mean", **arguments)
     dm.optim.adam(data, pullback(out)["table"], data * 0, data * 0, lr=1, step=1)
     dm.reduce_front(ids.astype(">u8"), "std", dtype=np.float16)
+    images, weights = (
+        rng.random((2, 20, 30, 30), np.float32),
+        rng.random((20, 20, 3, 3), np.float32),
+    )
+    for op, arguments in [
+        (dm.conv, (images, weights)),
+        (dm.depthwise_conv, (images.astype(np.float16), weights[:1])),
+        (dm.lp_pool, (images, 3)),
+        (dm.max_pool, (images, 2)),
+        (dm.weighted_cross_entropy, (data, data)),
+        (dm.fake_quantize, (data, 0, 1)),
+    ]:
+        out, pullback = dm.vjp(op, *arguments)
+        pullback(out)
+    dm.sincos(data)
+    dm.non_max_suppression(rng.random((300, 4)), rng.random(300))
+    dm.top_k(ids, 3)
+    dm.segment_reduce(data, "prod", lengths=lengths)
     for bits in 8, 2:
         dm.embedding_bag(dm.quantize_rows(rng.random((9, 21)), bits), [[1]], "sum")
 

@@ -5,7 +5,27 @@ The names in `__all__` are the public interface. Submodules other than `optim` a
 
 from demitasse import optim
 from demitasse.eager.functions import (
+    add_n,
+    avg_pool,
+    axpy,
+    check_numerics,
+    col2im,
+    conv,
+    conv_transpose,
+    crop_and_resize,
+    depthwise_conv,
+    dynamic_partition,
+    dynamic_stitch,
     embedding_bag,
+    fake_quantize,
+    gemm,
+    im2col,
+    local_response_norm,
+    locally_connected,
+    lp_pool,
+    matmul,
+    max_pool,
+    non_max_suppression,
     quantize_rows,
     reduce_back,
     reduce_front,
@@ -14,6 +34,14 @@ from demitasse.eager.functions import (
     segment_reduce,
     segment_softmax,
     segment_top_k,
+    separable_conv,
+    sincos,
+    softmax,
+    sum_squares,
+    top_k,
+    transpose,
+    upsample,
+    weighted_cross_entropy,
 )
 from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.eager.segments import Segments
@@ -24,6 +52,7 @@ from demitasse.jit.pool import get_num_threads, set_num_threads
 from demitasse.jit.target import cpu_target
 from demitasse.ops.inference import Inference
 from demitasse.ops.spec import Spec
+from demitasse.ops.windows.geometry import Window
 
 __version__ = "0.1.0"
 
@@ -35,10 +64,31 @@ __all__ = [
     "Segments",
     "SparseRows",
     "Spec",
+    "Window",
+    "add_n",
+    "avg_pool",
+    "axpy",
+    "check_numerics",
+    "col2im",
+    "conv",
+    "conv_transpose",
     "cpu_target",
+    "crop_and_resize",
+    "depthwise_conv",
+    "dynamic_partition",
+    "dynamic_stitch",
     "embedding_bag",
+    "fake_quantize",
+    "gemm",
     "get_num_threads",
+    "im2col",
     "infer",
+    "local_response_norm",
+    "locally_connected",
+    "lp_pool",
+    "matmul",
+    "max_pool",
+    "non_max_suppression",
     "optim",
     "quantize_rows",
     "reduce_back",
@@ -48,6 +98,14 @@ __all__ = [
     "segment_reduce",
     "segment_softmax",
     "segment_top_k",
+    "separable_conv",
     "set_num_threads",
+    "sincos",
+    "softmax",
+    "sum_squares",
+    "top_k",
+    "transpose",
+    "upsample",
     "vjp",
+    "weighted_cross_entropy",
 ]

@@ -24,6 +24,7 @@ from demitasse.ops.plan import Plan, contiguous_strides
 Inputs = Sequence[NumPyArray | None]
 
 _allocate = np.empty
+_ALIGNED_BYTES = 1 << 17
 
 
 class _Layout(NamedTuple):
@@ -37,6 +38,8 @@ class _Call(NamedTuple):
     #: The shape and dtype of each output that a run must allocate.
     fresh: list[tuple[tuple[int, ...], DType]]
     memory_bytes: int
+    #: The outputs are so large that they should start on a cache line.
+    aligns: bool
 
 
 class _Memory(NamedTuple):
@@ -92,7 +95,13 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
         raise _too_large(fresh, scratch)
     # Compiling can be interrupted, so none of it may come between writes to the caller's arrays.
     plan.finish(lazily=not plan.keeps_outputs)
-    return _Call(plan, fresh, plan.memory_bytes)
+    return _Call(plan, fresh, plan.memory_bytes, needed >= _ALIGNED_BYTES)
+
+
+def _allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
+    """NumPy aligns to 16 bytes, at which every store of a wide vector would touch two lines."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
 def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) -> list[NumPyArray]:
@@ -116,13 +125,13 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
         else:
             key.append((array.shape, array.strides, array.dtype))
             addresses.append(address_of(array))
-    plan, fresh, needed = _prepare(*key)
+    plan, fresh, needed, aligns = _prepare(*key)
     threads = plan.threads()
     needed += threads * plan.private_bytes
     outputs = [] if out is None else [out]
     try:
         for shape, dtype in fresh:
-            outputs.append(_allocate(shape, dtype))
+            outputs.append((_allocate_aligned if aligns else _allocate)(shape, dtype))
         memory = _borrow() if needed <= _KEPT_BYTES else _Memory.of(needed)
     except MemoryError:
         raise _too_large(fresh, needed) from None

@@ -27,6 +27,9 @@ class NumPyFront:
     def count(self, op: Operator, inputs: Arrays) -> int | None:
         return int(execution.run(op, inputs)[0])
 
+    def values(self, array: Array) -> list[int] | None:
+        return list(array.tolist())
+
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         return array.reshape(shape)
 

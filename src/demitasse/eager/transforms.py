@@ -12,7 +12,7 @@ from demitasse.eager import execution
 from demitasse.eager.front import DEFINITIONS, NUMPY, NumPyFront
 from demitasse.errors import BadType, BadValue, speaking_as
 from demitasse.ops.containers import PackedTable
-from demitasse.ops.dtypes import real
+from demitasse.ops.dtypes import is_float, real
 from demitasse.ops.inference import Inference, Reckoner
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
 from demitasse.ops.tape import Tape
@@ -117,8 +117,9 @@ class Pullback:
                 raise BadType(f"grad_out must be a dict with keys among: {', '.join(result)}")
             pairs = [(result[k], g, f"grad_out[{k!r}]") for k, g in grad_out.items()]
             return [seed for pair in pairs for seed in _seeds(front, *pair)]
-        if isinstance(result, tuple):  # Values, and their indices.
-            result = result[0]
+        if isinstance(result, tuple):
+            result = [each for each in result if is_float(each.dtype)] or [result[0]]
+            result = result if len(result) > 1 else result[0]
         if isinstance(result, PackedTable):
             raise BadValue("quantized rows have no gradient")
         return _seeds(front, result, grad_out, "grad_out")

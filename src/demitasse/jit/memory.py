@@ -69,15 +69,17 @@ class Pointer:
     def load(self, form: Form = SCALAR, mask: Value | None = None) -> Value:
         """Read consecutive elements. Lanes that `mask` turns off read nothing and hold 0."""
         b, stored = self.builder, self._stored
-        vector = stored.llvm(form.lanes)
+        vector, wrapped = stored.llvm(form.lanes), ir.VectorType(stored.llvm(), form.lanes)
         parts = []
         for index in range(form.parts):
             address = (self + index * form.lanes).address
             if mask is None:
                 parts.append(b.load(address, typ=vector, align=1))
             else:
-                arguments = [address, _UNALIGNED, mask.parts[index], ir.Constant(vector, None)]
-                parts.append(intrinsic(b, "masked.load", vector, arguments, [vector, POINTER]))
+                lanes, zeros = _as_vector(b, mask.parts[index]), ir.Constant(wrapped, None)
+                arguments = [address, _UNALIGNED, lanes, zeros]
+                loaded = intrinsic(b, "masked.load", wrapped, arguments, [wrapped, POINTER])
+                parts.append(b.bitcast(loaded, vector))
         return self._decode(Value(b, stored, parts))
 
     def store(self, value: Number, mask: Value | None = None) -> None:
@@ -87,7 +89,8 @@ class Pointer:
             if mask is None:
                 b.store(part, address, align=1)
             else:
-                arguments = [part, address, _UNALIGNED, mask.parts[index]]
+                part = _as_vector(b, part)
+                arguments = [part, address, _UNALIGNED, _as_vector(b, mask.parts[index])]
                 intrinsic(b, "masked.store", ir.VoidType(), arguments, [part.type, POINTER])
 
     def prefetch(self, far: bool = False) -> None:
@@ -144,6 +147,12 @@ class Pointer:
 
 
 _UNALIGNED = ir.Constant(I32.llvm(), 1)
+
+
+def _as_vector(builder: ir.IRBuilder, part: ir.Value) -> ir.Value:
+    """LLVM masks only vectors, but they may have one lane."""
+    is_vector = isinstance(part.type, ir.VectorType)
+    return part if is_vector else builder.bitcast(part, ir.VectorType(part.type, 1))
 
 
 def load_each(pointers: Sequence[Pointer], lanes: int) -> Value:

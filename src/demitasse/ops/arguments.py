@@ -55,6 +55,25 @@ def integer(value: Any, name: str, least: int = -_LIMIT) -> int:
     return value  # type: ignore[no-any-return]
 
 
+def per_axis(value: Any, name: str, rank: int, least: int) -> tuple[int, ...]:
+    """From one integer for all spatial axes, or a list or tuple of one for each."""
+    if not isinstance(value, tuple | list):
+        return (integer(value, name, least),) * rank
+    if len(value) != rank:
+        axes = plural(rank, "spatial axis", "spatial axes")
+        raise BadValue(f"{name} is {_brief(value)}, but must be one integer or one each for {axes}")
+    return tuple([integer(each, name, least) for each in value])
+
+
+def arrays_of(take: Callable[[Any, str], R], values: Any, name: str) -> dict[str, R]:
+    """The arrays of a list, by names such as `arrays[2]`."""
+    if not isinstance(values, tuple | list):
+        raise BadType(f"{name} is a {type(values).__name__}, but must be a list of arrays")
+    if not values:
+        raise BadValue(f"{name} is empty, but must hold an array")
+    return {f"{name}[{i}]": take(value, f"{name}[{i}]") for i, value in enumerate(values)}
+
+
 def scalar(value: Any, name: str) -> int | float:
     """A Python number from one of NumPy's or Python's."""
     if type(value) is float or type(value) is int:

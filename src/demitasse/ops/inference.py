@@ -64,6 +64,9 @@ class Reckoner:
         op.shapes(inputs)
         return None
 
+    def values(self, array: Array) -> list[int] | None:
+        return None
+
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         return Spec(shape, array.dtype)
 

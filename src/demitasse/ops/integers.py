@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +14,11 @@ from demitasse.jit.types import I32, I64
 from demitasse.kernels.cpu import indices
 from demitasse.kernels.cpu.tasks import Cut
 from demitasse.kernels.cpu.walk import Lookup
+from demitasse.ops.dtypes import require_integers
 from demitasse.ops.layout import collapse
+from demitasse.ops.operator import Arrays, Movement
 from demitasse.ops.plan import TASK_ELEMENTS, Plan, Reader, Tensor
+from demitasse.ops.spec import Spec
 
 
 def cut(count: int) -> Cut:
@@ -38,7 +43,7 @@ def flat(plan: Plan, tensor: Tensor) -> Buffer:
 def entry(name: str, tensor: Tensor, position: int, read: Reader) -> tuple[str, int]:
     """The name and the value of one element, such as `indices[2, 5]`."""
     where = np.unravel_index(position, tensor.shape)
-    return f"{name}[{', '.join(map(str, where))}]", int(read(tensor)[where])
+    return f"{name}[{', '.join(map(str, where))}]" if where else name, int(read(tensor)[where])
 
 
 class Link(NamedTuple):
@@ -49,6 +54,20 @@ class Link(NamedTuple):
     skip: int | None
     #: What sets the bound, as in "data has 1000 rows".
     reason: str
+
+
+@dataclass(frozen=True)
+class CheckRange(Movement):
+    """Checks its one input against a link, and has no outputs."""
+
+    link: Link
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        require_integers(inputs[0].dtype, self.link.name)
+        return []
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        Linked.of(plan, self.link, inputs[0]).check(plan)
 
 
 class Linked(NamedTuple):

@@ -26,7 +26,12 @@ Arrays: TypeAlias = Sequence[Any]
 
 
 class Operator(Protocol):
-    """An immutable set of options, with four rules. Equal operators share their plans."""
+    """An immutable set of options, with four rules. Equal operators share their plans.
+
+    If its gradient would repeat much of its work, it may have an attribute `noting`: an operator
+    with one more output, which a tape runs in its place and hands to that one's gradient as a
+    last input.
+    """
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         """Check all that shapes and dtypes can show, and describe the outputs."""
@@ -61,6 +66,9 @@ class Front(Protocol):
 
     def count(self, op: Operator, inputs: Arrays) -> int | None:
         """The one integer that an operator gives, or None if values cannot be read."""
+
+    def values(self, array: Array) -> list[int] | None:
+        """The entries of a 1-D array of integers, or None if values cannot be read."""
 
     def reshape(self, array: Array, shape: Sequence[int]) -> Array: ...
 

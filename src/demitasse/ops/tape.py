@@ -52,7 +52,11 @@ class Tape:
         return self._front.integers(value, name)
 
     def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
-        outputs = self._front.apply(op, inputs, out)
+        if (noting := getattr(op, "noting", None)) is not None:
+            *outputs, notes = self._front.apply(noting, inputs)
+            self._records.append(Record([*inputs, notes], outputs, noting.gradient))
+            return outputs
+        outputs = list(self._front.apply(op, inputs, out))
         self._records.append(Record(inputs, outputs, op.gradient))
         return outputs
 
@@ -61,6 +65,9 @@ class Tape:
 
     def count(self, op: Operator, inputs: Arrays) -> int | None:
         return self._front.count(op, inputs)
+
+    def values(self, array: Array) -> list[int] | None:
+        return self._front.values(array)
 
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         result = self._front.reshape(array, shape)

@@ -260,12 +260,26 @@ def elementwise(
     return terms.spread(function(*(terms.at(array, POSITION) for array in arrays)), dtype)
 
 
+def sum_of(
+    front: Front,
+    function: Callable[[Formula], Formula],
+    array: Array,
+    axis: int,
+    span: int,
+    dtype: DType,
+) -> Array:
+    """A formula of an array, summed over `span` axes from `axis` on."""
+    terms = _over_axes(front, array.shape, axis, span, working(array.dtype, dtype))
+    formula, ragged = function(terms.at(array, POSITION)), terms._ragged
+    return terms._contract(formula, ragged, "sum", ragged.kept, dtype)
+
+
 def sum_to(front: Front, array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """Sum over the axes in which `shape` has size 1: the gradient of a broadcast."""
     axes = [axis for axis, size in enumerate(array.shape) if size != shape[axis]]
     for axis in axes:
-        terms = _over_axes(front, array.shape, axis, 1, working(array.dtype))
-        ragged, result = terms._ragged, dtype if axis == axes[-1] else array.dtype
-        total = terms._contract(terms.at(array, POSITION), ragged, "sum", ragged.kept, result)
-        array = front.reshape(total, ragged.with_rows([1]))
+        total = sum_of(
+            front, lambda x: x, array, axis, 1, dtype if axis == axes[-1] else array.dtype
+        )
+        array = front.reshape(total, (*array.shape[:axis], 1, *array.shape[axis + 1 :]))
     return array

@@ -18,6 +18,7 @@ from demitasse.ops.arguments import (
     scalar,
 )
 from demitasse.ops.containers import PackedTable, Packing, SortedSegments
+from demitasse.ops.dtypes import DType
 from demitasse.ops.operator import Array, ArrayLike, Front
 from demitasse.ops.segments.grouping import WHOLE, Grouping, group
 from demitasse.ops.segments.reduce import Reduce
@@ -227,6 +228,20 @@ def reduce_padded(
             weights = front.reshape(weights, [*weights.shape, *[1] * (rank - 2)])
     op = _over(Grouping("padded"), 1, 1, reduce, ddof, ties, fill_value, dtype)
     return front.apply(op, (x, weights, lengths, None, None, None), out)[0]
+
+
+def over_axes(reduce: str, axis: int, span: int, ties: str = "first", dtype: Any = None) -> Reduce:
+    """For other operators: the reduction of `span` axes from `axis` on."""
+    return _over(WHOLE, axis, span, reduce, 0, ties, None, dtype)
+
+
+def weighted_bags(
+    front: Front, table: Array, indices: Array, weights: Array, fill: float, dtype: DType
+) -> Array:
+    """For other operators: the weighted sums of `[batch, bag]` indices, of which -1 is skipped."""
+    grouping, options = Grouping("even", indices.shape[0]), ("sum", 0, "first", fill, dtype)
+    op = _operator(grouping, 0, 1, "table", None, -1, False, True, *options)
+    return front.apply(op, (table, weights, None, None, None, indices))[0]
 
 
 def _apply(front: Front, op: Reduce, x: Array, weights: Any, lengths: Any, out: Any) -> Array:

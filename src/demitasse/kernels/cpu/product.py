@@ -1,0 +1,201 @@
+"""The register tile that every matrix product and convolution is made of, and its main driver.
+
+Elements of A are broadcast, and multiply vectors of B. Neither has to be a matrix in memory: the
+rows of A start anywhere, and the depth is a list of *runs*, each at an offset of its own. So the
+windows of a convolution are read where they lie.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Literal, NamedTuple
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.memory import Pointer
+from demitasse.jit.types import I32, Form, Type
+from demitasse.jit.values import Int, Value, fma, where
+from demitasse.kernels.cpu.operands import Stride, span, unravel
+from demitasse.kernels.cpu.tasks import Cut
+
+
+@dataclass(frozen=True)
+class RegisterTile:
+    type: Type
+    rows: int
+    form: Form
+    #: The vectors that the last panel of columns needs.
+    last: int
+    #: The columns fill whole vectors.
+    exact: bool
+
+    def present(self, k: Kernel, columns: Int) -> Value | None:
+        """The lanes that hold the first so many columns, unless all always do."""
+        if self.exact:
+            return None
+        return k.iota(self.form, I32) < k.min(columns, self.form.size).to(I32)
+
+    def fit(self, k: Kernel, columns: Value, body: Callable[[RegisterTile], None]) -> None:
+        """Run `body` with the tile for a panel that has so many columns left."""
+        last = replace(self, form=Form(self.form.lanes, self.last))
+        if last.form == self.form and (self.exact or k.target.masks_freely):
+            body(self)
+            return
+        with k.when(columns >= self.form.size):
+            body(replace(self, exact=True))
+        with k.otherwise():
+            body(last)
+
+
+class Accumulators:
+    """A tile of a product, in registers."""
+
+    def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[Value] = ()) -> None:
+        self._k, self._form = k, tile.form
+        initial = initial or [k.value(0, tile.type)] * tile.rows
+        self._totals = [k.var(value.spread(tile.form)) for value in initial]
+
+    def add(
+        self,
+        a: Sequence[Pointer],
+        a_step: Stride,
+        b: Pointer,
+        b_step: Stride,
+        depth: Int,
+        mask: Value | None = None,
+    ) -> None:
+        """Add a run of outer products."""
+        with self._k.range(0, depth) as i:
+            vectors = b.bytes_on(span(i, b_step, b)).load(self._form, mask)
+            for total, row in zip(self._totals, a, strict=True):
+                total.value = fma(row.bytes_on(span(i, a_step, row)).load(), vectors, total.value)
+
+    def add_rows(self, rows: Sequence[Pointer], mask: Value | None = None) -> None:
+        for total, row in zip(self._totals, rows, strict=True):
+            total.value += row.load(self._form, mask)
+
+    def store(self, rows: Sequence[Pointer], mask: Value | None = None) -> None:
+        for total, row in zip(self._totals, rows, strict=True):
+            row.store(total.value, mask)
+
+
+class Matrices(NamedTuple):
+    """The first of a batch of matrices, and the bytes from one to the next on each batch axis."""
+
+    pointer: Pointer
+    batch: tuple[Int, ...]
+
+    def at(self, item: Sequence[Int]) -> Pointer:
+        return self.pointer.bytes_on(sum(i * s for i, s in zip(item, self.batch, strict=True)))
+
+
+class Rows(NamedTuple):
+    """The rows of A and C, in lines of evenly spaced ones."""
+
+    cut: Cut
+    per_line: Int
+    #: For each line, where it starts in A and in C.
+    lines: Pointer
+    a_step: Int
+    c_step: Int
+
+
+class Depth(NamedTuple):
+    #: For each run: where it starts in A and in B, and its length.
+    runs: Pointer
+    #: The runs, in blocks whose share of B stays in cache.
+    blocks: Cut
+    #: The blocks, in parts that each have a C of their own, `part_step` bytes apart.
+    parts: Cut
+    part_step: Int
+    a_step: Stride
+    b_step: Stride
+
+
+class Panels(NamedTuple):
+    """The columns of B and C, a tile's width at a time."""
+
+    cut: Cut
+    columns: Int
+    b_step: Int
+    #: B may be read to the end of its last tile.
+    padded: bool
+
+
+class Product(NamedTuple):
+    """`C = A @ B`, plus a bias or what C held."""
+
+    tile: RegisterTile
+    batch: tuple[Int, ...]
+    items: Cut
+    rows: Rows
+    depth: Depth
+    panels: Panels
+    a: Matrices
+    b: Matrices
+    c: Matrices
+    bias: Matrices | None
+    bias_along: Literal["rows", "columns"]
+    adds: bool
+
+
+def multiply(k: Kernel, p: Product) -> None:
+    rows, depth, panels = p.rows, p.depth, p.panels
+    with k.tasks() as task:
+        cuts = p.items, depth.parts, panels.cut, rows.cut
+        numbers = unravel(task, [cut.shares for cut in cuts])
+        items, blocks, columns, (start, stop) = map(lambda c, n: c.share(k, n), cuts, numbers)
+        with k.range(*items) as number, k.range(*blocks) as block:
+            item = unravel(number, p.batch)
+            c = p.c.at(item).bytes_on(numbers[1] * depth.part_step)
+            line, place = k.var(start // rows.per_line), k.var(start % rows.per_line)
+            with k.range(start, stop, p.tile.rows) as row:
+                a_rows, c_rows = [], []
+                for i in range(p.tile.rows):  # Rows past the last repeat it.
+                    starts, at = rows.lines + 2 * line.value, place.value
+                    a_rows.append(p.a.at(item).bytes_on(starts[0] + at * rows.a_step))
+                    c_rows.append(c.bytes_on(starts[1] + at * rows.c_step))
+                    at += (row + i + 1 < stop).to(at.type)
+                    line.value += (at == rows.per_line).to(at.type)
+                    place.value = where(at == rows.per_line, 0, at)
+                with k.range(*columns) as panel:
+                    spot = _Spot(item, block, block == blocks[0], row, panel, a_rows, c_rows)
+                    left = panels.columns - panel * p.tile.form.size
+                    p.tile.fit(k, k.value(left), partial(_multiply_tile, k, p, spot))
+
+
+class _Spot(NamedTuple):
+    item: Sequence[Int]
+    block: Value
+    is_first: Value
+    row: Value
+    panel: Value
+    a_rows: Sequence[Pointer]
+    c_rows: Sequence[Pointer]
+
+
+def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> None:
+    depth, column = p.depth, spot.panel * p.tile.form.size
+    mask, c_rows = tile.present(k, p.panels.columns - column), [c + column for c in spot.c_rows]
+    biases: list[Value] = []
+    if p.bias is not None and p.bias_along == "columns":
+        biases = [(p.bias.at(spot.item) + column).load(tile.form, mask)] * tile.rows
+    elif p.bias is not None:
+        rows = [k.min(spot.row + i, p.rows.cut.total - 1) for i in range(tile.rows)]
+        biases = [p.bias.at(spot.item)[row] for row in rows]
+    totals = Accumulators(k, tile, [where(spot.is_first, bias, 0) for bias in biases])
+    for c, line in itertools.product(
+        c_rows, range(0, tile.form.size * tile.type.size, k.target.cache_line)
+    ):
+        c.bytes_on(line).prefetch()
+
+    b = p.b.at(spot.item).bytes_on(spot.panel * p.panels.b_step)
+    with k.range(*depth.blocks.share(k, spot.block)) as number:
+        run, b_mask = depth.runs + 3 * number, None if p.panels.padded else mask
+        a = [row.bytes_on(run[0]) for row in spot.a_rows]
+        totals.add(a, depth.a_step, b.bytes_on(run[1]), depth.b_step, run[2], b_mask)
+    with k.when(True if p.adds else ~spot.is_first):
+        totals.add_rows(c_rows, mask)
+    totals.store(c_rows, mask)

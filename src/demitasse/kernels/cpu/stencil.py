@@ -1,0 +1,401 @@
+"""Windows that stay within a channel: pooling, upsampling, depthwise convolution, col2im.
+
+Each *target* element folds a formula over the *sources* that its *taps* reach. In the adjoint of
+a window, the sources are the windows that cover the target, so nothing is ever scattered.
+
+Batch and channel axes are windows of one tap, so both layouts are one kernel. Lanes run along
+the last axis. The axis before it is unrolled, so that neighbouring targets share their loads.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.memory import Pointer
+from demitasse.jit.shuffles import interleaved
+from demitasse.jit.types import I32, U32, U64, Form, Type
+from demitasse.jit.values import Int, Value, accumulate, is_nan, maximum, minimum, where
+from demitasse.kernels.cpu.evaluate import evaluate
+from demitasse.kernels.cpu.operands import Columns, each_run, unravel
+from demitasse.kernels.cpu.reducers import ADD, LARGEST
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.formula import Formula
+
+
+class Link(NamedTuple):
+    """A source, the target that it goes to, and the tap that takes it there."""
+
+    source: Any
+    target: Any
+    tap: Any
+
+
+@dataclass(frozen=True)
+class Taps:
+    """What is fixed at compile time about one axis."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    adjoint: bool = False
+    #: In an adjoint, how far the first target is past the start of a window.
+    phase: int = 0
+    #: How many windows a tile takes.
+    windows: int = 1
+    #: Each target is its own source.
+    is_plain: bool = False
+
+    @property
+    def steps(self) -> tuple[int, int]:
+        """The sources, and the targets, from one window to the next."""
+        return (1, self.stride) if self.adjoint else (self.stride, 1)
+
+    def links(self, windows: int) -> list[Link]:
+        """Those of some consecutive windows, by rising source."""
+        found = []
+        for target, tap in itertools.product(range(windows * self.steps[1]), range(self.kernel)):
+            if not self.adjoint:
+                found.append(Link(target * self.stride + tap * self.dilation, target, tap))
+            elif (reach := target + self.phase - tap * self.dilation) % self.stride == 0:
+                found.append(Link(reach // self.stride, target, tap))
+        return sorted(found)
+
+
+class Line(NamedTuple):
+    taps: Taps
+    sources: Int
+    targets: Int
+    #: Added to every source of a link.
+    origin: Int
+
+
+class Field(NamedTuple):
+    """An array, or without a pointer the offsets themselves."""
+
+    pointer: Pointer | None
+    #: For each axis, a `Link` of the bytes that each coordinate moves by, or of None.
+    steps: tuple[Link, ...]
+    #: For an array beyond the cache, how many bytes ahead to prefetch it.
+    ahead: Int | None = None
+
+
+@dataclass(frozen=True)
+class Rule:
+    type: Type
+    term: Formula
+    fold: Literal["sum", "max", "argmax"] = "sum"
+    #: The number of a field that multiplies each term.
+    weight: int | None = None
+    #: The result, from the fields and then the fold.
+    finish: Formula | None = None
+    position_type: Type = I32
+
+
+class Stencil(NamedTuple):
+    lines: tuple[Line, ...]
+    fields: tuple[Field, ...]
+    #: The flat spatial position, for `argmax` and `is_position`.
+    position: Field
+    rule: Rule
+    #: No lane of any tile is out of range.
+    exact: bool
+
+
+class _Tile:
+    """Some windows of the last two axes, at one link of each other axis."""
+
+    def __init__(
+        self, k: Kernel, s: Stencil, outer: Sequence[Link], row: Int, tile: Int, masked: bool
+    ) -> None:
+        self._k, self._s, self._outer, self._masked = k, s, outer, masked
+        self._lanes = s.lines[-1].taps.windows
+        self._first = [
+            _first(k, line, n) for line, n in zip(s.lines[-2:], (row, tile), strict=True)
+        ]
+        self._known: dict[Any, Value] = {}
+
+    def links(self) -> list[tuple[Link, Link]]:
+        rows, lanes = (line.taps for line in self._s.lines[-2:])
+        pairs = itertools.product(rows.links(rows.windows), lanes.links(1))
+        return sorted(pairs, key=lambda pair: (pair[0].source, pair[1].source))
+
+    def _once(self, key: Any, make: Callable[[], Value]) -> Value:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+    def _key(self, field: Field, links: Sequence[Link]) -> tuple[Any, ...]:
+        """The coordinates that a field changes with."""
+        steps, coordinates = itertools.chain(*field.steps[-2:]), itertools.chain(*links)
+        return tuple(c if s is not None else None for s, c in zip(steps, coordinates, strict=True))
+
+    def _offset(self, field: Field, row: Link, lane: Link) -> Value:
+        """In bytes, without the source and the target of the last axis."""
+        k, line, (source, target) = self._k, self._s.lines[-2], self._first[0]
+        source, target = source + row.source, target + row.target
+        row = Link(
+            maximum(k.min(source, line.sources - 1), 0), k.min(target, line.targets - 1), row.tap
+        )
+        total = k.value(0)
+        for link, steps in zip([*self._outer, row, Link(0, 0, lane.tap)], field.steps, strict=True):
+            total += sum(c * s for c, s in zip(link, steps, strict=True) if s is not None)
+        return total
+
+    def _inside(self, side: int, start: int, lanes: int, step: int = 1) -> Value | None:
+        """Which of some sources (side 0) or targets (side 1) of the last axis exist."""
+        if not self._masked:
+            return None
+        k, line = self._k, self._s.lines[-1]
+        first, size = self._first[1][side] + start, (line.sources, line.targets)[side]
+        # In 32 bits, counted from the first lane that exists.
+        reach = lanes * step
+        low, high = (
+            minimum(maximum(edge - first, 0), reach).to(I32) for edge in (k.value(0), size)
+        )
+        return (k.iota(Form(lanes), I32) * step - low).view(U32) < (high - low).view(U32)
+
+    def load(self, field: Field, row: Link, lane: Link) -> Value:
+        return self._once(
+            (id(field), self._key(field, (row, lane))), lambda: self._load(field, row, lane)
+        )
+
+    def _load(self, field: Field, row: Link, lane: Link) -> Value:
+        k, offset, steps = self._k, self._offset(field, row, lane), field.steps[-1]
+        side = 0 if steps.source is not None else 1 if steps.target is not None else None
+        if field.pointer is None:
+            type = self._s.rule.position_type
+            if side is None:
+                return offset.to(type)
+            first, step = self._first[1][side] + int(lane[side]), self._s.lines[-1].taps.steps[side]
+            return k.iota(Form(self._lanes), type) * step + (offset + first).to(type)
+        pointer = field.pointer.bytes_on(offset)
+        if side is None:
+            return pointer.load()
+        step = self._s.lines[-1].taps.steps[side] if self._lanes > 1 else 1
+        start, size = int(lane[side] - lane[side] % step), self._lanes * step
+        mask = self._inside(side, start, size)
+        pointer += self._first[1][side] + start
+        if start == 0:
+            _prefetch(field, pointer, size)
+        span = pointer.load(Form(size), mask)
+        return span if step == 1 else span.shuffle(range(lane[side] - start, size, step))
+
+    def position(self, row: Link, lane: Link) -> Value:
+        return self.load(self._s.position, row, lane)
+
+    def evaluate(self, formula: Formula, row: Link, lane: Link, *more: Value) -> Value:
+        fields = self._s.fields
+        return evaluate(
+            self._k,
+            formula,
+            self._s.rule.type,
+            lambda n: self.load(fields[n], row, lane) if n < len(fields) else more[0],
+            lambda type: self.position(row, lane).to(type),
+        )
+
+    def among_sources(self, row: Link, lane: Link, value: Value, otherwise: float) -> Value:
+        """A value where the link's source exists."""
+        rows, lanes = self._s.lines[-2:]
+        inside = self._inside(0, lane.source, self._lanes, lanes.taps.steps[0])
+        value = value if inside is None else where(inside, value, otherwise)
+        source = self._first[0][0] + row.source
+        return where(source.view(U64) < self._k.value(rows.sources, U64), value, otherwise)
+
+    def among_targets(self, value: Value) -> Value:
+        inside = self._inside(1, 0, self._lanes)
+        return value if inside is None else where(inside, value, 0)
+
+    def term(self, row: Link, lane: Link, otherwise: float) -> Value:
+        term, fields = self._s.rule.term, self._s.fields
+        used = [fields[n] for n in term.operands()]
+        used += [self._s.position] * ("is_position" in term.text)
+        key = row.source, lane.source, *(self._key(field, (row, lane)) for field in used)
+        return self._once(
+            key, lambda: self.among_sources(row, lane, self.evaluate(term, row, lane), otherwise)
+        )
+
+    def store(
+        self,
+        field: Field,
+        row: int,
+        values: Sequence[Value],
+        adds: bool = False,
+        taps: tuple[int, ...] = (0, 0),
+    ) -> None:
+        """Write a row of the tile, given a vector for each target of a window."""
+        k, offset = self._k, self._offset(field, Link(0, row, taps[0]), Link(0, 0, taps[1]))
+        if field.pointer is None:
+            raise TypeError("a field without memory cannot be written")
+        pointer, mask = field.pointer.bytes_on(offset), None
+        value = interleaved([value.spread(Form(self._lanes)) for value in values])
+        if field.steps[-1].target is None:
+            value = value.across(operator.add)
+        else:
+            pointer, mask = pointer + self._first[1][1], self._inside(1, 0, value.form.lanes)
+        with k.when(self._first[0][1] + row < self._s.lines[-2].targets):
+            _prefetch(field, pointer, value.form.lanes)
+            pointer.store(value + pointer.load(value.form, mask) if adds else value, mask)
+
+
+def _prefetch(field: Field, pointer: Pointer, elements: int) -> None:
+    if field.ahead is not None:
+        for line in range(0, elements * pointer.type.size, pointer.target.cache_line):
+            pointer.bytes_on(field.ahead + line).prefetch(far=True)
+
+
+def _first(k: Kernel, line: Line, tile: Int) -> tuple[Value, Value]:
+    """The first source and target of a tile."""
+    window = k.value(tile * line.taps.windows)
+    return window * line.taps.steps[0] + line.origin, window * line.taps.steps[1]
+
+
+def _with_masks_if_needed(k: Kernel, s: Stencil, tile: Int, body: Callable[[bool], None]) -> None:
+    if s.exact or k.target.masks_freely:
+        body(not s.exact)
+        return
+    line = s.lines[-1]
+    (source, target), (sources, targets) = _first(k, line, tile), line.taps.steps
+    reach, lanes = [link.source for link in line.taps.links(1)], line.taps.windows
+    is_inside = (source + min(reach) >= 0) & (source + max(reach) + lanes * sources <= line.sources)
+    with k.when(is_inside & (target + lanes * targets <= line.targets)):
+        body(False)
+    with k.otherwise():
+        body(True)
+
+
+@contextmanager
+def _each_link(k: Kernel, line: Line, target: Int, backward: bool) -> Iterator[Link]:
+    """Loop over the links of one target of an axis that is not unrolled."""
+    taps, target = line.taps, k.value(target)
+    if taps.is_plain:
+        yield Link(target, target, 0)
+        return
+    skips = taps.adjoint and taps.dilation == 1
+    first = (target + taps.phase) % taps.stride if skips else 0
+    with k.range(first, taps.kernel, taps.stride if skips else 1) as tap:
+        tap = taps.kernel - 1 - tap if backward else tap
+        reach = target + taps.phase - tap * taps.dilation
+        source = (
+            reach // taps.stride if taps.adjoint else target * taps.stride + tap * taps.dilation
+        )
+        source += line.origin
+        exists = source.view(U64) < k.value(line.sources, U64)
+        with k.when(exists & (reach % taps.stride == 0) if taps.adjoint and not skips else exists):
+            yield Link(source, target, tap)
+
+
+@contextmanager
+def _outer_links(
+    k: Kernel, s: Stencil, item: Sequence[Int], backward: bool = False
+) -> Iterator[list[Link]]:
+    with ExitStack() as loops:
+        pairs = zip(s.lines[:-2], item, strict=True)
+        yield [loops.enter_context(_each_link(k, line, at, backward)) for line, at in pairs]
+
+
+def slide(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, *positions: Field) -> None:
+    """The cuts are of the other axes together, and of the tiles of the last two."""
+    with k.tasks() as task:
+        numbers = unravel(task, [cut.shares for cut in cuts])
+        items, rows, tiles = (cut.share(k, n) for cut, n in zip(cuts, numbers, strict=True))
+        with k.range(*items) as number:
+            item = unravel(number, [line.targets for line in s.lines[:-2]])
+            with k.range(*rows) as row, k.range(*tiles) as tile:
+                _with_masks_if_needed(
+                    k, s, tile, lambda masked: _fold(k, s, item, row, tile, masked, out, positions)
+                )
+
+
+def _fold(
+    k: Kernel,
+    s: Stencil,
+    item: Sequence[Int],
+    row: Int,
+    tile: Int,
+    masked: bool,
+    out: Field,
+    positions: Sequence[Field],
+) -> None:
+    rule, (rows, lanes) = s.rule, (line.taps for line in s.lines[-2:])
+    monoid, seeks = ADD if rule.fold == "sum" else LARGEST, rule.fold == "argmax"
+    identity, form = monoid.identity(rule.type), Form(lanes.windows)
+    slots = list(itertools.product(range(rows.windows * rows.steps[1]), range(lanes.steps[1])))
+    totals = {slot: k.var(k.value(identity, rule.type).spread(form)) for slot in slots}
+    firsts = {slot: k.var(k.value(0, rule.position_type).spread(form)) for slot in slots * seeks}
+    # In going backward, each of several equals replaces the one after it.
+    with _outer_links(k, s, item, backward=seeks) as outer:
+        here = _Tile(k, s, outer, row, tile, masked)
+        for link in here.links()[:: -1 if seeks else 1]:
+            slot, term = (link[0].target, link[1].target), here.term(*link, identity)
+            total = totals[slot]
+            if seeks:
+                wins = here.among_sources(*link, (term >= total.value) | is_nan(term), False)
+                total.value = where(wins, term, total.value)
+                firsts[slot].value = where(wins, here.position(*link), firsts[slot].value)
+            elif rule.weight is not None:
+                weight = here.load(s.fields[rule.weight], *link).to(rule.type)
+                total.value = accumulate(total.value, term * weight)
+            else:
+                total.value = monoid.step(total.value, term)
+
+    here = _Tile(k, s, [Link(at, at, 0) for at in item], row, tile, masked)
+    for r, group in itertools.groupby(slots, lambda slot: slot[0]):
+        targets = [slot[1] for slot in group]
+        values = [totals[r, t].value for t in targets]
+        if rule.finish is not None:
+            links = [(Link(0, r, 0), Link(0, t, 0)) for t in targets]
+            values = [
+                here.evaluate(rule.finish, *at, v) for at, v in zip(links, values, strict=True)
+            ]
+        here.store(out, r, values)
+        for field in positions:
+            here.store(field, r, [firsts[r, t].value for t in targets])
+
+
+def correlate(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, size: Int) -> None:
+    """For each tap, the sum of the term times the weight: the gradient of depthwise weights.
+
+    Each task sums into its own `size` elements of `out`. The first cut shares out the other
+    axes together with the pieces that the other two cuts make.
+    """
+    units, rows, tiles = cuts
+    if out.pointer is None or s.rule.weight is None:
+        raise TypeError("a correlation needs a weight and memory for its result")
+    weights, zero = s.fields[s.rule.weight], k.value(0, s.rule.type)
+    form, keeps_lanes = Form(s.lines[-1].taps.windows), out.steps[-1].target is not None
+    pairs = list(itertools.product(*(range(line.taps.kernel) for line in s.lines[-2:])))
+    with k.tasks() as task:
+        mine = out.pointer + task * size
+
+        def clear(run: Columns) -> None:
+            (mine + run.first).store(zero.spread(run.form))
+
+        each_run(k, 0, size, form.lanes, clear)
+        with k.range(*units.share(k, task)) as unit:
+            sizes = [*(line.targets for line in s.lines[:-2]), rows.shares, tiles.shares]
+            *item, band, strip = unravel(unit, sizes)
+            start, stop = tiles.share(k, strip)
+            apart = k.range(start, stop if keeps_lanes else start + 1)
+            with apart as first, _outer_links(k, s, item) as outer:
+                totals = {pair: k.var(zero.spread(form)) for pair in pairs}
+                with k.range(first, first + 1 if keeps_lanes else stop) as tile:
+
+                    def add(masked: bool) -> None:
+                        with k.range(*rows.share(k, band)) as row:
+                            here = _Tile(k, s, outer, row, tile, masked)
+                            for link in here.links():
+                                total = totals[link[0].tap, link[1].tap]
+                                term = here.among_targets(here.term(*link, 0))
+                                weight = here.load(weights, *link).to(s.rule.type)
+                                total.value = accumulate(total.value, term * weight)
+
+                    _with_masks_if_needed(k, s, tile, add)
+                here = _Tile(k, s, outer, 0, first, not s.exact)
+                for pair, total in totals.items():
+                    here.store(out._replace(pointer=mine), 0, [total.value], True, pair)

@@ -1,0 +1,238 @@
+"""3x3 convolution by Winograd's F(4x4): 36 products for 16 outputs, where the plain sum has 144.
+
+The points are 0, ±0.625, ±1.5 and infinity, which err less than the usual ±1 and ±2.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.memory import Pointer
+from demitasse.jit.program import Private
+from demitasse.jit.types import Form
+from demitasse.jit.values import Int, Value, fma, is_nan
+from demitasse.kernels.cpu.operands import Fixed, unravel
+from demitasse.kernels.cpu.product import Accumulators, RegisterTile
+from demitasse.kernels.cpu.tasks import Cut
+
+SIDE, PATCH = 4, 6
+POINTS = PATCH * PATCH
+_P, _Q = 0.625, 1.5
+
+
+def _of_input(d: Sequence[Value]) -> list[Value]:
+    def pair(point: float, other: float) -> list[Value]:
+        even, odd = fma(-(other**2), d[2], d[4]), fma(-(other**2), d[1], d[3])
+        return [fma(point, odd, even), fma(-point, odd, even)]
+
+    first, last = (
+        fma((_P * _Q) ** 2, d[i], fma(-(_P**2 + _Q**2), d[i + 2], d[i + 4])) for i in (0, 1)
+    )
+    return [first, *pair(_P, _Q), *pair(_Q, _P), last]
+
+
+def _of_weights(g: Sequence[Value]) -> list[Value]:
+    def pair(point: float, other: float) -> list[Value]:
+        scale = 1 / (2 * point**2 * (point**2 - other**2))
+        even = fma(point**2 * scale, g[2], g[0] * scale)
+        return [fma(point * scale, g[1], even), fma(-point * scale, g[1], even)]
+
+    return [g[0] * (_P * _Q) ** -2, *pair(_P, _Q), *pair(_Q, _P), g[2]]
+
+
+def _of_products(m: Sequence[Value]) -> list[Value]:
+    even_p, odd_p, even_q, odd_q = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    return [
+        m[0] + even_p + even_q,
+        fma(_P, odd_p, _Q * odd_q),
+        fma(_P**2, even_p, _Q**2 * even_q),
+        fma(_P**3, odd_p, fma(_Q**3, odd_q, m[5])),
+    ]
+
+
+def _transform(
+    line: Callable[[Sequence[Value]], list[Value]],
+    size: int,
+    load: Callable[[int, int], Value],
+    store: Callable[[int, int, Value], None],
+) -> None:
+    """Apply a transform along both axes of a square."""
+    rows = [line([load(i, j) for j in range(size)]) for i in range(size)]
+    for j, column in enumerate(zip(*rows, strict=True)):
+        for i, value in enumerate(line(column)):
+            store(i, j, value)
+
+
+class Weights(NamedTuple):
+    """Packed weights, and their steps for the panel, the channel and the two taps."""
+
+    pointer: Pointer
+    steps: tuple[Int, ...]
+
+    def transform(
+        self, k: Kernel, form: Form, panel: Int, channel: Int, target: Pointer, point_step: Int
+    ) -> None:
+        steps = self.steps
+        with k.range(0, form.size, form.lanes) as column:
+            source = self.pointer.bytes_on(panel * steps[0] + channel * steps[1]) + column
+            _transform(
+                _of_weights,
+                3,
+                lambda i, j: source.bytes_on(i * steps[2] + j * steps[3]).load(Form(form.lanes)),
+                lambda i, j, value: (target + (i * PATCH + j) * point_step + column).store(value),
+            )
+
+
+class Images(NamedTuple):
+    """With consecutive channels. The steps are for the batch, the slice, the row and the column."""
+
+    pointer: Pointer
+    steps: tuple[Int, ...]
+
+    def corner(self, square: Sequence[Int]) -> Pointer:
+        places = *square[:2], SIDE * square[2], SIDE * square[3]
+        return self.pointer.bytes_on(sum(i * s for i, s in zip(places, self.steps, strict=True)))
+
+    def pixel(self, corner: Pointer, i: int, j: int) -> Pointer:
+        return corner.bytes_on(i * self.steps[2] + j * self.steps[3])
+
+
+class Winograd(NamedTuple):
+    """A third spatial axis is not transformed: each of its taps counts as more channels."""
+
+    tile: RegisterTile
+    #: The squares of outputs, in bands of whole register tiles, and their number on each axis.
+    bands: Cut
+    squares: tuple[Int, ...]
+    panels: Cut
+    #: Padded to whole squares.
+    x: Images
+    #: The input's channels, the taps across slices, and the bytes between those.
+    slices: tuple[Int, Int, Int]
+    weights: Weights
+    #: The channels of all those taps, in the chunks that a task transforms the weights in.
+    chunks: Cut
+    #: Or else all weights transformed beforehand, as [panel, point, channel, column].
+    filters: Pointer | None
+    bias: Pointer | None
+    y: Images
+    #: Of the result: its height, width and channels.
+    sizes: tuple[Int, Int, Int]
+    #: For each point: a band's input, a panel's products, and a chunk's weights.
+    work: Private
+    #: The elements from one point to the next, in each of the three.
+    point_steps: tuple[Int, Int, Int]
+    #: Set if a result is not finite, as the transforms spread that further than the plain sum.
+    spoilt: Pointer
+
+
+def transform_weights(
+    k: Kernel,
+    cut: Cut,
+    tile: RegisterTile,
+    weights: Weights,
+    channels: Int,
+    filters: Pointer,
+    point_step: Int,
+) -> None:
+    """The cut counts the channels of all panels."""
+    with k.tasks() as task, k.range(*cut.share(k, task)) as number:
+        panel, channel = number // channels, number % channels
+        target = filters + panel * POINTS * point_step + channel * tile.form.size
+        weights.transform(k, tile.form, panel, channel, target, point_step)
+
+
+def convolve_bands(k: Kernel, w: Winograd) -> None:
+    inputs, width = w.work.mine(k), w.tile.form.size
+    products = inputs + POINTS * w.point_steps[0]
+    with k.tasks() as task:
+        start, stop = w.bands.share(k, task % w.bands.shares)
+        _transform_band(k, w, start, stop, inputs)
+        with k.range(*w.panels.share(k, task // w.bands.shares)) as panel:
+            with k.range(0, w.chunks.shares) as chunk:
+                first, end = w.chunks.share(k, chunk)
+                if w.filters is None:
+                    filters = products + POINTS * w.point_steps[1]
+                    with k.range(first, end) as channel:
+                        target = filters + (channel - first) * width
+                        w.weights.transform(
+                            k, w.tile.form, panel, channel, target, w.point_steps[2]
+                        )
+                else:
+                    filters = w.filters + panel * POINTS * w.point_steps[2]
+                arrays = inputs + first, products, filters
+                multiply = partial(_multiply_band, k, w, stop - start, first, end, arrays)
+                w.tile.fit(k, k.value(w.sizes[2] - panel * width), multiply)
+            _finish_band(k, w, start, stop, panel, products)
+
+
+def _transform_band(k: Kernel, w: Winograd, start: Value, stop: Value, inputs: Pointer) -> None:
+    form, (channels, taps, tap_step) = Form(w.tile.form.lanes), w.slices
+    with k.range(start, stop) as square:
+        corner = w.x.corner(unravel(square, w.squares))
+        with k.range(0, taps) as tap, k.range(0, channels, form.lanes) as channel:
+            channel = k.min(channel, channels - form.lanes)
+            source = corner.bytes_on(tap * tap_step) + channel
+            target = inputs + ((square - start) * taps + tap) * channels + channel
+            _transform(
+                _of_input,
+                PATCH,
+                lambda i, j: w.x.pixel(source, i, j).load(form),
+                lambda i, j, value: (target + (i * PATCH + j) * w.point_steps[0]).store(value),
+            )
+
+
+def _multiply_band(
+    k: Kernel,
+    w: Winograd,
+    squares: Value,
+    first: Value,
+    end: Value,
+    arrays: Sequence[Pointer],
+    tile: RegisterTile,
+) -> None:
+    """One chunk of channels, for each point."""
+    width = w.tile.form.size
+    with k.range(0, POINTS) as point, k.range(0, squares, tile.rows) as top:
+        a, c, b = (array + point * step for array, step in zip(arrays, w.point_steps, strict=True))
+        a_rows = [a + k.min(top + i, squares - 1) * w.chunks.total for i in range(tile.rows)]
+        c_rows, totals = [c + (top + i) * width for i in range(tile.rows)], Accumulators(k, tile)
+        totals.add(a_rows, "next", b, Fixed(width * tile.type.size), end - first)
+        if w.filters is None:
+            with k.when(first > 0):
+                totals.add_rows(c_rows)
+        totals.store(c_rows)
+
+
+def _finish_band(
+    k: Kernel, w: Winograd, start: Value, stop: Value, panel: Value, products: Pointer
+) -> None:
+    vector = replace(w.tile, form=Form(w.tile.form.lanes))
+    form, width, (height, breadth, channels) = vector.form, w.tile.form.size, w.sizes
+    zeros = k.var(k.value(0, vector.type).spread(form))
+    with k.range(start, stop) as square:
+        place = unravel(square, w.squares)
+        corner, top, left = w.y.corner(place), k.value(place[2] * SIDE), k.value(place[3] * SIDE)
+        with k.range(panel * width, k.min((panel + 1) * width, channels), form.lanes) as channel:
+            source = products + (square - start - panel) * width + channel
+            mask, results = vector.present(k, channels - channel), {}
+            _transform(
+                _of_products,
+                PATCH,
+                lambda i, j: (source + (i * PATCH + j) * w.point_steps[1]).load(form),
+                lambda i, j, value: results.update({(i, j): value}),
+            )
+            zeros.value += reduce(operator.add, results.values()) * 0
+            bias = None if w.bias is None else (w.bias + channel).load(form, mask)
+            for i, j in itertools.product(range(SIDE), repeat=2):
+                with k.when((top + i < height) & (left + j < breadth)):
+                    value = results[i, j] if bias is None else results[i, j] + bias
+                    w.y.pixel(corner + channel, i, j).store(value, mask)
+    with k.when(is_nan(zeros.value).any(), rarely=True):
+        w.spoilt[0] = 1

@@ -1,0 +1,1 @@
+"""Matrix products, selection, and arithmetic on whole arrays."""

@@ -1,0 +1,102 @@
+"""Operators that only move values: `transpose` and `check_numerics`."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from demitasse.errors import BadType, BadValue, Error
+from demitasse.kernels.cpu.copy import check_finite
+from demitasse.ops import integers
+from demitasse.ops.arguments import axis_of, integer
+from demitasse.ops.dtypes import is_float, real
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
+from demitasse.ops.plan import Plan, Reader, Tensor
+from demitasse.ops.segments.contract import elementwise
+from demitasse.ops.spec import Spec
+from demitasse.ops.strided import Strided, copy
+
+
+def transpose(front: Front, /, x: ArrayLike, axes: Sequence[int] | None = None) -> Array:
+    """A row-major copy with the axes in another order: by default, reversed.
+
+    >>> dm.transpose([[1, 2, 3], [4, 5, 6]]).tolist()
+    [[1, 4], [2, 5], [3, 6]]
+    """
+    x = front.array(x, "x")
+    rank = len(x.shape)
+    if axes is None:
+        axes = range(rank)[::-1]
+    elif not np.iterable(axes):
+        raise BadType(f"axes is {axes!r}, but must be a sequence of integers")
+    order = tuple([axis_of(integer(axis, "an entry of axes"), rank, "x") for axis in axes])
+    if sorted(order) != list(range(rank)):
+        raise BadValue(f"axes is {order}, but must name each of the {rank} axes of x once")
+    return front.apply(Transpose(order), (x,))[0]
+
+
+def check_numerics(front: Front, /, x: ArrayLike, message: str = "") -> Array:
+    """A copy of `x`, or an error that names its first NaN or infinity and adds the message."""
+    if not isinstance(message, str):
+        raise BadType(f"message is {message!r}, but must be a string")
+    return front.apply(CheckFinite("x", message), (front.array(x, "x"),))[0]
+
+
+def copy_permuted(plan: Plan, x: Tensor, out: Tensor, axes: Iterable[int]) -> None:
+    sizes = {str(axis): size for axis, size in enumerate(x.shape)}
+    source, target = Strided.of(x, list(sizes), sizes), Strided.of(out, list(map(str, axes)), sizes)
+    copy(plan, sizes, source, target)
+
+
+@dataclass(frozen=True)
+class Transpose(Movement):
+    axes: tuple[int, ...]
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        (x,) = inputs
+        return [Spec([x.shape[axis] for axis in self.axes], real(x.dtype, "x"))]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        copy_permuted(plan, inputs[0], outputs[0], self.axes)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        inverse = tuple([self.axes.index(axis) for axis in range(len(self.axes))])
+        return [cast(front, front.apply(Transpose(inverse), grads)[0], inputs[0])]
+
+
+@dataclass(frozen=True)
+class CheckFinite(Movement):
+    name: str
+    message: str
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(inputs[0].shape, real(inputs[0].dtype, self.name))]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (x,), (out,) = inputs, outputs
+        copy_permuted(plan, x, out, range(len(x.shape)))
+
+        def fault(position: int, read: Reader) -> Error:
+            where = np.unravel_index(position, x.shape)
+            name = f"{self.name}[{', '.join(map(str, where))}]" if where else self.name
+            text = f"{name} is {float(read(x)[where])}, but must be finite"
+            return BadValue(f"{text}: {self.message}" if self.message else text)
+
+        if is_float(x.dtype):
+            cut = integers.cut(x.size)
+            plan.launch(check_finite, cut.tasks, cut, out.buffer, faults=[fault])
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        return [elementwise(front, lambda grad: grad, grads, inputs[0])]
+
+
+def cast(front: Front, array: Array, like: Array) -> Array:
+    """An array in the dtype of another of its shape."""
+    is_alike = array.dtype == real(like.dtype, "an argument")
+    return array if is_alike else elementwise(front, lambda x: x, [array], like)

@@ -1,0 +1,143 @@
+"""`dynamic_partition` and `dynamic_stitch`: gathers, between a split and its inverse."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.kernels.formula import ZERO
+from demitasse.ops.arguments import arrays_of, integer
+from demitasse.ops.dtypes import INT64, DType, real, require_integers
+from demitasse.ops.elementwise import common_dtype
+from demitasse.ops.integers import CheckRange, Link
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments.broadcast import Broadcast
+from demitasse.ops.segments.contract import elementwise
+from demitasse.ops.segments.functions import segment_reduce
+from demitasse.ops.segments.grouping import Grouping, Ragged
+from demitasse.ops.segments.sorting import SortIds
+from demitasse.ops.spec import Spec
+from demitasse.ops.strided import Strided, copy
+
+_MOST_PARTITIONS = 1 << 16
+
+
+def dynamic_partition(
+    front: Front, /, data: ArrayLike, partitions: ArrayLike, num_partitions: int
+) -> list[Array]:
+    """A list of arrays: each holds, in order, the slices of `data` that `partitions` gives it.
+
+    >>> dm.dynamic_partition([10, 20, 30], [1, 0, 1], 2)
+    [array([20]), array([10, 30])]
+
+    `partitions` has the shape of the leading axes of `data`.
+    """
+    data, labels = front.array(data, "data"), front.integers(partitions, "partitions")
+    if (count := integer(num_partitions, "num_partitions", 1)) > _MOST_PARTITIONS:
+        raise BadValue(f"num_partitions is {count}, but must be at most {_MOST_PARTITIONS}")
+    data = _as_rows(front, data, labels, "data", "partitions")
+    link = Link("partitions", count, None, f"num_partitions is {count}")
+    front.apply(CheckRange(link), (labels,))
+    rows = data.shape[0]
+    ragged = Ragged((rows,), 0, 1, Grouping("ids", count))
+    offsets, order = front.apply(SortIds(ragged), (front.reshape(labels, [rows]),))
+    (ordered,) = front.apply(Broadcast(Grouping("ids", rows), 0), (data, order, None, None))
+    bounds = front.values(offsets)
+    sizes = [None] * count if bounds is None else [b - a for a, b in itertools.pairwise(bounds)]
+    return list(front.apply(Split(tuple(sizes), (ordered.dtype,) * count), (ordered,)))
+
+
+def dynamic_stitch(
+    front: Front, /, indices: Sequence[ArrayLike], data: Sequence[ArrayLike]
+) -> Array:
+    """Merge arrays into one: `result[indices[m][j]] = data[m][j]`.
+
+    >>> dm.dynamic_stitch([[1], [0, 3]], [[20], [10, 30]])
+    array([10, 20,  0, 30])
+
+    The last write to a row wins, and a row that none reaches is 0.
+    """
+    places, pieces = (
+        arrays_of(front.integers, indices, "indices"),
+        arrays_of(front.array, data, "data"),
+    )
+    if len(places) != len(pieces):
+        raise BadValue(f"indices has {len(places)} arrays, but data has {len(pieces)}")
+    dtype, rows, targets = common_dtype(pieces), [], []
+    for (name, piece), (index_name, index) in zip(pieces.items(), places.items(), strict=True):
+        rows.append(_as_rows(front, piece, index, name, index_name))
+        if (shape := rows[-1].shape[1:]) != (first := rows[0].shape[1:]):
+            raise BadValue(f"{name} has slices of shape {shape}, but data[0] has {first}")
+        front.apply(CheckRange(Link(index_name, 1 << 62, None, "that is too large")), (index,))
+        targets.append(front.reshape(index, rows[-1].shape[:1]))
+    (joined,), (ids,) = front.apply(Join(dtype), rows), front.apply(Join(INT64), targets)
+    last = segment_reduce(front, np.arange(ids.shape[0]), "max", ids=ids, fill_value=-1)
+    grouping = Grouping("ids", joined.shape[0], ignore_id=-1)
+    return front.apply(Broadcast(grouping, 0), (joined, last, None, None))[0]
+
+
+def _as_rows(front: Front, data: Array, index: Array, name: str, index_name: str) -> Array:
+    real(data.dtype, name)
+    require_integers(index.dtype, index_name)
+    rank = len(index.shape)
+    if data.shape[:rank] != index.shape:
+        rule = f"must start with that of {index_name}, {index.shape}"
+        raise BadValue(f"{name} has shape {data.shape}, but {rule}")
+    return front.reshape(data, [math.prod(index.shape), *data.shape[rank:]])
+
+
+def _copy_pieces(plan: Plan, whole: Tensor, pieces: Sequence[Tensor], joins: bool) -> None:
+    labels, start = [str(axis) for axis in range(len(whole.shape))], 0
+    for piece in pieces:
+        sizes = dict(zip(labels, piece.shape, strict=True))
+        pair = Strided.of(piece, labels, sizes), Strided.of(whole, labels, sizes).at({"0": start})
+        copy(plan, sizes, *(pair if joins else pair[::-1]))
+        start += piece.shape[0]
+
+
+@dataclass(frozen=True)
+class Join(Movement):
+    """Its inputs, one after the other along the first axis."""
+
+    dtype: DType
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec([sum(x.shape[0] for x in inputs), *inputs[0].shape[1:]], self.dtype)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        _copy_pieces(plan, outputs[0], inputs, joins=True)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        dtypes = tuple([real(x.dtype, "an argument") for x in inputs])
+        return front.apply(Split(tuple([x.shape[0] for x in inputs]), dtypes), grads)
+
+
+@dataclass(frozen=True)
+class Split(Movement):
+    sizes: tuple[Any, ...]
+    dtypes: tuple[DType, ...]
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        pairs = zip(self.sizes, self.dtypes, strict=True)
+        return [Spec([size, *inputs[0].shape[1:]], dtype) for size, dtype in pairs]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        _copy_pieces(plan, inputs[0], outputs, joins=False)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        pieces = [
+            elementwise(front, lambda: ZERO, [], spec) if grad is None else grad
+            for grad, spec in zip(grads, self.shapes(inputs), strict=True)
+        ]
+        return front.apply(Join(real(inputs[0].dtype, "an argument")), pieces)

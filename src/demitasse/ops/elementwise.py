@@ -1,0 +1,59 @@
+"""Formulas of arrays that broadcast against each other. Their gradients follow from the formula."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.kernels.formula import Formula
+from demitasse.ops.dtypes import DType, common, real
+from demitasse.ops.operator import Array, Front
+from demitasse.ops.segments.contract import elementwise
+from demitasse.ops.spec import Spec
+
+
+def pointwise(
+    front: Front, function: Callable[..., Formula], arrays: Mapping[str, Array], dtype: DType
+) -> Array:
+    """`arrays` holds the function's arguments in order, under the names that errors use."""
+    for name, array in arrays.items():
+        real(array.dtype, name)
+    shape = broadcast_shapes({name: tuple(array.shape) for name, array in arrays.items()})
+    ranked = [
+        front.reshape(array, (1,) * more + tuple(array.shape))
+        if (more := len(shape) - len(array.shape))
+        else array
+        for array in arrays.values()
+    ]
+    return elementwise(front, function, ranked, Spec(shape, dtype))
+
+
+def broadcast_shapes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
+    rank = max(map(len, shapes.values()))
+    columns = zip(*((1,) * (rank - len(s)) + s for s in shapes.values()), strict=True)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    if any(len(options) > 1 for options in sizes):
+        given = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
+        raise BadValue(f"{given}, but these must broadcast")
+    return tuple([options.pop() for options in sizes])
+
+
+def common_dtype(arrays: Mapping[str, Array]) -> DType:
+    return common(*(real(array.dtype, name) for name, array in arrays.items()))
+
+
+def parameter(front: Front, value: Any, name: str, dtype: DType) -> Array:
+    """An array, or a Python number as one that has no gradient and widens nothing.
+
+    As an array, a number can change from call to call without a new kernel.
+    """
+    if type(value) not in (int, float):
+        return front.array(value, name)
+    try:
+        with np.errstate(over="ignore"):
+            return front.integers(np.array(value, dtype), name)
+    except OverflowError:
+        raise BadValue(f"{name} is {value}, which {dtype} cannot hold") from None

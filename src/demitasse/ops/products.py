@@ -1,0 +1,227 @@
+"""Plans for sums of products of two labelled arrays: the tiles, packing, blocks and tasks.
+
+A label that only A and C have counts rows, one that C lacks is summed over, one label of B and C
+counts columns, and the rest are batch axes.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demitasse.jit.target import Target
+from demitasse.jit.types import I64, Form, Type
+from demitasse.kernels.cpu import product
+from demitasse.kernels.cpu.operands import Fixed
+from demitasse.kernels.cpu.product import Matrices, RegisterTile
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.ops.plan import Plan
+from demitasse.ops.strided import (
+    Sizes,
+    Strided,
+    copy,
+    laid_out,
+    merged,
+    offsets,
+    summed_parts,
+    writable,
+)
+
+#: The terms of one block. A tile's rows of A then stay in the first-level cache.
+_DEPTH = 512
+#: Vector multiply-adds that make a task worth claiming.
+_LEAST_WORK = 1 << 14
+#: Enough to keep many threads level.
+_TASKS = 64
+
+
+def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
+    """A wide tile needs few loads and few pointers, but a last panel of one vector is slow."""
+    lanes = min(target.lanes(type), max(1 << (columns - 1).bit_length(), 4))
+    vectors, most = -(-columns // lanes), target.registers // 8
+    parts = evenly(vectors, most) if vectors <= 3 * most else most
+    rows = min(target.registers * 3 // 4 // parts, 8)
+    last = (vectors - 1) % parts + 1
+    return RegisterTile(type, rows, Form(lanes, parts), last, exact=columns % lanes == 0)
+
+
+class Panels(NamedTuple):
+    """B, with its columns in consecutive tiles along the label "panel"."""
+
+    array: Strided
+    column: str
+    tile: RegisterTile
+    is_packed: bool
+
+
+def pack(plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: list[str]) -> Panels:
+    """Copy each tile of columns apart, with the other labels in order. The last is filled up."""
+    tile = register_tile(plan.target, type, sizes[column])
+    width = tile.form.size
+    whole, rest = divmod(sizes[column], width)
+    tiled = {**sizes, column: width, "panel": whole + bool(rest)}
+    packed = Strided.scratch(plan, type, ["panel", *order, column], tiled)
+    b = b.also({"panel": width * b.stride(column)})
+    copy(plan, {**tiled, "panel": whole}, b, packed)
+    if rest:
+        b, last = b.at({"panel": whole}), packed.at({"panel": whole})
+        copy(plan, {**tiled, "panel": 1}, Strided(plan.constant(type, [0]), {}), last)
+        copy(plan, {**tiled, "panel": 1, column: rest}, b, last)
+    return Panels(packed, column, tile, True)
+
+
+def contract(
+    plan: Plan,
+    type: Type,
+    sizes: Sizes,
+    a: Strided,
+    b: Strided,
+    c: Strided,
+    column: str,
+    bias: Strided | None = None,
+) -> None:
+    """`C = sum(A * B) + bias`, in any layout. A must hold the type, and no size may be 0."""
+    depth = [label for label in a.order() if label not in c.strides]
+    rows = math.prod(sizes[label] for label in c.strides if label not in b.strides)
+    terms = math.prod(sizes[label] for label in depth)
+    tile = register_tile(plan.target, type, sizes[column])
+    # Packing pays if many tiles of rows would use it. Fewer do if B's rows would crowd into a few
+    # sets of the cache.
+    is_small = terms * sizes[column] * type.size <= plan.target.l2_bytes // 4
+    is_crowded = any(b.stride(label) % 1024 == 0 for label in depth[-1:])
+    is_seldom_used = rows <= (4 if is_crowded else 32) * tile.rows
+    is_usable = b.holds(type) and b.is_consecutive(column, sizes)
+    is_usable &= tile.exact or plan.target.masks(type)
+    if is_usable and (is_small or is_seldom_used or sizes[column] <= tile.form.size):
+        panels = Panels(b.also({"panel": tile.form.size * type.size}), column, tile, False)
+    else:
+        batch = [label for label in b.order() if label in c.strides and label != column]
+        panels = pack(plan, type, sizes, b, column, batch + depth)
+
+    # A deep sum with a small result is shared out by its terms.
+    results = math.prod(sizes[label] for label in c.strides)
+    parts = min(terms // (4 * _DEPTH), _TASKS, plan.target.l2_bytes // (results * type.size))
+    if parts > 1 and bias is None:
+        blocks = _runs(sizes, a, panels.array, depth).blocks.tasks
+        parts = Cut.of(blocks, -(-blocks // parts)).tasks
+        with summed_parts(plan, type, column, sizes, parts, c) as each:
+            multiply(plan, sizes, a, panels, each, parts=parts)
+    else:
+        with writable(plan, type, column, sizes, c) as result:
+            multiply(plan, sizes, a, panels, result, bias)
+
+
+class _Runs(NamedTuple):
+    """The parts of a `product.Depth` that follow from the strides."""
+
+    table: NDArray[np.int64]
+    blocks: Cut
+    a_step: int
+    b_step: int
+
+
+def _runs(sizes: Sizes, a: Strided, b: Strided, depth: list[str]) -> _Runs:
+    shape, strides = merged(depth, sizes, a, b)
+    length, *steps = (each.pop() if each else 1 for each in (shape, *strides))
+    each = evenly(length, _DEPTH)
+    lengths = np.minimum(np.arange(length, 0, -each), each)
+    starts = [
+        offsets([*shape, len(lengths)], [*outer, each * step])
+        for outer, step in zip(strides, steps, strict=True)
+    ]
+    table = np.stack([*starts, np.tile(lengths, math.prod(shape))], 1)
+    return _Runs(table, Cut.of(len(table), evenly(len(table), _DEPTH * 5 // 4 // each)), *steps)
+
+
+def multiply(
+    plan: Plan,
+    sizes: Sizes,
+    a: Strided,
+    panels: Panels,
+    c: Strided,
+    bias: Strided | None = None,
+    *,
+    adds: bool = False,
+    parts: int = 1,
+) -> None:
+    """As `contract`, for a C that holds the type in consecutive columns."""
+    b, column, tile, is_packed = panels
+    part_step, c = c.stride("part"), c.without(["part"])
+    batch = [label for label in c.order() if label in b.strides and label != column]
+    row_labels = [label for label in a.order() if label in c.strides and label not in b.strides]
+    depth = [label for label in a.order() if label not in c.strides]
+
+    is_by_row = bias is not None and column not in bias.strides
+    if bias is not None:
+        order = [label for label in batch if label in bias.strides]
+        bias = laid_out(
+            plan, tile.type, order + (row_labels if is_by_row else [column]), sizes, bias
+        )
+    arrays = [a, b, c, *([] if bias is None else [bias])]
+    batch_sizes, strides = merged(batch, sizes, *arrays)
+    matrices = [Matrices(x.buffer, tuple(s)) for x, s in zip(arrays, strides, strict=True)]
+
+    shape, (a_strides, c_strides) = merged(row_labels, sizes, a, c)
+    count = math.prod(shape)
+    per_line, a_step, c_step = (x.pop() if x else 1 for x in (shape, a_strides, c_strides))
+    lines = np.stack([offsets(shape, a_strides), offsets(shape, c_strides)], 1)
+    tile = tile if count > 1 else replace(tile, rows=1)
+
+    runs, blocks, a_run, b_run = _runs(sizes, a, b, depth)
+    terms, width = int(runs[:, 2].sum()), tile.form.size * tile.type.size
+    items, row_cut, panel_cut = _tasks(
+        plan.target, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts
+    )
+    part_cut = Cut.of(blocks.tasks, -(-blocks.tasks // parts))
+    p = product.Product(
+        tile,
+        tuple(batch_sizes),
+        items,
+        product.Rows(row_cut, per_line, plan.constant(I64, lines), a_step, c_step),
+        product.Depth(
+            plan.constant(I64, runs),
+            blocks,
+            part_cut,
+            part_step,
+            "next" if a_run == tile.type.size else a_run,
+            Fixed(width) if b_run == width else b_run,
+        ),
+        product.Panels(panel_cut, sizes[column], b.stride("panel"), is_packed),
+        matrices[0],
+        matrices[1],
+        matrices[2],
+        bias=None if bias is None else matrices[3],
+        bias_along="rows" if is_by_row else "columns",
+        adds=adds,
+    )
+    plan.launch(product.multiply, items.tasks * row_cut.tasks * panel_cut.tasks * part_cut.tasks, p)
+
+
+def _tasks(
+    target: Target, tile: RegisterTile, items: int, rows: int, columns: int, terms: int, parts: int
+) -> tuple[Cut, Cut, Cut]:
+    """Cut the batch, the rows and the panels, so that a task's block of B stays in cache."""
+    row_tiles, panels = -(-rows // tile.rows), -(-columns // tile.form.size)
+    tile_work = tile.rows * tile.form.parts * (terms + 8)
+    all_tiles = items * row_tiles * panels * parts
+    budget = max(all_tiles // _TASKS, _LEAST_WORK // tile_work, 1)
+    block_bytes = min(terms, _DEPTH) * tile.form.size * tile.type.size
+    # Rows come first, as each new tile of them uses B again.
+    most = min(target.l2_bytes // 2 // block_bytes, budget // min(row_tiles, 16), 4)
+    panels_each = evenly(panels, max(most, 1))
+    rows_each = evenly(row_tiles, min(max(budget // panels_each, 4), 64))
+    items_each = min(budget, 256) // (rows_each * panels_each)
+    return (
+        Cut.of(items, items_each),
+        Cut.of(rows, rows_each * tile.rows),
+        Cut.of(panels, panels_each),
+    )
+
+
+def evenly(total: int, most: int) -> int:
+    """The size of the fewest equal shares that are no larger than `most`."""
+    return -(-total // -(-total // most))

@@ -1,0 +1,1 @@
+"""Operators that slide a window: convolution, pooling, upsampling and columns."""

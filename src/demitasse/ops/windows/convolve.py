@@ -1,0 +1,116 @@
+"""`Convolve`: a convolution and its two transposes, as one operator."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from demitasse.ops.dense.movement import Transpose
+from demitasse.ops.dtypes import DType, dtype_of, real, working
+from demitasse.ops.operator import Array, Arrays, Front
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments.functions import over_axes
+from demitasse.ops.spec import Cost, Spec, bytes_of
+from demitasse.ops.strided import Labels, Strided, copy
+from demitasse.ops.windows.convolutions import Planner
+from demitasse.ops.windows.geometry import Geometry
+
+Role: TypeAlias = Literal["x", "w", "y"]
+ROLES: tuple[Role, ...] = ("x", "w", "y")
+
+
+class Convolve(NamedTuple):
+    """Any one of the images x, the weights w and the windows' results y, from the other two.
+
+    The sum of `y * conv(x, w)` is linear in each, and this is its gradient in the `result`. So
+    the gradients of each are the other two. Inputs: those two in order, and a bias.
+
+    Beside the geometry's labels, n counts images, g groups, and i and o the channels of a group.
+    """
+
+    geometry: Geometry
+    #: The sizes of n, g, i and o.
+    counts: tuple[int, int, int, int]
+    #: With labels of windows in them, the weights are not shared between windows.
+    weight_labels: Labels
+    result: Role
+    dtype: DType
+    may_transform: bool
+
+    def _sizes(self) -> dict[str, int]:
+        return self.geometry.sizes() | dict(zip("ngio", self.counts, strict=True))
+
+    def _labels(self, role: Role) -> Labels:
+        if role == "w":
+            return self.weight_labels
+        return self.geometry.labels(role, ("g", "i" if role == "x" else "o"))
+
+    @property
+    def _given(self) -> list[Role]:
+        return [role for role in ROLES if role != self.result]
+
+    @property
+    def _local(self) -> list[str]:
+        return [label for label in self.geometry.spatial("y") if label in self.weight_labels]
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        sizes = self._sizes()
+        axes = [[axis] if isinstance(axis, str) else axis for axis in self._labels(self.result)]
+        return [Spec([math.prod(sizes[label] for label in axis) for axis in axes], self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        links = math.prod(axis.count * axis.kernel for axis in self.geometry.axes)
+        (result,) = self.shapes(inputs)
+        additions = 0 if inputs[2] is None else math.prod(size or 0 for size in result.shape)
+        weights = dict(zip(self._given, inputs, strict=False)).get("w")
+        flops = 2 * links * math.prod(self.counts) + additions
+        return Cost(flops, bytes_of(*inputs), bytes_of(result), bytes_of(weights, inputs[2]))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        sizes, bias = self._sizes(), inputs[2]
+        tensors = dict(zip([*self._given, self.result], [*inputs[:2], *outputs], strict=True))
+        x, w, y = (Strided.of(tensors[role], self._labels(role), sizes) for role in ROLES)
+        w = w.also({label: w.stride(label) for label in "gio"})
+        if bias is not None:
+            channels = ("g", "o" if self.result == "y" else "i")
+            bias = Strided.of(bias, [*self._local, channels], sizes)
+        if 0 in sizes.values():
+            copy(plan, sizes, bias or Strided.zeros(plan), {"x": x, "w": w, "y": y}[self.result])
+            return
+        type = working(
+            self.dtype, *(tensor.dtype for tensor in tensors.values() if self.result == "w")
+        )
+        planner = Planner(plan, type, self.geometry, sizes, self.may_transform)
+        if self.result == "w":
+            planner.weights(x, y, w)
+        elif self.result == "y":
+            planner.forward(x, w, bias, y)
+        else:
+            planner.adjoint(y, w, bias, x)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        arrays = dict(zip([*self._given, self.result], [*inputs[:2], *grads], strict=True))
+
+        def of(role: Role) -> Array:
+            op = self._replace(result=role, dtype=real(arrays[role].dtype, "an argument"))
+            return front.apply(op, [*(arrays[other] for other in op._given), None])[0]
+
+        found = [
+            of(role) if want else None for role, want in zip(self._given, wanted, strict=False)
+        ]
+        return [*found, self._of_bias(front, grads[0], inputs[2]) if wanted[2] else None]
+
+    def _of_bias(self, front: Front, grad: Array, bias: Array) -> Array:
+        rank, dtype = len(self.geometry.axes), real(bias.dtype, "bias")
+
+        def total(array: Array, axis: int, span: int, dtype: DType) -> Array:
+            return front.apply(over_axes("sum", axis, span, dtype=dtype), (array, *[None] * 5))[0]
+
+        if self.geometry.channels_last:
+            return total(grad, 0, 1 if self._local else 1 + rank, dtype)
+        if self._local:
+            return front.apply(Transpose((*range(1, 1 + rank), 0)), [total(grad, 0, 1, dtype)])[0]
+        return total(total(grad, 2, rank, dtype_of(working(dtype, grad.dtype))), 0, 1, dtype)

@@ -1,0 +1,262 @@
+"""`max_pool`, `avg_pool` and `lp_pool`."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from demitasse.errors import BadValue
+from demitasse.jit.types import Type
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu.stencil import Rule
+from demitasse.ops.arguments import bounded, choice, flag, remembered
+from demitasse.ops.dtypes import INT64, DType, counting, dtype_of, inexact, real, working
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments.functions import over_axes
+from demitasse.ops.segments.reductions import TIES
+from demitasse.ops.spec import Cost, Spec, bytes_of
+from demitasse.ops.strided import Strided
+from demitasse.ops.windows import stencils
+from demitasse.ops.windows.geometry import Geometry, Padding, PerAxis, Window, geometry_of, hashable
+from demitasse.ops.windows.resample import Resample
+
+_A, _B, _C = map(f.operand, range(3))
+_IF_FIRST = f.where(f.is_position(_B), _A, 0)
+
+
+def max_pool(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "channels_first",
+    return_indices: bool = False,
+    ties: str = "first",
+) -> Any:
+    """The largest value in each window. Padding never wins, and NaN always does.
+
+    >>> dm.max_pool([[[1, 5, 2, 0, 4]]], 2, ceil_mode=True)
+    array([[[5, 2, 4]]])
+
+    Args:
+        x: A batch of images with 1, 2 or 3 spatial axes.
+        kernel: One size, or one for each spatial axis; and so for `stride` and `dilation`.
+        stride: By default, the kernel.
+        padding: As in `conv`. No window may lie wholly in it.
+        dilation: The step between a window's elements.
+        ceil_mode: Add a last, overhanging window if it starts before the input ends.
+        layout: As in `conv`.
+        return_indices: Also give each winner's position, flat over the spatial axes.
+        ties: Who gets the gradient among equals: first, split or all.
+    """
+    x, ties = front.array(x, "x"), choice(ties, "ties", TIES)
+    geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
+    if flag(return_indices, "return_indices"):
+        return tuple(front.apply(MaxPool(geometry, ties, (INT64,)), (x,)))
+    if geometry.is_global:
+        axis, others = 1 if geometry.channels_last else 2, geometry.batch_and_channels(x.shape)
+        (peaks,) = front.apply(over_axes("max", axis, len(geometry.axes), ties), (x, *[None] * 5))
+        return front.reshape(peaks, geometry.shape("y", *others))
+    return front.apply(MaxPool(geometry, ties, ()), (x,))[0]
+
+
+def avg_pool(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "channels_first",
+    count_include_pad: bool = False,
+) -> Array:
+    """The mean of each window. The arguments are those of `max_pool`.
+
+    With `count_include_pad`, padding counts as zeros. Overhang beyond it never counts.
+    """
+    x, is_padded = front.array(x, "x"), flag(count_include_pad, "count_include_pad")
+    geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
+    dtype = inexact(real(x.dtype, "x"))
+    op = Resample(geometry, "padded mean" if is_padded else "mean", False, dtype)
+    return front.apply(op, (x,))[0]
+
+
+def lp_pool(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "channels_first",
+    p: float = 2,
+) -> Array:
+    """`sum(abs(x)**p)**(1/p)` over each window, for real `p >= 1`, with no overflow on the way.
+
+    The other arguments are those of `max_pool`. A window of zeros has gradient 0.
+    """
+    x = front.array(x, "x")
+    geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
+    return front.apply(LpPool(geometry, bounded(p, "p", 1), inexact(real(x.dtype, "x"))), (x,))[0]
+
+
+def _geometry(x: Array, layout: Any, kernel: Any, stride: Any, *more: Any) -> Geometry:
+    return _checked(
+        x.shape, layout, *map(hashable, (kernel, kernel if stride is None else stride, *more))
+    )
+
+
+@remembered
+def _checked(shape: tuple[int, ...], layout: Any, kernel: Any, *options: Any) -> Geometry:
+    names = "stride", "padding", "dilation", "ceil_mode"
+    geometry = geometry_of(Window(kernel, **dict(zip(names, options, strict=True))), shape, layout)
+    for number, axis in enumerate(geometry.axes):
+        if axis.has_empty_window():
+            raise BadValue(
+                f"padding is {(axis.before, axis.after)} on spatial axis {number} of x (shape "
+                f"{shape}, {layout}), but a window of kernel {axis.kernel} then lies wholly in it"
+            )
+    return geometry
+
+
+def _sizes(geometry: Geometry, x: Array) -> dict[str, int]:
+    return geometry.sizes() | dict(zip("ng", geometry.batch_and_channels(x.shape), strict=True))
+
+
+def _spec(geometry: Geometry, side: str, like: Array, dtype: DType) -> Spec:
+    return Spec(geometry.shape(side, *geometry.batch_and_channels(like.shape)), dtype)
+
+
+def _cost(geometry: Geometry, each: int, inputs: Arrays, outputs: Sequence[Spec]) -> Cost:
+    links = math.prod(axis.count * axis.kernel for axis in geometry.axes)
+    links *= math.prod(geometry.batch_and_channels(inputs[0].shape))
+    return Cost(links * each, bytes_of(*inputs), bytes_of(*outputs))
+
+
+class Slide(NamedTuple):
+    """Any rule of a stencil, as a step of a gradient. `sides` has x or y for each input."""
+
+    geometry: Geometry
+    rule: Rule
+    sides: str
+    adjoint: bool
+    dtype: DType
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [_spec(self.geometry, "x" if self.adjoint else "y", inputs[0], self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return _cost(self.geometry, len(self.rule.term.steps()) + 1, inputs, self.shapes(inputs))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, sizes = self.geometry, _sizes(self.geometry, inputs[0])
+        pairs = zip([*inputs, *outputs], self.sides + ("x" if self.adjoint else "y"), strict=True)
+        *fields, out = (Strided.of(tensor, geometry.labels(side), sizes) for tensor, side in pairs)
+        stencils.slide(plan, geometry, sizes, self.adjoint, self.rule, fields, [out])
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        raise BadValue("this pool has no second derivative")
+
+
+class MaxPool(NamedTuple):
+    geometry: Geometry
+    ties: str
+    #: The dtypes of its outputs after the values, each of which holds the winners' positions.
+    indices: tuple[DType, ...]
+
+    @property
+    def noting(self) -> MaxPool | None:
+        notes = (*self.indices, dtype_of(self._positions))
+        return self._replace(indices=notes) if self.ties == "first" else None
+
+    @property
+    def _positions(self) -> Type:
+        return counting(math.prod(axis.size for axis in self.geometry.axes))
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        dtypes = [real(inputs[0].dtype, "x"), *self.indices]
+        return [_spec(self.geometry, "y", inputs[0], dtype) for dtype in dtypes]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return _cost(self.geometry, 1, inputs, self.shapes(inputs))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, (x,), sizes = self.geometry, inputs, _sizes(self.geometry, inputs[0])
+        results = [Strided.of(output, geometry.labels("y"), sizes) for output in outputs]
+        fold: Any = "argmax" if self.indices else "max"
+        rule = Rule(working(x.dtype), _A, fold, position_type=self._positions)
+        fields = [Strided.of(x, geometry.labels("x"), sizes)]
+        stencils.slide(plan, geometry, sizes, False, rule, fields, results)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        x, grad, geometry = inputs[0], grads[0], self.geometry
+        type, dtype = working(x.dtype), real(x.dtype, "x")
+        if self.ties == "first":
+            firsts = (
+                inputs[1]
+                if len(inputs) > 1
+                else front.apply(self._replace(indices=(INT64,)), inputs)[1]
+            )
+            rule = Rule(type, _IF_FIRST, position_type=self._positions)
+            return front.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
+        (peaks,) = front.apply(self._replace(indices=()), inputs)
+        if self.ties == "split":
+            rule = Rule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / f.operand(3))
+            (grad,) = front.apply(
+                Slide(geometry, rule, "xyy", False, dtype_of(type)), (x, peaks, grad)
+            )
+        rule = Rule(type, f.where(f.same(_A, _B), _C, 0))
+        return front.apply(Slide(geometry, rule, "xyy", True, dtype), (x, peaks, grad))
+
+
+def _ratio(x: f.Formula, bound: f.Formula) -> f.Formula:
+    """`abs(x) / bound`, but 1 where both are 0 or infinite."""
+    return f.where(f.same(abs(x), bound), 1, abs(x) / bound)
+
+
+class LpPool(NamedTuple):
+    geometry: Geometry
+    p: float
+    dtype: DType
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [_spec(self.geometry, "y", inputs[0], self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return _cost(self.geometry, 3, inputs, self.shapes(inputs))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, sizes, type = self.geometry, _sizes(self.geometry, inputs[0]), working(self.dtype)
+        x = Strided.of(inputs[0], geometry.labels("x"), sizes)
+        out = Strided.of(outputs[0], geometry.labels("y"), sizes)
+        # Powers are taken relative to the largest size in the window.
+        peaks = Strided.scratch(plan, type, list(out.strides), sizes)
+        stencils.slide(plan, geometry, sizes, False, Rule(type, abs(_A), "max"), [x], [peaks])
+        rule = Rule(type, _ratio(_A, _B) ** self.p, finish=_B * _C ** (1 / self.p))
+        stencils.slide(plan, geometry, sizes, False, rule, [x, peaks], [out])
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        (x,), type = inputs, working(self.dtype)
+        (norms,) = front.apply(self._replace(dtype=dtype_of(type)), inputs)
+        rule = Rule(type, _C * _ratio(_A, _B) ** (self.p - 1), finish=f.operand(3) * f.sign(_A))
+        op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"))
+        return front.apply(op, (x, norms, grads[0]))

@@ -1,0 +1,167 @@
+"""Windows with fixed weights: `avg_pool`, `upsample`, and the adjoint of each."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demitasse.jit.types import Type
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu.operands import SEGMENT
+from demitasse.kernels.cpu.stencil import Rule
+from demitasse.ops.arguments import choice, per_axis, remembered
+from demitasse.ops.dtypes import DType, dtype_of, inexact, real, working
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front
+from demitasse.ops.plan import Plan, Tensor, contiguous_strides
+from demitasse.ops.segments.functions import over_axes
+from demitasse.ops.segments.grouping import Grouping, Ragged
+from demitasse.ops.segments.schedules import spread_rows
+from demitasse.ops.segments.walks import Walker
+from demitasse.ops.spec import Cost, Spec, bytes_of
+from demitasse.ops.strided import Strided
+from demitasse.ops.windows import stencils
+from demitasse.ops.windows.geometry import Axis, Geometry, PerAxis, hashable, is_channels_last
+
+
+def upsample(
+    front: Front,
+    /,
+    x: ArrayLike,
+    factor: PerAxis,
+    *,
+    layout: str = "channels_first",
+    mode: str = "nearest",
+) -> Array:
+    """Enlarge each spatial axis by a whole factor.
+
+    >>> dm.upsample([[[0.0, 4]]], 2, mode="linear")
+    array([[[0., 1., 3., 4.]]])
+
+    `mode` is nearest, or linear with half-pixel centres (PyTorch's `align_corners=False`).
+    """
+    x = front.array(x, "x")
+    return front.apply(_upsampling(x.shape, x.dtype, hashable(factor), layout, mode), (x,))[0]
+
+
+@remembered
+def _upsampling(
+    shape: tuple[int, ...], dtype: DType, factor: Any, layout: Any, mode: Any
+) -> Resample:
+    rank, dtype = len(shape) - 2, real(dtype, "x")
+    last, axes = is_channels_last(layout, rank, "x", shape), []
+    is_linear = choice(mode, "mode", ("nearest", "linear")) == "linear"
+    for size, times in zip(shape[2 - last :], per_axis(factor, "factor", rank, 1), strict=False):
+        margin = times // 2 * is_linear  # Each element is a window over the result.
+        axes.append(Axis(size * times, size, times + 2 * margin, times, 1, margin, margin))
+    if is_linear:
+        return Resample(Geometry(tuple(axes), last), "linear", True, inexact(dtype))
+    return Resample(Geometry(tuple(axes), last), "sum", True, dtype)
+
+
+class Resample(NamedTuple):
+    """A weighted sum over each window, or if `adjoint` over the windows at each element.
+
+    - `mean` divides by the elements in a window, and `padded mean` counts the padding too.
+    - `linear` has a triangle of weights, scaled to total 1 at each element.
+    """
+
+    geometry: Geometry
+    kind: Literal["sum", "mean", "padded mean", "linear"]
+    adjoint: bool
+    dtype: DType
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        others = self.geometry.batch_and_channels(inputs[0].shape)
+        return [Spec(self.geometry.shape("x" if self.adjoint else "y", *others), self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        links = math.prod(axis.count * axis.kernel for axis in self.geometry.axes)
+        links *= math.prod(self.geometry.batch_and_channels(inputs[0].shape))
+        flops = links * (2 if self.kind == "linear" else self.kind != "sum" or not self.adjoint)
+        return Cost(flops, bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, type = self.geometry, working(self.dtype, inputs[0].dtype)
+        if geometry.is_global and "mean" in self.kind:
+            self._plan_global(plan, type, inputs[0], outputs[0])
+            return
+        sizes = geometry.sizes() | dict(
+            zip("ng", geometry.batch_and_channels(inputs[0].shape), strict=True)
+        )
+        source, target = "yx" if self.adjoint else "xy"
+        fields = [Strided.of(inputs[0], geometry.labels(source), sizes)]
+        out = Strided.of(outputs[0], geometry.labels(target), sizes)
+
+        def field(table: Any, *labels: str) -> f.Formula:
+            strides = contiguous_strides(np.shape(table), type.size)
+            fields.append(
+                Strided(plan.constant(type, table), dict(zip(labels, strides, strict=True)))
+            )
+            return f.operand(len(fields) - 1)
+
+        weight, scale, side = None, f.ONE, "x" if self.kind == "linear" else "y"
+        if self.kind == "linear" and outputs[0].size:
+            weights = functools.reduce(np.multiply.outer, map(_triangle, geometry.axes))
+            weight = int(field(weights, *geometry.spatial("k")).number)
+        if self.kind != "sum" and outputs[0].size:
+            totals = [self._totals(axis) for axis in geometry.axes]
+            labelled = zip(totals, geometry.spatial(side), strict=True)
+            varying = [(t, label) for t, label in labelled if len(np.unique(t)) > 1]
+            common = math.prod(t[0] for t in totals if len(np.unique(t)) == 1)
+            factors = [field(1 / t, label) for t, label in varying]
+            scale = functools.reduce(
+                operator.mul, factors + [field(1 / common)] * int(common != 1), f.ONE
+            )
+        term, finish = f.operand(0), f.operand(len(fields))
+        term, finish = (term * scale, finish) if side == source else (term, finish * scale)
+        rule = Rule(type, term, "sum", weight, finish)
+        stencils.slide(plan, geometry, sizes, self.adjoint, rule, fields, [out])
+
+    def _plan_global(self, plan: Plan, type: Type, given: Tensor, out: Tensor) -> None:
+        """The mean of whole images is a reduction, and its adjoint a broadcast."""
+        axis, span = 1 if self.geometry.channels_last else 2, len(self.geometry.axes)
+        pooled, kept = given if self.adjoint else out, self.geometry.batch_and_channels
+        means = pooled._replace(shape=kept(pooled.shape), strides=kept(pooled.strides))
+        if not self.adjoint:
+            over_axes("mean", axis, span, dtype=self.dtype).plan(
+                plan, [given, *[None] * 5], [means]
+            )
+            return
+        ragged = Ragged(out.shape, axis, span, Grouping("whole", 1))
+        share = Tensor((1, 1), (0, 0), dtype_of(type), plan.constant(type, 1 / ragged.rows))
+        walker = Walker(plan, ragged, (None, None, None))
+        spread_rows(
+            walker, walker.operand(means, SEGMENT) * walker.operand(share, SEGMENT), type, out
+        )
+
+    def _totals(self, axis: Axis) -> NDArray[Any]:
+        """What to divide by, at each place of an axis."""
+        if self.kind == "linear":
+            totals = np.ones(axis.size)
+            edge = 1 - _triangle(axis)[axis.kernel - axis.before :]  # Less a missing neighbour.
+            totals[: axis.before], totals[axis.size - axis.before :] = edge, edge[::-1]
+            return totals
+        is_padded = self.kind == "padded mean"
+        low, high = -axis.before * is_padded, axis.size + axis.after * is_padded
+        starts = np.arange(axis.count, dtype=np.int64) * axis.stride - axis.before
+        first, end = (
+            np.clip(-((starts - edge) // axis.dilation), 0, axis.kernel) for edge in (low, high)
+        )
+        return np.asarray(end - first, float)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        dtype = real(inputs[0].dtype, "an argument")
+        return front.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)
+
+
+def _triangle(axis: Axis) -> NDArray[Any]:
+    distances = np.abs(np.arange(axis.kernel) - (axis.kernel - 1) / 2)
+    return np.asarray(1 - distances / axis.stride)

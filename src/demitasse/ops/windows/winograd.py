@@ -1,0 +1,102 @@
+"""When Winograd's transform pays, and its plan."""
+
+from __future__ import annotations
+
+import math
+
+from demitasse.jit.target import Target
+from demitasse.jit.types import F32, Type
+from demitasse.jit.values import known
+from demitasse.kernels.cpu import winograd as kernels
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.winograd import POINTS, SIDE, Images
+from demitasse.ops import products
+from demitasse.ops.plan import Plan
+from demitasse.ops.strided import Sizes, Strided, laid_out, padded, writable
+from demitasse.ops.windows.columns import windows
+from demitasse.ops.windows.geometry import Geometry
+
+#: The squares that share a pass over the weights, if those are transformed beforehand and if not.
+_BAND, _FUSED_BAND = 24, 36
+#: Up to this many bands, each transforms the weights for itself, and they never leave the cache.
+_FEW_BANDS = 3
+
+
+def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes) -> bool:
+    axes, narrower = geometry.axes, min(sizes["i"], sizes["o"])
+    fits = len(axes) > 1 and all(axis[2:5] == (3, 1, 1) for axis in axes[-2:])
+    if not fits or axes[0].stride > 1 or type is not F32 or sizes["g"] > 1:
+        return False
+    # In multiply-adds for each pair of channels: the products, then the three transforms.
+    images = sizes["n"] * math.prod(axis.count for axis in axes[:-2])
+    squares = images * math.prod(-(-axis.count // SIDE) for axis in axes[-2:])
+    cost = POINTS * (-(-squares // 6) * 6 * (1.1 + 20 / sizes["i"] + 20 / sizes["o"]) + 6)
+    return narrower >= target.lanes(F32) and cost < 9 * images * axes[-2].count * axes[-1].count
+
+
+def convolve(
+    plan: Plan,
+    geometry: Geometry,
+    sizes: Sizes,
+    x: Strided,
+    w: Strided,
+    bias: Strided | None,
+    y: Strided,
+) -> None:
+    """If a result is not finite, the plain sum then makes them all again."""
+    *outer, down, across = geometry.axes
+    whole = [axis._replace(count=-(-axis.count // SIDE) * SIDE) for axis in (down, across)]
+    ranges = dict(zip(geometry.spatial("x"), (a.reach for a in [*outer, *whole]), strict=True))
+    x = windows(geometry, padded(plan, F32, ["g", "n", *ranges, "i"], sizes, x, ranges))
+    # Without a third axis, its labels are for one slice and one tap.
+    (k0, k1, k2), spatial = (["", *geometry.spatial(side)][-3:] for side in "ky")
+    sizes = {**sizes, "": 1}
+    panels = products.pack(plan, F32, sizes, w, "o", ["g", k1, k2, *[k0] * bool(k0), "i"])
+    tile, packed, channels = panels.tile, panels.array, sizes[k0] * sizes["i"]
+    weights = kernels.Weights(packed.buffer, tuple(map(packed.stride, ["panel", "i", k1, k2])))
+    width, count = tile.form.size, -(-sizes["o"] // tile.form.size)
+
+    squares = sizes["n"], sizes[spatial[0]], *(axis.count // SIDE for axis in whole)
+    row_tiles = -(-math.prod(squares) // tile.rows)
+    is_fused = row_tiles * tile.rows <= _FEW_BANDS * _FUSED_BAND
+    band = products.evenly(row_tiles, (_FUSED_BAND if is_fused else _BAND) // tile.rows) * tile.rows
+    bands = Cut.of(math.prod(squares), band)
+    # With few bands the panels are shared out too, though each share transforms the input again.
+    most = max(count * bands.tasks // 8, 2)
+    shares = Cut.of(count, products.evenly(count, most))
+    chunk = plan.target.l2_bytes // 2 // (POINTS * width * F32.size) if is_fused else channels
+    chunks = Cut.of(channels, products.evenly(channels, chunk))
+
+    # A line more than each point needs keeps them from falling into the same sets of the cache.
+    line = plan.target.cache_line // F32.size
+    each = band * channels, band * width, known(chunks.each) * width
+    inputs, sums, terms = (-(-size // line) * line + line for size in each)
+    work, filters = plan.private(F32, POINTS * (inputs + sums + terms * is_fused)), None
+    if not is_fused:
+        filters, cut = plan.scratch(F32, count * POINTS * terms), Cut.of(count * channels, 32)
+        arguments = cut, tile, weights, channels, filters, terms
+        plan.launch(kernels.transform_weights, cut.tasks, *arguments)
+
+    spoilt = plan.flag()
+    with writable(plan, F32, "o", sizes, y) as out:
+        source, target = (Images(a.buffer, tuple(map(a.stride, ["n", *spatial]))) for a in (x, out))
+        job = kernels.Winograd(
+            tile=tile,
+            bands=bands,
+            squares=squares,
+            panels=shares,
+            x=source,
+            slices=(sizes["i"], sizes[k0], x.stride(k0)),
+            weights=weights,
+            chunks=chunks,
+            filters=filters,
+            bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,
+            y=target,
+            sizes=(down.count, across.count, sizes["o"]),
+            work=work,
+            point_steps=(inputs, sums, terms),
+            spoilt=spoilt,
+        )
+        plan.launch(kernels.convolve_bands, bands.tasks * shares.tasks, job)
+        with plan.when(spoilt):
+            products.multiply(plan, sizes, x, panels, out, bias)

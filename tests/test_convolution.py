@@ -1,0 +1,159 @@
+"""What random small calls miss: Winograd's transform, large layers, and exact identities."""
+
+import guards
+import numpy as np
+import pytest
+import records_windows
+import reference_windows as reference
+from checks import assert_close, on_any_threads, peak_bytes
+from numpy.testing import assert_array_equal
+
+import demitasse as dm
+from demitasse.jit import compiler
+
+#: Batch, channels in and out, spatial sizes and padding. All are worth transforming.
+TRANSFORMED = [
+    (1, 64, 64, (28, 28), 1),
+    (2, 33, 70, (23, 42), [(0, 2), (3, 1)]),
+    (3, 130, 49, (12, 15), "same"),
+    (8, 200, 144, (8, 8), 1),
+    (1, 32, 40, (5, 20, 20), "causal"),
+]
+
+
+def normal(rng, *shape):
+    return guards.guarded(rng.standard_normal(shape, np.float32))
+
+
+def relative_error(got, expected):
+    return np.linalg.norm(got - expected) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(("batch", "inputs", "outputs", "sizes", "padding"), TRANSFORMED)
+def test_winograd(batch, inputs, outputs, sizes, padding, layout, each_target):
+    rng = np.random.default_rng(0)
+    x = guards.guarded(reference.back(normal(rng, batch, inputs, *sizes), layout))
+    weight, bias = normal(rng, outputs, inputs, *[3] * len(sizes)), normal(rng, outputs)
+    options = {"padding": padding, "layout": layout, "weight_layout": "OIK"}
+    got, pullback = dm.vjp(dm.conv, x, weight, bias, **options)
+    plain, plain_pullback = dm.vjp(dm.conv, x, weight, bias, algorithm="direct", **options)
+    expected = reference.conv(x, weight, bias, **options)
+    assert (got != plain).any()
+    assert relative_error(plain, expected) < 1e-6
+    assert relative_error(got, expected) < 3e-6
+    assert relative_error(pullback(got, ["x"])["x"], plain_pullback(got, ["x"])["x"]) < 3e-6
+
+
+@pytest.mark.parametrize("poison", [np.inf, -np.inf, np.nan, 3e38])
+@pytest.mark.parametrize("place", [(0, 0), (13, 6), (29, 29)])
+@pytest.mark.parametrize("op", [dm.conv, dm.conv_transpose])
+def test_exactly_the_outputs_of_the_plain_sum_are_spoilt(poison, place, op):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 2, 64, 30, 30), normal(rng, 64, 64, 3, 3) / 8
+    x[(1, 63, *place)] = poison
+    got, plain = op(x, weight, padding=1), op(x, weight, padding=1, algorithm="direct")
+    np.testing.assert_allclose(got, plain, rtol=1e-5, atol=1e-4)
+    near = np.zeros(got.shape, bool)
+    near[1, :, max(place[0] - 1, 0) : place[0] + 2, max(place[1] - 1, 0) : place[1] + 2] = True
+    assert_array_equal(~(np.abs(got) < 1e3), near)
+
+
+@pytest.mark.parametrize("name", ["conv", "depthwise_conv", "conv_transpose"])
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+def test_an_infinity_reaches_only_its_windows(name, layout):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 1, 3, 9, 9), np.abs(normal(rng, 3, 3, 2, 3))
+    x[0, 1, 4, 8] = x[0, 2, 8, 2] = np.inf
+    x, options = reference.back(x, layout), {"stride": (3, 2), "layout": layout}
+    out, pullback = dm.vjp(getattr(dm, name), x, weight, weight_layout="OIK", **options)
+    assert_close(out, getattr(reference, name)(x, weight, weight_layout="OIK", **options))
+    assert not np.isnan(pullback(np.ones_like(out))["weight"]).any()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_transposes_are_adjoint(seed):
+    """<conv(x, w), y> is <x, dx> and <w, dw>, exactly, in small integers."""
+    rng = np.random.default_rng(seed)
+    record = records_windows.RECORDS[seed % 4]
+    arguments = record.draw(rng, np.dtype(np.int8))
+    arguments.pop("bias", None)
+    arguments |= {k: (arguments[k] // 4).astype(np.float32) for k in ("x", "weight")}
+    out, pullback = dm.vjp(getattr(dm, record.name), **arguments, algorithm="direct")
+    assert_array_equal(out, getattr(reference, record.name)(**arguments))
+    upstream = rng.integers(-3, 4, out.shape).astype(np.float32)
+    for name, grad in pullback(upstream).items():
+        assert np.vdot(grad.astype(float), arguments[name]) == np.vdot(out.astype(float), upstream)
+
+
+@pytest.mark.parametrize("padding", ["same", "same_lower", "same_centered", [(1, 2), (0, 1)]])
+def test_conv_transpose_is_the_gradient_of_conv(padding):
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 2, 6, 12, 9), normal(rng, 4, 3, 3, 2)
+    options = {"stride": (2, 3), "padding": padding, "groups": 2}
+    out, pullback = dm.vjp(dm.conv, x, weight, **options)
+    options |= {} if isinstance(padding, str) else {"output_padding": (0, 2)}
+    assert_array_equal(dm.conv_transpose(out, weight, **options), pullback(out)["x"])
+
+
+@pytest.mark.parametrize("op", [dm.conv, dm.conv_transpose])
+def test_causal_outputs_depend_on_no_later_input(op):
+    x, weight = np.ones((1, 1, 12)), np.ones((1, 1, 3))
+    out, pullback = dm.vjp(op, x, weight, padding="causal", dilation=2)
+    for time in range(12):
+        reached = np.flatnonzero(pullback(np.eye(12)[time].reshape(out.shape))["x"])
+        assert reached.tolist() == [t for t in (time - 4, time - 2, time) if t >= 0]
+
+
+LARGE = [
+    ("conv", (4, 40, 40, 40), (50, 40, 3, 3), {"stride": 2, "padding": 1}),
+    ("conv", (4, 64, 24, 24), (64, 64, 3, 3), {"padding": 1}),
+    ("conv", (1, 300, 7, 7), (260, 300, 3, 3), {"padding": 1, "algorithm": "direct"}),
+    ("conv", (2, 700, 32, 32), (40, 700, 1, 1), {}),
+    ("conv", (1, 4, 40_000), (8, 2, 5), {"groups": 2, "dilation": 3}),
+    ("conv_transpose", (2, 30, 20, 20), (30, 20, 4, 4), {"stride": 2, "padding": 1}),
+    ("depthwise_conv", (6, 70, 60, 60), (70, 1, 3, 3), {"padding": 1}),
+    ("depthwise_conv", (1, 3, 300_000), (2, 3, 4), {"stride": 2}),
+]
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(("name", "shape", "weight", "options"), LARGE)
+def test_large_layers_on_any_threads(name, shape, weight, options, layout, threads):
+    rng = np.random.default_rng(0)
+    x, weight = guards.guarded(reference.back(normal(rng, *shape), layout)), normal(rng, *weight)
+    options = options | {"layout": layout, "weight_layout": "IOK" if "trans" in name else "OIK"}
+
+    def step():
+        out, pullback = dm.vjp(getattr(dm, name), x, weight, **options)
+        return out, *pullback(out).values()
+
+    out, *grads = on_any_threads(threads, step)
+    assert relative_error(out, getattr(reference, name)(x, weight, **options)) < 3e-6
+    for argument, grad in zip(("x", "weight"), grads, strict=True):
+        probe = {"x": x, "weight": weight, argument: rng.normal(size=grad.shape)}
+        expected = np.vdot(getattr(reference, name)(**probe, **options), out)
+        assert abs(np.vdot(grad, probe[argument]) - expected) < 1e-5 * np.linalg.norm(grad)
+
+
+@pytest.mark.parametrize("kernel", [3, 7])
+@pytest.mark.usefixtures("plain_allocations")
+def test_columns_are_never_built(kernel, threads):
+    threads(2)
+    x, weight = np.ones((4, 32, 96, 96), "f"), np.ones((32, 32, kernel, kernel), "f")
+    out, pullback = dm.vjp(dm.conv, x, weight, padding="same")
+    # The result, and a copy of it and of the input. Columns would be 9 or 49 times the input.
+    for call in lambda: dm.conv(x, weight, padding="same"), lambda: pullback(out):
+        assert peak_bytes(call) < 3.2 * x.nbytes + (3 << 20)
+
+
+def test_new_image_sizes_stop_compiling():
+    rng, weight = np.random.default_rng(0), np.ones((24, 8, 3, 3), np.float32)
+
+    def run(steps):
+        for _ in range(steps):
+            x = np.ones((rng.integers(2, 5), 8, *rng.integers(40, 90, 2)), np.float32)
+            dm.max_pool(dm.conv(x, weight, stride=2, padding=1), 2)
+        return compiler.load.cache_info().misses
+
+    assert run(60) == run(60)
