@@ -103,8 +103,8 @@ class Stencil(NamedTuple):
     #: The flat spatial position, for `argmax` and `is_position`.
     position: Field
     rule: Rule
-    #: No lane of any tile is out of range.
-    exact: bool
+    #: Which tiles may have lanes that are out of range.
+    masked: Literal["none", "edges", "all"]
 
 
 class _Tile:
@@ -256,8 +256,8 @@ def _first(k: Kernel, line: Line, tile: Int) -> tuple[Value, Value]:
 
 
 def _with_masks_if_needed(k: Kernel, s: Stencil, tile: Int, body: Callable[[bool], None]) -> None:
-    if s.exact or k.target.masks_freely:
-        body(not s.exact)
+    if s.masked != "edges":
+        body(s.masked == "all")
         return
     line = s.lines[-1]
     (source, target), (sources, targets) = _first(k, line, tile), line.taps.steps
@@ -299,6 +299,18 @@ def _outer_links(
         yield [loops.enter_context(_each_link(k, line, at, backward)) for line, at in pairs]
 
 
+@contextmanager
+def _each_tile(
+    k: Kernel, s: Stencil, rows: tuple[Value, Value], tiles: tuple[Value, Value]
+) -> Iterator[tuple[Value, Value]]:
+    if s.masked == "all":  # Rows are short, and the masks can be made once for all of them.
+        with k.range(*tiles) as tile, k.range(*rows) as row:
+            yield row, tile
+    else:
+        with k.range(*rows) as row, k.range(*tiles) as tile:
+            yield row, tile
+
+
 def slide(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, *positions: Field) -> None:
     """The cuts are of the other axes together, and of the tiles of the last two."""
     with k.tasks() as task:
@@ -306,7 +318,7 @@ def slide(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, *positi
         items, rows, tiles = (cut.share(k, n) for cut, n in zip(cuts, numbers, strict=True))
         with k.range(*items) as number:
             item = unravel(number, [line.targets for line in s.lines[:-2]])
-            with k.range(*rows) as row, k.range(*tiles) as tile:
+            with _each_tile(k, s, rows, tiles) as (row, tile):
                 _with_masks_if_needed(
                     k, s, tile, lambda masked: _fold(k, s, item, row, tile, masked, out, positions)
                 )
@@ -396,6 +408,6 @@ def correlate(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, siz
                                 total.value = accumulate(total.value, term * weight)
 
                     _with_masks_if_needed(k, s, tile, add)
-                here = _Tile(k, s, outer, 0, first, not s.exact)
+                here = _Tile(k, s, outer, 0, first, s.masked != "none")
                 for pair, total in totals.items():
                     here.store(out._replace(pointer=mine), 0, [total.value], True, pair)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import stencil
@@ -127,8 +127,9 @@ class _Layout:
         flat = contiguous_strides([self._sizes[label] for label in labels], 1)
         position = self.field(fields[0]._replace(strides=dict(zip(labels, flat, strict=True))))
         exact = lane.taps.is_plain and known(lane.targets) % lane.taps.windows == 0
+        masked: Any = "none" if exact else "all" if self.tiles(-1) <= 2 else "edges"
         readable = tuple([self.field(self._readable(field)) for field in fields])
-        return Stencil(self.lines, readable, Field(None, position.steps), self._rule, exact)
+        return Stencil(self.lines, readable, Field(None, position.steps), self._rule, masked)
 
 
 def slide(
@@ -189,4 +190,6 @@ def correlate(
     cuts = Cut.of(units, -(-units // parts)), rows, tiles
     s = layout.stencil(fields)
     with summed_parts(plan, rule.type, "g", sizes, cuts[0].tasks, out) as each:
-        plan.launch(stencil.correlate, cuts[0].tasks, s, cuts, layout.field(each.without(["part"])), size)
+        plan.launch(
+            stencil.correlate, cuts[0].tasks, s, cuts, layout.field(each.without(["part"])), size
+        )
