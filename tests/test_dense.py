@@ -179,6 +179,28 @@ def test_crops_reach_the_last_pixel_and_no_further():
     assert crops[3, 1, :, 0].tolist() == [4, -1, -1, -1]
 
 
+def test_crops_on_exact_pixels():
+    for height in range(2, 40):
+        column = np.arange(height, dtype=np.uint8).reshape(1, -1, 1, 1)
+        halves = dm.crop_and_resize(
+            column, [[0, 0, 1, 1]], [0], (2 * height - 1, 1), mode="nearest"
+        )
+        assert_array_equal(halves.ravel(), np.repeat(column, 2)[1:], strict=True)
+        spoilt = np.where(column % 2, column, inf)
+        assert_array_equal(dm.crop_and_resize(spoilt, [[0, 0, 1, 1]], [0], (height, 1)), spoilt)
+    ramp = np.arange(25.0).reshape(1, 5, 5, 1)
+    boxes = np.array([[0.25, 0.25, 0.75, 0.75], [0, 0, 1, 1]])
+    out, pullback = dm.vjp(dm.crop_and_resize, ramp, boxes, [0, 0], 2)
+    assert pullback(np.ones_like(out))["boxes"].tolist() == [[40, 8, 40, 8]] * 2
+
+
+def test_infer_allocates_nothing():
+    rows, boxes = dm.Spec(10**10, "int64"), dm.Spec((10**10, 4), "float32")
+    assert dm.infer(dm.dynamic_stitch, [rows], [boxes]).outputs == [dm.Spec((None, 4), "float32")]
+    found = dm.infer(dm.crop_and_resize, np.ones((1, 2, 2, 3)), boxes, rows, 5)
+    assert (found.outputs[0].shape, found.param_bytes) == ((10**10, 5, 5, 3), 0)
+
+
 X = np.ones((2, 3))
 BAD = [
     (dm.matmul, (X, X), {}, "sizes 3 and 2"),
@@ -213,6 +235,7 @@ BAD = [
     (dm.non_max_suppression, ([[0] * 4], [1]), {"iou_threshold": 2}, "iou_threshold is 2"),
     (dm.crop_and_resize, (X[None, ..., None], [[0] * 4], [1], 2), {}, "box_indices[0] is 1"),
     (dm.crop_and_resize, (X[None, ..., None], [[0] * 4], [0], 0), {}, "crop_size is 0"),
+    (dm.crop_and_resize, (X[None, ..., None], [[0] * 4], [0], 2**38), {}, "must be at most"),
 ]
 
 

@@ -135,6 +135,47 @@ def test_large_images_on_any_threads(name, options, layout, threads):
     assert_allclose(np.vdot(grad.astype(float), x), np.vdot(out.astype(float), out), rtol=1e-6)
 
 
+def test_long_sums():
+    x = np.full((1, 1, 1000, 1000), 0.1, np.float32)
+    exact, ones = float(x.flat[0]), np.ones_like(x)
+    assert_allclose(dm.avg_pool(x, (1000, 500)), exact, rtol=1e-6)
+    assert_allclose(dm.lp_pool(x, 1000), 1000 * exact, rtol=1e-6)
+    assert_allclose(dm.conv(x, ones), 1e6 * exact, rtol=1e-6)
+    assert_allclose(
+        dm.conv(x, np.ones((2, 1, 1000, 1000), "f"), [9, 9]), 1e6 * exact + 9, rtol=1e-5
+    )
+    assert_allclose(dm.vjp(dm.upsample, x[..., :1, :1], 1000)[1](x)["x"], 1e6 * exact, rtol=1e-6)
+    assert_allclose(
+        dm.vjp(dm.conv, x, ones[..., :1, :1])[1](ones)["weight"], 1e6 * exact, rtol=1e-5
+    )
+
+
+def test_vast_padding_costs_nothing():
+    x, weight = np.arange(32.0).reshape(1, 2, 4, 4), np.arange(36.0).reshape(2, 2, 3, 3)
+    out, pullback = dm.vjp(dm.conv, x, weight, dilation=10**6, padding="same")
+    centre, centre_pullback = dm.vjp(dm.conv, x, weight[..., 1:2, 1:2])
+    assert_array_equal(out, centre)
+    grads, expected = pullback(out), centre_pullback(out)
+    assert_array_equal(grads["x"], expected["x"])
+    assert_array_equal(grads["weight"], np.pad(expected["weight"], [(0, 0)] * 2 + [(1, 1)] * 2))
+    far = dm.conv(x, weight[..., 1:2, 1:2], [5, 5], stride=10**6, padding=10**6)
+    assert_array_equal(far, 5 + np.pad(centre[..., :1, :1], [(0, 0)] * 2 + [(1, 1)] * 2))
+    assert dm.im2col(x, 3, dilation=10**6, padding="same").sum() == x.sum()
+    assert dm.max_pool(x[:, :1, 0], 2**36, stride=1, padding="same").tolist() == [[[3] * 4]]
+
+
+def test_dtypes_and_empty_channels():
+    x, kernel = np.ones((1, 1, 3), np.uint8), np.ones((1, 1, 1), np.uint8)
+    assert dm.separable_conv(x, kernel, kernel.astype(np.int8)).dtype == np.int64
+    assert dm.separable_conv(x, kernel, kernel.astype(np.float32)).dtype == np.float32
+    assert dm.depthwise_conv(np.ones((1, 0, 5)), np.ones((0, 1, 3))).shape == (1, 0, 3)
+
+
+def test_a_window_is_checked_when_it_is_made():
+    with pytest.raises(ValueError, match="Window: stride is -1"):
+        dm.Window(3, stride=-1)
+
+
 def test_costs():
     x, weight = dm.Spec((2, 8, 10, 10), "float32"), dm.Spec((6, 4, 3, 3), "float32")
     found = dm.infer(dm.conv, x, weight, dm.Spec(6, "float32"), groups=2)
@@ -156,7 +197,8 @@ BAD = [
     (dm.conv, (X, W), {"groups": 0}, "groups is 0"),
     (dm.conv, (X, W), {"stride": 0}, "stride is 0, but must be at least 1"),
     (dm.conv, (X, W), {"stride": (1, 1, 1)}, "one each for 2 spatial axes"),
-    (dm.conv, (X, W), {"stride": (1.0, 1)}, "must be an integer"),
+    (dm.conv, (X, W), {"stride": (1.0, 1)}, "stride is 1.0, but must be an integer"),
+    (dm.conv, (X, W), {"stride": range(10**10)}, "stride is range"),
     (dm.conv, (X, W), {"dilation": 3}, "spans 7 on spatial axis 0, but x (shape (2, 4, 5, 6), ch"),
     (dm.conv, (X, W), {"padding": -1}, "padding is -1"),
     (dm.conv, (X, W), {"padding": "full"}, "padding is 'full'"),

@@ -41,9 +41,9 @@ class TooLarge(BadValue, MemoryError):
 
 @contextmanager
 def speaking_as(operator: str) -> Iterator[None]:
-    """Name the operator in any error that does not name one yet."""
+    """Name the operator in any error. Of nested ones, the outermost is what the user called."""
     try:
         yield
     except Error as error:
-        error.operator = error.operator or operator
+        error.operator = operator
         raise

@@ -58,7 +58,7 @@ def publish(
         try:
             return definition(NUMPY, *args, **kwargs)
         except Error as error:
-            error.operator = error.operator or definition.__name__
+            error.operator = definition.__name__
             raise
 
     signature = inspect.signature(definition)

@@ -41,7 +41,7 @@ _TASKS = 64
 
 def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
     """A wide tile needs few loads and few pointers, but a last panel of one vector is slow."""
-    lanes = min(target.lanes(type), max(1 << (columns - 1).bit_length(), 4))
+    lanes = min(target.lanes(type), max(1 << (columns - 1).bit_length(), 4 * (columns > 1)))
     vectors, most = -(-columns // lanes), target.registers // 8
     parts = evenly(vectors, most) if vectors <= 3 * most else most
     rows = min(target.registers * 3 // 4 // parts, 8)
@@ -105,11 +105,11 @@ def contract(
     # A deep sum with a small result is shared out by its terms.
     results = math.prod(sizes[label] for label in c.strides)
     parts = min(terms // (4 * _DEPTH), _TASKS, plan.target.l2_bytes // (results * type.size))
-    if parts > 1 and bias is None:
+    if parts > 1:
         blocks = _runs(sizes, a, panels.array, depth).blocks.tasks
         parts = Cut.of(blocks, -(-blocks // parts)).tasks
         with summed_parts(plan, type, column, sizes, parts, c) as each:
-            multiply(plan, sizes, a, panels, each, parts=parts)
+            multiply(plan, sizes, a, panels, each, bias, parts=parts)
     else:
         with writable(plan, type, column, sizes, c) as result:
             multiply(plan, sizes, a, panels, result, bias)

@@ -185,7 +185,7 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
     elif p.bias is not None:
         rows = [k.min(spot.row + i, p.rows.cut.total - 1) for i in range(tile.rows)]
         biases = [p.bias.at(spot.item)[row] for row in rows]
-    totals = Accumulators(k, tile, [where(spot.is_first, bias, 0) for bias in biases])
+    totals = Accumulators(k, tile, [where(spot.block == 0, bias, 0) for bias in biases])
     for c, line in itertools.product(
         c_rows, range(0, tile.form.size * tile.type.size, k.target.cache_line)
     ):

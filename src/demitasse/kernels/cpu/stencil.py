@@ -240,7 +240,9 @@ class _Tile:
             pointer, mask = pointer + self._first[1][1], self._inside(1, 0, value.form.lanes)
         with k.when(self._first[0][1] + row < self._s.lines[-2].targets):
             _prefetch(field, pointer, value.form.lanes)
-            pointer.store(value + pointer.load(value.form, mask) if adds else value, mask)
+            if adds:
+                value = value.to(pointer.type) + pointer.load(value.form, mask)
+            pointer.store(value, mask)
 
 
 def _prefetch(field: Field, pointer: Pointer, elements: int) -> None:

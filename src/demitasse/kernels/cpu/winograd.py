@@ -116,9 +116,9 @@ class Winograd(NamedTuple):
     #: The input's channels, the taps across slices, and the bytes between those.
     slices: tuple[Int, Int, Int]
     weights: Weights
-    #: The channels of all those taps, in the chunks that a task transforms the weights in.
+    #: The channels of all those taps, in chunks that are summed apart, and transformed together.
     chunks: Cut
-    #: Or else all weights transformed beforehand, as [panel, point, channel, column].
+    #: Unless each task transforms its own: all the weights, as [panel, point, channel, column].
     filters: Pointer | None
     bias: Pointer | None
     y: Images
@@ -165,7 +165,7 @@ def convolve_bands(k: Kernel, w: Winograd) -> None:
                             k, w.tile.form, panel, channel, target, w.point_steps[2]
                         )
                 else:
-                    filters = w.filters + panel * POINTS * w.point_steps[2]
+                    filters = w.filters + panel * POINTS * w.point_steps[2] + first * width
                 arrays = inputs + first, products, filters
                 multiply = partial(_multiply_band, k, w, stop - start, first, end, arrays)
                 w.tile.fit(k, k.value(w.sizes[2] - panel * width), multiply)
@@ -204,9 +204,8 @@ def _multiply_band(
         a_rows = [a + k.min(top + i, squares - 1) * w.chunks.total for i in range(tile.rows)]
         c_rows, totals = [c + (top + i) * width for i in range(tile.rows)], Accumulators(k, tile)
         totals.add(a_rows, "next", b, Fixed(width * tile.type.size), end - first)
-        if w.filters is None:
-            with k.when(first > 0):
-                totals.add_rows(c_rows)
+        with k.when(first > 0):
+            totals.add_rows(c_rows)
         totals.store(c_rows)
 
 

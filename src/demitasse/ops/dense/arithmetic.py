@@ -124,7 +124,7 @@ def fake_quantize(
     if broadcast_shapes(shapes) != shapes["x"]:
         raise BadValue(f"low and high must broadcast to the shape of x, but they are {shapes}")
     span = pointwise(front, lambda a, b: f.where(f.greater(b, a), b - a, math.nan), ends, exact)
-    front.apply(CheckFinite("(high - low)", "high must be above low"), (span,))
+    front.apply(CheckFinite(rule="high must be above low, by a finite amount"), (span,))
 
     def quantize(x: Formula, low: Formula, high: Formula) -> Formula:
         step = (high - low) / steps

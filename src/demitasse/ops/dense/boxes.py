@@ -6,6 +6,8 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -23,8 +25,12 @@ from demitasse.ops.elementwise import pointwise
 from demitasse.ops.integers import CheckRange, Link
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
 from demitasse.ops.plan import Plan, Tensor
-from demitasse.ops.segments.functions import weighted_bags
+from demitasse.ops.segments.functions import over_bags
+from demitasse.ops.segments.reduce import Reduce
 from demitasse.ops.spec import Cost, Spec, bytes_of
+from demitasse.ops.windows.geometry import hashable
+
+_LARGEST_CROP = 1 << 20
 
 
 def non_max_suppression(
@@ -73,64 +79,106 @@ def crop_and_resize(
             grid runs from corner to corner; a single row or column takes the centre.
         box_indices: The image of each box.
         crop_size: One size, or a height and a width.
-        mode: linear or nearest.
+        mode: linear, or nearest, which keeps the dtype of integers.
         fill_value: The result for a point outside its image.
     """
     images, boxes = front.array(images, "images"), front.array(boxes, "boxes")
     which = front.integers(box_indices, "box_indices")
-    count, dtype = _count(boxes, which, "box_indices"), inexact(real(images.dtype, "images"))
+    count, dtype = _count(boxes, which, "box_indices"), real(images.dtype, "images")
     if len(images.shape) != 4:
         raise BadValue(f"images has shape {images.shape}, but must be 4-D with channels last")
-    (batch, *sizes, channels), crop = images.shape, per_axis(crop_size, "crop_size", 2, 1)
+    batch, *sizes, channels = images.shape
+    crop = per_axis(hashable(crop_size), "crop_size", 2, 1)
+    if max(crop) > _LARGEST_CROP:
+        raise BadValue(f"crop_size is {crop}, but must be at most {_LARGEST_CROP}")
     is_linear = choice(mode, "mode", ("linear", "nearest")) == "linear"
     link = Link("box_indices", batch, None, f"images holds {plural(batch, 'image')}")
     front.apply(CheckRange(link), (which,))
 
-    # Axes: box, row, column, and the neighbours of a point. Each point is then a weighted bag.
+    # Axes: box, row, column, and the neighbours of a point. Each point is then a bag of pixels.
     def constant(values: ArrayLike, *shape: int) -> Array:
         return front.integers(np.reshape(values, shape), "crop_size")
 
     def coordinate(axis: int) -> Array:
-        ends = {}
+        terms = {}
         for name, column in ("start", axis), ("stop", axis + 2):
-            (end,) = front.apply(Take(1, FLOAT64), (boxes, constant([column] * count, count, 1)))
-            ends[name] = front.reshape(end, [count, 1, 1, 1])
-        shares = np.linspace(0, 1, crop[axis]) if crop[axis] > 1 else [0.5]
-        ends["share"] = constant(shares, -1, *[1] * (2 - axis))
-        ends["last"] = constant(float(sizes[axis] - 1))
-        return pointwise(front, lambda a, b, t, last: (a + t * (b - a)) * last, ends, FLOAT64)
+            columns = front.integers(np.broadcast_to(column, (count, 1)), "boxes")
+            (end,) = front.apply(Take(1, FLOAT64), (boxes, columns))
+            terms[name] = front.reshape(end, [count, 1, 1, 1])
+        steps, total = (np.arange(crop[axis]), crop[axis] - 1) if crop[axis] > 1 else ([1], 2)
+        terms["step"], terms["total"] = constant(steps, -1, *[1] * (2 - axis)), constant(total)
+        terms["last"] = constant(sizes[axis] - 1)
+        # The division comes last, so that a point that should fall on a pixel does.
+        return pointwise(
+            front, lambda a, b, i, n, last: (a * (n - i) + b * i) * last / n, terms, FLOAT64
+        )
 
-    if count * math.prod(crop) >= 1 << 40:
-        raise BadValue(f"crop_size is {crop}, which is too large for memory")
-    sides = np.array(list(itertools.product([0.0, 1.0][: 1 + is_linear], repeat=2)))
-    points = {"y": coordinate(0), "x": coordinate(1)}
-    points |= {"down": constant(sides[:, 0], -1), "right": constant(sides[:, 1], -1)}
-
-    def pixel(at: Formula, is_later: Formula) -> Formula:
-        return f.where(f.same(is_later, 1), -f.floor(-at), f.floor(at if is_linear else at + 0.5))
-
-    def index(*terms: Formula) -> Formula:
-        y, x, down, right, image, height, width = terms
-        flat = (image * height + pixel(y, down)) * width + pixel(x, right)
-        for at, size in (y, height), (x, width):  # Which NaN fails too.
-            flat = f.where(f.greater(f.ZERO, at), -1, f.where(f.greater(at, size - 1), -1, flat))
-        return f.where(f.is_finite(y + x), flat, -1)
-
-    def weight(y: Formula, x: Formula, down: Formula, right: Formula) -> Formula:
-        def share(at: Formula, is_later: Formula) -> Formula:
-            part = f.where(f.is_finite(at), at - f.floor(at), 0)
-            return f.where(f.same(is_later, 1), part, f.ONE - part)
-
-        return share(y, down) * share(x, right) if is_linear else f.ONE
-
-    more = {"image": front.reshape(which, [count, 1, 1, 1])}
-    more |= {"height": constant(sizes[0]), "width": constant(sizes[1])}
-    bags = [count * math.prod(crop), len(sides)]
-    indices = front.reshape(pointwise(front, index, points | more, INT64), bags)
-    weights = front.reshape(pointwise(front, weight, points, FLOAT64), [math.prod(bags)])
+    sides = np.array(list(itertools.product([0, 1][: 1 + is_linear], repeat=2)))
+    points = {"y": coordinate(0), "down": constant(sides[:, 0], -1), "height": constant(sizes[0])}
+    points |= {"x": coordinate(1), "right": constant(sides[:, 1], -1), "width": constant(sizes[1])}
+    bags, fill = [count * math.prod(crop), len(sides)], scalar(fill_value, "fill_value")
+    located = {"image": front.reshape(which, [count, 1, 1, 1])} | points
+    pixels = front.reshape(pointwise(front, partial(_pixel, is_linear), located, INT64), bags)
     table = front.reshape(images, [batch * math.prod(sizes), channels])
-    samples = weighted_bags(front, table, indices, weights, scalar(fill_value, "fill_value"), dtype)
+    if is_linear:
+        weights = front.reshape(pointwise(front, _weight, points, FLOAT64), bags)
+        arrays = {"pixels": pixels, "weights": weights}
+        weighty = pointwise(front, lambda i, w: f.where(f.same(w, 0), -1, i), arrays, INT64)
+        op = Sample(over_bags(bags[0], "sum", fill, inexact(dtype)))
+        weights = front.reshape(weights, [math.prod(bags)])
+        (samples,) = front.apply(op, (table, weights, None, None, None, weighty, pixels))
+    else:
+        op = Sample(over_bags(bags[0], "max", fill, dtype))
+        (samples,) = front.apply(op, (table, None, None, None, None, pixels, None))
     return front.reshape(samples, [count, *crop, channels])
+
+
+def _first_neighbour(at: Formula, size: Formula) -> Formula:
+    """The last pixel counts as the end of the gap before it, so that it has a slope too."""
+    return f.fixed(f.clip(f.floor(at), 0, f.clip(size - 2, 0, size)))
+
+
+def _pixel(is_linear: bool, flat: Formula, *axes: Formula) -> Formula:
+    """From the image, and for each axis a coordinate, a side and a size: a pixel, or -1."""
+    for at, side, size in axes[:3], axes[3:]:
+        place = _first_neighbour(at, size) + side if is_linear else f.floor(at + 0.5)
+        flat = flat * size + f.clip(place, 0, size - 1)
+    for at, _, size in axes[:3], axes[3:]:
+        inside = f.where(f.greater(f.ZERO, at), -1, f.where(f.greater(at, size - 1), -1, flat))
+        flat = f.where(f.is_finite(at), inside, -1)
+    return flat
+
+
+def _weight(*axes: Formula) -> Formula:
+    weight = f.ONE
+    for at, side, size in axes[:3], axes[3:]:
+        part = f.where(f.is_finite(at), f.clip(at - _first_neighbour(at, size), 0, 1), 0)
+        weight *= f.where(f.same(side, 1), part, f.ONE - part)
+    return weight
+
+
+class Sample(NamedTuple):
+    """Inputs: those of its reduction, which skips neighbours of weight 0, then all neighbours.
+
+    So an infinity beside a point does not spoil it, and yet the point has a slope.
+    """
+
+    reduce: Reduce
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return self.reduce.shapes(inputs[:6])
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return self.reduce.cost(inputs[:6])._replace(param_bytes=0)
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        self.reduce.plan(plan, inputs[:6], outputs)
+
+    def gradient(
+        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+    ) -> Arrays:
+        pixels = inputs[5] if inputs[6] is None else inputs[6]
+        return self.reduce.gradient(front, [*inputs[:5], pixels], grads, wanted)
 
 
 def _count(boxes: Array, each: Array, name: str) -> int:

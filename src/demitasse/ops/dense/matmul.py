@@ -56,7 +56,11 @@ def gemm(
     if c is not None:
         arrays["c"] = front.array(c, "c")
     scales, dtype = (scalar(alpha, "alpha"), scalar(beta, "beta")), common_dtype(arrays)
-    dtype = dtype if all(isinstance(scale, int) for scale in scales) else inexact(dtype)
+    dtype = (
+        dtype
+        if all(isinstance(scale, int) for scale in scales[: len(arrays) - 1])
+        else inexact(dtype)
+    )
     is_plain, exact = c is None and scales[0] == 1, dtype_of(working(dtype))
     op = Einsum(labels[0], labels[1], ("m", "n"), dtype if is_plain else exact)
     (product,) = front.apply(op, factors)

@@ -41,7 +41,7 @@ def check_numerics(front: Front, /, x: ArrayLike, message: str = "") -> Array:
     """A copy of `x`, or an error that names its first NaN or infinity and adds the message."""
     if not isinstance(message, str):
         raise BadType(f"message is {message!r}, but must be a string")
-    return front.apply(CheckFinite("x", message), (front.array(x, "x"),))[0]
+    return front.apply(CheckFinite(message), (front.array(x, "x"),))[0]
 
 
 def copy_permuted(plan: Plan, x: Tensor, out: Tensor, axes: Iterable[int]) -> None:
@@ -70,11 +70,12 @@ class Transpose(Movement):
 
 @dataclass(frozen=True)
 class CheckFinite(Movement):
-    name: str
-    message: str
+    message: str = ""
+    #: What was broken, where x is only a sign of it.
+    rule: str = ""
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        return [Spec(inputs[0].shape, real(inputs[0].dtype, self.name))]
+        return [Spec(inputs[0].shape, real(inputs[0].dtype, "x"))]
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         (x,), (out,) = inputs, outputs
@@ -82,8 +83,9 @@ class CheckFinite(Movement):
 
         def fault(position: int, read: Reader) -> Error:
             where = np.unravel_index(position, x.shape)
-            name = f"{self.name}[{', '.join(map(str, where))}]" if where else self.name
-            text = f"{name} is {float(read(x)[where])}, but must be finite"
+            place = f"[{', '.join(map(str, where))}]" if where else ""
+            text = f"x{place} is {float(read(x)[where])}, but must be finite"
+            text = self.rule + (f", but is not at {place}" if where else "") if self.rule else text
             return BadValue(f"{text}: {self.message}" if self.message else text)
 
         if is_float(x.dtype):

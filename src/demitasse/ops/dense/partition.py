@@ -8,8 +8,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from demitasse.errors import BadValue
 from demitasse.kernels.formula import ZERO
 from demitasse.ops.arguments import arrays_of, integer
@@ -22,7 +20,7 @@ from demitasse.ops.segments.broadcast import Broadcast
 from demitasse.ops.segments.contract import elementwise
 from demitasse.ops.segments.functions import segment_reduce
 from demitasse.ops.segments.grouping import Grouping, Ragged
-from demitasse.ops.segments.sorting import SortIds
+from demitasse.ops.segments.sorting import LabelRows, SortIds
 from demitasse.ops.spec import Spec
 from demitasse.ops.strided import Strided, copy
 
@@ -78,7 +76,9 @@ def dynamic_stitch(
         front.apply(CheckRange(Link(index_name, 1 << 62, None, "that is too large")), (index,))
         targets.append(front.reshape(index, rows[-1].shape[:1]))
     (joined,), (ids,) = front.apply(Join(dtype), rows), front.apply(Join(INT64), targets)
-    last = segment_reduce(front, np.arange(ids.shape[0]), "max", ids=ids, fill_value=-1)
+    each_alone = Ragged(ids.shape, 0, 1, Grouping("even", ids.shape[0]))
+    (numbers,) = front.apply(LabelRows(each_alone), (None, None))
+    last = segment_reduce(front, numbers, "max", ids=ids, fill_value=-1)
     grouping = Grouping("ids", joined.shape[0], ignore_id=-1)
     return front.apply(Broadcast(grouping, 0), (joined, last, None, None))[0]
 

@@ -235,13 +235,10 @@ def over_axes(reduce: str, axis: int, span: int, ties: str = "first", dtype: Any
     return _over(WHOLE, axis, span, reduce, 0, ties, None, dtype)
 
 
-def weighted_bags(
-    front: Front, table: Array, indices: Array, weights: Array, fill: float, dtype: DType
-) -> Array:
-    """For other operators: the weighted sums of `[batch, bag]` indices, of which -1 is skipped."""
-    grouping, options = Grouping("even", indices.shape[0]), ("sum", 0, "first", fill, dtype)
-    op = _operator(grouping, 0, 1, "table", None, -1, False, True, *options)
-    return front.apply(op, (table, weights, None, None, None, indices))[0]
+def over_bags(bags: int, reduce: str, fill: float, dtype: DType) -> Reduce:
+    """For other operators: the reduction of `[bags, bag]` indices, of which -1 is skipped."""
+    options = reduce, 0, "first", fill, dtype
+    return _operator(Grouping("even", bags), 0, 1, "images", None, -1, False, True, *options)
 
 
 def _apply(front: Front, op: Reduce, x: Array, weights: Any, lengths: Any, out: Any) -> Array:

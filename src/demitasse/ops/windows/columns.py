@@ -132,6 +132,10 @@ class Columns(NamedTuple):
             planar = geometry._replace(channels_last=False)
             stencils.slide(plan, planar, sizes, True, rule, [columns], [images])
         elif outputs[0].size:
+            geometry, starts = geometry.trimmed("ky")
+            if geometry != self.geometry:
+                copy(plan, sizes, Strided.zeros(plan), columns)
+            columns, sizes = columns.at(starts), sizes | geometry.sizes()
             if ranges := margins(geometry):
                 order = ["n", "g", *geometry.spatial("x")]
                 images = padded(plan, images.buffer.type, order, sizes, images, ranges)

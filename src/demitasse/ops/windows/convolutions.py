@@ -55,7 +55,7 @@ class Planner:
             self._slide(False, x, w, bias, y)
         elif self._is_planar(w, x, y):
             self._multiply_planes(w, x, bias, y, "xy")
-        elif self._transforms(w):
+        elif self._transforms(w, sizes):
             winograd.convolve(plan, geometry, sizes, x, w, bias, y)
         elif self._has_few_windows(w):
             self._multiply_columns(x, w, bias, y)
@@ -63,11 +63,12 @@ class Planner:
             products.contract(plan, type, sizes, self._windows(x), w, y, "o", bias)
 
     def adjoint(self, y: Strided, w: Strided, bias: Strided | None, x: Strided) -> None:
+        turned = {**self.sizes, "i": self.sizes["o"], "o": self.sizes["i"]}
         if self._is_depthwise(w):
             self._slide(True, y, w, bias, x)
         elif self._is_planar(w, x, y):
             self._multiply_planes(w, y, bias, x, "yx")
-        elif self._transforms(w):
+        elif self._transforms(w, turned):
             self._adjoint_by_turning(y, w, bias, x)
         elif "y0" in w.strides:
             self._adjoint_by_taps(y, w, x)
@@ -115,12 +116,12 @@ class Planner:
         extra = -pixels % target.lanes(self.type) + 64 * pixels / sizes["o"]
         return is_small and extra < 32
 
-    def _transforms(self, w: Strided) -> bool:
+    def _transforms(self, w: Strided, sizes: Sizes) -> bool:
         is_shared = "y0" not in w.strides
         return (
             self.may_transform
             and is_shared
-            and winograd.pays(self.plan.target, self.type, self.geometry, self.sizes)
+            and winograd.pays(self.plan.target, self.type, self.geometry, sizes)
         )
 
     # The ways

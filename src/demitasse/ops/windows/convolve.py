@@ -75,13 +75,19 @@ class Convolve(NamedTuple):
         if bias is not None:
             channels = ("g", "o" if self.result == "y" else "i")
             bias = Strided.of(bias, [*self._local, channels], sizes)
-        if 0 in sizes.values():
-            copy(plan, sizes, bias or Strided.zeros(plan), {"x": x, "w": w, "y": y}[self.result])
+        result, is_empty = {"x": x, "w": w, "y": y}[self.result], 0 in sizes.values()
+        # Padding is copied, so none is kept that would only be multiplied.
+        geometry, starts = (self.geometry, {}) if is_empty else self.geometry.trimmed("ky")
+        live = sizes | geometry.sizes()
+        if is_empty or any(live[label] < sizes[label] for label in result.strides):
+            copy(plan, sizes, bias or Strided.zeros(plan), result)
+        if is_empty:
             return
+        w, y, bias = w.at(starts), y.at(starts), bias and bias.at(starts)
         type = working(
             self.dtype, *(tensor.dtype for tensor in tensors.values() if self.result == "w")
         )
-        planner = Planner(plan, type, self.geometry, sizes, self.may_transform)
+        planner = Planner(plan, type, geometry, live, self.may_transform)
         if self.result == "w":
             planner.weights(x, y, w)
         elif self.result == "y":

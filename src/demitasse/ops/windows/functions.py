@@ -133,8 +133,8 @@ def separable_conv(
     bias = None if bias is None else front.array(bias, "bias")
     options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
     first = _operator("depthwise", "weight", *_facts(x, weight, None), *map(hashable, options))
-    dtype = first.dtype
-    first = first._replace(dtype=dtype_of(working(dtype)))  # So that halves round once.
+    dtype = promoted(real(x.dtype, "x"), real(weight.dtype, "weight"))
+    first = first._replace(dtype=dtype_of(working(first.dtype)))  # So that halves round once.
     facts = first.shapes([])[0].shape, dtype, *_facts(x, pointwise, bias)[2:]
     second = _operator("conv", "pointwise_weight", *facts, 1, "same", 1, *options[3:])
     if any(axis.kernel > 1 for axis in second.geometry.axes):
@@ -235,10 +235,10 @@ def _operator(
     if kind == "depthwise" and sizes["I"] == channels:
         counts, labels = (channels, 1, sizes["O"]), {"I": ("g",), "O": ("o",)}
     elif kind == "depthwise":
-        if sizes["I"] != 1 or channels == 0 or sizes["O"] % channels:
+        if sizes["I"] != 1 or (sizes["O"] % channels if channels else sizes["O"]):
             rule = f"needs I = {channels}, or I = 1 and a multiple of {channels} for O"
             raise BadValue(f"{having} and {described}, but it {rule}")
-        counts = channels, 1, sizes["O"] // channels
+        counts = channels, 1, sizes["O"] // max(channels, 1)
     elif sizes[split] % groups:
         raise BadValue(
             f"{described}, but groups is {groups} and must divide its {split}, {sizes[split]}"

@@ -42,6 +42,15 @@ class Axis(NamedTuple):
         extent = (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
         return range(-self.before, extent - self.before)
 
+    def live(self, side: str) -> range:
+        """The taps (k) or the windows (y) from the first that may read an element to the last."""
+        windows, taps = (self.count, self.stride), (self.kernel, self.dilation)
+        (number, step), (others, other_step) = (taps, windows) if side == "k" else (windows, taps)
+        first = max(-(((others - 1) * other_step - self.before) // step), 0)
+        stop = min((self.size - 1 + self.before) // step + 1, number)
+        first = min(first, number - 1)
+        return range(first, max(stop, first + 1))
+
     def has_empty_window(self) -> bool:
         def is_empty(window: int) -> bool:
             start = window * self.stride - self.before
@@ -65,6 +74,21 @@ class Geometry(NamedTuple):
         return all(
             a.count == 1 and a.kernel == a.size == len(a.reach) and not a.before for a in self.axes
         )
+
+    def trimmed(self, sides: str) -> tuple[Geometry, dict[str, int]]:
+        """Without the taps (k) or windows (y) at either end that read only padding.
+
+        Also gives where the labels now start. One of each always stays.
+        """
+        axes, starts = [], {}
+        for number, axis in enumerate(self.axes):
+            for side in sides:
+                live, step = axis.live(side), axis.dilation if side == "k" else axis.stride
+                axis = axis._replace(**{"kernel" if side == "k" else "count": len(live)})
+                axis = axis._replace(before=axis.before - live.start * step)
+                starts[f"{side}{number}"] = live.start
+            axes.append(axis)
+        return self._replace(axes=tuple(axes)), starts
 
     def spatial(self, side: str) -> list[str]:
         return [f"{side}{axis}" for axis in range(len(self.axes))]
@@ -113,6 +137,9 @@ class Window:
     def __post_init__(self) -> None:
         for name in "kernel", "stride", "padding", "dilation", "output_padding":
             object.__setattr__(self, name, hashable(getattr(self, name)))
+        given = self.kernel, self.stride, self.dilation, self.output_padding, self.padding
+        with speaking_as("Window"):
+            _options(self, next((len(each) for each in given if isinstance(each, tuple | list)), 1))
 
     def output_size(self, input_size: PerAxis) -> tuple[int, ...]:
         """The spatial sizes of the result, from those of the input."""
@@ -133,14 +160,13 @@ def hashable(value: Any) -> Any:
     """Sequences as tuples, so that options can key a cache."""
     if type(value) is int or type(value) is str:
         return value
-    if isinstance(value, np.ndarray):
+    if isinstance(value, np.ndarray) and value.size <= 6:
         value = value.tolist()
-    if not isinstance(value, list | tuple | range):
+    if not isinstance(value, list | tuple | range) or len(value) > 6:
         return value
-    # Within a tuple a cache would take 2.0 for 2, so it goes as text, which the checks refuse.
-    return tuple(
-        [str(x) if isinstance(x, float | bool | np.floating) else hashable(x) for x in value]
-    )
+    # Within a tuple a cache would take 2.0 for 2. A list cannot be cached, and is checked afresh.
+    is_exact = not any(isinstance(x, float | bool | np.floating) for x in value)
+    return tuple(map(hashable, value)) if is_exact else list(value)
 
 
 def _input_size(given: Any) -> tuple[int, ...]:
@@ -148,23 +174,26 @@ def _input_size(given: Any) -> tuple[int, ...]:
     return per_axis(given, "input_size", len(given) if isinstance(given, tuple) else 1, 0)
 
 
-def axes_of(window: Window, sizes: Sequence[int], subject: str = "the input") -> tuple[Axis, ...]:
-    """For a transposed window, the axes of the convolution that it is the adjoint of."""
-    rank, transposed = len(sizes), flag(window.transposed, "transposed")
+def _options(window: Window, rank: int) -> list[tuple[int, int, int, Any, int]]:
+    """For each axis, the checked kernel, stride, dilation, padding and output padding."""
     kernels, strides, dilations = (
         per_axis(getattr(window, name), name, rank, 1) for name in ("kernel", "stride", "dilation")
     )
     extras = per_axis(window.output_padding, "output_padding", rank, 0)
-    paddings, ceil_mode = _paddings(window.padding, rank), flag(window.ceil_mode, "ceil_mode")
+    paddings, transposed = _paddings(window.padding, rank), flag(window.transposed, "transposed")
     if any(extras) and (not transposed or isinstance(paddings[0], str)):
         rule = "goes only with a transposed window whose padding is valid or given in numbers"
         raise BadValue(f"output_padding is {window.output_padding}, but {rule}")
-    if ceil_mode and transposed:
+    if flag(window.ceil_mode, "ceil_mode") and transposed:
         raise BadValue("ceil_mode is True, but a transposed window has no such mode")
-    axes = []
-    for number, (size, kernel, stride, dilation, padding, extra) in enumerate(
-        zip(sizes, kernels, strides, dilations, paddings, extras, strict=True)
-    ):
+    return list(zip(kernels, strides, dilations, paddings, extras, strict=True))
+
+
+def axes_of(window: Window, sizes: Sequence[int], subject: str = "the input") -> tuple[Axis, ...]:
+    """For a transposed window, the axes of the convolution that it is the adjoint of."""
+    transposed, ceil_mode, axes = window.transposed, bool(window.ceil_mode), []
+    for number, (size, options) in enumerate(zip(sizes, _options(window, len(sizes)), strict=True)):
+        kernel, stride, dilation, padding, extra = options
         extent = (kernel - 1) * dilation + 1
         if isinstance(padding, str):
             size = size * stride if transposed else size
@@ -210,9 +239,9 @@ def _named(name: str, size: int, stride: int, extent: int) -> tuple[int, int, in
 def _paddings(padding: Any, rank: int) -> list[str | tuple[int, int]]:
     if isinstance(padding, str):
         return [(0, 0) if choice(padding, "padding", PADDINGS) == "valid" else padding] * rank
-    if not isinstance(padding, tuple) or (rank == 1 and len(padding) == 2):
+    if not isinstance(padding, tuple | list) or (rank == 1 and len(padding) == 2):
         padding = (padding,) * rank
-    pairs = [each if isinstance(each, tuple) else (each, each) for each in padding]
+    pairs = [each if isinstance(each, tuple | list) else (each, each) for each in padding]
     if len(pairs) != rank or any(len(pair) != 2 for pair in pairs):
         rule = f"must be a name, an integer, or one or a pair for each of {rank} spatial axes"
         raise BadValue(f"padding is {padding}, but {rule}")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from demitasse.errors import BadValue
-from demitasse.jit.types import Type
+from demitasse.jit.types import F64, Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.stencil import Rule
 from demitasse.ops.arguments import bounded, choice, flag, remembered
@@ -236,6 +236,11 @@ class LpPool(NamedTuple):
     p: float
     dtype: DType
 
+    @property
+    def _type(self) -> Type:
+        """A power multiplies the error of its base by p."""
+        return F64 if self.p > 16 else working(self.dtype)
+
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [_spec(self.geometry, "y", inputs[0], self.dtype)]
 
@@ -243,7 +248,7 @@ class LpPool(NamedTuple):
         return _cost(self.geometry, 3, inputs, self.shapes(inputs))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        geometry, sizes, type = self.geometry, _sizes(self.geometry, inputs[0]), working(self.dtype)
+        geometry, sizes, type = self.geometry, _sizes(self.geometry, inputs[0]), self._type
         x = Strided.of(inputs[0], geometry.labels("x"), sizes)
         out = Strided.of(outputs[0], geometry.labels("y"), sizes)
         # Powers are taken relative to the largest size in the window.
@@ -255,7 +260,7 @@ class LpPool(NamedTuple):
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
-        (x,), type = inputs, working(self.dtype)
+        (x,), type = inputs, self._type
         (norms,) = front.apply(self._replace(dtype=dtype_of(type)), inputs)
         rule = Rule(type, _C * _ratio(_A, _B) ** (self.p - 1), finish=f.operand(3) * f.sign(_A))
         op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"))

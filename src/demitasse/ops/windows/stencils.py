@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from demitasse.jit.types import F32, F64
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import stencil
 from demitasse.kernels.cpu.stencil import Field, Line, Link, Rule, Stencil, Taps
@@ -20,6 +21,8 @@ from demitasse.ops.windows.geometry import Axis, Geometry
 _MOST_TAPS, _MOST_STRIDE = 11, 4
 #: An array of more than so many second-level caches is prefetched.
 _NEAR = 4
+#: A longer sum than this would gather too much error in float32.
+_MOST_TERMS = 256
 
 
 class _Labelled(NamedTuple):
@@ -150,6 +153,11 @@ def slide(
         for result in results:
             copy(plan, sizes, Strided.zeros(plan), result)
         return
+    geometry, starts = geometry.trimmed("k")
+    fields, sizes = [field.at(starts) for field in fields], {**sizes, **geometry.sizes()}
+    terms = math.prod(-(-a.kernel // a.stride) if adjoint else a.kernel for a in geometry.axes)
+    if rule.type is F32 and rule.fold == "sum" and terms > _MOST_TERMS:
+        rule = replace(rule, type=F64)
     plain = [label for label in "ngo" if label in results[0].strides]
     is_heavy = rule.term.is_costly or (rule.finish is not None and rule.finish.is_costly)
     most = 2 if is_heavy else plan.target.registers // 8 if rule.fold == "argmax" else 8
@@ -182,14 +190,16 @@ def correlate(
 ) -> None:
     """Fill `out`, which has labels for taps and channels, with the sum over all windows."""
     layout = _Layout(plan, geometry, sizes, False, rule, ["n", "g", "o"], 1)
-    rows, tiles = Cut.of(layout.tiles(-2), 256), Cut.of(layout.tiles(-1), 64)
+    rows = Cut.of(layout.tiles(-2), _MOST_TERMS)
+    apart = layout.lines[-1].taps.is_plain  # Otherwise a piece's tiles all go into one sum.
+    tiles = Cut.of(layout.tiles(-1), 64 if apart else _MOST_TERMS // layout.tiles(-2))
     units = math.prod(known(line.targets) for line in layout.lines[:-2]) * rows.tasks * tiles.tasks
     size = math.prod(sizes[label] for label in out.strides)
     elements = math.prod(sizes[label] for label in ["n", "g", "o", *geometry.spatial("y")])
-    parts = min(max(min(elements // TASK_ELEMENTS, plan.target.l2_bytes // (4 * size)), 1), 64)
+    parts = min(max(min(elements // TASK_ELEMENTS, plan.target.l2_bytes // (8 * size)), 1), 64)
     cuts = Cut.of(units, -(-units // parts)), rows, tiles
     s = layout.stencil(fields)
-    with summed_parts(plan, rule.type, "g", sizes, cuts[0].tasks, out) as each:
+    with summed_parts(plan, F64, "g", sizes, cuts[0].tasks, out) as each:
         plan.launch(
             stencil.correlate, cuts[0].tasks, s, cuts, layout.field(each.without(["part"])), size
         )

@@ -20,12 +20,18 @@ from demitasse.ops.windows.geometry import Geometry
 _BAND, _FUSED_BAND = 24, 36
 #: Up to this many bands, each transforms the weights for itself, and they never leave the cache.
 _FEW_BANDS = 3
+#: Limits on scratch: for all transformed weights, and for a thread's transformed input.
+_MOST_FILTER_BYTES, _MOST_BAND_BYTES = 16 << 20, 3 << 20
+#: The transforms magnify the error of a sum, so its blocks are short and it may not be very deep.
+_CHUNK, _MOST_CHANNELS = 256, 4096
 
 
 def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes) -> bool:
     axes, narrower = geometry.axes, min(sizes["i"], sizes["o"])
     fits = len(axes) > 1 and all(axis[2:5] == (3, 1, 1) for axis in axes[-2:])
     if not fits or axes[0].stride > 1 or type is not F32 or sizes["g"] > 1:
+        return False
+    if sizes["i"] * math.prod(axis.kernel for axis in axes[:-2]) > _MOST_CHANNELS:
         return False
     # In multiply-adds for each pair of channels: the products, then the three transforms.
     images = sizes["n"] * math.prod(axis.count for axis in axes[:-2])
@@ -58,18 +64,23 @@ def convolve(
 
     squares = sizes["n"], sizes[spatial[0]], *(axis.count // SIDE for axis in whole)
     row_tiles = -(-math.prod(squares) // tile.rows)
+    filter_bytes, cache = POINTS * width * F32.size, plan.target.l2_bytes
     is_fused = row_tiles * tile.rows <= _FEW_BANDS * _FUSED_BAND
-    band = products.evenly(row_tiles, (_FUSED_BAND if is_fused else _BAND) // tile.rows) * tile.rows
+    is_fused |= count * channels * filter_bytes > _MOST_FILTER_BYTES
+    band = min(
+        _FUSED_BAND if is_fused else _BAND, _MOST_BAND_BYTES // (POINTS * channels * F32.size)
+    )
+    band = products.evenly(row_tiles, max(band // tile.rows, 1)) * tile.rows
     bands = Cut.of(math.prod(squares), band)
     # With few bands the panels are shared out too, though each share transforms the input again.
     most = max(count * bands.tasks // 8, 2)
     shares = Cut.of(count, products.evenly(count, most))
-    chunk = plan.target.l2_bytes // 2 // (POINTS * width * F32.size) if is_fused else channels
+    chunk = min(cache // 2 // filter_bytes, _CHUNK) if is_fused else _CHUNK
     chunks = Cut.of(channels, products.evenly(channels, chunk))
 
     # A line more than each point needs keeps them from falling into the same sets of the cache.
     line = plan.target.cache_line // F32.size
-    each = band * channels, band * width, known(chunks.each) * width
+    each = band * channels, band * width, (known(chunks.each) if is_fused else channels) * width
     inputs, sums, terms = (-(-size // line) * line + line for size in each)
     work, filters = plan.private(F32, POINTS * (inputs + sums + terms * is_fused)), None
     if not is_fused:
