@@ -20,7 +20,7 @@ from demitasse.ops.windows.geometry import Axis, Geometry
 #: The longest kernel and stride that are unrolled.
 _MOST_TAPS, _MOST_STRIDE = 11, 4
 #: An array of more than so many second-level caches is prefetched.
-_NEAR = 4
+_NEAR = 8
 #: A longer sum than this would gather too much error in float32.
 _MOST_TERMS = 256
 
