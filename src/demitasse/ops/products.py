@@ -210,10 +210,14 @@ def _tasks(
     all_tiles = items * row_tiles * panels * parts
     budget = max(all_tiles // _TASKS, _LEAST_WORK // tile_work, 1)
     block_bytes = min(terms, _DEPTH) * tile.form.size * tile.type.size
-    # Rows come first, as each new tile of them uses B again.
-    most = min(target.l2_bytes // 2 // block_bytes, budget // min(row_tiles, 16), 4)
+    if panels * terms * tile.form.size * tile.type.size <= target.l2_bytes // 2:
+        # All of B stays in cache, so tasks take whole rows and share no lines of C.
+        most, least_rows = budget, 2
+    else:  # Rows come first, as each new tile of them uses B again.
+        most = min(target.l2_bytes // 2 // block_bytes, budget // min(row_tiles, 16), 4)
+        least_rows = 4
     panels_each = evenly(panels, max(most, 1))
-    rows_each = evenly(row_tiles, min(max(budget // panels_each, 4), 64))
+    rows_each = evenly(row_tiles, min(max(budget // panels_each, least_rows), 64))
     items_each = min(budget, 256) // (rows_each * panels_each)
     return (
         Cut.of(items, items_each),
