@@ -92,7 +92,7 @@ def crop_and_resize(rng, dtype):
         "box_indices": rng.integers(0, 2, count),
         "crop_size": rng.integers(1, 6, 2).tolist(),
         "mode": pick(rng, ["linear", "linear", "nearest"]),
-        "fill_value": pick(rng, [0, -3]),
+        "fill_value": pick(rng, [0, 1 if dtype.kind in "ub" else -3]),
     }
 
 
