@@ -13,7 +13,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.stencil import Rule
 from demitasse.ops import products
 from demitasse.ops.plan import Plan, contiguous_strides
-from demitasse.ops.strided import Sizes, Strided, copy, merged, padded, writable
+from demitasse.ops.strided import Sizes, Strided, copy, laid_out, merged, padded, writable
 from demitasse.ops.windows import stencils, winograd
 from demitasse.ops.windows.columns import margins, windows
 from demitasse.ops.windows.geometry import Axis, Geometry
@@ -37,6 +37,11 @@ def phases(axis: Axis) -> list[Phase]:
         if elements := len(range(first, axis.size, axis.stride)):
             found.append(Phase(first, elements, range(tap, axis.kernel, period), -shift))
     return found
+
+
+def _is_local(weights: Strided) -> bool:
+    """Each window has weights of its own."""
+    return "y0" in weights.strides
 
 
 @dataclass(frozen=True)
@@ -70,7 +75,7 @@ class Planner:
             self._multiply_planes(w, y, bias, x, "yx")
         elif self._transforms(w, turned):
             self._adjoint_by_turning(y, w, bias, x)
-        elif "y0" in w.strides:
+        elif _is_local(w):
             self._adjoint_by_taps(y, w, x)
         else:
             self._adjoint_by_phases(y, w, bias, x)
@@ -86,14 +91,12 @@ class Planner:
 
     def _is_depthwise(self, w: Strided) -> bool:
         sizes = self.sizes
-        return sizes["i"] == 1 and (sizes["g"] > 1 or sizes["o"] == 1) and "y0" not in w.strides
+        return sizes["i"] == 1 and (sizes["g"] > 1 or sizes["o"] == 1) and not _is_local(w)
 
     def _is_planar(self, w: Strided, x: Strided, y: Strided) -> bool:
         """A kernel of 1 over whole planes is a matrix product as they lie, if they fill tiles."""
         geometry, sizes = self.geometry, self.sizes
-        if "y0" in w.strides or any(
-            a[1:] != (a.size, 1, 1, a.dilation, 0, 0) for a in geometry.axes
-        ):
+        if _is_local(w) or any(a[1:] != (a.size, 1, 1, a.dilation, 0, 0) for a in geometry.axes):
             return False
         pixels: int = math.prod(axis.size for axis in geometry.axes)
         whole = [pixels], [[x.buffer.type.size]]
@@ -110,17 +113,16 @@ class Planner:
         sizes, target = self.sizes, self.plan.target
         pixels = sizes["n"] * math.prod(axis.count for axis in self.geometry.axes)
         terms = sizes["g"] * sizes["i"] * math.prod(axis.kernel for axis in self.geometry.axes)
-        if "y0" in w.strides or not w.holds(self.type) or w.is_consecutive("o", sizes):
+        if _is_local(w) or not w.holds(self.type) or w.is_consecutive("o", sizes):
             return False
         is_small = pixels * terms * self.type.size <= 2 * target.l2_bytes
         extra = -pixels % target.lanes(self.type) + 64 * pixels / sizes["o"]
         return is_small and extra < 32
 
     def _transforms(self, w: Strided, sizes: Sizes) -> bool:
-        is_shared = "y0" not in w.strides
         return (
             self.may_transform
-            and is_shared
+            and not _is_local(w)
             and winograd.pays(self.plan.target, self.type, self.geometry, sizes)
         )
 
@@ -141,7 +143,7 @@ class Planner:
         given, out = (a.only("ngio").also({"pixel": a.buffer.type.size}) for a in (given, out))
         w, depth = w.only("gio"), "i" if sides == "xy" else "o"
         if not w.holds(self.type) or abs(w.stride(depth)) >= 1024:
-            w = padded(self.plan, self.type, w.order(depth), sizes, w, {})
+            w = laid_out(self.plan, self.type, w.order(depth), sizes, w)
         products.contract(self.plan, self.type, sizes, w, given, out, "pixel", bias)
 
     def _by_pixel(self, images: Strided, side: str, ranges: dict[str, range]) -> Strided:
@@ -159,7 +161,7 @@ class Planner:
         # Each window is one pixel, so only those need be copied.
         pixels, order = windows(geometry, x), ["g", "n", *geometry.spatial("y"), "i"]
         if not (x.holds(self.type) and x.is_consecutive("i", self.sizes)):
-            pixels = padded(self.plan, self.type, order, self.sizes, pixels, {})
+            pixels = laid_out(self.plan, self.type, order, self.sizes, pixels)
         return pixels.also(dict.fromkeys(geometry.spatial("k"), 0))
 
     def _multiply_columns(self, x: Strided, w: Strided, bias: Strided | None, y: Strided) -> None:

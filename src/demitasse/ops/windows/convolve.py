@@ -60,11 +60,10 @@ class Convolve(NamedTuple):
         return [Spec([math.prod(sizes[label] for label in axis) for axis in axes], self.dtype)]
 
     def cost(self, inputs: Arrays) -> Cost:
-        links = math.prod(axis.count * axis.kernel for axis in self.geometry.axes)
         (result,) = self.shapes(inputs)
         additions = 0 if inputs[2] is None else math.prod(size or 0 for size in result.shape)
         weights = dict(zip(self._given, inputs, strict=False)).get("w")
-        flops = 2 * links * math.prod(self.counts) + additions
+        flops = 2 * self.geometry.links(*self.counts) + additions
         return Cost(flops, bytes_of(*inputs), bytes_of(result), bytes_of(weights, inputs[2]))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:

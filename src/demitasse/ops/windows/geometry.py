@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -10,6 +11,8 @@ import numpy as np
 
 from demitasse.errors import BadValue, speaking_as
 from demitasse.ops.arguments import choice, flag, integer, per_axis
+from demitasse.ops.dtypes import DType
+from demitasse.ops.spec import Shaped, Spec
 from demitasse.ops.strided import Labels
 
 PerAxis: TypeAlias = int | Sequence[int]
@@ -105,9 +108,18 @@ class Geometry(NamedTuple):
             for side, size in zip("xyk", axis, strict=False)
         }
 
-    def shape(self, side: str, batch: int, channels: int) -> tuple[int, ...]:
-        sizes = self.sizes() | {"n": batch, "g": channels}
-        return tuple([sizes[str(label)] for label in self.labels(side)])
+    def sizes_for(self, images: Shaped) -> dict[str, int]:
+        """With n and g, from a batch of images on either side."""
+        return self.sizes() | dict(zip("ng", self.batch_and_channels(images.shape), strict=True))
+
+    def spec(self, side: str, images: Shaped, dtype: DType) -> Spec:
+        """A batch on one side, with as many images and channels as another."""
+        sizes = self.sizes_for(images)
+        return Spec([sizes[str(label)] for label in self.labels(side)], dtype)
+
+    def links(self, *counts: int) -> int:
+        """The pairs of a window and a tap, times some counts of images and channels."""
+        return math.prod([*counts, *(axis.count * axis.kernel for axis in self.axes)])
 
     def batch_and_channels(self, shape: Sequence[int]) -> tuple[int, int]:
         return shape[0], shape[-1 if self.channels_last else 1]

@@ -61,9 +61,9 @@ def max_pool(
     if flag(return_indices, "return_indices"):
         return tuple(front.apply(MaxPool(geometry, ties, (INT64,)), (x,)))
     if geometry.is_global:
-        axis, others = 1 if geometry.channels_last else 2, geometry.batch_and_channels(x.shape)
-        (peaks,) = front.apply(over_axes("max", axis, len(geometry.axes), ties), (x, *[None] * 5))
-        return front.reshape(peaks, geometry.shape("y", *others))
+        axis, rank = 1 if geometry.channels_last else 2, len(geometry.axes)
+        (peaks,) = front.apply(over_axes("max", axis, rank, ties), (x, *[None] * 5))
+        return front.reshape(peaks, (*x.shape[:axis], *[1] * rank, *x.shape[axis + rank :]))
     return front.apply(MaxPool(geometry, ties, ()), (x,))[0]
 
 
@@ -132,17 +132,8 @@ def _checked(shape: tuple[int, ...], layout: Any, kernel: Any, *options: Any) ->
     return geometry
 
 
-def _sizes(geometry: Geometry, x: Array) -> dict[str, int]:
-    return geometry.sizes() | dict(zip("ng", geometry.batch_and_channels(x.shape), strict=True))
-
-
-def _spec(geometry: Geometry, side: str, like: Array, dtype: DType) -> Spec:
-    return Spec(geometry.shape(side, *geometry.batch_and_channels(like.shape)), dtype)
-
-
 def _cost(geometry: Geometry, each: int, inputs: Arrays, outputs: Sequence[Spec]) -> Cost:
-    links = math.prod(axis.count * axis.kernel for axis in geometry.axes)
-    links *= math.prod(geometry.batch_and_channels(inputs[0].shape))
+    links = geometry.links(*geometry.batch_and_channels(inputs[0].shape))
     return Cost(links * each, bytes_of(*inputs), bytes_of(*outputs))
 
 
@@ -156,13 +147,13 @@ class Slide(NamedTuple):
     dtype: DType
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        return [_spec(self.geometry, "x" if self.adjoint else "y", inputs[0], self.dtype)]
+        return [self.geometry.spec("x" if self.adjoint else "y", inputs[0], self.dtype)]
 
     def cost(self, inputs: Arrays) -> Cost:
         return _cost(self.geometry, len(self.rule.term.steps()) + 1, inputs, self.shapes(inputs))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        geometry, sizes = self.geometry, _sizes(self.geometry, inputs[0])
+        geometry, sizes = self.geometry, self.geometry.sizes_for(inputs[0])
         pairs = zip([*inputs, *outputs], self.sides + ("x" if self.adjoint else "y"), strict=True)
         *fields, out = (Strided.of(tensor, geometry.labels(side), sizes) for tensor, side in pairs)
         stencils.slide(plan, geometry, sizes, self.adjoint, self.rule, fields, [out])
@@ -190,13 +181,13 @@ class MaxPool(NamedTuple):
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         dtypes = [real(inputs[0].dtype, "x"), *self.indices]
-        return [_spec(self.geometry, "y", inputs[0], dtype) for dtype in dtypes]
+        return [self.geometry.spec("y", inputs[0], dtype) for dtype in dtypes]
 
     def cost(self, inputs: Arrays) -> Cost:
         return _cost(self.geometry, 1, inputs, self.shapes(inputs))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        geometry, (x,), sizes = self.geometry, inputs, _sizes(self.geometry, inputs[0])
+        geometry, (x,), sizes = self.geometry, inputs, self.geometry.sizes_for(inputs[0])
         results = [Strided.of(output, geometry.labels("y"), sizes) for output in outputs]
         fold: Any = "argmax" if self.indices else "max"
         rule = Rule(working(x.dtype), _A, fold, position_type=self._positions)
@@ -209,11 +200,7 @@ class MaxPool(NamedTuple):
         x, grad, geometry = inputs[0], grads[0], self.geometry
         type, dtype = working(x.dtype), real(x.dtype, "x")
         if self.ties == "first":
-            firsts = (
-                inputs[1]
-                if len(inputs) > 1
-                else front.apply(self._replace(indices=(INT64,)), inputs)[1]
-            )
+            firsts = inputs[1]  # From `noting`.
             rule = Rule(type, _IF_FIRST, position_type=self._positions)
             return front.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
         (peaks,) = front.apply(self._replace(indices=()), inputs)
@@ -242,13 +229,13 @@ class LpPool(NamedTuple):
         return F64 if self.p > 16 else working(self.dtype)
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        return [_spec(self.geometry, "y", inputs[0], self.dtype)]
+        return [self.geometry.spec("y", inputs[0], self.dtype)]
 
     def cost(self, inputs: Arrays) -> Cost:
         return _cost(self.geometry, 3, inputs, self.shapes(inputs))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        geometry, sizes, type = self.geometry, _sizes(self.geometry, inputs[0]), self._type
+        geometry, sizes, type = self.geometry, self.geometry.sizes_for(inputs[0]), self._type
         x = Strided.of(inputs[0], geometry.labels("x"), sizes)
         out = Strided.of(outputs[0], geometry.labels("y"), sizes)
         # Powers are taken relative to the largest size in the window.

@@ -77,12 +77,10 @@ class Resample(NamedTuple):
     dtype: DType
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        others = self.geometry.batch_and_channels(inputs[0].shape)
-        return [Spec(self.geometry.shape("x" if self.adjoint else "y", *others), self.dtype)]
+        return [self.geometry.spec("x" if self.adjoint else "y", inputs[0], self.dtype)]
 
     def cost(self, inputs: Arrays) -> Cost:
-        links = math.prod(axis.count * axis.kernel for axis in self.geometry.axes)
-        links *= math.prod(self.geometry.batch_and_channels(inputs[0].shape))
+        links = self.geometry.links(*self.geometry.batch_and_channels(inputs[0].shape))
         flops = links * (2 if self.kind == "linear" else self.kind != "sum" or not self.adjoint)
         return Cost(flops, bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
 
@@ -91,9 +89,7 @@ class Resample(NamedTuple):
         if geometry.is_global and "mean" in self.kind:
             self._plan_global(plan, type, inputs[0], outputs[0])
             return
-        sizes = geometry.sizes() | dict(
-            zip("ng", geometry.batch_and_channels(inputs[0].shape), strict=True)
-        )
+        sizes = geometry.sizes_for(inputs[0])
         source, target = "yx" if self.adjoint else "xy"
         fields = [Strided.of(inputs[0], geometry.labels(source), sizes)]
         out = Strided.of(outputs[0], geometry.labels(target), sizes)
