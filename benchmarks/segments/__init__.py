@@ -35,6 +35,11 @@ class Case(NamedTuple):
         return {"bag 8-bit": 8, "bag 4-bit": 4}.get(self.work)
 
     @property
+    def is_weighted(self):
+        """A quantized table has no gradient, so its backward pass is for the weights."""
+        return self.work == "bag weighted" or bool(self.bits and self.backward)
+
+    @property
     def group(self):
         return self.work + (", with backward" if self.backward else "")
 
@@ -71,7 +76,7 @@ def cases(seed, full):
             case = Case(work, backward, width, in_cache, power_law, 0, bags, length)
             if not full and (seed + number + step + in_cache + power_law) % 2:
                 continue
-            if case.bits and (backward or width * case.bits % 8):  # PyTorch has neither.
+            if case.bits and width * case.bits % 8:  # PyTorch has no such rows.
                 continue
             if case.is_bag:
                 yield case._replace(
@@ -138,5 +143,5 @@ def inputs(case):
         data, grad = data[:, 0], grad[:, 0]
     sets = 0 if not case.is_bag else 4 if case.in_cache else 2 + (4 << 20) // total
     indices = [rng.integers(0, case.rows, total) for _ in range(sets)]
-    weights = rng.random(total if case.work == "bag weighted" else 0, np.float32)
+    weights = rng.random(total if case.is_weighted else 0, np.float32)
     return Inputs(data, np.cumsum([0, *lengths]), ids, indices, weights, grad)

@@ -10,7 +10,7 @@ def ways(case):
     if case.is_bag:
         op, options["sparse_grad"] = dm.embedding_bag, not case.in_cache
         options["reduce"] = reduce if reduce in ("mean", "max") else "sum"
-        options["weights"] = x.weights if case.work == "bag weighted" else None
+        options["weights"] = x.weights if case.is_weighted else None
     elif case.work.startswith("unsorted"):
         options = {"ids": x.ids, "num_segments": case.segments, "reduce": reduce}
     elif case.work == "softmax":

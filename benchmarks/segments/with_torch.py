@@ -9,6 +9,8 @@ from benchmarks.segments import inputs
 def ways(case):
     x = inputs(case)
     data, grad = torch.from_numpy(x.data), torch.from_numpy(x.grad)
+    if case.bits:
+        return _quantized(case, x, data, grad)
     leaves = [data, torch.from_numpy(x.weights)] if case.work == "bag weighted" else [data]
     for leaf in leaves:
         leaf.requires_grad_(case.backward)
@@ -21,19 +23,39 @@ def ways(case):
     return {name: functools.partial(run, forward) for name, forward in forwards.items()}
 
 
+def _quantized(case, x, table, grad):
+    offsets, sets = torch.from_numpy(x.offsets), [torch.from_numpy(i) for i in x.indices]
+    weights = torch.from_numpy(x.weights) if case.backward else None
+    kind = "byte" if case.bits == 8 else "4bit"
+    bag = getattr(torch.ops.quantized, f"embedding_bag_{kind}_rowwise_offsets")
+    unpack = getattr(torch.ops.quantized, f"embedding_bag_{kind}_unpack")
+    ids, each = torch.from_numpy(x.ids), torch.arange(len(x.ids) + 1)
+
+    def forward(r):
+        options = {"per_sample_weights": weights, "include_last_offset": True}
+        return (bag(table, sets[r % len(sets)], offsets, **options),)
+
+    if not case.backward:
+        return {"quantized": forward}
+
+    # Its quantized bags have no gradient. The weights' comes from the rows, unpacked in any way.
+    def both(rows_of, r):
+        rows, indices = rows_of(sets[r % len(sets)])
+        backward = torch.ops.aten._embedding_bag_per_sample_weights_backward
+        return *forward(r), backward(grad, rows, indices, offsets, ids, 0, -1)
+
+    ways = {
+        "bags of one": lambda i: (bag(table, i, each, include_last_offset=True), each[:-1]),
+        "index_select, unpack": lambda i: (unpack(table.index_select(0, i)), each[:-1]),
+    }
+    if case.in_cache:
+        ways["unpack"] = lambda i: (unpack(table), i)
+    return {name: functools.partial(both, rows_of) for name, rows_of in ways.items()}
+
+
 def _bags(case, x, table, weights=None):
     offsets, sets = torch.from_numpy(x.offsets), [torch.from_numpy(i) for i in x.indices]
     mode = case.work.split()[-1] if case.work in ("bag mean", "bag max") else "sum"
-    if case.bits:
-        quantized = torch.ops.quantized
-        bag = getattr(
-            quantized, f"embedding_bag_{'byte' if case.bits == 8 else '4bit'}_rowwise_offsets"
-        )
-        return {
-            "quantized": lambda r: bag(
-                table, sets[r % len(sets)], offsets, include_last_offset=True
-            )
-        }
     # Its sparse gradient is left uncoalesced, which is less work than ours does.
     options = {"mode": mode, "per_sample_weights": weights, "include_last_offset": True}
     sparse = not case.in_cache

@@ -33,6 +33,9 @@ class NumPyFront:
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         return array.reshape(shape)
 
+    def narrow(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        return array[(slice(None),) * axis + (slice(start, stop),)]
+
     def first(self, array: Array, count: Array, more: int = 0) -> Array:
         return array[: int(count) + more]
 

@@ -70,6 +70,9 @@ class Reckoner:
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         return Spec(shape, array.dtype)
 
+    def narrow(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        return Spec([*array.shape[:axis], stop - start, *array.shape[axis + 1 :]], array.dtype)
+
     def first(self, array: Array, count: Array, more: int = 0) -> Array:
         return Spec([None], array.dtype)
 

@@ -72,6 +72,9 @@ class Front(Protocol):
 
     def reshape(self, array: Array, shape: Sequence[int]) -> Array: ...
 
+    def narrow(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        """A range of one axis, with no copy."""
+
     def first(self, array: Array, count: Array, more: int = 0) -> Array:
         """The first `count + more` entries of a 1-D array; `count` is a 0-D one."""
 

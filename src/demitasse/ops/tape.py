@@ -11,6 +11,7 @@ from demitasse.kernels.formula import ZERO, Formula
 from demitasse.ops.containers import Packing
 from demitasse.ops.dtypes import is_float
 from demitasse.ops.operator import Array, Arrays, Front, Operator
+from demitasse.ops.pieces import Split
 from demitasse.ops.segments.contract import elementwise
 
 
@@ -72,6 +73,16 @@ class Tape:
     def reshape(self, array: Array, shape: Sequence[int]) -> Array:
         result = self._front.reshape(array, shape)
         self._records.append(Record([array], [result], _reshape_back))
+        return result
+
+    def narrow(self, array: Array, axis: int, start: int, stop: int) -> Array:
+        result = self._front.narrow(array, axis, start, stop)
+        split = Split((start, stop - start, array.shape[axis] - stop), (array.dtype,) * 3, axis)
+
+        def widen(front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+            return split.gradient(front, inputs, [None, grads[0], None], wanted)
+
+        self._records.append(Record([array], [result], widen))
         return result
 
     def first(self, array: Array, count: Array, more: int = 0) -> Array:

@@ -128,6 +128,16 @@ def bound_distinct(
     offsets[found.value], count[0] = end, found.value
 
 
+def rank_keys(k: Kernel, keys: Keys, total: Int, order: Pointer, ranks: Pointer) -> None:
+    """For each position, how many distinct keys are below its own; -1 if it is skipped."""
+    rank, previous = k.var(-1), k.var(-1)
+    with k.range(0, total) as i:
+        key = keys.read(k, i)
+        rank.value += (key != previous.value).to(I64)
+        ranks[order[i].to(I64)] = where(key < keys.lookup.bound, rank.value, -1)
+        previous.value = key
+
+
 def check_rising(k: Kernel, cut: Cut, lookup: Lookup) -> None:
     """Fail at the first index that is out of range or not above the one before."""
     with k.tasks() as task, k.range(*cut.share(k, task)) as i:

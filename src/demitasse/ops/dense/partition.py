@@ -5,24 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from demitasse.errors import BadValue
-from demitasse.kernels.formula import ZERO
 from demitasse.ops.arguments import arrays_of, integer
-from demitasse.ops.dtypes import INT64, DType, real, require_integers
+from demitasse.ops.dtypes import INT64, real, require_integers
 from demitasse.ops.elementwise import common_dtype
 from demitasse.ops.integers import CheckRange, Link
-from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
-from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.operator import Array, ArrayLike, Front
+from demitasse.ops.pieces import Join, Split
 from demitasse.ops.segments.broadcast import Broadcast
-from demitasse.ops.segments.contract import elementwise
 from demitasse.ops.segments.functions import segment_reduce
 from demitasse.ops.segments.grouping import Grouping, Ragged
 from demitasse.ops.segments.sorting import LabelRows, SortIds
-from demitasse.ops.spec import Spec
-from demitasse.ops.strided import Strided, copy
 
 _MOST_PARTITIONS = 1 << 16
 
@@ -91,53 +85,3 @@ def _as_rows(front: Front, data: Array, index: Array, name: str, index_name: str
         rule = f"must start with that of {index_name}, {index.shape}"
         raise BadValue(f"{name} has shape {data.shape}, but {rule}")
     return front.reshape(data, [math.prod(index.shape), *data.shape[rank:]])
-
-
-def _copy_pieces(plan: Plan, whole: Tensor, pieces: Sequence[Tensor], joins: bool) -> None:
-    labels, start = [str(axis) for axis in range(len(whole.shape))], 0
-    for piece in pieces:
-        sizes = dict(zip(labels, piece.shape, strict=True))
-        pair = Strided.of(piece, labels, sizes), Strided.of(whole, labels, sizes).at({"0": start})
-        copy(plan, sizes, *(pair if joins else pair[::-1]))
-        start += piece.shape[0]
-
-
-@dataclass(frozen=True)
-class Join(Movement):
-    """Its inputs, one after the other along the first axis."""
-
-    dtype: DType
-
-    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        return [Spec([sum(x.shape[0] for x in inputs), *inputs[0].shape[1:]], self.dtype)]
-
-    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        _copy_pieces(plan, outputs[0], inputs, joins=True)
-
-    def gradient(
-        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
-    ) -> Arrays:
-        dtypes = tuple([real(x.dtype, "an argument") for x in inputs])
-        return front.apply(Split(tuple([x.shape[0] for x in inputs]), dtypes), grads)
-
-
-@dataclass(frozen=True)
-class Split(Movement):
-    sizes: tuple[Any, ...]
-    dtypes: tuple[DType, ...]
-
-    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        pairs = zip(self.sizes, self.dtypes, strict=True)
-        return [Spec([size, *inputs[0].shape[1:]], dtype) for size, dtype in pairs]
-
-    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        _copy_pieces(plan, inputs[0], outputs, joins=False)
-
-    def gradient(
-        self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
-    ) -> Arrays:
-        pieces = [
-            elementwise(front, lambda: ZERO, [], spec) if grad is None else grad
-            for grad, spec in zip(grads, self.shapes(inputs), strict=True)
-        ]
-        return front.apply(Join(real(inputs[0].dtype, "an argument")), pieces)

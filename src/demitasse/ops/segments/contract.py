@@ -21,7 +21,7 @@ from demitasse.ops.operator import Array, Arrays, Front
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments import schedules
 from demitasse.ops.segments.grouping import Grouping, Ragged
-from demitasse.ops.segments.sorting import DistinctRows, LabelRows
+from demitasse.ops.segments.sorting import DistinctRows, labels_of, without_gaps
 from demitasse.ops.segments.walks import Walker
 from demitasse.ops.spec import Cost, Spec, bytes_of, elements
 
@@ -103,6 +103,17 @@ class Terms:
         self._arrays: list[Array] = []
         self._sources: list[Source] = []
 
+    def occupied(self) -> tuple[Terms, str]:
+        """New terms that keep nothing for most empty segments, and the place of the segments."""
+        front, ragged = self._front, self._ragged
+        if not ragged.is_mostly_empty:
+            return self, SEGMENT
+        ids = labels_of(front, ragged, self._structure)
+        grouping, arrays = without_gaps(front, ragged, ids)
+        closed = ragged._replace(grouping=grouping, links=(*ragged.links, ragged.id_link))
+        structure = [*arrays, *self._structure[3:], ids]
+        return Terms(front, closed, structure, self._type), str(len(ragged.links))
+
     def at(self, array: Array, place: str, packing: Packing | None = None) -> Formula:
         """An array's row for each position."""
         self._arrays.append(array)
@@ -150,20 +161,21 @@ class Terms:
         """A formula as an array, with a row for each position."""
         return self._contract(formula, self._ragged, None, self._ragged.shape, dtype)
 
-    def collect(self, formula: Formula, leaf: Formula, *, sparse: bool = False) -> Array | None:
+    def collect_rows(self, formula: Formula, leaf: Formula) -> tuple[Array, Array]:
+        """As `collect` for a gathered table: the rows that were read, and the sum for each."""
+        number = int(leaf.number)
+        turned, rows = self._turned(int(self._sources[number].place), sparse=True)
+        ragged, dtype = turned._ragged, real(self._arrays[number].dtype, "an argument")
+        return rows, turned._contract(formula, ragged, "sum", ragged.reduced_shape, dtype)
+
+    def collect(self, formula: Formula, leaf: Formula) -> Array | None:
         """Sum a formula into an array like a leaf's: each term goes where the leaf was read."""
         if formula == ZERO:
             return None
         like, (place, _) = self._arrays[int(leaf.number)], self._sources[int(leaf.number)]
         ragged, shape, dtype = self._ragged, tuple(like.shape), real(like.dtype, "an argument")
         if place not in (SEGMENT, POSITION):
-            turned, rows = self._turned(int(place), sparse)
-            if rows is None:
-                return turned.collect(formula, leaf)
-            values = turned._contract(
-                formula, turned._ragged, "sum", turned._ragged.reduced_shape, dtype
-            )
-            return self._front.sparse_rows(rows, values, shape)
+            return self._turned(int(place), sparse=False)[0].collect(formula, leaf)
         span = slice(ragged.axis, ragged.axis + ragged.span)
         if place == POSITION and (
             len(shape) != len(ragged.shape) or shape[span] == ragged.row_shape
@@ -217,9 +229,7 @@ class Terms:
         If `sparse`, only the rows that it does name are segments, and these are given too.
         """
         front, ragged = self._front, self._ragged
-        ids, offsets, _, *lookups = self._structure
-        if ids is None or ragged.grouping.kind not in ("ids", "segments"):
-            (ids,) = front.apply(LabelRows(ragged._replace(links=())), (ids, offsets))
+        ids, lookups = labels_of(front, ragged, self._structure), list(self._structure[3:])
         link, links, rows = ragged.links[number], list(ragged.links), None
         if sparse:
             veto = None if ragged.grouping.ignore_id is None else ids

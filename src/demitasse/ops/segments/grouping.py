@@ -185,6 +185,11 @@ class Ragged(NamedTuple):
         return self.grouping.count
 
     @property
+    def is_mostly_empty(self) -> bool:
+        """There are so many segments that whatever is kept for each would outweigh the rows."""
+        return (self.grouping.count or 0) > 2 * self.rows + 1024
+
+    @property
     def reduced_shape(self) -> tuple[Any, ...]:
         """The shape of a result with a row for each segment."""
         return self.with_rows(() if self.grouping.is_whole else (self.grouping.count,))

@@ -9,22 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from demitasse.errors import BadValue
-from demitasse.jit.types import type_of
+from demitasse.jit.types import Type, type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import reducers
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
+from demitasse.kernels.formula import Formula
 from demitasse.ops import arguments, dtypes
 from demitasse.ops.arguments import plural
 from demitasse.ops.containers import Packing
 from demitasse.ops.dtypes import DType
 from demitasse.ops.integers import Link
-from demitasse.ops.operator import Arrays, Front
+from demitasse.ops.operator import Array, Arrays, Front
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments import reductions, schedules
 from demitasse.ops.segments.contract import Terms, elementwise
 from demitasse.ops.segments.grouping import Grouping, Ragged
 from demitasse.ops.segments.reductions import REDUCTIONS, Options
+from demitasse.ops.segments.scratch import column_blocks
 from demitasse.ops.segments.walks import Walker
 from demitasse.ops.spec import Cost, Spec, bytes_of, elements, total
 
@@ -98,29 +100,59 @@ class Reduce(NamedTuple):
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
-        (data, weights), options, ragged = inputs[:2], self.options, self._ragged(inputs)
-        if (rule := REDUCTIONS[options.reduce].slope) is None:
+        (data, weights), reduction = inputs[:2], REDUCTIONS[self.options.reduce]
+        if (rule := reduction.slope) is None:
             if not self.sparse_grad:
                 return ()
             none = elementwise(front, lambda: f.ZERO, [], Spec((0, *data.shape[1:]), data.dtype))
             return [front.sparse_rows(front.integers([], "indices"), none, data.shape)]
-        type = reductions.working_type(options.reduce, *self._dtypes(inputs, ragged))
-        terms = Terms(front, ragged, _structure(inputs), type)
-        x, g = terms.at(data, _place(ragged), self.packing), terms.at(grads[0], SEGMENT)
-        if weights is None:
-            return [terms.collect(rule(terms, x, g, options), x, sparse=self.sparse_grad)]
-        w = terms.at(weights, POSITION)
+        if weights is not None:
+            return self._weighted_gradient(front, inputs, grads[0], wanted)
+        ragged, rows = self._ragged(inputs), None
+
+        def of_columns(data: Array, grad: Array, bounds: Array) -> Array:
+            nonlocal rows
+            terms, x, g = self._terms(front, (data, None, bounds, *inputs[3:]), grad)
+            if not self.sparse_grad:
+                return terms.collect(rule(terms, x, g, self.options), x)
+            rows, values = terms.collect_rows(rule(terms, x, g, self.options), x)
+            return values
+
+        segments = ragged.rows if ragged.is_mostly_empty else ragged.segments
+        each = reduction.statistics * segments * self._type(inputs, ragged).size
+        results = [grads[0]] if self.sparse_grad else [grads[0], data]
+        found = column_blocks(front, ragged, each, (data, grads[0], inputs[2]), results, of_columns)
+        return [front.sparse_rows(rows, found, data.shape) if self.sparse_grad else found]
+
+    def _weighted_gradient(
+        self, front: Front, inputs: Arrays, grad: Array, wanted: Sequence[bool]
+    ) -> Arrays:
+        terms, x, g = self._terms(front, inputs, grad)
+        w = terms.at(inputs[1], POSITION)
         of_data, of_weights = g * w, g * x
-        if options.reduce == "mean":
+        if self.options.reduce == "mean":
             weight = terms.reduce(w)
             share, is_empty = 1 / weight, f.same(weight, 0)
             of_data = f.where(is_empty, 0, g * (w / weight))
             if wanted[1]:
                 of_weights = f.where(is_empty, 0, g * (x - terms.reduce(x * w) * share) * share)
-        return [
-            terms.collect(of_data, x, sparse=self.sparse_grad) if wanted[0] else None,
-            terms.collect(of_weights, w) if wanted[1] else None,
-        ]
+        found = [None, terms.collect(of_weights, w) if wanted[1] else None]
+        if wanted[0] and self.sparse_grad:
+            found[0] = front.sparse_rows(*terms.collect_rows(of_data, x), inputs[0].shape)
+        elif wanted[0]:
+            found[0] = terms.collect(of_data, x)
+        return found
+
+    def _terms(self, front: Front, inputs: Arrays, grad: Array) -> tuple[Terms, Formula, Formula]:
+        """With the leaves for the data and for the result's gradient."""
+        ragged = self._ragged(inputs)
+        terms, place = Terms(front, ragged, _structure(inputs), self._type(inputs, ragged)), SEGMENT
+        if self.options.reduce != "sum":
+            terms, place = terms.occupied()
+        return terms, terms.at(inputs[0], _place(ragged), self.packing), terms.at(grad, place)
+
+    def _type(self, inputs: Arrays, ragged: Ragged) -> Type:
+        return reductions.working_type(self.options.reduce, *self._dtypes(inputs, ragged))
 
     def _ragged(self, inputs: Arrays) -> Ragged:
         data, _, bounds, _, _, indices = inputs

@@ -87,25 +87,27 @@ class Reduction(NamedTuple):
     #: For each element reduced.
     flops: int
     slope: Callable[[Terms, Formula, Formula, Options], Formula] | None
+    #: How many arrays the slope keeps, each with a number for every segment and column.
+    statistics: int = 0
 
 
 REDUCTIONS = {
     "sum": Reduction(lambda o: reducers.Sum(), widened, 0, True, 1, _sum),
     "mean": Reduction(lambda o: reducers.Mean(), inexact, 0, True, 1, _mean),
-    "max": Reduction(lambda o: reducers.Max(), _unchanged, 0, False, 1, _extreme),
-    "min": Reduction(lambda o: reducers.Min(), _unchanged, 0, False, 1, _extreme),
-    "prod": Reduction(lambda o: reducers.ScaledProduct(), widened, 1, True, 1, _product),
+    "max": Reduction(lambda o: reducers.Max(), _unchanged, 0, False, 1, _extreme, 2),
+    "min": Reduction(lambda o: reducers.Min(), _unchanged, 0, False, 1, _extreme, 2),
+    "prod": Reduction(lambda o: reducers.ScaledProduct(), widened, 1, True, 1, _product, 7),
     "logsumexp": Reduction(
-        lambda o: reducers.LogSumExp(), inexact, -math.inf, True, 4, _log_sum_exp
+        lambda o: reducers.LogSumExp(), inexact, -math.inf, True, 4, _log_sum_exp, 2
     ),
     "logmeanexp": Reduction(
-        lambda o: reducers.LogSumExp(mean=True), inexact, -math.inf, False, 4, _log_sum_exp
+        lambda o: reducers.LogSumExp(mean=True), inexact, -math.inf, False, 4, _log_sum_exp, 2
     ),
     "var": Reduction(
-        lambda o: reducers.Variance(o.ddof, root=False), inexact, math.nan, False, 4, _spread
+        lambda o: reducers.Variance(o.ddof, root=False), inexact, math.nan, False, 4, _spread, 2
     ),
     "std": Reduction(
-        lambda o: reducers.Variance(o.ddof, root=True), inexact, math.nan, False, 4, _spread
+        lambda o: reducers.Variance(o.ddof, root=True), inexact, math.nan, False, 4, _spread, 3
     ),
     "argmax": Reduction(lambda o: reducers.ArgBest(largest=True), _integer, -1, False, 1, None),
     "argmin": Reduction(lambda o: reducers.ArgBest(largest=False), _integer, -1, False, 1, None),

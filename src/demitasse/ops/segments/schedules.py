@@ -166,7 +166,7 @@ def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand, out: Tens
     rows, segments = ragged.rows, ragged.segments
     summary = _summary_bytes(ragged, reducer, summand)
     part_bytes = segments * (summary + 4)
-    if segments > 2 * rows + 1024:  # Clearing them is most of the work.
+    if ragged.is_mostly_empty:  # Clearing them is most of the work.
         return int(summary <= 16 and part_bytes <= 4 * out.size * out.dtype.itemsize)
     least = 2 if rows * max(summary // 8, 1) > TASK_ELEMENTS else 1
     # A sort costs about as much for each row as updating two cache lines that are far away, or

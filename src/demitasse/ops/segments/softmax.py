@@ -23,6 +23,8 @@ from demitasse.ops.quantize import dense_rows
 from demitasse.ops.segments import schedules
 from demitasse.ops.segments.contract import Terms
 from demitasse.ops.segments.grouping import Grouping, Ragged, group
+from demitasse.ops.segments.scratch import column_blocks
+from demitasse.ops.segments.sorting import labels_of, without_gaps
 from demitasse.ops.segments.walks import Walker
 from demitasse.ops.spec import Cost, Spec, bytes_of, elements
 
@@ -54,7 +56,10 @@ def segment_softmax(
     grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
     dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
     op = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
-    return front.apply(op, (dense_rows(front, data, "data"), *arrays), out)[0]
+    inputs: Arrays = dense_rows(front, data, "data"), *arrays
+    if ids is not None and (grouping.count or 0) > 2 * math.prod(arrays[0].shape):
+        op, inputs = op.occupied(front, inputs)
+    return front.apply(op, inputs, out)[0]
 
 
 class Softmax(NamedTuple):
@@ -101,14 +106,31 @@ class Softmax(NamedTuple):
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
-        (data, *structure), type = inputs, working(inputs[0].dtype, self.shapes(inputs)[0].dtype)
-        (shares,) = front.apply(self._replace(log=False, dtype=dtype_of(type)), inputs)
-        terms = Terms(front, self._ragged(inputs), structure, type)
-        x, y, g = (terms.at(array, POSITION) for array in (data, shares, grads[0]))
-        if not self.log:
-            return [terms.collect(y * (g - terms.reduce(g * y)), x)]
-        is_masked = f.same(f.fixed(terms.reduce(y)), 0)
-        return [terms.collect(f.where(is_masked, 0, g - y * terms.reduce(g)), x)]
+        op, (data, *structure) = self.occupied(front, inputs)
+        ragged = op._ragged([data, *structure])
+        type = working(data.dtype, self.shapes(inputs)[0].dtype)
+
+        def of_columns(data: Array, grad: Array, bounds: Array) -> Array:
+            (shares,) = front.apply(
+                op._replace(log=False, dtype=dtype_of(type)), [data, *structure]
+            )
+            terms = Terms(front, op._ragged([data, bounds]), structure, type)
+            x, y, g = (terms.at(array, POSITION) for array in (data, shares, grad))
+            if not self.log:
+                return terms.collect(y * (g - terms.reduce(g * y)), x)
+            is_masked = f.same(f.fixed(terms.reduce(y)), 0)
+            return terms.collect(f.where(is_masked, 0, g - y * terms.reduce(g)), x)
+
+        each = (ragged.rows + (1 + self.log) * ragged.segments) * type.size
+        arrays = data, grads[0], structure[0]
+        return [column_blocks(front, ragged, each, arrays, [data], of_columns)]
+
+    def occupied(self, front: Front, inputs: Arrays) -> tuple[Softmax, Arrays]:
+        """An operator and inputs with the same result, and nothing for most empty segments."""
+        if not (ragged := self._ragged(inputs)).is_mostly_empty:
+            return self, inputs
+        grouping, arrays = without_gaps(front, ragged, labels_of(front, ragged, inputs[1:]))
+        return self._replace(grouping=grouping), (inputs[0], *arrays)
 
     def _ragged(self, inputs: Arrays) -> Ragged:
         shape = tuple(inputs[0].shape)

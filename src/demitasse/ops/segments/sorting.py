@@ -10,7 +10,7 @@ from demitasse.kernels.cpu import indices, sort
 from demitasse.ops import integers
 from demitasse.ops.dtypes import INT64, counting, dtype_of
 from demitasse.ops.integers import Link, Linked
-from demitasse.ops.operator import Arrays, Movement
+from demitasse.ops.operator import Array, Arrays, Front, Movement
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments import bounds
 from demitasse.ops.segments.grouping import Grouping, Ragged
@@ -84,6 +84,34 @@ class DistinctRows(Movement):
         veto = None if ids is None else Linked.of(plan, self.id_link, ids).lookup
         keys, _ = bounds.sort_positions(plan, Linked.of(plan, self.link, rows), order, veto)
         plan.launch(sort.bound_distinct, 1, keys, rows.size, distinct, offsets, count)
+
+
+@dataclass(frozen=True)
+class CloseGaps(Movement):
+    """Ids renumbered from 0 with none left out, so all below their count. Ignored ones are -1."""
+
+    id_link: Link
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(inputs[0].shape, dtype_of(counting(inputs[0].shape[0])))]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        keys, order = bounds.sort_positions(plan, Linked.of(plan, self.id_link, inputs[0]))
+        plan.launch(sort.rank_keys, 1, keys, inputs[0].size, order, outputs[0].buffer)
+
+
+def labels_of(front: Front, ragged: Ragged, structure: Arrays) -> Array:
+    """The id of each row."""
+    if structure[0] is not None and ragged.grouping.kind in ("ids", "segments"):
+        return structure[0]
+    return front.apply(LabelRows(ragged._replace(links=())), structure[:2])[0]
+
+
+def without_gaps(front: Front, ragged: Ragged, ids: Array) -> tuple[Grouping, Arrays]:
+    """A grouping of the same rows, and its arrays, with no more segments than there are rows."""
+    ignored = None if ragged.grouping.ignore_id is None else -1
+    (ranks,) = front.apply(CloseGaps(ragged.id_link), (ids,))
+    return Grouping("ids", ragged.rows, ignored), (ranks, None, None)
 
 
 @dataclass(frozen=True)
