@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
 from pathlib import Path
@@ -33,7 +33,7 @@ class _Layout(NamedTuple):
     dtype: DType
 
 
-class _Call(NamedTuple):
+class Call(NamedTuple):
     plan: Plan
     #: The shape and dtype of each output that a run must allocate.
     fresh: list[tuple[tuple[int, ...], DType]]
@@ -65,7 +65,7 @@ def _borrow() -> _Memory:
 
 
 @lru_cache(maxsize=1024)
-def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -> _Call:
+def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -> Call:
     """`kind` keys the cache too, since named tuples of different classes can be equal."""
     inputs = [layout and _Layout(*layout) for layout in layouts]
     specs = op.shapes(inputs)
@@ -73,14 +73,7 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
         check_out(out := _Layout(*out), specs[0])
     fresh: list[Any] = [] if out or updates else [(spec.shape, spec.dtype) for spec in specs]
     outputs = [out] if out else [_Layout(s, contiguous_strides(s, d.itemsize), d) for s, d in fresh]
-    for shape, dtype in fresh:
-        # NumPy too counts a size of 0 as 1 when it checks a shape.
-        if math.prod(size or 1 for size in shape) * dtype.itemsize >= 1 << 62:
-            raise _too_large(fresh, 0)
-    needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh)
-    if needed > _memory():
-        raise _too_large(fresh, 0)
-
+    needed = room_for(fresh)
     plan = Plan(target.host(), len(inputs) + len(outputs), keeps_outputs=bool(out or updates))
     tensors = [each and plan.tensor(slot, *each) for slot, each in enumerate(inputs + outputs)]
     try:
@@ -95,7 +88,19 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
         raise _too_large(fresh, scratch)
     # Compiling can be interrupted, so none of it may come between writes to the caller's arrays.
     plan.finish(lazily=not plan.keeps_outputs)
-    return _Call(plan, fresh, plan.memory_bytes, needed >= _ALIGNED_BYTES)
+    return Call(plan, fresh, plan.memory_bytes, needed >= _ALIGNED_BYTES)
+
+
+def room_for(fresh: Sequence[tuple[tuple[int, ...], DType]]) -> int:
+    """The bytes in new arrays of these shapes and dtypes, or an error if they cannot fit."""
+    for shape, dtype in fresh:
+        # NumPy too counts a size of 0 as 1 when it checks a shape.
+        if math.prod(size or 1 for size in shape) * dtype.itemsize >= 1 << 62:
+            raise _too_large(fresh, 0)
+    needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh)
+    if needed > _memory():
+        raise _too_large(fresh, 0)
+    return needed
 
 
 def _allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
@@ -125,7 +130,21 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
         else:
             key.append((array.shape, array.strides, array.dtype))
             addresses.append(address_of(array))
-    plan, fresh, needed, aligns = _prepare(*key)
+    return launch(_prepare(*key), addresses, inputs.__getitem__, out)
+
+
+def prepare(op: Operator, inputs: Sequence[Any], updates: bool = False) -> Call:
+    """For inputs that have a `shape`, `strides` and `dtype`, and need have no values yet."""
+    layouts = [each and (each.shape, each.strides, each.dtype) for each in inputs]
+    key: list[Any] = [type(op), op, False, updates, *layouts]
+    return _prepare(*key)
+
+
+def launch(
+    call: Call, addresses: list[int], read: Callable[[int], Any], out: Any = None
+) -> list[NumPyArray]:
+    """`read` gives an input by its number, to word an error with."""
+    plan, fresh, needed, aligns = call
     threads = plan.threads()
     needed += threads * plan.private_bytes
     outputs = [] if out is None else [out]
@@ -140,7 +159,7 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
     if needed <= _KEPT_BYTES:
         _idle.append(memory)
     if failure:
-        raise plan.explain(failure, lambda tensor: inputs[plan.slot_of(tensor.buffer)])
+        raise plan.explain(failure, lambda tensor: read(plan.slot_of(tensor.buffer)))
     return outputs
 
 

@@ -75,7 +75,7 @@ class QuantizedRows(PackedTable):
             return execution.run(op, (self._bytes, None, None, None))[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._bytes, *self._packing)
+        return type(self), (self._bytes, self.bits, self._packing.width)
 
     def __repr__(self) -> str:
         return f"QuantizedRows(shape={self.shape}, bits={self.bits})"

@@ -44,18 +44,6 @@ def floor(x: Value) -> Value:
     return where(rounded > x, rounded - 1, rounded)
 
 
-def softplus(x: Value) -> Value:
-    """`log(1 + exp(x))`."""
-    small = exp(-abs(x))
-    held = (small + 1) - 1  # The part of it that the logarithm sees.
-    return where(x > 0, x, 0) + where(held == 0, small, log(small + 1) * (small / held))
-
-
-def sigmoid(x: Value) -> Value:
-    small = exp(-abs(x))
-    return where(x > 0, 1, small) / (small + 1)
-
-
 def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """Horner's rule; the constant coefficient comes first."""
     total = x.like(coefficients[-1])

@@ -7,13 +7,16 @@ the gradient of a sum of formulas is a sum of formulas.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import TypeAlias, Union
 
 Term: TypeAlias = Union["Formula", float]
 
-_COSTLY = {"exp", "shifted_exp", "log", "sqrt", "power", "softplus", "sigmoid", "sin", "cos"}
+_COSTLY = {"exp", "shifted_exp", "expm1", "log", "log1p", "sqrt", "power", "sin", "cos"}
+_COSTLY |= {"softplus", "sigmoid", "tanh", "normal_cdf"}
+_FLAT = {"constant", "fixed", "floor", "same", "greater", "is_finite", "is_nan", "is_position"}
 
 
 class Formula:
@@ -121,6 +124,10 @@ def is_finite(x: Formula) -> Formula:
     return Formula("is_finite", x)
 
 
+def is_nan(x: Formula) -> Formula:
+    return Formula("is_nan", x)
+
+
 def is_position(positions: Formula) -> Formula:
     """Whether an integer operand names the row at hand."""
     return Formula("is_position", positions)
@@ -160,6 +167,40 @@ def clip(x: Formula, low: Term, high: Term) -> Formula:
 
 def softplus(x: Formula) -> Formula:
     return Formula("softplus", x)
+
+
+def sigmoid(x: Formula) -> Formula:
+    return Formula("sigmoid", x)
+
+
+def tanh(x: Formula) -> Formula:
+    return Formula("tanh", x)
+
+
+def expm1(x: Formula) -> Formula:
+    return Formula("expm1", x)
+
+
+def log1p(x: Formula) -> Formula:
+    return Formula("log1p", x)
+
+
+def normal_cdf(x: Formula) -> Formula:
+    return Formula("normal_cdf", x)
+
+
+def maximum(a: Formula, b: Term) -> Formula:
+    """NaN on either side wins."""
+    return where(greater(a, b), a, where(is_nan(a), a, b))
+
+
+def minimum(a: Formula, b: Term) -> Formula:
+    return where(greater(term(b), a), a, where(is_nan(a), a, b))
+
+
+def across(x: Formula) -> Formula:
+    """The sum over the columns of a row. Only updates in place can have one."""
+    return Formula("across", x)
 
 
 def sin(x: Formula) -> Formula:
@@ -208,19 +249,23 @@ def derivative(f: Formula, x: Formula) -> Formula:
         case "power", (a, exponent), (da, _):
             return a ** (exponent.number - 1) * exponent * da
         case "softplus", (a,), (da,):
-            return Formula("sigmoid", a) * da
+            return sigmoid(a) * da
         case "sigmoid", (a,), (da,):
-            return f * Formula("sigmoid", -a) * da
+            return f * sigmoid(-a) * da
+        case "tanh", _, (da,):
+            return (ONE - f * f) * da
+        case "expm1", (a,), (da,):
+            return exp(a) * da
+        case "log1p", (a,), (da,):
+            return da / (a + 1)
+        case "normal_cdf", (a,), (da,):
+            return exp(a * a * -0.5) * math.sqrt(0.5 / math.pi) * da
         case "sin", (a,), (da,):
             return cos(a) * da
         case "cos", (a,), (da,):
             return -sin(a) * da
         case "sloped_as", _, (_, slope):
             return slope
-        case (
-            "constant" | "fixed" | "floor" | "same" | "greater" | "is_finite" | "is_position",
-            _,
-            _,
-        ):
+        case operation, _, _ if operation in _FLAT:
             return ZERO
     raise NotImplementedError(f.operation)

@@ -7,12 +7,20 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from demitasse.jit.types import F16, F32, Type
+
 
 class Packing(NamedTuple):
     """The format of quantized rows: codes, low bits first, then a scale and a minimum."""
 
     bits: int
     width: int
+    #: Scale and minimum are float16, as they always are beside codes of under 8 bits.
+    is_compact: bool = False
+
+    @property
+    def trailer(self) -> Type:
+        return F32 if self.bits == 8 and not self.is_compact else F16
 
     @property
     def code_bytes(self) -> int:
@@ -20,8 +28,7 @@ class Packing(NamedTuple):
 
     @property
     def row_bytes(self) -> int:
-        """Scale and minimum are float32 beside 8-bit codes, and otherwise float16."""
-        return self.code_bytes + (8 if self.bits == 8 else 4)
+        return self.code_bytes + 2 * self.trailer.size
 
 
 class PackedTable:

@@ -9,7 +9,7 @@ import numpy as np
 
 from demitasse.errors import BadValue
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import DType, common, real
+from demitasse.ops.dtypes import DType, common, dtype_of, real, working
 from demitasse.ops.operator import Array, Front
 from demitasse.ops.segments.contract import elementwise
 from demitasse.ops.spec import Spec
@@ -19,16 +19,31 @@ def pointwise(
     front: Front, function: Callable[..., Formula], arrays: Mapping[str, Array], dtype: DType
 ) -> Array:
     """`arrays` holds the function's arguments in order, under the names that errors use."""
+    shape = broadcast_shapes({name: tuple(array.shape) for name, array in arrays.items()})
+    return elementwise(front, function, of_rank(front, arrays, len(shape)), Spec(shape, dtype))
+
+
+def evaluated(front: Front, function: Callable[..., Formula], /, **arrays: Any) -> Array:
+    """`pointwise` in the dtype of the first array. The others may be Python numbers."""
+    name, first = next(iter(arrays.items()))
+    dtype = real(first.dtype, name)
+    exact = dtype_of(working(dtype))
+    for name, value in arrays.items():
+        if type(value) in (int, float):
+            arrays[name] = parameter(front, value, name, exact)
+    return pointwise(front, function, arrays, dtype)
+
+
+def of_rank(front: Front, arrays: Mapping[str, Array], rank: int) -> list[Array]:
+    """Arrays of real numbers, with leading axes of size 1 added."""
     for name, array in arrays.items():
         real(array.dtype, name)
-    shape = broadcast_shapes({name: tuple(array.shape) for name, array in arrays.items()})
-    ranked = [
+    return [
         front.reshape(array, (1,) * more + tuple(array.shape))
-        if (more := len(shape) - len(array.shape))
+        if (more := rank - len(array.shape))
         else array
         for array in arrays.values()
     ]
-    return elementwise(front, function, ranked, Spec(shape, dtype))
 
 
 def broadcast_shapes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:

@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from demitasse.errors import BadType, BadValue
-from demitasse.kernels.cpu import update
-from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.jit.types import F64
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu.operands import POSITION
+from demitasse.kernels.cpu.update import TABLE
+from demitasse.kernels.formula import Formula
 from demitasse.ops.arguments import bounded, integer
 from demitasse.ops.containers import SparseGradient
-from demitasse.ops.dtypes import floating, real, working
-from demitasse.ops.layout import collapse, stride_kind
+from demitasse.ops.dtypes import FLOAT64, floating, real
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Movement
-from demitasse.ops.plan import TASK_ELEMENTS, Plan, Tensor
+from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.revise import revise_rows
 from demitasse.ops.sparse import check_rows, check_sparse
 from demitasse.ops.spec import Cost, Spec, bytes_of, total
 
@@ -108,12 +110,39 @@ def _descend(
     front.update(op, (*targets.values(), *inputs), op.names)
 
 
+def scaled(numerator: Formula, squares: Formula, eps: Formula) -> Formula:
+    """`numerator / (sqrt(squares) + eps)`; with `eps` of 0, an untouched entry stays put."""
+    divisor = f.sqrt(squares) + eps
+    return f.where(f.same(divisor, 0), 0, numerator / divisor)
+
+
+# Rules give the direction to descend in, then the new state.
+
+
+def adagrad_rule(grad: Formula, moment: Formula, eps: Formula) -> list[Formula]:
+    squares = moment + grad * grad
+    return [scaled(grad, squares, eps), squares]
+
+
+def rowwise_adagrad_rule(
+    grad: Formula, moment: Formula, eps: Formula, width: Formula
+) -> list[Formula]:
+    squares = moment + f.across(grad * grad) / width
+    return [grad * scaled(f.ONE, squares, eps), squares]
+
+
+def _adam_rule(grad: Formula, mean: Formula, squares: Formula, *settings: Formula) -> list[Formula]:
+    eps, keep1, take1, unbias1, keep2, take2, unbias2 = settings
+    mean, squares = keep1 * mean + take1 * grad, keep2 * squares + take2 * grad * grad
+    return [scaled(mean * unbias1, squares * unbias2, eps), mean, squares]
+
+
 #: Each rule, and its flops for an element.
-_RULES = {
-    "sgd": (update.Sgd(), 2),
-    "adagrad": (update.Adagrad(), 7),
-    "rowwise_adagrad": (update.RowwiseAdagrad(), 5),
-    "adam": (update.Adam(), 14),
+_RULES: dict[str, tuple[Callable[..., list[Formula]], int]] = {
+    "sgd": (lambda grad: [grad], 2),
+    "adagrad": (adagrad_rule, 7),
+    "rowwise_adagrad": (rowwise_adagrad_rule, 5),
+    "adam": (_adam_rule, 14),
 }
 
 
@@ -139,7 +168,7 @@ class Descend(Movement):
             raise BadValue(f"grad has shape {given}, but param has shape {shape}")
         if indices is not None:
             check_sparse(indices, grad, shape)
-        by_row = _RULES[self.rule][0].by_row
+        by_row = self.rule == "rowwise_adagrad"
         if by_row and not shape:
             raise BadValue("param has shape (), but must have rows")
         for name, array in zip(self.names[1:], state, strict=True):
@@ -163,33 +192,14 @@ class Descend(Movement):
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         *targets, grad, indices, settings = inputs
-        rule, type = _RULES[self.rule][0], working(*(target.dtype for target in targets))
         lookup = None if indices is None else check_rows(plan, indices, targets[0].shape[0]).lookup
-        if grad.size == 0:
-            return
-        tensors = [targets[0], grad, *targets[1:]]
-        strides = [t.strides + (0,) * (len(grad.shape) - len(t.shape)) for t in tensors]
-        # With no rows to tell apart, all axes but the innermost count as rows.
-        apart = int(rule.by_row or lookup is not None)
-        sizes, inner = collapse(grad.shape[apart:], [s[apart:] for s in strides])
-        width = sizes.pop() if sizes else 1
-        row_sizes, batch = (grad.shape[:1], tuple(sizes)) if apart else (tuple(sizes), ())
-        param, gradient, *state = (
-            Operand(
-                tensor.buffer,
-                POSITION,
-                tuple(kept[:-1]) if apart else (),
-                whole[:1] if apart else tuple(kept[:-1]),
-                stride_kind(sum(kept[-1:]), tensor.buffer),
-                prefetched="far" if lookup else None,
-            )
-            for tensor, whole, kept in zip(tensors, strides, inner, strict=True)
-        )
-        lanes = min(plan.target.lanes(type), 1 << width.bit_length() - 1)
-        space = Space(batch, row_sizes, width, Tile(lanes, min(width // lanes, 8) if lookup else 1))
-        columns = Cut.of(width, width if rule.by_row else TASK_ELEMENTS)
-        rows = Cut.of(math.prod(row_sizes), TASK_ELEMENTS // (math.prod(batch) * width + 8))
-        step = update.Update(param, gradient, tuple(state), lookup, settings.buffer, self.decays)
-        plan.launch(
-            update.update_rows, rows.tasks * columns.tasks, space, rows, columns, rule, type, step
-        )
+        numbers = [settings.buffer.bytes_on(8 * i) for i in range(settings.size)]
+        if self.rule == "rowwise_adagrad":
+            numbers.append(plan.constant(F64, math.prod(grad.shape[1:])))
+        operands = [*((target, TABLE) for target in targets), (grad, POSITION)]
+        operands += [(Tensor((), (), FLOAT64, number), POSITION) for number in numbers]
+        param, *state = map(f.operand, range(len(targets)))
+        slope, rate, decay, *more = map(f.operand, range(len(targets), len(operands)))
+        slope = slope + decay * param if self.decays else slope
+        direction, *state = _RULES[self.rule][0](slope, *state, *more)
+        revise_rows(plan, (param - rate * direction, *state), operands, grad.shape, lookup)

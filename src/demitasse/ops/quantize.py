@@ -63,13 +63,21 @@ def dense_rows(front: Front, data: Any, name: str) -> Array:
 @dataclass(frozen=True)
 class Quantize(Movement):
     bits: int
+    is_compact: bool = False
+    #: Give Caffe2's bytes even for rows of tiny values, which it flattens.
+    as_caffe2: bool = False
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         (table,) = inputs
         real(table.dtype, "table")
         if len(table.shape) != 2:
             raise BadValue(f"table has shape {tuple(table.shape)}, but must be 2-D")
-        return [Spec((table.shape[0], Packing(self.bits, table.shape[1]).row_bytes), UINT8)]
+        return [
+            Spec(
+                (table.shape[0], Packing(self.bits, table.shape[1], self.is_compact).row_bytes),
+                UINT8,
+            )
+        ]
 
     def cost(self, inputs: Arrays) -> Cost:
         return Cost(elements(inputs[0].shape, 4), bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
@@ -77,6 +85,7 @@ class Quantize(Movement):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         (table,), (out,) = inputs, outputs
         rows, width = table.shape
+        trailer = Packing(self.bits, width, self.is_compact).trailer
         column = stride_kind(table.strides[1], table.buffer)
         operand = Operand(table.buffer, POSITION, (), (table.strides[0],), column)
 
@@ -85,12 +94,11 @@ class Quantize(Movement):
             if not (finite := np.isfinite(values)).all():
                 first = int(finite.argmin())
                 return BadValue(f"table[{row}, {first}] is {values[first]}, but must be finite")
-            holder = "float32" if self.bits == 8 else "float16"
             return BadValue(
                 f"table[{row}] runs from {values.min()} to {values.max()}, but with {self.bits} "
-                f"bits a row's minimum and step must fit in {holder}"
+                f"bits a row's minimum and step must fit in {trailer.name}"
             )
 
         cut, codes = Cut.of(rows, TASK_ELEMENTS // (width + 16)), Codes(self.bits, aligned=True)
-        arguments = cut, operand, width, codes, out.buffer, out.shape[1]
+        arguments = cut, operand, width, codes, trailer, self.as_caffe2, out.buffer, out.shape[1]
         plan.launch(quantize.quantize_rows, cut.tasks, *arguments, faults=[fault])

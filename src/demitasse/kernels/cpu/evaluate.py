@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from demitasse.jit.builder import Function
-from demitasse.jit.math import exp, exp_nonpositive, floor, log, sigmoid, softplus, sqrt
+from demitasse.jit.math import exp, exp_nonpositive, floor, log, sqrt
+from demitasse.jit.special import expm1, log1p, normal_cdf, sigmoid, softplus, tanh
 from demitasse.jit.trigonometry import sine
 from demitasse.jit.types import Type
 from demitasse.jit.values import Value, is_nan, where
@@ -42,6 +42,11 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "power": lambda x, exponent: exp(log(x) * exponent),
     "softplus": softplus,
     "sigmoid": sigmoid,
+    "tanh": tanh,
+    "expm1": expm1,
+    "log1p": log1p,
+    "normal_cdf": normal_cdf,
+    "is_nan": is_nan,
     "fixed": lambda x: x,
     "is_finite": lambda x: abs(x) < math.inf,
     "shifted_exp": lambda x, peak: exp_nonpositive(gap(x, peak)),
@@ -76,17 +81,26 @@ def evaluate(
     formula: Formula,
     type: Type,
     load: Callable[[int], Value],
-    position: Callable[[Type], Value],
+    position: Callable[[Type], Value] | None = None,
+    known: dict[Formula, Value] | None = None,
 ) -> Value:
-    """`load` gives an operand by its number, and `position` what `is_position` compares with."""
+    """`load` gives an operand by its number, and `position` what `is_position` compares with.
 
-    @functools.cache
+    `known` holds the values of some parts, and gains those of the rest.
+    """
+    values = {} if known is None else known
+
     def value_of(f: Formula) -> Value:
+        if f not in values:
+            values[f] = computed(f)
+        return values[f]
+
+    def computed(f: Formula) -> Value:
         if f.operation == "constant":
             return k.value(f.number, type)
         if f.operation == "operand":
             return load(int(f.number)).to(type)
-        if f.operation == "is_position":  # As integers: a float32 could not tell them apart.
+        if f.operation == "is_position" and position:  # A float32 could not tell them apart.
             positions = load(int(f.arguments[0].number))
             return positions == position(positions.type)
         if f.operation == "sloped_as":

@@ -114,20 +114,41 @@ def check_offsets(k: Kernel, cut: Cut, source: Pointer, rows: Int, offsets: Poin
             k.require(source[stop - 1].to(I64) == rows, stop - 1)
 
 
-def label_rows(k: Kernel, cut: Cut, offsets: Offsets, ids: Pointer) -> None:
-    """The segment of each row."""
+def check_runs(k: Kernel, cut: Cut, ids: Pointer, last: Pointer) -> None:
+    """Fail unless ids start at 0 and rise by 0 or 1. Give the last, or -1 if there is none."""
+    form = Form(k.target.lanes(ids.type))
+    with k.tasks() as task:
+        start, stop = cut.share(k, task)
+        with k.when(task == 0):
+            last[0] = -1
+            with k.when(stop > 0):
+                k.require(ids[0] == 0, 0)
+                last[0] = ids[cut.total - 1]
+
+        def visit(run: Columns) -> None:
+            here = ids + run.first
+            rise = here.load(run.form) - here.bytes_on(-ids.type.size).load(run.form)
+            k.require(~(rise & ~1 != 0).any(), run.first)
+
+        each_run(k, k.min(k.max(start, 1), stop), stop, form.lanes, visit)
+
+
+def label_rows(k: Kernel, cut: Cut, offsets: Offsets, ids: Pointer, within: bool) -> None:
+    """The segment of each row, or else its place `within` that."""
     form = Form(k.target.lanes(ids.type))
     with k.tasks() as task:
         start, stop = cut.share(k, task)
         with k.range(offsets.holder(k, start), offsets.count) as segment:
-            first, end = k.max(offsets.at(segment), start), k.min(offsets.at(segment + 1), stop)
+            origin = offsets.at(segment)
+            first, end = k.max(origin, start), k.min(offsets.at(segment + 1), stop)
             k.leave_if(first >= stop)
             # Whole vectors may run over into later segments, which then overwrite them.
             safe = k.max(first, k.min(end, stop - form.size))
             with k.range(first, safe, form.size) as row:
-                (ids + row).store(segment.to(ids.type).spread(form))
+                labels = (row - origin if within else segment).to(ids.type).spread(form)
+                (ids + row).store(labels + k.iota(form, ids.type) if within else labels)
             with k.range(safe, end) as row:
-                ids[row] = segment
+                ids[row] = row - origin if within else segment
 
 
 def claimed_rows(k: Kernel, lengths: Pointer, count: Int, out: Pointer) -> None:

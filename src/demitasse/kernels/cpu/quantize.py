@@ -7,7 +7,7 @@ import math
 from demitasse.jit import halves
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import F16, F32, I32, U8, Form
+from demitasse.jit.types import F16, F32, I32, U8, Form, Type
 from demitasse.jit.values import Int, Value, maximum, minimum, where
 from demitasse.kernels.cpu.operands import Codes, Columns, Operand, each_run
 from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST
@@ -15,7 +15,15 @@ from demitasse.kernels.cpu.tasks import Cut
 
 
 def quantize_rows(
-    k: Kernel, cut: Cut, table: Operand, width: Int, codes: Codes, out: Pointer, row_bytes: Int
+    k: Kernel,
+    cut: Cut,
+    table: Operand,
+    width: Int,
+    codes: Codes,
+    trailer_type: Type,
+    flattens: bool,
+    out: Pointer,
+    row_bytes: Int,
 ) -> None:
     """Fails at a row whose scale or minimum cannot be stored."""
     form, top = Form(k.target.lanes(F32)), (1 << codes.bits) - 1
@@ -36,10 +44,13 @@ def quantize_rows(
 
         each_run(k, 0, width, form.lanes, measure)
         low, high = (where(k.value(width) > 0, b.value.across(m.step), 0) for m, b in extremes)
-        low, scale, inverse = _grid8(low, high) if codes.bits == 8 else _grid(k, low, high, top)
-        k.require((abs(low) < math.inf) & (abs(scale) < math.inf), row)
+        low, scale, inverse = (
+            _grid8(low, high, flattens) if codes.bits == 8 else _grid(k, low, high, top)
+        )
+        limit = 65520 if trailer_type is F16 else math.inf
+        k.require((abs(low) < limit) & (abs(scale) < limit), row)
         packed = out.bytes_on(row * row_bytes)
-        trailer = (packed + (width * codes.bits + 7 >> 3)).cast(F32 if codes.bits == 8 else F16)
+        trailer = (packed + (width * codes.bits + 7 >> 3)).cast(trailer_type)
         trailer[0], trailer[1] = scale, low
 
         def encode(columns: Columns) -> None:
@@ -50,10 +61,14 @@ def quantize_rows(
         each_run(k, 0, width, form.lanes, encode)
 
 
-def _grid8(low: Value, high: Value) -> tuple[Value, Value, Value]:
+def _grid8(low: Value, high: Value, flattens: bool) -> tuple[Value, Value, Value]:
     span = high - low
     # Caffe2 adds 1e-8 to the span. That gives its bytes, but would flatten a row of tiny values.
-    return low, span / 255, 255 / where(span < 1e-4, span, span + 1e-8)
+    return (
+        low,
+        span / 255,
+        255 / (span + 1e-8 if flattens else where(span < 1e-4, span, span + 1e-8)),
+    )
 
 
 def _grid(k: Kernel, low: Value, high: Value, top: int) -> tuple[Value, Value, Value]:

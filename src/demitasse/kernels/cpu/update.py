@@ -1,138 +1,170 @@
-"""Optimizer steps, in place, on every row or on the rows that a sparse gradient names."""
+"""Formulas that replace the values of arrays in place: on every row, or on rows named by index."""
 
 from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import ClassVar, NamedTuple
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
-from demitasse.jit.math import sqrt
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import F64, I64, Form, Type
-from demitasse.jit.values import Int, Value, fma, where
-from demitasse.kernels.cpu.operands import Columns, Operand, Space, each_run, unravel
+from demitasse.jit.values import Int, Value
+from demitasse.kernels.cpu.evaluate import evaluate
+from demitasse.kernels.cpu.operands import (
+    POSITION,
+    SEGMENT,
+    Columns,
+    Operand,
+    Space,
+    each_run,
+    unravel,
+)
 from demitasse.kernels.cpu.tasks import Cut
 from demitasse.kernels.cpu.walk import Lookup
+from demitasse.kernels.formula import Formula
+
+#: The place of an operand whose row is the one that an index names.
+TABLE = "table"
+#: How many positions a task sifts for its own at a time, and how many of those it prefetches.
+_SIFTED, _AHEAD = 448, 8
+
+
+class Varies(IntEnum):
+    NEVER, BY_ROW, BY_ELEMENT = range(3)
 
 
 @dataclass(frozen=True)
 class Rule:
-    #: Its one state has an entry for each row, and takes in the row's mean squared gradient.
-    by_row: ClassVar[bool] = False
-    #: How many settings of its own it takes.
-    settings: ClassVar[int] = 1
+    #: The new value of each leading operand, from the old values of all.
+    formulas: tuple[Formula, ...]
+    type: Type
+    varies: tuple[Varies, ...]
 
-    def step(self, grad: Value, state: Sequence[Value], *settings: Value) -> Sequence[Value]:
-        """The direction to descend in, then the new state."""
-        raise NotImplementedError
+    def variation(self, formula: Formula) -> Varies:
+        if formula.operation == "operand":
+            return self.varies[int(formula.number)]
+        if formula.operation == "across":
+            return Varies.BY_ROW
+        return max(map(self.variation, formula.arguments), default=Varies.NEVER)
 
+    def parts(self, variation: Varies) -> list[Formula]:
+        """Those of the formulas that vary so, each after its own parts."""
 
-def _ratio(numerator: Value, squares: Value, eps: Value) -> Value:
-    """`numerator / (sqrt(squares) + eps)`; with `eps` of 0, an untouched entry stays put."""
-    divisor = sqrt(squares) + eps
-    return where(divisor == 0, 0, numerator / divisor)
+        def walk(formula: Formula) -> Iterator[Formula]:
+            for argument in formula.arguments:
+                yield from walk(argument)
+            yield formula
 
-
-class Sgd(Rule):
-    settings = 0
-
-    def step(self, grad: Value, state: Sequence[Value], *settings: Value) -> Sequence[Value]:
-        return [grad]
-
-
-class Adagrad(Rule):
-    def step(self, grad: Value, state: Sequence[Value], *settings: Value) -> Sequence[Value]:
-        (eps,) = settings
-        squares = fma(grad, grad, state[0])
-        return _ratio(grad, squares, eps), squares
-
-
-class RowwiseAdagrad(Rule):
-    by_row = True
-
-    def step(self, grad: Value, state: Sequence[Value], *settings: Value) -> Sequence[Value]:
-        (eps,) = settings
-        return [grad * _ratio(eps.like(1), state[0], eps)]
-
-
-class Adam(Rule):
-    settings = 7
-
-    def step(self, grad: Value, state: Sequence[Value], *settings: Value) -> Sequence[Value]:
-        eps, keep1, take1, unbias1, keep2, take2, unbias2 = settings
-        mean = fma(keep1, state[0], take1 * grad)
-        squares = fma(keep2, state[1], take2 * grad * grad)
-        return _ratio(mean * unbias1, squares * unbias2, eps), mean, squares
+        everything = dict.fromkeys(part for formula in self.formulas for part in walk(formula))
+        return [part for part in everything if self.variation(part) == variation]
 
 
 class Update(NamedTuple):
-    param: Operand
-    grad: Operand
-    state: tuple[Operand, ...]
-    #: The row of `param` and `state` for each row of `grad`. Already checked, and distinct.
+    operands: tuple[Operand, ...]
+    #: Already checked.
     indices: Lookup | None
-    #: The learning rate, the weight decay, then the rule's own.
-    settings: Pointer
-    decays: bool
+    #: For each position, the row of the `SEGMENT` operands.
+    segments: Pointer | None
+    #: If indices may repeat, a power of two: a task takes all that leave one remainder by it.
+    owners: Int | None
 
 
 def update_rows(
-    k: Kernel, space: Space, rows: Cut, columns: Cut, rule: Rule, type: Type, update: Update
+    k: Kernel, space: Space, rows: Cut, columns: Cut, rule: Rule, update: Update
 ) -> None:
-    param, grad, state, indices, numbers, decays = update
-    rate, decay, *settings = (numbers[i].to(type) for i in range(2 + rule.settings))
-    lanes, items = space.tile.lanes, math.prod(space.batch)
+    operands, indices, segments, owners = update
+    type, lanes, items = rule.type, space.tile.lanes, math.prod(space.batch)
+    known: dict[Formula, Value] = {}
+    places: dict[str, Int] = dict.fromkeys([POSITION, TABLE, SEGMENT], 0)
 
-    def load(operand: Operand, item: Int, row: Value, run: Columns) -> Value:
-        pointer = operand.locate(unravel(item, space.batch), unravel(row, space.rows), run)
-        return operand.load(pointer, run).to(type).spread(run.form)
+    def locate(operand: Operand, item: Int, run: Columns) -> Pointer:
+        row = unravel(places[operand.place], space.rows)
+        return operand.locate(unravel(item, space.batch), row, run)
 
-    def store(operand: Operand, item: Int, row: Value, run: Columns, value: Value) -> None:
-        pointer = operand.locate(unravel(item, space.batch), unravel(row, space.rows), run)
-        operand.store(pointer, run, value)
+    def values(formulas: list[Formula], item: Int, run: Columns) -> list[Value]:
+        def load(number: int) -> Value:
+            return operands[number].load(locate(operands[number], item, run), run)
 
-    with k.tasks() as task, k.range(*rows.share(k, task // columns.shares)) as source:
-        row = source if indices is None else indices.read(k, source)
-        if indices is not None:
-            ahead = indices.pointer[k.min(source + 8, rows.total - 1)].to(I64)
-            first = Columns(space.tile.form)
-            for operand in param, *state:
-                operand.prefetch(operand.locate([0] * len(space.batch), [ahead], first), first)
+        seen = dict(known)
+        return [evaluate(k, formula, type, load, known=seen) for formula in formulas]
 
-        def gradient(item: Int, run: Columns) -> Value:
-            value = load(grad, item, source, run)
-            return fma(decay, load(param, item, row, run), value) if decays else value
-
-        row_state: list[Value] = []
-        if rule.by_row:
-            total = k.var(k.value(0, F64).spread(Form(lanes)))
-            tail = k.var(k.value(0, F64))
-            with k.range(0, items) as item:
-
-                def add(run: Columns) -> None:
-                    value = gradient(item, run).to(F64)
-                    if run.form.lanes == lanes:
-                        total.value = fma(value, value, total.value)
-                    else:
-                        tail.value += (value * value).across(operator.add)
-
-                each_run(k, 0, space.width, lanes, add)
-            mean = (total.value.across(operator.add) + tail.value) / k.value(
-                items * space.width, F64
-            )
-            row_state = [load(state[0], 0, row, Columns(Form())) + mean.to(type)]
-            store(state[0], 0, row, Columns(Form()), row_state[0])
-
+    def total(formula: Formula) -> Value:
+        vector, tail = k.var(k.value(0, F64).spread(Form(lanes))), k.var(k.value(0, F64))
         with k.range(0, items) as item:
 
-            def descend(run: Columns) -> None:
-                old = row_state or [load(operand, item, row, run) for operand in state]
-                direction, *new = rule.step(gradient(item, run), old, *settings)
-                store(param, item, row, run, fma(-rate, direction, load(param, item, row, run)))
-                for operand, value in zip(state, new, strict=False):
-                    store(operand, item, row, run, value)
+            def add(run: Columns) -> None:
+                value = values([formula], item, run)[0].to(F64).spread(run.form)
+                if run.form.lanes == lanes:
+                    vector.value += value
+                else:
+                    tail.value += value.across(operator.add)
 
-            each_run(k, *columns.share(k, task % columns.shares), lanes, descend)
+            each_run(k, 0, space.width, lanes, add)
+        return (vector.value.across(operator.add) + tail.value).to(type)
+
+    def settle(variation: Varies) -> None:
+        for part in rule.parts(variation):
+            is_sum = part.operation == "across"
+            known[part] = total(*part.arguments) if is_sum else values([part], 0, one)[0]
+
+    def replace(variation: Varies, item: Int, run: Columns) -> None:
+        numbers = [n for n in range(len(rule.formulas)) if rule.varies[n] == variation]
+        for n, value in zip(
+            numbers, values([rule.formulas[n] for n in numbers], item, run), strict=True
+        ):
+            operands[n].store(locate(operands[n], item, run), run, value)
+
+    def visit(position: Value, ahead: Value, share: Int) -> None:
+        places[POSITION] = places[TABLE] = position
+        if segments is not None:
+            places[SEGMENT] = segments[position].to(I64)
+        if indices is not None:
+            first, places[TABLE] = Columns(space.tile.form), indices.pointer[ahead].to(I64)
+            for operand in operands:
+                if operand.prefetched:
+                    operand.prefetch(locate(operand, 0, first), first)
+            places[TABLE] = indices.read(k, position)
+        settle(Varies.BY_ROW)
+        with k.range(0, items) as item:
+            each_run(
+                k,
+                *columns.share(k, share),
+                lanes,
+                lambda run: replace(Varies.BY_ELEMENT, item, run),
+            )
+        replace(Varies.BY_ROW, 0, one)
+
+    one = Columns(Form())
+    settle(Varies.NEVER)
+    with k.tasks() as task:
+        number, share = task // columns.shares, task % columns.shares
+        if indices is None or owners is None:
+            with k.range(*rows.share(k, number)) as position:
+                visit(position, k.min(position + _AHEAD, rows.total - 1), share)
+        else:
+            _each_owned(k, indices, rows.total, owners, number, partial(visit, share=share))
+
+
+def _each_owned(
+    k: Kernel,
+    indices: Lookup,
+    count: Int,
+    owners: Int,
+    owner: Value,
+    visit: Callable[..., None],
+) -> None:
+    """Call `visit(position, a later one)` in order, wherever the index is this owner's."""
+    owned = k.stack(I64, _SIFTED + 1)
+    with k.range(0, count, _SIFTED) as start:
+        found = k.var(0)
+        with k.range(start, k.min(start + _SIFTED, count)) as position:
+            owned[found.value] = position
+            # Runs of rows have one owner, so that narrow rows of two seldom share a cache line.
+            found.value += (indices.pointer[position].to(I64) >> 4 & owners - 1 == owner).to(I64)
+        with k.range(0, found.value) as i:
+            visit(owned[i], owned[k.min(i + _AHEAD, found.value - 1)])

@@ -15,7 +15,7 @@ from demitasse.ops.dense.movement import CheckFinite
 from demitasse.ops.dtypes import dtype_of, floating, inexact, is_float, real, widened, working
 from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
 from demitasse.ops.operator import Array, ArrayLike, Front
-from demitasse.ops.segments.contract import sum_of
+from demitasse.ops.segments.contract import sum_over
 from demitasse.ops.segments.grouping import Grouping
 from demitasse.ops.segments.softmax import Softmax
 from demitasse.ops.windows.geometry import Axis, Geometry
@@ -41,7 +41,8 @@ def sincos(front: Front, /, x: ArrayLike) -> tuple[Array, Array]:
 def sum_squares(front: Front, /, x: ArrayLike) -> Array:
     """The sum of the squares of all elements, as an array of shape `()`."""
     x = front.array(x, "x")
-    return sum_of(front, lambda x: x * x, x, 0, len(x.shape), widened(real(x.dtype, "x")))
+    dtype = widened(real(x.dtype, "x"))
+    return sum_over(front, lambda x: x * x, [x], x.shape, 0, len(x.shape), dtype)
 
 
 def axpy(front: Front, /, alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
@@ -154,16 +155,22 @@ def local_response_norm(
     """
     x = front.array(x, "x")
     shape, dtype = tuple(x.shape), inexact(real(x.dtype, "x"))
-    axis, exact = axis_of(integer(axis, "axis"), len(shape), "x"), dtype_of(working(dtype))
-    depth, channels = min(integer(depth, "depth", 0), shape[axis]), shape[axis]
+    axis, depth = axis_of(integer(axis, "axis"), len(shape), "x"), integer(depth, "depth", 0)
     offset, scale, power = (
         bounded(bias, "bias", 0),
         bounded(alpha, "alpha", 0),
         bounded(beta, "beta"),
     )
+    arrays = {"x": x, "sums": nearby_squares(front, x, axis, depth)}
+    return pointwise(front, lambda x, s: x / (s * scale + offset) ** power, arrays, dtype)
+
+
+def nearby_squares(front: Front, x: Array, axis: int, depth: int) -> Array:
+    """The sum of the squares within `depth` places along an axis."""
+    shape, exact = tuple(x.shape), dtype_of(working(inexact(real(x.dtype, "x"))))
+    depth, channels = min(depth, shape[axis]), shape[axis]
     squares = pointwise(front, lambda x: x * x, {"x": x}, exact)
     lines = math.prod(shape[:axis]), channels, math.prod(shape[axis + 1 :])
     window = Geometry((Axis(channels, channels, 2 * depth + 1, 1, 1, depth, depth),), True)
     (sums,) = front.apply(Resample(window, "sum", False, exact), (front.reshape(squares, lines),))
-    arrays = {"x": x, "sums": front.reshape(sums, shape)}
-    return pointwise(front, lambda x, s: x / (s * scale + offset) ** power, arrays, dtype)
+    return front.reshape(sums, shape)

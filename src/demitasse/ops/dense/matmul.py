@@ -12,8 +12,9 @@ from demitasse.ops import products
 from demitasse.ops.arguments import flag, scalar
 from demitasse.ops.dtypes import DType, common, dtype_of, inexact, real, working
 from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
-from demitasse.ops.operator import Array, ArrayLike, Arrays, Front
+from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
 from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.segments.functions import over_axes
 from demitasse.ops.spec import Cost, Spec, bytes_of
 from demitasse.ops.strided import Strided, copy, laid_out, merged
 
@@ -97,6 +98,7 @@ class Einsum(NamedTuple):
     """The product of two inputs, summed over the labels that the output lacks.
 
     Each label is in two of the three arrays at least. An empty one marks an axis of size 1.
+    A third input, if there is one, is added along the output's last axis.
     """
 
     a: tuple[str, ...]
@@ -107,7 +109,7 @@ class Einsum(NamedTuple):
     def _sizes(self, inputs: Arrays) -> dict[str, int]:
         a, b = (
             dict(zip(axes, x.shape, strict=True))
-            for axes, x in zip((self.a, self.b), inputs, strict=True)
+            for axes, x in zip((self.a, self.b), inputs, strict=False)
         )
         if any(label and size != b.get(label, size) for label, size in a.items()):
             raise BadValue(
@@ -121,16 +123,19 @@ class Einsum(NamedTuple):
         return [Spec([sizes[label] for label in self.out], self.dtype)]
 
     def cost(self, inputs: Arrays) -> Cost:
-        flops = 2 * math.prod(self._sizes(inputs).values())
+        sizes = self._sizes(inputs)
+        flops = 2 * math.prod(sizes.values())
+        flops += len(inputs[2:]) * math.prod(sizes[label] for label in self.out)
         return Cost(flops, bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         sizes, type = self._sizes(inputs), working(self.dtype, *(x.dtype for x in inputs))
         labels = [label for label, size in sizes.items() if size != 1]
-        tensors = zip([*inputs, *outputs], (self.a, self.b, self.out), strict=True)
+        tensors = zip([*inputs[:2], *outputs], (self.a, self.b, self.out), strict=True)
         a, b, c = (Strided.of(tensor, axes, sizes).only(labels) for tensor, axes in tensors)
+        bias = Strided.of(inputs[2], self.out[-1:], sizes).only(labels) if inputs[2:] else None
         if 0 in sizes.values():
-            copy(plan, sizes, Strided.zeros(plan), c)
+            copy(plan, sizes, bias or Strided.zeros(plan), c)
             return
         # Lanes go along the result's innermost axis that only one factor has.
         lone = [label for label in c.order() if (label in a.strides) != (label in b.strides)]
@@ -145,14 +150,17 @@ class Einsum(NamedTuple):
         if is_far or not a.holds(type):
             order = [label for label in a.order() if label in c.strides]
             a = laid_out(plan, type, order + depth, sizes, a)
-        products.contract(plan, type, sizes, a, b, c, column)
+        products.contract(plan, type, sizes, a, b, c, column, bias)
 
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
-        (a, b), (grad,) = inputs, grads
-        steps = [
+        (a, b, *bias), (grad,) = inputs, grads
+        steps: list[tuple[Operator, Arrays]] = [
             (Einsum(self.out, self.b, self.a, real(a.dtype, "a")), (grad, b)),
             (Einsum(self.a, self.out, self.b, real(b.dtype, "b")), (a, grad)),
         ]
+        if bias:
+            total = over_axes("sum", 0, len(self.out) - 1, dtype=real(bias[0].dtype, "bias"))
+            steps.append((total, (grad, *[None] * 5)))
         return [front.apply(*s)[0] if want else None for s, want in zip(steps, wanted, strict=True)]

@@ -59,7 +59,15 @@ class Contract(NamedTuple):
 
     def cost(self, inputs: Arrays) -> Cost:
         steps = len(self.formula.steps()) + (self.reducer is not None)
-        return Cost(elements(self.ragged.shape, steps), bytes_of(*inputs), bytes_of(self.out))
+        read = bytes_of(*inputs[len(self.sources) :]) or 0
+        for array, (place, _) in zip(inputs, self.sources, strict=False):
+            size, is_gathered = bytes_of(array) or 0, place not in (SEGMENT, POSITION)
+            read += (
+                size * self.ragged.rows // max(array.shape[self.ragged.axis], 1)
+                if is_gathered
+                else size
+            )
+        return Cost(elements(self.ragged.shape, steps), read, bytes_of(self.out))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         walker = Walker(plan, self.ragged, inputs[len(self.sources) :])
@@ -270,17 +278,18 @@ def elementwise(
     return terms.spread(function(*(terms.at(array, POSITION) for array in arrays)), dtype)
 
 
-def sum_of(
+def sum_over(
     front: Front,
-    function: Callable[[Formula], Formula],
-    array: Array,
+    function: Callable[..., Formula],
+    arrays: Arrays,
+    shape: Sequence[int],
     axis: int,
     span: int,
     dtype: DType,
 ) -> Array:
-    """A formula of an array, summed over `span` axes from `axis` on."""
-    terms = _over_axes(front, array.shape, axis, span, working(array.dtype, dtype))
-    formula, ragged = function(terms.at(array, POSITION)), terms._ragged
+    """A formula of arrays that broadcast to `shape`, summed over `span` axes from `axis` on."""
+    terms = _over_axes(front, shape, axis, span, working(dtype, *(a.dtype for a in arrays)))
+    formula, ragged = function(*(terms.at(array, POSITION) for array in arrays)), terms._ragged
     return terms._contract(formula, ragged, "sum", ragged.kept, dtype)
 
 
@@ -288,8 +297,7 @@ def sum_to(front: Front, array: Array, shape: tuple[int, ...], dtype: DType) -> 
     """Sum over the axes in which `shape` has size 1: the gradient of a broadcast."""
     axes = [axis for axis, size in enumerate(array.shape) if size != shape[axis]]
     for axis in axes:
-        total = sum_of(
-            front, lambda x: x, array, axis, 1, dtype if axis == axes[-1] else array.dtype
-        )
+        kind = dtype if axis == axes[-1] else array.dtype
+        total = sum_over(front, lambda x: x, [array], array.shape, axis, 1, kind)
         array = front.reshape(total, (*array.shape[:axis], 1, *array.shape[axis + 1 :]))
     return array

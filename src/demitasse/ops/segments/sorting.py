@@ -6,12 +6,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from demitasse.errors import BadValue, Error
 from demitasse.kernels.cpu import indices, sort
 from demitasse.ops import integers
 from demitasse.ops.dtypes import INT64, counting, dtype_of
 from demitasse.ops.integers import Link, Linked
 from demitasse.ops.operator import Array, Arrays, Front, Movement
-from demitasse.ops.plan import Plan, Tensor
+from demitasse.ops.plan import Plan, Reader, Tensor
 from demitasse.ops.segments import bounds
 from demitasse.ops.segments.grouping import Grouping, Ragged
 from demitasse.ops.spec import Spec
@@ -50,16 +51,20 @@ class LabelRows(Movement):
     """The id of each row, from the `bounds` and `offsets` of rows that are in order."""
 
     ragged: Ragged
+    #: Give each row's place in its segment instead.
+    within: bool = False
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
-        return [Spec(self.ragged.rows, dtype_of(counting(self.ragged.segments)))]
+        ragged = self.ragged
+        most = ragged.rows if self.within else ragged.segments
+        return [Spec(ragged.rows, dtype_of(counting(most)))]
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         offsets, parts = (
             bounds.offsets_of(plan, self.ragged, *inputs),
             integers.cut(self.ragged.rows),
         )
-        plan.launch(indices.label_rows, parts.tasks, parts, offsets, outputs[0].buffer)
+        plan.launch(indices.label_rows, parts.tasks, parts, offsets, outputs[0].buffer, self.within)
 
 
 @dataclass(frozen=True)
@@ -112,6 +117,26 @@ def without_gaps(front: Front, ragged: Ragged, ids: Array) -> tuple[Grouping, Ar
     ignored = None if ragged.grouping.ignore_id is None else -1
     (ranks,) = front.apply(CloseGaps(ragged.id_link), (ids,))
     return Grouping("ids", ragged.rows, ignored), (ranks, None, None)
+
+
+@dataclass(frozen=True)
+class LastRun(Movement):
+    """The last of ids that must start at 0 and rise with no gaps, or -1 if there are none."""
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        Grouping("ids").segments(inputs[0])
+        return [Spec((), INT64)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        def fault(position: int, read: Reader) -> Error | None:
+            ids, rule = read(inputs[0]).tolist(), "ids must start at 0 and rise by at most 1"
+            for i in range(position, len(ids)):
+                if ids[i] not in ((ids[i - 1], ids[i - 1] + 1) if i else (0,)):
+                    return BadValue(f"ids[{i}] is {ids[i]}, but {rule}")
+            return None
+
+        ids, parts = integers.flat(plan, inputs[0]), integers.cut(inputs[0].size)
+        plan.launch(indices.check_runs, parts.tasks, parts, ids, outputs[0].buffer, faults=[fault])
 
 
 @dataclass(frozen=True)

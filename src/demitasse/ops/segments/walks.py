@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from demitasse.jit.compiler import Buffer
-from demitasse.jit.types import F16, F32, Type
+from demitasse.jit.types import Type
 from demitasse.kernels import formula
 from demitasse.kernels.cpu.operands import (
     POSITION,
@@ -104,7 +104,7 @@ class Walker:
 
     def packed(self, table: Tensor, place: str, packing: Packing) -> list[Formula]:
         """The codes, the scale and the minimum of quantized rows."""
-        rows, type = table.strides[:1], F32 if packing.bits == 8 else F16
+        rows, type = table.strides[:1], packing.trailer
         codes = Codes(
             packing.bits, aligned=packing.width * packing.bits % 8 == 0 and packing.width >= 8
         )

@@ -1,0 +1,41 @@
+"""Makes `import caffe2` find the modules of this package."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.abc
+import importlib.util
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+
+class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """A module is the same object under both names. A package is an empty one of its own, so
+    that `from caffe2.python import name` asks the importers for `caffe2.python.name`."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        root, *rest = name.split(".")
+        if root != "caffe2" or rest[:1] not in ([], ["proto"], ["python"]):
+            return None
+        if (ours := importlib.util.find_spec(f"demitasse.{name}")) is None:
+            return None
+        is_package = ours.submodule_search_locations is not None
+        return ModuleSpec(name, self, origin=ours.origin, is_package=is_package)
+
+    def exec_module(self, module: ModuleType) -> None:
+        if not hasattr(module, "__path__"):
+            sys.modules[module.__name__] = importlib.import_module(f"demitasse.{module.__name__}")
+
+
+_IMPORTER = _Importer()
+
+
+def install() -> None:
+    """Let `from caffe2.python import core` and the like import this runtime."""
+    loaded = sys.modules.get("caffe2")
+    if loaded is not None and getattr(loaded, "__loader__", None) is not _IMPORTER:
+        raise RuntimeError("install() must come first, but another caffe2 is imported already")
+    if _IMPORTER not in sys.meta_path:
+        sys.meta_path.insert(0, _IMPORTER)

@@ -1,0 +1,1 @@
+"""What builds nets: references, operators, gradients and plans."""

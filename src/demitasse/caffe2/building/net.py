@@ -1,0 +1,326 @@
+"""`Net`: a `NetDef`, with a method for every operator."""
+
+from __future__ import annotations
+
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+
+from demitasse.caffe2.building.autodiff import GradientRegistry
+from demitasse.caffe2.building.references import (
+    BlobReference,
+    CreateOperator,
+    DeviceOption,
+    ScopedBlobReference,
+    ScopedName,
+    require,
+    require_operator,
+    unused_name,
+)
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime.arguments import make_argument
+from demitasse.caffe2.runtime.backward import GradientSlice
+from demitasse.caffe2.runtime.schema import schemas
+from demitasse.caffe2.runtime.workspaces import message_from
+from demitasse.errors import BadType, BadValue
+
+_FILLERS = {
+    "int32": "Int",
+    "int64": "Int64",
+    "bool": "Bool",
+    "object": "String",
+    "float64": "Double",
+}
+
+
+class Net:
+    """`net.Relu(x, y)` adds an operator and gives its outputs: none, one, or a tuple.
+
+    In place of the outputs, a number asks for so many new names, and by default there is one.
+    """
+
+    _net_names_used: ClassVar[set[str]] = set()
+
+    def __init__(self, name_or_proto: Any, inplace: bool = False) -> None:
+        if isinstance(name_or_proto, caffe2_pb2.NetDef):
+            self._net = name_or_proto if inplace else message_from(caffe2_pb2.NetDef, name_or_proto)
+        elif isinstance(name_or_proto, str):
+            self._net = caffe2_pb2.NetDef(name=name_or_proto)
+        else:
+            raise BadType(
+                f"a Net is made from a name or a NetDef, not a {type(name_or_proto).__name__}"
+            )
+        self._net.name = unused_name(self._net.name, Net._net_names_used.__contains__)
+        Net._net_names_used.add(self._net.name)
+        self._attributes: dict[str, list[Any]] = defaultdict(list)
+        self._reserved: set[str] = set()
+        self._next_number = 0
+        self._defined: set[str] | None = None
+
+    def Proto(self) -> Any:
+        self._defined = None  # The caller may change it.
+        return self._net
+
+    def Name(self) -> str:
+        return str(self._net.name)
+
+    __str__ = Name
+
+    # Names
+
+    def _names(self) -> set[str]:
+        if self._defined is None:
+            written = (name for op in self._net.op for name in op.output)
+            self._defined = {*self._net.external_input, *written}
+        return self._defined
+
+    def BlobIsDefined(self, blob: Any) -> bool:
+        return str(blob) in self._names()
+
+    def UsedBlobNames(self) -> set[str]:
+        used = {name for op in self._net.op for name in [*op.input, *op.output]}
+        return used.union(self._net.external_input, self._net.external_output)
+
+    def UsesBlob(self, blob: Any) -> bool:
+        return self.is_external_input(blob) or any(str(blob) in op.input for op in self._net.op)
+
+    def GetBlobRef(self, blob_name: Any) -> BlobReference:
+        if not self.BlobIsDefined(blob_name):
+            raise KeyError(f"net {self.Name()!r} does not define the blob {str(blob_name)!r}")
+        return BlobReference(blob_name, self)
+
+    def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
+        def is_taken(name: str) -> bool:
+            return self.BlobIsDefined(ScopedName(name + end))
+
+        end = "" if output_id is None or not prefix else f":{output_id}"
+        if prefix:
+            return unused_name(f"{self.Name()}/{prefix}", is_taken, first=2) + end
+        while is_taken(name := f"{self.Name()}_blob_{self._next_number}"):
+            self._next_number += 1
+        self._next_number += 1
+        return name
+
+    def NextBlob(self, prefix: str = "unnamed") -> BlobReference:
+        def is_taken(name: str) -> bool:
+            return name in self._reserved or self.BlobIsDefined(name)
+
+        self._reserved.add(name := unused_name(str(prefix), is_taken, "{}_auto_{}", 0))
+        return BlobReference(name, self)
+
+    def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
+        return self.NextBlob(ScopedName(prefix))
+
+    # Inputs and outputs
+
+    def is_external_input(self, blob: Any) -> bool:
+        return str(blob) in self._net.external_input
+
+    def AddExternalInput(self, *inputs: Any) -> Any:
+        """Gives one reference, or a list of several."""
+        added = [BlobReference(blob, self) for blob in inputs]
+        for name in map(str, added):
+            require(not self.is_external_input(name), f"{name!r} is an external input already")
+            self._net.external_input.append(name)
+            self._names().add(name)
+        return added[0] if len(added) == 1 else added
+
+    def AddExternalOutput(self, *outputs: Any) -> None:
+        for name in map(str, outputs):
+            require(self.BlobIsDefined(name), f"net {self.Name()!r} does not define {name!r}")
+        self._net.external_output.extend(map(str, outputs))
+
+    AddExternalInputs, AddExternalOutputs = AddExternalInput, AddExternalOutput
+
+    def AddScopedExternalInputs(self, *inputs: str) -> Any:
+        return self.AddExternalInput(*map(ScopedBlobReference, inputs))
+
+    def AddScopedExternalOutputs(self, *outputs: str) -> None:
+        self.AddExternalOutput(*map(ScopedBlobReference, outputs))
+
+    @property
+    def external_inputs(self) -> list[BlobReference]:
+        return [BlobReference(name, self) for name in self._net.external_input]
+
+    @property
+    def external_outputs(self) -> list[BlobReference]:
+        return [BlobReference(name, self) for name in self._net.external_output]
+
+    # Operators
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        require_operator(kind)
+        return partial(self._add, kind)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*super().__dir__(), *schemas()})
+
+    def _add(self, kind: str, inputs: Any, outputs: Any = None, **arguments: Any) -> Any:
+        if outputs is None:
+            outputs = self.NextName(kind)
+        elif isinstance(outputs, int):
+            outputs = [self.NextName(kind, number) for number in range(outputs)]
+        op = CreateOperator(kind, inputs, outputs, **arguments)
+        for name in op.input:
+            if not self.BlobIsDefined(name):
+                self.AddExternalInput(name)
+        self.extend_ops([op])
+        results = tuple([BlobReference(name, self) for name in op.output])
+        return results if len(results) > 1 else results[0] if results else None
+
+    def extend_ops(self, new_ops: Iterable[Any]) -> None:
+        for op in new_ops:
+            self._net.op.append(op)
+            self._names().update(op.output)
+
+    def insert_op_at_idx(self, op: Any, op_idx: int) -> None:
+        self.Proto().op.insert(op_idx, op)
+
+    def Const(self, array: Any, blob_out: Any = None, dtype: Any = None) -> Any:
+        """A filler for an array. Without a dtype, floats are float32."""
+        if isinstance(array, bool):
+            return self.ConstantFill(
+                [], blob_out or 1, dtype=caffe2_pb2.TensorProto.BOOL, value=array
+            )
+        values = tensors.owned(np.array(array, dtype), "array")
+        kind = (
+            ""
+            if dtype is None and values.dtype.kind == "f"
+            else _FILLERS.get(values.dtype.name, "")
+        )
+        is_plain = (
+            kind or values.dtype == np.float32 or (dtype is None and values.dtype.kind == "f")
+        )
+        code = None if is_plain else tensors.code_for(values.dtype)
+        fill = getattr(self, f"GivenTensor{kind}Fill")
+        return fill([], blob_out or 1, shape=values.shape, values=values, dtype=code)
+
+    def LogInfo(self, *msg_or_blobs: Any) -> None:
+        for each in msg_or_blobs:
+            is_blob = isinstance(each, BlobReference)
+            self.Print(each if is_blob else self.Const([str(each)], self.NextName("log")), [])
+
+    def AddGradientOperators(self, ys: Any, skip: int = 0) -> dict[BlobReference, Any]:
+        """Append the gradient of the losses `ys`, and give each blob's gradient."""
+        ops, gradients = GradientRegistry.GetBackwardPass(self._net.op[skip:], ys)
+        self.extend_ops(ops)
+        return dict(gradients)
+
+    def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:
+        if aggregator.lower() not in ("sum", "mean"):
+            raise BadValue(f"aggregator is {aggregator!r}, but must be sum or mean")
+        indices, ids = self.Unique([g.indices], 2, engine="SparseHash")
+        return GradientSlice(
+            indices, getattr(self, f"UnsortedSegment{aggregator.title()}")([g.values, ids], 1)
+        )
+
+    # The whole net
+
+    def AddArgument(self, arg_name: str, arg_value: Any) -> None:
+        self._net.arg.append(make_argument(arg_name, arg_value))
+
+    def add_attribute(self, name: str, obj: Any) -> None:
+        self._attributes[name].append(obj)
+
+    def get_attributes(self, name: str) -> list[Any]:
+        return self._attributes.get(name, [])
+
+    def set_rand_seed(
+        self, seed: int = 100, sequence_seed: bool = True, seed_on_op_def: bool = False
+    ) -> None:
+        """Seed the operators so far: each by its place or by its definition, or else all alike."""
+        if not (sequence_seed or seed_on_op_def):
+            self._net.device_option.random_seed = seed
+            return
+        for place, op in enumerate(self._net.op):
+            op.device_option.ClearField("random_seed")
+            offset = place if sequence_seed else zlib.crc32(op.SerializeToString())
+            op.device_option.random_seed = (seed + offset) % 2**32
+
+    def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
+        self._net.device_option.CopyFrom(DeviceOption(caffe2_pb2.CUDA, gpu_id))
+        for op in self._net.op if use_cudnn else ():
+            op.engine = "CUDNN"
+
+    def AppendNet(self, net: Net, device_option: Any = None) -> Net:
+        other = message_from(caffe2_pb2.NetDef, net)
+        for name in other.external_input:
+            if not self.BlobIsDefined(name):
+                self.AddExternalInput(name)
+        outputs = [name for name in other.external_output if name not in self._net.external_output]
+        self._net.external_output.extend(outputs)
+        for op in other.op if device_option is not None else ():
+            op.device_option.CopyFrom(device_option)
+        self.extend_ops(other.op)
+        return self
+
+    def Clone(
+        self,
+        name: str,
+        blob_remap: Mapping[Any, Any] | None = None,
+        op_id_mask: Sequence[int] | None = None,
+        remap_funcs: Mapping[str, Callable[..., None]] | None = None,
+        keep_schema: bool = True,
+        update_external_list: bool = False,
+    ) -> Net:
+        """A copy, with some blobs renamed and only the operators at some places."""
+        proto, names = message_from(caffe2_pb2.NetDef, self._net), blob_remap or {}
+        if op_id_mask is not None:
+            del proto.op[:]
+            proto.op.extend(self._net.op[place] for place in op_id_mask)
+        lists = [blobs for op in proto.op for blobs in (op.input, op.output, op.control_input)]
+        for blobs in proto.external_input, proto.external_output, *lists:
+            blobs[:] = [str(names.get(each, each)) for each in blobs]
+        for op in proto.op:
+            if remap_funcs and op.type in remap_funcs:
+                remap_funcs[op.type](op, f"{name}/" if name else "", names)
+        proto.name = name
+        net = Net(proto, inplace=True)
+        if update_external_list:
+            needed, written = _boundary(proto.op)
+            proto.external_input[:] = needed
+            proto.external_output[:] = [each for each in proto.external_output if each in written]
+        return net
+
+    def ClonePartial(
+        self,
+        name: str,
+        inputs: Any,
+        outputs: Sequence[Any],
+        remap_funcs: Mapping[str, Callable[..., None]] | None = None,
+    ) -> tuple[Net, list[BlobReference]]:
+        """The operators that lead from `inputs` to `outputs`, with their blobs under `name/`.
+
+        `inputs` lists blobs, or maps them to those to read in their place.
+        """
+        is_paired = isinstance(inputs, Mapping) or all(isinstance(x, tuple) for x in inputs)
+        pairs = dict(inputs).items() if is_paired else zip(inputs, inputs, strict=True)
+        given = {str(old): str(new) for old, new in pairs}
+        needed, places = set(map(str, outputs)) - set(given), []
+        for place, op in reversed(list(enumerate(self._net.op))):
+            if needed.intersection(op.output):
+                needed = needed.difference(op.output).union(set(op.input) - set(given))
+                places.insert(0, place)
+        for each in needed:
+            require(each in self._net.external_input, f"the net does not define {each!r}")
+        written = [each for place in places for each in self._net.op[place].output]
+        names = {each: f"{name}/{each}" if name else each for each in written} | given
+        net = self.Clone(name, names, places, remap_funcs)
+        net.Proto().external_input[:] = [*given.values(), *sorted(needed)]
+        net.Proto().external_output[:] = [names.get(each, each) for each in map(str, outputs)]
+        return net, net.external_outputs
+
+
+def _boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:
+    """The blobs that operators read before writing them, and those that they write."""
+    needed: dict[str, None] = {}
+    written: set[str] = set()
+    for op in ops:
+        needed.update(dict.fromkeys(name for name in op.input if name not in written))
+        written.update(op.output)
+    return list(needed), written

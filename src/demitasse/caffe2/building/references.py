@@ -1,0 +1,161 @@
+"""References to blobs, and the operators that read and write them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from demitasse.caffe2.building.scopes import CurrentDeviceScope, CurrentNameScope
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime.arguments import make_argument
+from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.schema import schemas, unknown
+from demitasse.errors import BadType
+
+
+class BlobReference:
+    """A blob's full name, and the net that it is from. It is equal to that name."""
+
+    def __init__(self, name: Any, net: Any = None) -> None:
+        self._name = name.decode() if isinstance(name, bytes) else str(name)
+        self._from_net = net
+        self.meta: dict[Any, Any] = {}
+
+    def __hash__(self) -> int:
+        return hash(self._name)
+
+    def __eq__(self, other: object) -> bool:
+        is_name = isinstance(other, str | bytes | BlobReference)
+        return is_name and self._name == BlobReference(other)._name
+
+    def __str__(self) -> str:
+        return self._name
+
+    def __repr__(self) -> str:
+        return f'BlobReference("{self._name}")'
+
+    def __add__(self, suffix: str) -> BlobReference:
+        return BlobReference(self._name + suffix, self._from_net)
+
+    def __radd__(self, prefix: str) -> BlobReference:
+        return BlobReference(prefix + self._name, self._from_net)
+
+    def Net(self) -> Any:
+        return self._from_net
+
+    def GetNameScope(self) -> str:
+        return self._name[: self._name.rfind("/") + 1]
+
+    def GetUnscopedName(self) -> str:
+        return self._name.rpartition("/")[2]
+
+    def __getattr__(self, kind: str) -> Callable[..., Any]:
+        """`blob.Add(other)` is `net.Add([blob, other])`."""
+        require_operator(kind)
+        if self._from_net is None:
+            raise AttributeError(f"{self!r} is from no net, so {kind} cannot be added to one")
+
+        def add(inputs: Any = None, *more: Any, **arguments: Any) -> Any:
+            others = [] if inputs is None else listed(inputs)
+            return getattr(self._from_net, kind)([self, *others], *more, **arguments)
+
+        return add
+
+
+def require_operator(kind: str) -> None:
+    """For `__getattr__`."""
+    if kind.startswith("_"):
+        raise AttributeError(kind)
+    if kind not in schemas():
+        raise AttributeError(f"Method {kind} is not a registered operator: no {unknown(kind)}")
+
+
+def IsOperator(op_type: str) -> bool:
+    return op_type in schemas()
+
+
+def ScopedName(name: str | bytes) -> str:
+    return CurrentNameScope() + (name.decode() if isinstance(name, bytes) else name)
+
+
+def ScopedBlobReference(name: str | bytes, net: Any = None) -> BlobReference:
+    return BlobReference(ScopedName(name), net)
+
+
+def listed(blobs: Any) -> list[Any]:
+    return [blobs] if isinstance(blobs, str | bytes | BlobReference) else list(blobs)
+
+
+def references(blobs: Any, net: Any = None) -> list[BlobReference]:
+    """From one blob or a list. Strings get the current name scope."""
+    if not isinstance(blobs, Iterable | BlobReference):
+        raise BadType(f"blobs are given by name or by reference, not as a {type(blobs).__name__}")
+    for blob in (found := listed(blobs)):
+        if not isinstance(blob, str | bytes | BlobReference):
+            raise BadType(
+                f"a blob is given by name or by reference, not as a {type(blob).__name__}"
+            )
+    return [x if isinstance(x, BlobReference) else ScopedBlobReference(x, net) for x in found]
+
+
+def DeviceOption(
+    device_type: int,
+    device_id: int = 0,
+    random_seed: int | None = None,
+    node_name: str | None = None,
+    numa_node_id: int | None = None,
+    extra_info: Iterable[str] | None = None,
+) -> Any:
+    return caffe2_pb2.DeviceOption(
+        device_type=device_type,
+        device_id=device_id,
+        random_seed=random_seed,
+        node_name=node_name,
+        numa_node_id=numa_node_id,
+        extra_info=extra_info,
+    )
+
+
+def CreateOperator(
+    operator_type: str,
+    inputs: Any,
+    outputs: Any,
+    name: str = "",
+    control_input: Any = None,
+    device_option: Any = None,
+    arg: Iterable[Any] | None = None,
+    engine: str | None = None,
+    debug_info: str | None = None,
+    **kwargs: Any,
+) -> Any:
+    """An `OperatorDef`. Other keywords become its arguments, unless they are None."""
+    op = caffe2_pb2.OperatorDef(
+        type=operator_type,
+        name=name,
+        input=map(str, references(inputs)),
+        output=map(str, references(outputs)),
+        control_input=map(str, references(control_input or [])),
+        device_option=CurrentDeviceScope() if device_option is None else device_option,
+        engine=engine,
+        debug_info=debug_info,
+        arg=arg,
+    )
+    if (seed := kwargs.pop("random_seed", None)) is not None:
+        op.device_option.random_seed = int(seed)
+    op.arg.extend(make_argument(key, value) for key, value in kwargs.items() if value is not None)
+    return op
+
+
+def unused_name(
+    base: str, is_taken: Callable[[str], bool], style: str = "{}_{}", first: int = 1
+) -> str:
+    """`base`, or else the first numbered form of it that is free."""
+    name = base
+    while is_taken(name):
+        name, first = style.format(base, first), first + 1
+    return name
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise NetError(message)

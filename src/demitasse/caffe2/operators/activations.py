@@ -1,0 +1,166 @@
+"""Activations"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
+from demitasse.caffe2.operators.unary import elementwise
+from demitasse.caffe2.runtime.backward import Backward
+from demitasse.caffe2.runtime.schema import Site, operator
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.arguments import bounded
+from demitasse.ops.dense import activations
+from demitasse.ops.dense.arithmetic import softmax
+from demitasse.ops.dense.axes import summed
+from demitasse.ops.dtypes import floating
+from demitasse.ops.elementwise import evaluated
+
+
+def _between(y: Formula, high: Formula, g: Formula) -> Formula:
+    return f.where(f.greater(y, 0), f.where(f.greater(high, y), g, 0), 0)
+
+
+def _slope_of(function: Callable[[Formula], Formula]) -> Callable[..., Formula]:
+    return lambda x, y, g: g * f.derivative(function(x), x)
+
+
+elementwise(
+    "Relu", "`max(x, 0)`.", activations.relu, ("y dy", lambda y, g: f.where(f.greater(y, 0), g, 0))
+)
+elementwise(
+    "ReluN",
+    "`x`, kept from 0 to `n`.",
+    lambda x, n: f.clip(x, 0, n),
+    ("y dy", lambda y, g, n: _between(y, n, g)),
+    defaults={"n": 6.0},
+)
+elementwise(
+    "LeakyRelu",
+    "`x`, times `alpha` below 0.",
+    activations.leaky_relu,
+    ("y dy", lambda y, g, alpha: f.where(f.greater(y, 0), g, g * alpha)),
+    defaults={"alpha": 0.01},
+)
+elementwise(
+    "Elu",
+    "`x`, but `alpha * (exp(x) - 1)` below 0.",
+    activations.elu,
+    ("y dy", lambda y, g, alpha: f.where(f.greater(y, 0), g, g * (y + alpha))),
+    defaults={"alpha": 1.0},
+)
+elementwise(
+    "HardSigmoid",
+    "`alpha * x + beta`, kept from 0 to 1.",
+    activations.hard_sigmoid,
+    ("y dy", lambda y, g, alpha, beta: _between(y, f.ONE, g * alpha)),
+    defaults={"alpha": 0.2, "beta": 0.5},
+)
+elementwise(
+    "Sigmoid", "`1 / (1 + exp(-x))`.", f.sigmoid, ("y dy", lambda y, g: g * y * (f.ONE - y))
+)
+elementwise("Tanh", "The hyperbolic tangent.", f.tanh, ("y dy", lambda y, g: g * (f.ONE - y * y)))
+elementwise(
+    "Softsign",
+    "`x / (1 + |x|)`.",
+    activations.softsign,
+    ("x dy", lambda x, g: g / (abs(x) + 1) ** 2),
+)
+elementwise(
+    "Swish",
+    "`x * sigmoid(x)`.",
+    activations.swish,
+    ("x y dy", lambda x, y, g: g * (y + f.sigmoid(x) * (f.ONE - y))),
+)
+elementwise(
+    "Mish", "`x * tanh(softplus(x))`.", activations.mish, ("x y dy", _slope_of(activations.mish))
+)
+
+
+@operator("Gelu")
+def _gelu(front: Any, x: Value, *, fast_gelu: bool = False) -> Any:
+    """`x` times the normal distribution function of `x`, or its approximation by tanh."""
+    floating(x.dtype, "x")
+    return evaluated(front, activations.gelu_by_tanh if fast_gelu else activations.gelu, x=x)
+
+
+@operator("GeluGradient", "dx")
+def _gelu_gradient(front: Trace, dy: Value, x: Value, *, fast_gelu: bool = False) -> Any:
+    return pullback(front, lambda t, x: _gelu(t, x, fast_gelu=fast_gelu), dy, x=x)
+
+
+@operator("PRelu")
+def _prelu(front: Any, x: Value, slope: Value, *, order: str = "NCHW") -> Any:
+    """`x`, times a slope below 0. There is one slope, or one for each channel."""
+    floating(x.dtype, "x")
+    shape: tuple[int, ...] = ()
+    if slope.size != 1:
+        with_rank(x, "x", 2)
+        shape = x.shape[-1:] if is_nhwc(order) else (x.shape[1], *[1] * (x.ndim - 2))
+    return evaluated(
+        front, activations.leaky_relu, x=x, slope=holding(front, slope, shape, "slope")
+    )
+
+
+@operator("PReluGradient", "dx dslope")
+def _prelu_gradient(
+    front: Trace, y: Value, dy: Value, x: Value, slope: Value, *, order: str = "NCHW"
+) -> Any:
+    return pullback(front, lambda t, *both: _prelu(t, *both, order=order), dy, x=x, slope=slope)
+
+
+@operator("Softmax")
+def _softmax(front: Trace, x: Value, *, axis: int = 1) -> Value:
+    """The softmax over all the axes from `axis` on."""
+    floating(x.dtype, "x")
+    return front.reshape(softmax(front, matrix(front, x, axis)), x.shape)
+
+
+@operator("SoftmaxGradient", "dx")
+def _softmax_gradient(front: Trace, y: Value, dy: Value, *, axis: int = 1) -> Value:
+    alike(y=y, dy=dy)
+    rows = {"y": matrix(front, y, axis), "dy": matrix(front, dy, axis)}
+    dots = summed(front, Formula.__mul__, rows, (rows["y"].shape[0], 1), floating(y.dtype, "y"))
+    return front.reshape(
+        evaluated(front, lambda y, g, dot: y * (g - dot), **rows, dot=dots), y.shape
+    )
+
+
+def _kept(front: Trace, x: Value, mask: Value, ratio: float) -> Any:
+    alike(x=x, mask=mask)
+    floating(x.dtype, "x")
+    scale = 1 / (1 - bounded(ratio, "ratio", 0, below=1))
+    return evaluated(front, lambda x, mask, scale: x * mask * scale, x=x, mask=mask, scale=scale)
+
+
+def _dropout_gradient(backward: Backward) -> None:
+    backward.emit("DropoutGrad", "dy" if backward.argument("is_test") else "dy mask", "dx")
+
+
+@operator("Dropout", "y mask?", gradient=_dropout_gradient)
+def _dropout(
+    front: Trace, x: Value, *, site: Site, ratio: float = 0.5, is_test: bool = False
+) -> Any:
+    """Zero a random share of `x`, and scale up the rest. In tests, `x` itself."""
+    if is_test:
+        return x, front.host(lambda: np.ones(x.shape, bool), [], x.shape, bool)
+    if site.outputs < 2:
+        raise BadValue("in training it needs a second output, for the mask")
+    mask = front.host(lambda: site.random.random(x.shape, np.float32) >= ratio, [], x.shape, bool)
+    return _kept(front, x, mask, ratio), mask
+
+
+@operator("DropoutGrad", "dx")
+def _dropout_grad(
+    front: Trace, dy: Value, mask: Value | None = None, *, ratio: float = 0.5, is_test: bool = False
+) -> Any:
+    if mask is None and not is_test:
+        raise BadValue("in training it needs the mask")
+    return dy if mask is None or is_test else _kept(front, dy, mask, ratio)

@@ -1,0 +1,299 @@
+"""Arithmetic and comparisons
+
+Two arrays broadcast as in NumPy. With `broadcast=1`, `b` must instead match a run of the axes of
+`a`: the last ones, or those from `axis` on, or from the letter `axis_str` of `order`.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
+from demitasse.caffe2.runtime.backward import Backward, passes, stops
+from demitasse.caffe2.runtime.errors import log
+from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadType, BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.dense.arithmetic import add_n
+from demitasse.ops.dense.axes import summed
+from demitasse.ops.dtypes import floating, is_float, real
+from demitasse.ops.elementwise import broadcast_shapes, evaluated
+
+
+class Broadcasting(NamedTuple):
+    broadcast: bool = False
+    axis: int = -1
+    axis_str: str = ""
+    order: str = "NCHW"
+
+
+def aligned(front: Trace, a: Value, b: Value, rule: Broadcasting) -> Value:
+    """`b`, in a shape that NumPy's rule lines up with `a` as this rule does."""
+    if not rule.broadcast:
+        return b
+    if b.size == 1:
+        return front.reshape(b, ())
+    axis = a.ndim - b.ndim if rule.axis == -1 else rule.axis
+    if rule.axis_str:
+        if rule.axis != -1 or len(rule.axis_str) != 1 or rule.axis_str not in rule.order:
+            raise BadValue(f"axis_str is {rule.axis_str!r}, but must be a letter of {rule.order}")
+        axis = rule.order.index(rule.axis_str)
+    sized = [number for number, size in enumerate(b.shape) if size != 1]
+    first, end = sized[0], sized[-1] + 1
+    if axis < 0 or b.ndim > a.ndim or a.shape[axis + first : axis + end] != b.shape[first:end]:
+        raise BadValue(f"b has shape {b.shape}, but must match a, {a.shape}, from axis {axis} on")
+    return front.reshape(b, (*b.shape[first:end], *[1] * (a.ndim - axis - end)))
+
+
+def _shape(a: Value, b: Value) -> tuple[int, ...]:
+    return broadcast_shapes({"a": a.shape, "b": b.shape})
+
+
+def _by_numpy(front: Trace, function: Any, a: Value, b: Value, dtype: Any) -> Value:
+    return front.host(function, [a, b], _shape(a, b), dtype, int(np.prod(_shape(a, b))))
+
+
+def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:
+    if not b.all():
+        raise BadValue("b holds 0, by which integers cannot be divided")
+    return (a - np.fmod(a, b)) // b
+
+
+def _register_arithmetic(name: str, formula: Callable[..., Formula], doc: str, **more: Any) -> None:
+    def definition(front: Trace, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+        of_one_dtype(a=a, b=b)
+        if real(a.dtype, "a").kind == "b":
+            raise BadType("a has dtype bool, but must hold numbers")
+        if name == "Div" and not is_float(a.dtype):
+            return _by_numpy(front, _whole_quotient, a, aligned(front, a, b, rule), a.dtype)
+        return evaluated(front, formula, a=a, b=aligned(front, a, b, rule))
+
+    register(name, definition, doc=doc, **more)
+
+
+def _slopes(
+    front: Trace, rule: Broadcasting, slopes: Sequence[Callable[..., Formula]], **arrays: Value
+) -> list[Value]:
+    """The gradients of `a` and `b`, from formulas of all the arrays."""
+    a, b = arrays["a"], arrays["b"]
+    arrays["b"], dtype = aligned(front, a, b, rule), real(arrays["dy"].dtype, "dy")
+    for name in {"dy", "y"} & set(arrays):
+        arrays[name] = fitted(front, arrays[name], _shape(a, arrays["b"]), name)
+    return [
+        front.reshape(summed(front, slope, arrays, arrays[name].shape, dtype), like.shape)
+        for name, like, slope in zip("ab", (a, b), slopes, strict=True)
+    ]
+
+
+def _product_gradient(backward: Backward) -> None:
+    if overwritten := set(backward.op.input) & set(backward.op.output):
+        log.warning("Mul overwrites %r, so its other factor's gradient is wrong", *overwritten)
+    backward.emit("MulGradient", "dy a b", "da db", shapes_only="a b")
+
+
+_register_arithmetic("Add", Formula.__add__, "`a + b`.")
+_register_arithmetic("Sub", Formula.__sub__, "`a - b`.")
+_register_arithmetic("Mul", Formula.__mul__, "`a * b`.", gradient=_product_gradient)
+_register_arithmetic("Div", Formula.__truediv__, "`a / b`. Integers round toward zero.")
+
+
+@operator("AddGradient", "da db", shapes_only="a b")
+def _add_gradient(front: Trace, dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    return _slopes(front, rule, [lambda g, a, b: g] * 2, dy=dy, a=a, b=b)
+
+
+@operator("SubGradient", "da db", shapes_only="a b")
+def _sub_gradient(front: Trace, dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    return _slopes(front, rule, [lambda g, a, b: g, lambda g, a, b: -g], dy=dy, a=a, b=b)
+
+
+@operator("MulGradient", "da db")
+def _mul_gradient(front: Trace, dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    return _slopes(front, rule, [lambda g, a, b: g * b, lambda g, a, b: g * a], dy=dy, a=a, b=b)
+
+
+@operator("DivGradient", "da db", shapes_only="a")
+def _div_gradient(
+    front: Trace, dy: Value, a: Value, b: Value, y: Value | None = None, *, rule: Broadcasting
+) -> Any:
+    """The gradient of `Div`. With three inputs it is the older form, which takes `b, y, dy`."""
+    if y is None:
+        b, y, dy = dy, a, b
+    floating(dy.dtype, "dy")
+    slopes = [lambda g, a, b, y: g / b, lambda g, a, b, y: -g * y / b]
+    return _slopes(front, rule, slopes, dy=dy, a=a, b=b, y=y)
+
+
+def _power_gradient(backward: Backward) -> None:
+    exponent, (dx,) = backward.argument("exponent"), backward.blobs("da")
+    if backward.has("b"):
+        backward.emit("PowGradient", "dy a b y", "da db")
+    elif exponent == 0:
+        backward.emit("ConstantFill", "dy", [dx], inherits=False, value=0.0)
+    elif exponent is None:
+        raise BadValue("it needs an exponent, as an argument or as an input")
+    else:
+        if backward.op.input[0] in backward.op.output:
+            slope, power = backward.op.output[0], (exponent - 1) / exponent
+        else:
+            slope, power = backward.op.input[0], exponent - 1
+        factor = f"_{dx}_slope"
+        backward.emit("Pow", [slope], [factor], inherits=False, exponent=float(power))
+        backward.emit("Mul", [factor, *backward.blobs("dy")], [dx], inherits=False)
+        backward.emit("Scale", [dx], [dx], inherits=False, scale=float(exponent))
+
+
+@operator("Pow", gradient=_power_gradient)
+def _power(
+    front: Trace,
+    a: Value,
+    b: Value | None = None,
+    *,
+    exponent: float | None = None,
+    rule: Broadcasting,
+) -> Any:
+    """`a` to the power of `b`, or of `exponent`."""
+    floating(a.dtype, "a")
+    if b is not None:
+        of_one_dtype(a=a, b=b)
+        return _by_numpy(front, np.power, a, aligned(front, a, b, rule), a.dtype)
+    if exponent is None:
+        raise BadValue("it needs an exponent, as an argument or as an input")
+    if exponent in (1, 2, -1):
+        return evaluated(front, lambda x: 1 / x if exponent < 0 else x**exponent, a=a)
+    return _by_numpy(front, np.power, a, front.constant(exponent, a.dtype), a.dtype)
+
+
+@operator("PowGradient", "da db")
+def _power_slopes(
+    front: Trace, dy: Value, a: Value, b: Value, y: Value, *, rule: Broadcasting
+) -> Any:
+    """The gradient of `Pow` with two inputs. It is 0 where the result does not change."""
+    floating(a.dtype, "a")
+    lower = _by_numpy(front, lambda a, b: a ** (b - 1), a, aligned(front, a, b, rule), a.dtype)
+    slopes = [
+        lambda g, a, b, y, lower: f.where(f.same(b, 0), 0, g * b * lower),
+        lambda g, a, b, y, lower: f.where(f.same(a, 0), 0, g * y * f.log(a)),
+    ]
+    return _slopes(front, rule, slopes, dy=dy, a=a, b=b, y=y, lower=lower)
+
+
+def _register_logical(name: str, function: Any, kinds: str, doc: str) -> None:
+    def definition(front: Trace, a: Value, b: Value, *, rule: Broadcasting) -> Value:
+        of_one_dtype(a=a, b=b)
+        if a.dtype.kind not in kinds:
+            raise BadType(f"a has dtype {a.dtype}, for which {doc} is not defined")
+        dtype = a.dtype if name.startswith("Bitwise") else bool
+        return _by_numpy(front, function, a, aligned(front, a, b, rule), dtype)
+
+    register(name, definition, doc=f"{doc}.", gradient=stops)
+
+
+for _name, _function, _kinds, _sign in [
+    ("EQ", np.equal, "biufVO", "=="),
+    ("NE", np.not_equal, "biufVO", "!="),
+    ("LT", np.less, "biufV", "<"),
+    ("LE", np.less_equal, "biufV", "<="),
+    ("GT", np.greater, "biufV", ">"),
+    ("GE", np.greater_equal, "biufV", ">="),
+    ("And", np.logical_and, "b", "and"),
+    ("Or", np.logical_or, "b", "or"),
+    ("BitwiseAnd", np.bitwise_and, "biu", "&"),
+    ("BitwiseOr", np.bitwise_or, "biu", "|"),
+    ("BitwiseXor", np.bitwise_xor, "biu", "^"),
+]:
+    _register_logical(_name, _function, _kinds, f"`a {_sign} b`")
+
+
+# Any number of arrays of one shape
+
+#: How many arrays one kernel takes.
+_AT_ONCE = 8
+
+
+def _uniform(xs: Sequence[Value]) -> dict[str, Value]:
+    alike(**(named := listed("xs", xs)))
+    of_one_dtype(**named)
+    return named
+
+
+@operator("Sum", gradient=passes)
+def _sum(front: Trace, *xs: Value) -> Any:
+    """The sum of arrays of one shape."""
+    return add_n(front, list(_uniform(xs).values())) if xs[1:] else xs[0]
+
+
+def _register_extreme(name: str, step: Callable[..., Formula]) -> None:
+    def forward(front: Trace, *xs: Value) -> Value:
+        pending = list(_uniform(xs).values())
+        while pending[1:]:
+            some = listed("xs", pending[:_AT_ONCE])
+            pending[:_AT_ONCE] = [evaluated(front, lambda *x: functools.reduce(step, x), **some)]
+        return pending[0]
+
+    def backward(front: Trace, y: Value, dy: Value, *xs: Value) -> list[Value]:
+        alike(y=y, dy=dy, **listed("xs", xs))
+        slope = lambda g, x, y: f.where(f.same(x, y), g, 0)  # noqa: E731
+        return [evaluated(front, slope, dy=dy, x=x, y=y) for x in xs]
+
+    register(name, forward, doc=f"The {name.lower()} of arrays of one shape. NaN wins.")
+    register(f"{name}Gradient", backward, "dxs...")
+
+
+_register_extreme("Max", f.maximum)
+_register_extreme("Min", f.minimum)
+
+
+def weighted_terms(front: Trace, pairs: Sequence[Value]) -> list[tuple[Value, Value]]:
+    if len(pairs) % 2:
+        raise BadValue("each array must be followed by its weight")
+    weights = [holding(front, weight, (), "a weight") for weight in pairs[1::2]]
+    return list(zip(pairs[::2], weights, strict=True))
+
+
+def weighted_total(*terms: Formula) -> Formula:
+    return sum((x * w for x, w in zip(terms[::2], terms[1::2], strict=True)), f.ZERO)
+
+
+def _weighted_gradient(backward: Backward) -> None:
+    count, of_weights = len(backward.op.input), backward.argument("grad_on_w")
+    read = [backward.input(i, shape_only=not (of_weights or i % 2)) for i in range(count)]
+    wanted = [*range(0, count, 2), *range(1, count * bool(of_weights), 2)]
+    backward.emit(
+        "WeightedSumGradient", backward.blobs("dy") + read, map(backward.input_gradient, wanted)
+    )
+
+
+@operator("WeightedSum", gradient=_weighted_gradient)
+def _weighted_sum(front: Trace, *pairs: Value, grad_on_w: bool = False) -> Value:
+    """The sum of arrays of one shape, each followed by a weight of one element."""
+    pending = weighted_terms(front, pairs)
+    floating(_uniform([x for x, _ in pending])["xs[0]"].dtype, "xs[0]")
+    while True:
+        some = listed("terms", [each for pair in pending[:_AT_ONCE] for each in pair])
+        total: Value = evaluated(front, weighted_total, **some)
+        if len(pending) <= _AT_ONCE:
+            return total
+        pending[:_AT_ONCE] = [(total, front.constant(1, total.dtype))]
+
+
+@operator("WeightedSumGradient", "grads...")
+def _weighted_slopes(front: Trace, dy: Value, *pairs: Value) -> list[Value]:
+    """The gradient of each array of `WeightedSum`, and then of each weight."""
+    terms = weighted_terms(front, pairs)
+    alike(dy=dy, **listed("xs", pairs[::2]))
+    of_weights = [
+        summed(front, Formula.__mul__, {"dy": dy, "x": x}, (), dy.dtype) for x, _ in terms
+    ]
+    return [
+        *(evaluated(front, Formula.__mul__, dy=dy, w=w) for _, w in terms),
+        *(front.reshape(each, w.shape) for each, w in zip(of_weights, pairs[1::2], strict=True)),
+    ]

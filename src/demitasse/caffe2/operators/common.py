@@ -1,0 +1,121 @@
+"""Checks and steps that many definitions share."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadIndex, BadType, BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.ops.arguments import choice, plural
+from demitasse.ops.dtypes import floating, real, require_integers
+from demitasse.ops.operator import Front
+from demitasse.ops.segments.gather import gather
+from demitasse.ops.tape import Tape
+
+
+def pullback(
+    front: Trace, function: Callable[..., Any], dy: Value, **arrays: Value | None
+) -> list[Value]:
+    """The gradients of `function(front, *arrays)`, but for absent ones.
+
+    The trace drops the forward steps unless the gradient needs their results.
+    """
+    tape, names = Tape(front), [name for name, array in arrays.items() if array is not None]
+    for name, array in {**arrays, "dy": dy}.items():
+        if array is not None:
+            floating(array.dtype, name)
+    y = function(tape, *(array and tape.array(array, name) for name, array in arrays.items()))
+    return list(tape.backward(front, [(y, fitted(front, dy, y.shape, "dy"))], names).values())
+
+
+def fitted(front: Front, x: Value, shape: Sequence[int], name: str) -> Value:
+    """An array in a shape that differs from its own at most by axes of size 1."""
+    if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
+        raise BadValue(f"{name} has shape {x.shape}, but must have shape {tuple(shape)}")
+    result: Value = front.reshape(x, shape)
+    return result
+
+
+def holding(front: Front, x: Value, shape: Sequence[int], name: str) -> Value:
+    """An array in another shape of as many elements."""
+    if x.size != math.prod(shape):
+        wanted = plural(math.prod(shape), "element")
+        raise BadValue(f"{name} has shape {x.shape}, but must have {wanted}")
+    result: Value = front.reshape(x, shape)
+    return result
+
+
+def alike(**arrays: Value) -> None:
+    """Require one shape of all."""
+    (first, shape), *others = ((name, array.shape) for name, array in arrays.items())
+    for name, other in others:
+        if other != shape:
+            raise BadValue(f"{name} has shape {other}, but {first} has shape {shape}")
+
+
+def of_one_dtype(**arrays: Value) -> None:
+    (first, dtype), *others = ((name, array.dtype) for name, array in arrays.items())
+    for name, other in others:
+        if other != dtype:
+            raise BadType(f"{name} has dtype {other}, but {first} has dtype {dtype}")
+
+
+def listed(name: str, arrays: Sequence[Value]) -> dict[str, Value]:
+    return {f"{name}[{number}]": array for number, array in enumerate(arrays)}
+
+
+def with_rank(x: Value, name: str, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        rule = (
+            f"{least} or more" if most is None else f"{least} to {most}" if most > least else least
+        )
+        raise BadValue(f"{name} has shape {x.shape}, but the number of its axes must be {rule}")
+
+
+def cut_at(x: Value, axis: int, name: str = "x") -> int:
+    """An axis before which to cut the shape in two, which may be one past the last."""
+    if not -x.ndim <= axis <= x.ndim:
+        raise BadIndex(f"axis is {axis}, but {name} has {plural(x.ndim, 'axis', 'axes')}")
+    return axis + x.ndim * (axis < 0)
+
+
+def matrix(front: Front, x: Value, axis: int = 1, name: str = "x") -> Value:
+    """The axes before `axis` as rows, and the rest as columns."""
+    axis = cut_at(x, axis, name)
+    result: Value = front.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return result
+
+
+def is_nhwc(order: str) -> bool:
+    return choice(order.upper(), "order", ("NCHW", "NHWC")) == "NHWC"
+
+
+def integers_in(front: Trace, x: Value, name: str) -> list[int]:
+    require_integers(x.dtype, name)
+    return list(front.read(x).ravel().tolist())
+
+
+def one_integer(front: Trace, x: Value, name: str) -> int:
+    return integers_in(front, holding(front, x, [1], name), name)[0]
+
+
+def take(
+    front: Trace, data: Value, indices: Value, axis: int = 0, skip: int | None = None
+) -> Value:
+    """`gather`, for strings too. A skipped string is empty."""
+    if not data.dtype.hasobject:
+        real(data.dtype, "data")
+        rows: Value = gather(front, data, indices, axis, skip)
+        return rows
+    numbers = front.constant(range(1, data.shape[axis] + 1), "int64")
+    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+
+    def pick(strings: Any, places: Any) -> Any:
+        return np.insert(strings, 0, b"", axis).take(places, axis)
+
+    return front.host(pick, [data, gather(front, numbers, indices, 0, skip)], shape, data.dtype)

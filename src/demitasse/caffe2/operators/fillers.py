@@ -1,0 +1,263 @@
+"""Fillers
+
+The shape is the argument `shape`; or that of the input, or with `input_as_shape` the input's
+values, followed by `extra_shape`. Random numbers repeat for a `random_seed` in the device option,
+but are not those that Caffe2 draws.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import holding, integers_in, listed, of_one_dtype
+from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
+from demitasse.caffe2.runtime.backward import stops
+from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.errors import BadType, BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.ops.arguments import bounded
+from demitasse.ops.dtypes import FLOAT32, INT32, INT64, DType, is_float, real
+
+
+class Sizing(NamedTuple):
+    shape: Any = ()
+    extra_shape: Ints = ()
+    input_as_shape: bool = False
+
+    def of(self, front: Trace, like: Value | None) -> tuple[int, ...]:
+        if not is_list(self.shape):
+            raise BadType(f"shape is {self.shape!r}, but must be a list")
+        if like is None:
+            if self.extra_shape or self.input_as_shape:
+                raise BadValue("extra_shape and input_as_shape need an input")
+            return tuple(converted("shape", "Ints", self.shape))
+        if self.shape:
+            raise BadValue("the shape is given both as an argument and by an input")
+        sizes = integers_in(front, like, "like") if self.input_as_shape else like.shape
+        return (*sizes, *self.extra_shape)
+
+
+def _typed(values: Any, dtype: DType) -> Any:
+    """An argument's value or values in a dtype."""
+    many = values if is_list(values) else [values]
+    if len(many) and dtype.hasobject != isinstance(many[0], bytes):
+        raise BadType(f"a value is {many[0]!r}, but the tensor has dtype {dtype}")
+    with np.errstate(all="ignore"):
+        array = (
+            tensors.strings(many, (len(many),)) if dtype.hasobject else np.array(many).astype(dtype)
+        )
+    return array if is_list(values) else array.reshape(())
+
+
+def _constant(value: Any, dtype: Any) -> Any:
+    """Without a dtype, an integer gives int64."""
+    if is_list(value):
+        raise BadType("value is a list, but must be one number or string")
+    natural = INT64 if isinstance(value, int) else FLOAT32
+    kind = natural if dtype is None else tensors.dtype_for(dtype)
+    return _typed(value if value is not None else b"" if kind.hasobject else 0, kind)
+
+
+@operator("ConstantFill", gradient=stops)
+def _constant_fill(
+    front: Trace,
+    like: Value | None = None,
+    given: Value | None = None,
+    *,
+    sizing: Sizing,
+    value: Any = None,
+    dtype: Any = None,
+) -> Value:
+    """One value throughout: the argument, by default 0, or the one element of `given`."""
+    shape, fill = sizing.of(front, like), _constant(value, dtype)
+    source = front.constant(fill) if given is None else holding(front, given, (), "given")
+    kind = source.dtype if dtype is None else fill.dtype
+    return front.host(lambda one: np.full(shape, one, kind), [source], shape, kind)
+
+
+@operator("Float16ConstantFill")
+def _half_fill(front: Trace, *, sizing: Sizing, value: float = 0.0) -> Value:
+    """`ConstantFill` in float16."""
+    return _constant_fill(front, sizing=sizing, value=value, dtype="float16")
+
+
+@operator("DiagonalFill", gradient=stops)
+def _diagonal(
+    front: Trace, like: Value | None = None, *, sizing: Sizing, value: Any = None, dtype: Any = None
+) -> Value:
+    """Zeros, with `value` on the diagonal. With more than two axes, all must have one size."""
+    shape, fill = sizing.of(front, like), _constant(value, dtype)
+    if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):
+        raise BadValue(f"the shape {shape} has no diagonal")
+
+    def filled() -> Any:
+        np.fill_diagonal(result := np.zeros(shape, fill.dtype), fill)
+        return result
+
+    return front.host(filled, [], shape, real(fill.dtype, "the result"))
+
+
+def _register_given(name: str, natural: str) -> None:
+    def definition(
+        front: Trace,
+        like: Value | None = None,
+        *,
+        sizing: Sizing,
+        values: Any = (),
+        dtype: Any = None,
+    ) -> Value:
+        kind = tensors.dtype_for(natural if dtype is None or name else dtype)
+        return holding(
+            front, front.constant(_typed(values, kind)), sizing.of(front, like), "values"
+        )
+
+    doc = f"The `values` as {natural}" + ("." if name else ", or in `dtype`.")
+    register(f"GivenTensor{name}Fill", definition, doc=doc, gradient=stops)
+
+
+for _name in "Int64", "Double", "Bool", "String":
+    _register_given(_name, _name.lower())
+_register_given("", "float")
+_register_given("Int", "int32")
+
+
+def _between(site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DType) -> Any:
+    if not is_float(dtype):
+        return site.random.integers(low, high, shape, dtype, endpoint=True)
+    values = site.random.random(shape, np.float32)
+    values *= np.float32(high - low)
+    values += np.float32(low)
+    return np.minimum(values, np.float32(high), out=values)
+
+
+def _register_uniform(name: str, dtype: DType) -> None:
+    def definition(
+        front: Trace,
+        like: Value | None = None,
+        low: Value | None = None,
+        high: Value | None = None,
+        *,
+        site: Site,
+        sizing: Sizing,
+        **given: float,
+    ) -> Value:
+        shape, ends = sizing.of(front, like), list(given.values())
+        if (low is None) != (high is None):
+            raise BadValue("low and high must both be inputs, or neither")
+        if low is not None and high is not None:
+            ends = [front.read(holding(front, x, (), "a bound")).item() for x in (low, high)]
+            if ends[0] > ends[1] and shape:
+                shape, ends = (0, *shape[1:]), [0, 0]
+        limits = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+        if not float(limits.min) <= ends[0] <= ends[1] <= float(limits.max):
+            raise BadValue(f"min and max are {ends}, but must be a range of {dtype}")
+        return front.host(lambda: _between(site, shape, *ends, dtype), [], shape, dtype)
+
+    doc = f"Random {dtype}, evenly from `min` to `max`, or from `low` to `high`."
+    kind = float if is_float(dtype) else int
+    register(name, definition, doc=doc, gradient=stops, defaults={"min": kind(0), "max": kind(1)})
+
+
+_register_uniform("UniformFill", FLOAT32)
+_register_uniform("UniformIntFill", INT32)
+_register_uniform("Float16UniformFill", np.dtype("float16"))
+
+
+@operator("UniqueUniformFill", gradient=stops)
+def _unique(
+    front: Trace,
+    like: Value | None = None,
+    avoid: Value | None = None,
+    *,
+    site: Site,
+    sizing: Sizing,
+    min: int,
+    max: int,
+    dtype: Any = "int32",
+) -> Value:
+    """Distinct random integers from `min` to `max`, none of them in `avoid`."""
+    shape, kind, span = sizing.of(front, like), tensors.dtype_for(dtype), max - min + 1
+    if kind.kind != "i" or not np.iinfo(kind).min <= min <= max <= np.iinfo(kind).max or span >> 63:
+        raise BadValue(f"min and max are {min} and {max}, but must be a range of {kind}")
+
+    def drawn(avoided: Any) -> Any:
+        gaps = np.unique(avoided[(avoided >= min) & (avoided <= max)]).astype(np.int64) - min
+        if (count := math.prod(shape)) > span - gaps.size:
+            raise BadValue(f"{count} values are asked for, but only {span - gaps.size} are allowed")
+        ranks = site.random.choice(span - gaps.size, count, replace=False)
+        return ranks + np.searchsorted(gaps - np.arange(gaps.size), ranks, "right") + min
+
+    avoid = avoid or front.constant([], kind)
+    real(avoid.dtype, "avoid")
+    return front.host(drawn, [avoid], shape, kind)
+
+
+def _normal(front: Trace, site: Site, shape: tuple[int, ...], mean: float, std: float) -> Value:
+    draw: Callable[..., Any] = site.random.standard_normal
+    return front.host(
+        lambda: draw(shape, FLOAT32) * np.float32(std) + np.float32(mean), [], shape, FLOAT32
+    )
+
+
+@operator("GaussianFill", gradient=stops)
+def _gaussian(
+    front: Trace,
+    like: Value | None = None,
+    *,
+    site: Site,
+    sizing: Sizing,
+    mean: float = 0.0,
+    std: float = 1.0,
+) -> Value:
+    """Random float32 from a normal distribution."""
+    return _normal(front, site, sizing.of(front, like), mean, bounded(std, "std", 0))
+
+
+def _fan(shape: tuple[int, ...], axis: int) -> int:
+    if len(shape) <= axis:
+        raise BadValue(f"the shape is {shape}, but needs an axis {axis}")
+    return max(math.prod(shape[:axis] + shape[axis + 1 :]), 1)
+
+
+@operator("XavierFill", gradient=stops)
+def _xavier(front: Trace, like: Value | None = None, *, site: Site, sizing: Sizing) -> Value:
+    """Random float32, evenly within `sqrt(3 / n)` of 0, for `n` elements in an item of axis 0."""
+    reach = math.sqrt(3 / _fan(shape := sizing.of(front, like), 0))
+    return front.host(lambda: _between(site, shape, -reach, reach, FLOAT32), [], shape, FLOAT32)
+
+
+@operator("MSRAFill", gradient=stops)
+def _msra(front: Trace, like: Value | None = None, *, site: Site, sizing: Sizing) -> Value:
+    """Normal float32 of variance `2 / n`, for `n` elements in an item of axis 1."""
+    shape = sizing.of(front, like)
+    return _normal(front, site, shape, 0, math.sqrt(2 / _fan(shape, 1)))
+
+
+@operator("Range", inputs="start? stop step?", gradient=stops)
+def _range(front: Trace, *ends: Value) -> Value:
+    """As Python's `range`, for floats too."""
+    of_one_dtype(**listed("inputs", ends))
+    dtype = real(ends[0].dtype, "an input")
+    given = [front.read(holding(front, each, (), "an input"))[()] for each in ends]
+    start, stop, step = [*[dtype.type(0)] * (len(given) == 1), *given, dtype.type(1)][:3]
+    if step == 0:
+        raise BadValue("Step size cannot be 0")
+    if is_float(dtype):
+        with np.errstate(all="ignore"):
+            steps = float(np.ceil((stop - start) / step))
+        count = int(steps) if math.isfinite(steps) else 0
+    else:
+        count = -((int(start) - int(stop)) // int(step))
+    count, exact = max(count, 0), dtype if is_float(dtype) else INT64
+    return front.host(
+        lambda: np.arange(count).astype(exact) * step.astype(exact) + start.astype(exact),
+        [],
+        [count],
+        dtype,
+    )

@@ -1,0 +1,255 @@
+"""Indexing"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.operators.arithmetic import weighted_terms
+from demitasse.caffe2.operators.common import (
+    alike,
+    holding,
+    matrix,
+    one_integer,
+    pullback,
+    take,
+    with_rank,
+)
+from demitasse.caffe2.runtime.backward import Backward, GradientSlice, stops, through
+from demitasse.caffe2.runtime.schema import operator
+from demitasse.errors import BadType, BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.along import Put
+from demitasse.ops.arguments import axis_of, integer, plural
+from demitasse.ops.dense.top_k import top_k
+from demitasse.ops.dtypes import INT32, INT64, floating, real, require_integers
+from demitasse.ops.elementwise import pointwise
+from demitasse.ops.integers import CheckRange, Link
+from demitasse.ops.operator import Front
+from demitasse.ops.revise import revise
+from demitasse.ops.segments.functions import segment_reduce
+
+
+def require_below(front: Front, indices: Value, size: int, skip: int | None = None) -> None:
+    reason = f"the axis has {plural(size, 'entry', 'entries')}"
+    front.apply(CheckRange(Link("indices", size, skip, reason)), [indices])
+
+
+def _gathered(
+    front: Any, data: Value, indices: Value, axis: int, matches: bool, wraps: bool
+) -> Value:
+    axis = axis_of(axis, data.ndim, "data")
+    require_integers(indices.dtype, "indices")
+    size, outer = data.shape[axis], data.shape[:axis]
+    if size == 0:  # Whatever the indices, as Caffe2's own tests require.
+        return data
+
+    def wrapped(i: Formula, size: Formula) -> Formula:
+        return f.where(f.greater(f.ZERO, i), f.where(f.greater(-size, i), i, i + size), i)
+
+    if wraps and indices.dtype.kind == "i":
+        indices = pointwise(
+            front, wrapped, {"i": indices, "size": front.integers(size, "size")}, INT64
+        )
+    if not matches:
+        return take(front, data, indices, axis)
+    if axis < 1 or indices.shape[:axis] != outer:
+        rule = (
+            f"with match_outer must start with the sizes before axis {axis} of data, {data.shape}"
+        )
+        raise BadValue(f"indices has shape {indices.shape}, but {rule}")
+    require_below(front, indices, size)
+    starts = np.arange(math.prod(outer)).reshape(*outer, *[1] * (indices.ndim - axis)) * size
+    rows = pointwise(
+        front, Formula.__add__, {"i": indices, "start": front.integers(starts, "")}, INT64
+    )
+    return take(front, front.reshape(data, (starts.size * size, *data.shape[axis + 1 :])), rows)
+
+
+def _gather_gradient(backward: Backward) -> None:
+    if backward.argument("axis", 0) != 0:
+        backward.emit("BatchGatherGradient", "data indices dy", "ddata", shapes_only="data")
+    elif backward.argument("dense_gradient"):
+        backward.emit("SparseToDense", "indices dy data", "ddata", inherits=False)
+    else:
+        backward.found[0] = GradientSlice(*backward.blobs("indices dy"))
+
+
+@operator("Gather", gradient=_gather_gradient)
+def _gather(
+    front: Trace,
+    data: Value,
+    indices: Value,
+    *,
+    axis: int = 0,
+    match_outer: bool = False,
+    wrap_indices: bool | None = None,
+    dense_gradient: bool = False,
+) -> Value:
+    """The slices of `data` along an axis. On axis 0, negative indices count from the end.
+
+    With `match_outer`, each item of the axes before it has indices of its own.
+    """
+    wraps = axis == 0 if wrap_indices is None else wrap_indices
+    return _gathered(front, data, indices, axis, match_outer, wraps)
+
+
+@operator("BatchGather")
+def _batch_gather(front: Trace, data: Value, indices: Value, *, match_outer: bool = False) -> Value:
+    """`Gather` along axis 1."""
+    return _gathered(front, data, indices, 1, match_outer, False)
+
+
+@operator("BatchGatherGradient", "ddata")
+def _batch_gather_gradient(
+    front: Trace,
+    data: Value,
+    indices: Value,
+    dy: Value,
+    *,
+    axis: int = 1,
+    match_outer: bool = False,
+    wrap_indices: bool = False,
+) -> list[Value]:
+    options = axis, match_outer, wrap_indices
+    return pullback(front, lambda t, data: _gathered(t, data, indices, *options), dy, data=data)
+
+
+@operator("TopK", "y indices flat_indices?")
+def _top_k(
+    front: Trace, x: Value, count: Value | None = None, *, k: int = -1, axis: int = -1
+) -> list[Value]:
+    """The `k` largest values along an axis and their places, padded with 0 and -1."""
+    k, axis = (
+        integer(one_integer(front, count, "count") if count else k, "k", 1),
+        axis_of(axis, x.ndim, "x"),
+    )
+    size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
+    found = top_k(front, x, min(k, size), axis=axis)
+    shape = (*x.shape[:axis], k, *x.shape[axis + 1 :])
+
+    def padded(array: Value, fill: int) -> Value:
+        pads = [(0, (k - size) * (each == axis)) for each in range(x.ndim)]
+        return front.host(
+            lambda x: np.pad(x, pads, constant_values=fill), [array], shape, array.dtype
+        )
+
+    def flat(places: Any) -> Any:
+        rows = places.reshape(math.prod(shape[:axis]), k, inner)
+        starts = np.arange(len(rows))[:, None, None] * (size * inner) + np.arange(inner)
+        return np.where(rows < 0, -1, starts + rows * inner)
+
+    values, places = map(padded, found, (0, -1)) if k > size else found
+    return [values, places, front.host(flat, [places], [places.size], INT64)]
+
+
+@operator("TopKGradient", "dx")
+def _top_k_gradient(front: Trace, dy: Value, indices: Value, x: Value, *, axis: int = -1) -> Value:
+    alike(dy=dy, indices=indices)
+    axis = axis_of(axis, x.ndim, "x")
+    if (*dy.shape[:axis], x.shape[axis], *dy.shape[axis + 1 :]) != x.shape or dy.ndim != x.ndim:
+        raise BadValue(f"dy has shape {dy.shape}, but x has shape {x.shape}")
+    require_below(front, indices, x.shape[axis], -1)
+    return front.apply(Put(axis, x.shape[axis], real(dy.dtype, "dy")), [dy, indices])[0]
+
+
+@operator("Unique", "y places?", gradient=stops)
+def _unique(front: Trace, x: Value) -> tuple[Value, Value]:
+    """The distinct values in order, and the place of each element of `x` among them."""
+    with_rank(x, "x", 1, 1)
+    values, places = np.unique(front.read(x), return_inverse=True)
+    return front.constant(values), front.constant(places, INT32 if x.size < 2**31 else INT64)
+
+
+def _rows_for(front: Trace, data: Value, indices: Value, name: str, slices: Value) -> Value:
+    return holding(front, slices, (indices.size, math.prod(data.shape[1:])), name)
+
+
+@operator("ScatterAssign", "data", in_place="data")
+def _assign(front: Trace, data: Value, indices: Value, slices: Value) -> Value:
+    """`data[indices] = slices`, in place. Of repeated indices the last wins."""
+    with_rank(data, "data", 1)
+    if slices.dtype != data.dtype:
+        raise BadType(f"slices has dtype {slices.dtype}, but data has dtype {data.dtype}")
+    rows = {"slices": _rows_for(front, data, indices, "slices", slices)}
+    revise(front, lambda old, new: [new], {"data": matrix(front, data)}, rows, indices)
+    return data
+
+
+@operator("ScatterWeightedSum", "data", in_place="data")
+def _scatter_sum(front: Trace, data: Value, weight: Value, indices: Value, *pairs: Value) -> Value:
+    """In place: scale `data[i]` by `weight` for each index, then add slices, each by its weight."""
+    with_rank(data, "data", 1)
+    floating(data.dtype, "data")
+    table, weight = {"data": matrix(front, data)}, holding(front, weight, (), "weight")
+    terms = [
+        (_rows_for(front, data, indices, "slices", x), w) for x, w in weighted_terms(front, pairs)
+    ]
+    if front.read(weight) != 1:
+        revise(front, lambda x, w: [x * w], table, {"weight": weight}, indices)
+    for slices, scale in terms:
+        revise(front, lambda x, y, w: [x + y * w], table, {"slices": slices, "w": scale}, indices)
+    return data
+
+
+@operator("SparseToDense", gradient=through("Gather", "dy indices", "dvalues", inherits=False))
+def _to_dense(
+    front: Trace,
+    indices: Value,
+    values: Value,
+    like: Value | None = None,
+    *,
+    output_first_dim: int = 0,
+) -> Any:
+    """The sum of the rows of `values` at each index. `like` has as many rows as the result."""
+    if like is not None:
+        with_rank(like, "like", 1)
+    count = output_first_dim or (like.shape[0] if like else None)
+    if values.shape[: indices.ndim] == indices.shape:
+        values = front.reshape(values, (indices.size, *values.shape[indices.ndim :]))
+    ids = front.reshape(indices, [indices.size])
+    return segment_reduce(
+        front, values, ids=ids, num_segments=count, dtype=real(values.dtype, "values")
+    )
+
+
+def _chosen(front: Trace, mask: Value) -> Value:
+    with_rank(mask, "mask", 1, 1)
+    if mask.dtype != bool:
+        raise BadType(f"mask has dtype {mask.dtype}, but must be bool")
+    return front.constant(np.flatnonzero(front.read(mask)), INT64)
+
+
+@operator("BooleanMask", "y indices?")
+def _mask(front: Trace, data: Value, mask: Value) -> tuple[Value, Value]:
+    """The rows of `data` where `mask` is true, and their indices."""
+    if data.shape[:1] != mask.shape:
+        raise BadValue(f"mask has shape {mask.shape}, but data has shape {data.shape}")
+    indices = _chosen(front, mask)
+    return take(front, data, indices), indices
+
+
+@operator("BooleanMaskGradient", "ddata")
+def _mask_gradient(front: Trace, mask: Value, dy: Value) -> Any:
+    return segment_reduce(
+        front, dy, ids=_chosen(front, mask), num_segments=mask.size, dtype=dy.dtype
+    )
+
+
+def _dense_gradient(backward: Backward) -> None:
+    if isinstance(grad := backward.given[0], tuple):
+        inputs = [*map(str, grad), *backward.blobs("y")]
+        backward.emit("SparseToDense", inputs, "dx", inherits=False)
+    else:
+        backward.found[0] = grad
+
+
+@operator("EnsureDense", gradient=_dense_gradient)
+def _ensure_dense(front: Trace, x: Value) -> Value:
+    """`x`, whose gradient is made dense if it comes sparse."""
+    return x

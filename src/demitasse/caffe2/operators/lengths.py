@@ -1,0 +1,208 @@
+"""Segment helpers
+
+Conversions between lengths, ids, offsets and ranges, and selections by segment.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import alike, integers_in, take, with_rank
+from demitasse.caffe2.runtime.backward import stops, through
+from demitasse.caffe2.runtime.schema import operator
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace, Unknown
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.ops.along import Put
+from demitasse.ops.arguments import integer
+from demitasse.ops.dtypes import FLOAT32, INT32, INT64, require_integers
+from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.ops.integers import CheckRange, Link
+from demitasse.ops.segments.broadcast import segment_broadcast
+from demitasse.ops.segments.gather import gather
+from demitasse.ops.segments.grouping import Grouping, Ragged
+from demitasse.ops.segments.sorting import CountRows, LabelRows, MakeOffsets
+from demitasse.ops.segments.top_k import segment_top_k
+
+
+def rows_in(front: Trace, lengths: Value, like: Value | None = None) -> int:
+    """The total of the lengths, or where they are not at hand the rows of an array like them."""
+    try:
+        return front.count(CountRows(Grouping("lengths")), [lengths])
+    except Unknown:
+        if like is None or not like.shape:
+            raise
+        return like.shape[0]
+
+
+def _ragged(lengths: Value, rows: int, subject: str) -> Ragged:
+    return Ragged.checked((rows,), 0, 1, Grouping("lengths"), lengths, subject=subject)
+
+
+def row_labels(
+    front: Trace, lengths: Value, rows: int, *, within: bool = False, subject: str = "data"
+) -> Value:
+    """For each row its segment, or its place within that."""
+    return front.apply(LabelRows(_ragged(lengths, rows, subject), within), [lengths, None])[0]
+
+
+def checked(lengths: NumPyArray) -> NumPyArray:
+    """As int64, with a total that no sum of them can overflow."""
+    if lengths.size and (lengths.min() < 0 or lengths.max() >= (1 << 62) // lengths.size):
+        first = int(np.argmax((lengths < 0) | (lengths >= (1 << 62) // lengths.size)))
+        rule = "lengths cannot be negative" if lengths[first] < 0 else "that is too large"
+        raise BadValue(f"lengths[{first}] is {lengths[first]}, but {rule}")
+    return lengths.astype(np.int64)
+
+
+def vector_of_integers(x: Value, name: str = "lengths") -> None:
+    require_integers(x.dtype, name)
+    with_rank(x, name, 1, 1)
+
+
+def read_lengths(front: Trace, lengths: Value) -> NumPyArray:
+    vector_of_integers(lengths)
+    return checked(front.read(lengths))
+
+
+def _offsets(lengths: NumPyArray) -> NumPyArray:
+    offsets = np.concatenate([[0], np.cumsum(checked(lengths))])
+    if offsets[-1] > np.iinfo(INT32).max:
+        raise BadValue(f"lengths add up to {offsets[-1]}, which int32 cannot hold")
+    return offsets
+
+
+def _ranges(lengths: NumPyArray) -> NumPyArray:
+    return np.stack([_offsets(lengths)[:-1], lengths], 1)
+
+
+@operator("LengthsRangeFill", "places", gradient=stops)
+def _range_fill(front: Trace, lengths: Value) -> Value:
+    """For each row, its place within its segment."""
+    return row_labels(front, lengths, rows_in(front, lengths), within=True)
+
+
+@operator("LengthsToSegmentIds", "ids", gradient=stops)
+def _to_ids(front: Trace, lengths: Value) -> Value:
+    """For each row, the number of its segment."""
+    return row_labels(front, lengths, rows_in(front, lengths))
+
+
+@operator("LengthsToOffsets", "offsets", gradient=stops)
+def _to_offsets(front: Trace, lengths: Value, *, include_last_offset: bool = False) -> Value:
+    """Where each segment starts, and if asked where the last one ends."""
+    vector_of_integers(lengths)
+    count = lengths.size + include_last_offset
+    return front.host(lambda each: _offsets(each)[:count], [lengths], [count], INT32)
+
+
+@operator("LengthsToRanges", "ranges", gradient=stops)
+def _to_ranges(front: Trace, lengths: Value) -> Value:
+    """The start and the length of each segment."""
+    vector_of_integers(lengths)
+    return front.host(_ranges, [lengths], [lengths.size, 2], INT32)
+
+
+@operator("LengthsToWeights", "weights", gradient=stops)
+def _to_weights(front: Trace, lengths: Value, *, power: float = 0.5) -> Any:
+    """For each row, one over a power of its segment's length."""
+    each = front.host(lambda n: n.astype(float) ** -power, [lengths], lengths.shape, FLOAT32)
+    vector_of_integers(lengths)
+    return segment_broadcast(front, each, lengths=lengths)
+
+
+@operator("LengthsToShape", "shape", gradient=stops)
+def _to_shape(front: Trace, lengths: Value) -> Value:
+    """The number of segments and their length, which must be the same for all."""
+    vector_of_integers(lengths)
+
+    def shape(each: NumPyArray) -> list[int]:
+        if len(distinct := np.unique(checked(each))) != 1:
+            raise BadValue(f"lengths has {len(distinct)} distinct values, but must have one")
+        return [len(each), _offsets(distinct)[1]]
+
+    return front.host(shape, [lengths], [2], INT32)
+
+
+def _from_ids(front: Trace, ids: Value, like: Value | None) -> Value:
+    vector_of_integers(ids, "ids")
+    if like is not None:
+        with_rank(like, "like", 1)
+    ends = (
+        integers_in(front, front.narrow(ids, 0, max(ids.size - 1, 0), ids.size), "ids")
+        if like is None
+        else []
+    )
+    count = like.shape[0] if like else max(sum(ends) + len(ends), 0)
+    front.apply(CheckRange(Link("ids", count, None, f"there are {count} sorted segments")), [ids])
+
+    def lengths(each: NumPyArray) -> NumPyArray:
+        if (falls := each[1:] < each[:-1]).any():
+            raise BadValue(
+                f"ids[{falls.argmax() + 1}] is below the one before, but ids must be sorted"
+            )
+        return np.bincount(each.astype(np.intp), minlength=count)
+
+    return front.host(lengths, [ids], [count], INT32)
+
+
+@operator("SegmentIdsToLengths", "lengths", gradient=stops)
+def _ids_to_lengths(front: Trace, ids: Value, like: Value | None = None) -> Value:
+    """The length of each segment, from sorted ids. `like` has a row for each segment."""
+    return _from_ids(front, ids, like)
+
+
+@operator("SegmentIdsToRanges", "ranges", gradient=stops)
+def _ids_to_ranges(front: Trace, ids: Value, like: Value | None = None) -> Value:
+    """The start and the length of each segment, from sorted ids."""
+    return _to_ranges(front, _from_ids(front, ids, like))
+
+
+def _starts(front: Trace, lengths: Value, rows: int) -> Value:
+    (offsets,) = front.apply(MakeOffsets(_ragged(lengths, rows, "data")), [lengths])
+    return front.narrow(offsets, 0, 0, lengths.size)
+
+
+@operator("LengthsGather")
+def _gather(front: Trace, data: Value, lengths: Value, indices: Value) -> Value:
+    """The rows of the segments that `indices` names, one segment after the other."""
+    with_rank(data, "data", 1)
+    indices = front.reshape(indices, [indices.size])
+    starts, kept = (
+        gather(front, x, indices) for x in (_starts(front, lengths, data.shape[0]), lengths)
+    )
+    firsts = segment_broadcast(front, starts, lengths=kept)
+    places = row_labels(front, kept, firsts.size, within=True)
+    return take(front, data, pointwise(front, f.Formula.__add__, {"a": firsts, "b": places}, INT64))
+
+
+def _shifted(front: Trace, rows: Value, starts: Value, sign: int) -> Value:
+    """Rows moved by their segment's start. A row of -1 stays."""
+    column = front.reshape(starts, [starts.size, 1])
+    return evaluated(front, lambda r, s: f.where(f.same(r, -1), r, r + s * sign), r=rows, s=column)
+
+
+@operator("LengthsTopK", "y indices", gradient=through("LengthsTopKGradient", "lengths indices dy"))
+def _top_k(front: Trace, x: Value, lengths: Value, *, k: int) -> tuple[Value, Value]:
+    """The `k` largest values of each segment and their places in it, padded with 0 and -1."""
+    with_rank(x, "x", 1, 1)
+    values, rows = segment_top_k(front, x, integer(k, "k", 1), lengths=lengths)
+    places = _shifted(front, rows, _starts(front, lengths, x.size), -1)
+    return values, pointwise(front, lambda x: x, {"places": places}, INT32)
+
+
+@operator("LengthsTopKGradient", "dx")
+def _top_k_gradient(front: Trace, lengths: Value, indices: Value, dy: Value) -> Value:
+    alike(indices=indices, dy=dy)
+    require_integers(indices.dtype, "indices")
+    if indices.ndim != 2 or indices.shape[:1] != lengths.shape:
+        raise BadValue(f"indices has shape {indices.shape}, but needs a row for each length")
+    count = rows_in(front, lengths)
+    wide = pointwise(front, lambda x: x, {"indices": indices}, INT64)
+    rows = front.reshape(_shifted(front, wide, _starts(front, lengths, count), 1), [dy.size])
+    front.apply(CheckRange(Link("indices", count, -1, f"there are {count} rows")), [rows])
+    return front.apply(Put(0, count, dy.dtype), [front.reshape(dy, [dy.size]), rows])[0]

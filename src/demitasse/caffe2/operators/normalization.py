@@ -1,0 +1,277 @@
+"""Normalization"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from demitasse.caffe2.operators.common import alike, cut_at, holding, is_nhwc, pullback, with_rank
+from demitasse.caffe2.runtime.backward import Backward
+from demitasse.caffe2.runtime.schema import operator
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels.formula import Formula
+from demitasse.ops.arguments import integer
+from demitasse.ops.dense.arithmetic import nearby_squares
+from demitasse.ops.dense.axes import summed, without_axes
+from demitasse.ops.dense.normalization import (
+    affine_gradients,
+    input_gradient,
+    inverse_deviation,
+    moments,
+    normalize,
+)
+from demitasse.ops.dtypes import floating
+from demitasse.ops.elementwise import evaluated
+
+
+def _by_channel(front: Trace, x: Value, order: str, **arrays: Value) -> list[Value]:
+    """Arrays with an entry for each channel, in a shape that broadcasts to `x`."""
+    with_rank(x, "x", 2)
+    floating(x.dtype, "x")
+    axis = x.ndim - 1 if is_nhwc(order) else 1
+    shape = without_axes(x.shape, set(range(x.ndim)) - {axis})
+    return [holding(front, array, shape, name) for name, array in arrays.items()]
+
+
+def _flat(front: Trace, *arrays: Value) -> list[Value]:
+    return [front.reshape(array, [array.size]) for array in arrays]
+
+
+def _batch_gradient(backward: Backward) -> None:
+    if backward.argument("is_test"):
+        inputs = "x scale dy mean var"
+    else:
+        sums = " dscale dbias" * (backward.argument("num_batches", 1) > 1)
+        inputs = f"x scale dy saved_mean saved_inverse_std{sums}"
+    backward.emit("SpatialBNGradient", inputs, "dx dscale dbias")
+
+
+@operator(
+    "SpatialBN",
+    "y running_mean? running_var? saved_mean? saved_inverse_std?",
+    gradient=_batch_gradient,
+)
+def _batch_norm(
+    front: Trace,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value,
+    var: Value,
+    sums: Value | None = None,
+    squares: Value | None = None,
+    *,
+    is_test: bool,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    order: str = "NCHW",
+    num_batches: int = 1,
+) -> list[Value]:
+    """Normalize each channel: in tests by `mean` and `var`, and in training by the batch's own.
+
+    Training also gives the running statistics, whose variance is unbiased. With `num_batches`, the
+    batch's come from the `sums` and the sums of `squares` over so many batches.
+    """
+    scale, bias, mean, var = _by_channel(
+        front, x, order, scale=scale, bias=bias, mean=mean, var=var
+    )
+    if is_test:
+        return [normalize(front, x, mean, inverse_deviation(front, var, epsilon), scale, bias)]
+    count = x.size // max(mean.size, 1) * integer(num_batches, "num_batches", 1)
+    if count == 0:
+        zeros = front.placeholder([mean.size], mean.dtype)
+        return [x, *_flat(front, mean, var), zeros, zeros]
+    if num_batches == 1:
+        center, spread = moments(front, x, mean.shape)
+    elif sums is None or squares is None:
+        raise BadValue(f"num_batches is {num_batches}, which needs seven inputs")
+    else:
+        sums, squares = _by_channel(front, x, order, sums=sums, squares=squares)
+        center = evaluated(front, Formula.__truediv__, sums=sums, count=float(count))
+        spread = evaluated(
+            front, lambda s, n, m: s / n - m * m, s=squares, n=float(count), m=center
+        )
+    inverse = inverse_deviation(front, spread, epsilon)
+
+    def running(old: Value, new: Value, factor: float) -> Any:
+        shares = {"keep": momentum, "take": (1 - momentum) * factor}
+        return evaluated(
+            front, lambda a, b, keep, take: a * keep + b * take, a=old, b=new, **shares
+        )
+
+    updated = running(mean, center, 1), running(var, spread, count / max(count - 1, 1))
+    return [
+        normalize(front, x, center, inverse, scale, bias),
+        *_flat(front, *updated, center, inverse),
+    ]
+
+
+@operator("SpatialBNGradient", "dx dscale dbias")
+def _batch_norm_gradient(
+    front: Trace,
+    x: Value,
+    scale: Value,
+    dy: Value,
+    mean: Value,
+    inverse_std: Value,
+    scale_sums: Value | None = None,
+    bias_sums: Value | None = None,
+    *,
+    is_test: bool = False,
+    epsilon: float = 1e-5,
+    order: str = "NCHW",
+    num_batches: int = 1,
+) -> list[Value]:
+    """The gradient of `SpatialBN`. In tests, the fifth input is the variance."""
+    alike(x=x, dy=dy)
+    scale, mean, inverse = _by_channel(front, x, order, scale=scale, mean=mean, std=inverse_std)
+    if is_test:
+        inverse = inverse_deviation(front, inverse, epsilon)
+    if integer(num_batches, "num_batches", 1) == 1 or not x.size:
+        sums = affine_gradients(front, dy, x, mean, inverse, mean.shape)
+    elif scale_sums is None or bias_sums is None:
+        raise BadValue(f"num_batches is {num_batches}, which needs seven inputs")
+    else:
+        given = _by_channel(front, x, order, scale_sums=scale_sums, bias_sums=bias_sums)
+        first, second = (evaluated(front, Formula.__truediv__, s=s, n=num_batches) for s in given)
+        sums = first, second
+    if is_test:
+        dx = evaluated(front, lambda g, scale, r: g * (scale * r), dy=dy, scale=scale, r=inverse)
+    else:
+        dx = input_gradient(front, dy, x, mean, inverse, scale, sums)
+    return [dx, *_flat(front, *sums)]
+
+
+def _instance_moments(front: Trace, x: Value, order: str, epsilon: float) -> tuple[Value, Value]:
+    with_rank(x, "x", 3)
+    shape = without_axes(x.shape, range(1, x.ndim - 1) if is_nhwc(order) else range(2, x.ndim))
+    mean, variance = moments(front, x, shape)
+    return mean, inverse_deviation(front, variance, epsilon)
+
+
+@operator("InstanceNorm", "y mean? inverse_std?")
+def _instance_norm(
+    front: Trace, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: str = "NCHW"
+) -> list[Value]:
+    """Normalize each channel of each image."""
+    statistics = _instance_moments(front, x, order, epsilon)
+    y = normalize(front, x, *statistics, *_by_channel(front, x, order, scale=scale, bias=bias))
+    return [y, *(front.reshape(each, (x.shape[0], scale.size)) for each in statistics)]
+
+
+@operator("InstanceNormGradient", "dx dscale dbias")
+def _instance_norm_gradient(
+    front: Trace,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    dy: Value,
+    mean: Value | None = None,
+    inverse_std: Value | None = None,
+    *,
+    epsilon: float = 1e-5,
+    order: str = "NCHW",
+) -> list[Value]:
+    alike(x=x, dy=dy)
+    center, inverse = _instance_moments(front, x, order, epsilon)
+    center = holding(front, mean or center, center.shape, "mean")
+    inverse = holding(front, inverse_std or inverse, center.shape, "inverse_std")
+    (scale,) = _by_channel(front, x, order, scale=scale)
+    sums = affine_gradients(front, dy, x, center, inverse, center.shape)
+    totals = [summed(front, lambda s: s, {"sums": each}, scale.shape, x.dtype) for each in sums]
+    return [input_gradient(front, dy, x, center, inverse, scale, sums), *_flat(front, *totals)]
+
+
+def _layer_gradient(backward: Backward) -> None:
+    backward.emit("LayerNormGradient", "dy y mean std x scale", "dx dscale dbias")
+
+
+@operator("LayerNorm", "y mean std", gradient=_layer_gradient)
+def _layer_norm(
+    front: Trace,
+    x: Value,
+    scale: Value | None = None,
+    bias: Value | None = None,
+    *,
+    axis: int = 1,
+    epsilon: float = 1e-5,
+    elementwise_affine: bool = False,
+) -> list[Value]:
+    """Normalize over the axes from `axis` on. `scale` and `bias` go with `elementwise_affine`."""
+    axis = cut_at(x, axis)
+    if (scale is None) != (bias is None) or elementwise_affine != (scale is not None):
+        raise BadValue("scale and bias must be given exactly if elementwise_affine is set")
+    mean, variance = moments(front, x, without_axes(x.shape, range(axis, x.ndim)))
+    inverse = inverse_deviation(front, variance, epsilon)
+    factors = [
+        front.constant(plain, mean.dtype)
+        if given is None
+        else holding(front, given, x.shape[axis:], name)
+        for name, given, plain in [("scale", scale, 1), ("bias", bias, 0)]
+    ]
+    statistics = mean, evaluated(front, lambda r: 1 / r, inverse=inverse)
+    y = normalize(front, x, mean, inverse, *factors)
+    return [y, *(front.reshape(each, (*x.shape[:axis], 1)) for each in statistics)]
+
+
+@operator("LayerNormGradient", "dx dscale? dbias?")
+def _layer_norm_gradient(
+    front: Trace,
+    dy: Value,
+    y: Value,
+    mean: Value,
+    std: Value,
+    x: Value,
+    scale: Value | None = None,
+    *,
+    axis: int = 1,
+) -> list[Value]:
+    alike(x=x, dy=dy)
+    axis = cut_at(x, axis)
+    shape, inner = without_axes(x.shape, range(axis, x.ndim)), x.shape[axis:]
+    mean = holding(front, mean, shape, "mean")
+    inverse = evaluated(front, lambda std: 1 / std, std=holding(front, std, shape, "std"))
+    if scale is None:
+        return [input_gradient(front, dy, x, mean, inverse, front.constant(1, x.dtype))]
+    dx = input_gradient(front, dy, x, mean, inverse, holding(front, scale, inner, "scale"))
+    sums = affine_gradients(front, dy, x, mean, inverse, inner)
+    return [dx, *(front.reshape(each, scale.shape) for each in sums)]
+
+
+@operator("LRN", "y base?")
+def _response_norm(
+    front: Any,
+    x: Value,
+    *,
+    size: int,
+    alpha: float,
+    beta: float,
+    bias: float = 1.0,
+    order: str = "NCHW",
+) -> list[Value]:
+    """`x / base**beta`, with `base = bias + alpha * mean(x²)` over `size` nearby channels."""
+    with_rank(x, "x", 2)
+    if size < 1 or size % 2 == 0:
+        raise BadValue(f"size is {size}, but must be positive and odd")
+    floating(x.dtype, "x")
+    sums = nearby_squares(front, x, x.ndim - 1 if is_nhwc(order) else 1, size // 2)
+    base = evaluated(front, lambda s, a, b: s * a + b, sums=sums, alpha=alpha / size, bias=bias)
+    return [evaluated(front, lambda x, base: x * base**-beta, x=x, base=base), base]
+
+
+@operator("LRNGradient", "dx")
+def _response_norm_gradient(
+    front: Trace,
+    x: Value,
+    y: Value,
+    dy: Value,
+    *,
+    size: int,
+    alpha: float,
+    beta: float,
+    bias: float = 1.0,
+    order: str = "NCHW",
+) -> list[Value]:
+    options: Any = {"size": size, "alpha": alpha, "beta": beta, "bias": bias, "order": order}
+    return pullback(front, lambda t, x: _response_norm(t, x, **options)[0], dy, x=x)

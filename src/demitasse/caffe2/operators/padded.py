@@ -1,0 +1,186 @@
+"""Padded sequences
+
+Between rows in segments and arrays in which every segment takes the same room.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import cut_at, holding, take, with_rank
+from demitasse.caffe2.operators.lengths import checked, read_lengths, vector_of_integers
+from demitasse.caffe2.runtime.backward import Backward, stops, through
+from demitasse.caffe2.runtime.schema import operator
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.ops.arguments import axis_of, choice, integer
+from demitasse.ops.dtypes import INT64, floating, is_float, require_integers
+from demitasse.ops.elementwise import evaluated
+
+
+def _places(front: Trace, lengths: Value, rows: int, room: int, may_cut: bool) -> Value:
+    """For each segment, its first `room` rows, and -1 past its end."""
+
+    def places(given: NumPyArray) -> NumPyArray:
+        each = checked(given)
+        if each.sum() != rows:
+            raise BadValue(f"lengths add up to {each.sum()}, but data has {rows} rows")
+        if not may_cut and each.max(initial=0) > room:
+            raise BadValue(f"lengths[{each.argmax()}] is {each.max()}, but the target is {room}")
+        steps, each = np.arange(room if each.size else 0), each[:, None]
+        return np.where(steps < each, np.cumsum(each, 0) - each + steps, -1)
+
+    return front.host(places, [lengths], (lengths.size, room), INT64)
+
+
+def _padded(front: Trace, data: Value, places: Value, padding: float) -> Value:
+    rows = take(front, data, places, skip=-1)
+    if padding == 0:
+        return rows
+    marks = front.reshape(places, (*places.shape, *[1] * (data.ndim - 1)))
+    fill = (
+        padding if is_float(data.dtype) else front.constant(np.float64(padding).astype(data.dtype))
+    )
+    result: Value = evaluated(
+        front, lambda x, at, fill: f.where(f.same(at, -1), fill, x), x=rows, at=marks, fill=fill
+    )
+    return result
+
+
+@operator("LengthsPad", gradient=stops)
+def _pad(
+    front: Trace, data: Value, lengths: Value, *, target_length: int, padding_value: float = -1.0
+) -> Value:
+    """Each segment, filled up to `target_length` rows."""
+    with_rank(data, "data", 1)
+    vector_of_integers(lengths)
+    places = _places(
+        front, lengths, data.shape[0], integer(target_length, "target_length", 1), False
+    )
+    return _padded(front, data, front.reshape(places, [places.size]), padding_value)
+
+
+def _pack_gradient(backward: Backward) -> None:
+    backward.emit("UnpackSegments", "lengths dy", "ddata")
+
+
+@operator("PackSegments", "y mask?", gradient=_pack_gradient)
+def _pack(
+    front: Trace,
+    lengths: Value,
+    data: Value,
+    *,
+    max_length: int = -1,
+    pad_minf: bool = False,
+    return_presence_mask: bool = False,
+) -> tuple[Value, Value]:
+    """`[segments, longest, ...]`, padded with 0 or -inf, or cut to `max_length`; and where rows are."""
+    with_rank(data, "data", 1)
+    vector_of_integers(lengths)
+    room = int(read_lengths(front, lengths).max(initial=0)) if max_length == -1 else max_length
+    places = _places(front, lengths, data.shape[0], integer(room, "max_length", 0), True)
+    mask = front.host(lambda at: at >= 0, [places], places.shape, bool)
+    return _padded(front, data, places, -math.inf if pad_minf and is_float(data.dtype) else 0), mask
+
+
+@operator("UnpackSegments", gradient=through("PackSegments", "lengths dy", "ddata"))
+def _unpack(front: Trace, lengths: Value, data: Value, *, max_length: int = -1) -> Value:
+    """The inverse of `PackSegments`."""
+    with_rank(data, "data", 2)
+    each, (count, room, *rest) = read_lengths(front, lengths), data.shape
+    if max_length != -1:
+        each = np.minimum(each, room)
+    if count != each.size or max_length not in (-1, room) or each.max(initial=0) > room:
+        longest = each.max(initial=0) if max_length == -1 else max_length
+        raise BadValue(f"data has shape {data.shape}, but needs {each.size} segments of {longest}")
+    rows = front.constant(np.flatnonzero(np.arange(each.max(initial=0)) < each[:, None]))
+    used = front.narrow(data, 1, 0, int(each.max(initial=0)))
+    return take(front, front.reshape(used, (count * used.shape[1], *rest)), rows)
+
+
+@operator("ReversePackedSegs", gradient=through("ReversePackedSegs", "dy lengths"))
+def _reverse(front: Trace, x: Value, lengths: Value) -> Value:
+    """Of `[time, batch, features]`, reverse the first `lengths[b]` steps of each sequence."""
+    with_rank(x, "x", 3, 3)
+    require_integers(lengths.dtype, "lengths")
+    (steps, batch, width), lengths = x.shape, holding(front, lengths, x.shape[1:2], "lengths")
+
+    def rows(each: NumPyArray) -> NumPyArray:
+        if each.max(initial=0) > steps:
+            raise BadValue(f"lengths[{each.argmax()}] is {each.max()}, but x has {steps} steps")
+        time, each = np.arange(steps)[:, None], each.astype(np.int64)
+        return np.where(time < each, each - 1 - time, time) * batch + np.arange(batch)
+
+    places = front.host(rows, [lengths], (steps, batch), INT64)
+    return take(front, front.reshape(x, (steps * batch, width)), places)
+
+
+_TRIANGLES = {
+    "upper": np.greater,
+    "lower": np.less,
+    "upperdiag": np.greater_equal,
+    "lowerdiag": np.less_equal,
+}
+
+
+@operator("SequenceMask", gradient=through("SequenceMask", "dy limits", grad=1))
+def _mask(
+    front: Trace,
+    x: Value,
+    limits: Value | None = None,
+    *,
+    mode: str,
+    axis: int = 1,
+    radius: int = 10,
+    grad: bool = False,
+    fill_val: float = -math.inf,
+    batch: int | None = None,
+    repeat_from_axis: int | None = None,
+) -> Any:
+    """Fill part of each matrix whose columns start at `axis`, and whose rows follow `batch`.
+
+    The mode is sequence (past each row's limit), window (beyond `radius` of it), upper, lower,
+    upperdiag or lowerdiag. Axes from `repeat_from_axis` on share their place in the mask.
+    """
+    floating(x.dtype, "x")
+    choice(mode, "mode", ("sequence", "window", *_TRIANGLES))
+    first = 0 if batch is None else axis_of(batch, x.ndim, "x") + 1
+    cuts = [
+        0,
+        first,
+        cut_at(x, axis),
+        x.ndim if repeat_from_axis is None else cut_at(x, repeat_from_axis),
+        x.ndim,
+    ]
+    if cuts != sorted(cuts):
+        raise BadValue("batch, axis and repeat_from_axis must come in this order")
+    shape = [math.prod(x.shape[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+    if mode in _TRIANGLES:
+        limits = front.host(lambda: np.arange(shape[1]), [], [shape[1]], INT64)
+    elif limits is None:
+        raise BadValue(f"mode is {mode}, which needs a second input")
+    require_integers(limits.dtype, "limits")
+
+    def masked(given: NumPyArray) -> Any:
+        columns, each = np.arange(shape[2]), given.astype(np.int64)[:, None]
+        if mode == "window":
+            return abs(columns - each) > radius
+        return _TRIANGLES.get(mode, np.greater_equal)(columns, each)
+
+    marks = front.host(
+        masked, [holding(front, limits, [shape[1]], "limits")], (*shape[1:3], 1), bool
+    )
+    y = evaluated(
+        front,
+        lambda x, marks, fill: f.where(f.greater(marks, 0), fill, x),
+        x=front.reshape(x, shape),
+        marks=marks,
+        fill=0.0 if grad else fill_val,
+    )
+    return front.reshape(y, x.shape)

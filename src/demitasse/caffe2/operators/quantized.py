@@ -1,0 +1,100 @@
+"""Half precision and quantized rows
+
+A fused row holds its codes, then its scale and its minimum. The last axis is the row.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import matrix, take, with_rank
+from demitasse.caffe2.operators.segments import reduce_segments
+from demitasse.caffe2.runtime.backward import stops, through
+from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.errors import BadType, BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.ops.containers import Packing
+from demitasse.ops.dtypes import FLOAT32, UINT8, DType
+from demitasse.ops.elementwise import pointwise
+from demitasse.ops.quantize import Quantize, dequantizing
+from demitasse.ops.spec import Spec
+
+_HALF = np.dtype("float16")
+
+
+@operator("FloatToHalf", gradient=through("HalfToFloat", "dy"))
+def _to_half(front: Trace, x: Value, *, clip: bool = False) -> Any:
+    """Round to float16. Values beyond its range become infinite, or with `clip` its largest."""
+    return pointwise(front, lambda x: f.clip(x, -65504, 65504) if clip else x, {"x": x}, _HALF)
+
+
+@operator("HalfToFloat", gradient=through("FloatToHalf", "dy", inherits=False))
+def _to_float(front: Trace, x: Value) -> Any:
+    """Widen float16 to float32."""
+    return pointwise(front, lambda x: x, {"x": x}, FLOAT32)
+
+
+def _packing(rows: Value, bits: int, is_compact: bool = False) -> Packing:
+    with_rank(rows, "data", 1)
+    if rows.dtype != UINT8:
+        raise BadType(f"data has dtype {rows.dtype}, but fused rows are uint8")
+    if (codes := rows.shape[-1] - Packing(bits, 0, is_compact).row_bytes) < 0:
+        raise BadValue(f"data has shape {rows.shape}, which leaves no room for scale and minimum")
+    return Packing(bits, codes * 8 // bits, is_compact)
+
+
+def _dequantize(front: Trace, data: Value, bits: int, is_compact: bool, dtype: DType) -> Value:
+    packing, rows = _packing(data, bits, is_compact), matrix(front, data, -1)
+    op = dequantizing(rows.shape[0], packing)
+    (y,) = front.apply(op._replace(out=Spec(op.out.shape, dtype)), (rows, None, None, None))
+    return front.reshape(y, (*data.shape[:-1], packing.width))
+
+
+def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
+    def quantize(front: Trace, x: Value) -> Value:
+        with_rank(x, "x", 1)
+        if x.shape[-1] * bits % 8:
+            raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")
+        (rows,) = front.apply(Quantize(bits, is_compact, as_caffe2=True), [matrix(front, x, -1)])
+        return front.reshape(rows, (*x.shape[:-1], rows.shape[1]))
+
+    def dequantize(front: Trace, data: Value) -> Value:
+        return _dequantize(front, data, bits, is_compact, dtype)
+
+    fused = f"Fused{bits}BitRowwiseQuantized" + "HalfScaleBias" * is_compact
+    what = f"rows of {bits}-bit codes with a {Packing(bits, 0, is_compact).trailer.name} scale"
+    register(f"{name}To{fused}", quantize, doc=f"From {dtype} to {what}.", gradient=stops)
+    register(f"{fused}To{name}", dequantize, doc=f"To {dtype} from {what}.", gradient=stops)
+
+
+def _register_bag(bits: int, reducer: str) -> None:
+    names = "data " + "weights " * (reducer == "WeightedSum") + "indices lengths"
+
+    def definition(front: Trace, data: Value, *others: Value) -> Value:
+        with_rank(data, "data", 2, 2)
+        table = front.packed_table(data, _packing(data, bits))
+        named = dict(zip(names.split()[1:], others, strict=True))
+        return reduce_segments(front, reducer.removeprefix("Weighted").lower(), table, **named)
+
+    doc = f"`SparseLengths{reducer}` of a table of fused {bits}-bit rows."
+    name = f"SparseLengths{reducer}Fused{bits}BitRowwise"
+    register(name, definition, inputs=names, doc=doc, gradient=stops)
+
+
+for _bits, _is_compact in (8, False), (8, True), (4, False), (2, False):
+    _register_conversions(_bits, _is_compact, "Float", FLOAT32)
+    _register_conversions(_bits, _is_compact, "HalfFloat" if _bits == 8 else "Half", _HALF)
+for _pair in itertools.product([8, 4, 2], ["Sum", "Mean", "WeightedSum"]):
+    _register_bag(*_pair)
+
+
+@operator("GatherFused8BitRowwise", gradient=stops)
+def _gather(front: Trace, data: Value, indices: Value) -> Value:
+    """Rows of a fused 8-bit table, as float32."""
+    with_rank(data, "data", 2, 2)
+    return _dequantize(front, take(front, data, indices), 8, False, FLOAT32)

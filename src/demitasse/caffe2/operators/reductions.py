@@ -1,0 +1,216 @@
+"""Reductions
+
+Results keep the dtype of the data. Every element that ties for a maximum gets its whole gradient.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any
+
+from demitasse.caffe2.operators.arithmetic import Broadcasting, aligned
+from demitasse.caffe2.operators.common import fitted, holding, integers_in, pullback, with_rank
+from demitasse.caffe2.runtime.arguments import Ints
+from demitasse.caffe2.runtime.backward import Backward, stops
+from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.arguments import axis_of
+from demitasse.ops.dense.axes import reduce_axes, summed, without_axes
+from demitasse.ops.dtypes import FLOAT64, INT64, floating, is_float, real
+from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.ops.segments.functions import over_axes, reduce_back, reduce_front
+
+# The first or the last axes
+
+
+def _end(front: Any, end: str, reduce: str, x: Value, count: int, **more: Any) -> Value:
+    function = reduce_front if end == "Front" else reduce_back
+    result: Value = function(front, x, reduce, num_dims=count, ties="all", dtype=x.dtype, **more)
+    return result
+
+
+def _shape_meant(front: Trace, given: Value, dy: Value, count: int) -> tuple[int, ...]:
+    """The older form gives the input's shape in its place, which only `dy` can tell from data."""
+    if given.ndim != 1 or given.dtype != INT64 or given.size != dy.ndim + count:
+        return given.shape
+    if dy.dtype == INT64 and count <= 1 and dy.shape == given.shape[count:]:
+        return given.shape
+    return tuple(integers_in(front, given, "x"))
+
+
+def _register_end(end: str, reducer: str) -> None:
+    reduce = reducer.lower()
+
+    def forward(
+        front: Trace, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
+    ) -> Value:
+        return _end(front, end, reduce, x, num_reduce_dim, lengths=lengths)
+
+    def of_max(
+        front: Trace,
+        dy: Value,
+        x: Value,
+        y: Value,
+        lengths: Value | None = None,
+        *,
+        num_reduce_dim: int = 1,
+    ) -> list[Value]:
+        options: Any = {"num_reduce_dim": num_reduce_dim}
+        return pullback(front, lambda t, x: forward(t, x, lengths, **options), dy, x=x)
+
+    def of_linear(
+        front: Trace, dy: Value, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
+    ) -> Any:
+        exact = dy if is_float(dy.dtype) else pointwise(front, lambda x: x, {"dy": dy}, FLOAT64)
+        x = front.placeholder(_shape_meant(front, x, dy, num_reduce_dim), exact.dtype)
+        (dx,) = of_max(front, exact, x, x, lengths, num_reduce_dim=num_reduce_dim)
+        if exact is dy:
+            return dx
+        # A quotient that is whole may have been computed just below it.
+        return front.host(lambda dx: dx * (1 + 2**-50), [dx], dx.shape, dy.dtype)
+
+    which = "first" if end == "Front" else "last"
+    doc = f"The {reduce} over the {which} axes. `lengths` limits each element to so many terms."
+    register(f"Reduce{end}{reducer}", forward, doc=doc)
+    register(f"Reduce{end}{reducer}Gradient", of_max if reduce == "max" else of_linear, "dx")
+
+
+for _pair in itertools.product(["Front", "Back"], ["Sum", "Mean", "Max"]):
+    _register_end(*_pair)
+
+
+def _weighted_gradient(backward: Backward) -> None:
+    shape = f"_{backward.op.output[0]}_dims"
+    backward.emit("Shape", "x", [shape], inherits=False)
+    backward.emit("ReduceFrontWeightedSumGradient", [*backward.blobs("weights dy"), shape], "dx")
+
+
+@operator("ReduceFrontWeightedSum", gradient=_weighted_gradient)
+def _weighted(front: Any, x: Value, weights: Value, *, num_reduce_dim: int = 1) -> Value:
+    """The sum over the first axes, with a weight for each term."""
+    each = holding(front, weights, [math.prod(x.shape[:num_reduce_dim])], "weights")
+    each = front.reshape(each, without_axes(x.shape, range(num_reduce_dim, x.ndim)))
+    return _end(front, "Front", "sum", x, num_reduce_dim, weights=each)
+
+
+@operator("ReduceFrontWeightedSumGradient", "dx")
+def _weighted_dx(
+    front: Trace, weights: Value, dy: Value, shape: Value, *, num_reduce_dim: int = 1
+) -> list[Value]:
+    x = front.placeholder(integers_in(front, shape, "shape"), dy.dtype)
+    options = {"num_reduce_dim": num_reduce_dim}
+    return pullback(front, lambda t, x: _weighted(t, x, weights, **options), dy, x=x)
+
+
+# Any axes
+
+#: For each reducer, the slope from the gradient, the input, the result and one over the count.
+_SLOPES: dict[str, Callable[..., Formula]] = {
+    "Sum": lambda g, x, y, share: g,
+    "Mean": lambda g, x, y, share: g * share,
+    "Max": lambda g, x, y, share: f.where(f.same(x, y), g, 0),
+    "Min": lambda g, x, y, share: f.where(f.same(x, y), g, 0),
+    "L1": lambda g, x, y, share: g * f.sign(x),
+    "L2": lambda g, x, y, share: f.where(f.same(y, 0), 0, g * (x / y)),
+}
+
+
+def _axes(x: Value, axes: Ints) -> set[int]:
+    return {axis_of(axis, x.ndim, "x") for axis in axes} or set(range(x.ndim))
+
+
+def _over(front: Trace, reducer: str, x: Value, axes: set[int], keepdims: bool) -> Value:
+    shape, dtype = without_axes(x.shape, axes), real(x.dtype, "x")
+    if reducer == "L1":
+        y = summed(front, abs, {"x": x}, shape, dtype)
+    elif reducer == "L2":  # In float64, where the squares of float32 cannot overflow.
+        squares = summed(front, lambda x: x * x, {"x": x}, shape, FLOAT64)
+        y = pointwise(front, f.sqrt, {"squares": squares}, floating(dtype, "x"))
+    else:
+        y = reduce_axes(front, x, reducer.lower(), axes)
+    return front.reshape(y, [n for axis, n in enumerate(shape) if keepdims or axis not in axes])
+
+
+def _slope(front: Trace, reducer: str, dy: Value, x: Value, y: Value, axes: set[int]) -> Any:
+    shape = without_axes(x.shape, axes)
+    dy, y, share = fitted(front, dy, shape, "dy"), fitted(front, y, shape, "y"), math.prod(shape)
+    floating(dy.dtype, "dy")
+    return evaluated(front, _SLOPES[reducer], dy=dy, x=x, y=y, share=share / max(x.size, 1))
+
+
+def _register_axes(reducer: str) -> None:
+    def forward(front: Trace, x: Value, *, axes: Ints = (), keepdims: bool = True) -> Value:
+        return _over(front, reducer, x, _axes(x, axes), keepdims)
+
+    def backward(front: Trace, dy: Value, x: Value, y: Value, *, axes: Ints = ()) -> Any:
+        return _slope(front, reducer, dy, x, y, _axes(x, axes))
+
+    what = f"{reducer} norm" if "L" in reducer else reducer.lower()
+    register(f"Reduce{reducer}", forward, doc=f"The {what} over `axes`, by default all.")
+    register(f"Reduce{reducer}Gradient", backward, "dx")
+
+
+def _register_matrix_max(name: str, axis: int) -> None:
+    def forward(front: Trace, x: Value) -> Value:
+        with_rank(x, "x", 3, 3)
+        return _over(front, "Max", x, {axis}, False)
+
+    def backward(front: Trace, x: Value, y: Value, dy: Value) -> Any:
+        with_rank(x, "x", 3, 3)
+        return _slope(front, "Max", dy, x, y, {axis})
+
+    register(name, forward, doc=f"The max over axis {axis} of a batch of matrices.")
+    register(f"{name}Gradient", backward, "dx")
+
+
+def _register_place(name: str) -> None:
+    def forward(front: Trace, x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
+        axis = axis_of(axis, x.ndim, "x")
+        (places,) = front.apply(over_axes(name.lower(), axis, 1), (x, *[None] * 5))
+        return front.reshape(places, without_axes(x.shape, [axis])) if keepdims else places
+
+    doc = f"The first place of the {name[3:].lower()} along an axis."
+    register(name, forward, "indices", doc=doc, gradient=stops)
+
+
+for _reducer in _SLOPES:
+    _register_axes(_reducer)
+_register_matrix_max("RowwiseMax", 2)
+_register_matrix_max("ColwiseMax", 1)
+_register_place("ArgMax")
+_register_place("ArgMin")
+
+
+# All elements
+
+
+@operator("SumElements SumElementsInt")
+def _sum_elements(front: Trace, x: Value, *, average: bool = False) -> Value:
+    """The sum or the mean of all elements, with shape ()."""
+    return _over(front, "Mean" if average else "Sum", x, _axes(x, ()), False)
+
+
+@operator("SumElementsGradient", "dx")
+def _sum_elements_gradient(front: Trace, x: Value, dy: Value, *, average: bool = False) -> Any:
+    return _slope(front, "Mean" if average else "Sum", dy, x, dy, _axes(x, ()))
+
+
+@operator("SumSqrElements")
+def _sum_squares(front: Trace, x: Value, *, average: bool = False) -> Any:
+    """The sum or the mean of the squares of all elements, with shape ()."""
+    total = summed(front, lambda x: x * x, {"x": x}, (), floating(x.dtype, "x"))
+    return (
+        evaluated(front, Formula.__truediv__, total=total, n=max(x.size, 1)) if average else total
+    )
+
+
+@operator("SumReduceLike")
+def _sum_like(front: Trace, a: Value, b: Value, *, rule: Broadcasting) -> Value:
+    """`a`, summed down to the shape of `b` as `broadcast=1` would line that up with it."""
+    shape = aligned(front, a, b, rule._replace(broadcast=True)).shape
+    return front.reshape(summed(front, lambda x: x, {"a": a}, shape, real(a.dtype, "a")), b.shape)

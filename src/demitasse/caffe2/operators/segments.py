@@ -1,0 +1,175 @@
+"""Segment reductions
+
+One reduction with three choices: how segments are given, whether rows are gathered, and the
+reducer. An empty segment gives 0. Every row that ties for a maximum gets its whole gradient.
+"""
+
+from __future__ import annotations
+
+import itertools
+from functools import partial
+from typing import Any, NamedTuple
+
+from demitasse.caffe2.operators.common import holding, pullback, with_rank
+from demitasse.caffe2.operators.lengths import row_labels, rows_in
+from demitasse.caffe2.runtime.backward import Backward, GradientSlice
+from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.ops.containers import PackedTable
+from demitasse.ops.dtypes import FLOAT32
+from demitasse.ops.segments.functions import segment_reduce
+from demitasse.ops.segments.gather import gather
+from demitasse.ops.segments.sorting import LastRun
+
+
+class Family(NamedTuple):
+    #: What gives the segments: "lengths", or "ids".
+    bounds: str
+    reducers: str
+    given: str
+    is_sorted: bool = False
+    has_sparse_form: bool = True
+
+
+_SUMS = "Sum Mean WeightedSum"
+_SORTED = "`ids`, which start at 0 and rise with no gaps"
+_FAMILIES = {
+    "SortedSegmentRange": Family("ids", "Sum Mean Max LogSumExp LogMeanExp", _SORTED, True, False),
+    "SortedSegment": Family("ids", _SUMS, _SORTED, True),
+    "UnsortedSegment": Family("ids", _SUMS, "`ids` in any order"),
+    "Lengths": Family("lengths", f"{_SUMS} Max", "`lengths`"),
+}
+
+#: For the operators with lengths: after the family's name, that of the gradient, and its inputs.
+#: The first of each list is the one emitted, and a second one is emitted for `grad_on_weights`.
+_LENGTHS_GRADIENTS = {
+    "LengthsSum": {"IndicesInGradientSum": "dy lengths data"},
+    "LengthsMean": {"IndicesInGradientMean": "dy lengths data"},
+    "LengthsMax": {"MaxWithMainInputAndForwardOutput": "y dy lengths data"},
+    "LengthsWeightedSum": {
+        "WeightedSum": "weights dy lengths",
+        "WeightedSumWithMainInput": "weights dy lengths data",
+    },
+    "SparseLengthsSum": {"IndicesInGradientSum": "dy lengths indices"},
+    "SparseLengthsMean": {"IndicesInGradientMean": "dy lengths indices"},
+    "SparseLengthsWeightedSum": {
+        "IndicesInGradientWeightedSum": "weights dy lengths indices",
+        "IndicesInGradientWeightedSumWithMainInput": "weights dy lengths data indices",
+        "WeightedSumWithMainInput": "weights dy lengths data indices",
+    },
+}
+
+
+def _reduce_name(reducer: str) -> str:
+    return reducer.removeprefix("Weighted").lower()
+
+
+def reduce_segments(front: Any, reduce: str, data: Any, **named: Any) -> Value:
+    """As Caffe2 has it: half precision gives float32, and there is one weight for each row."""
+    table = data._bytes if isinstance(data, PackedTable) else data
+    with_rank(table, "data", 1)
+    if (weights := named.get("weights")) is not None:
+        rows = named.get("indices", table).shape[:1]
+        if weights.shape != rows:
+            raise BadValue(f"weights has shape {weights.shape}, but must have shape {rows}")
+    dtype = FLOAT32 if table is not data or table.dtype.name.endswith("float16") else data.dtype
+    result: Value = segment_reduce(front, data, reduce, ties="all", dtype=dtype, **named)
+    return result
+
+
+def _forward(family: Family, reducer: str, names: str) -> Any:
+    def definition(front: Trace, *inputs: Value, num_segments: int = -1, **_: Any) -> Value:
+        named: dict[str, Any] = dict(zip(names.split(), inputs, strict=True))
+        if family.is_sorted:
+            named["num_segments"] = front.count(LastRun(), [named["ids"]]) + 1
+        elif num_segments != -1:
+            named["num_segments"] = num_segments
+        return reduce_segments(front, _reduce_name(reducer), **named)
+
+    def without_count(front: Trace, *inputs: Value, **_: Any) -> Value:
+        return definition(front, *inputs)
+
+    return definition if family.bounds == "ids" and not family.is_sorted else without_count
+
+
+def _backward(reducer: str, names: str, with_weights: bool) -> Any:
+    def definition(front: Trace, *inputs: Value) -> list[Value]:
+        named: dict[str, Any] = dict(zip(names.split(), inputs, strict=True))
+        dy, reduce = named.pop("dy"), _reduce_name(reducer)
+        data, indices = named.pop("data", None), named.pop("indices", None)
+        named.pop("y", None)
+        with_rank(dy, "dy", 1)
+        if "ids" in named:
+            rows, named["num_segments"] = named["ids"].size, dy.shape[0]
+        else:
+            rows = rows_in(front, named["lengths"], named.get("weights") or indices or data)
+        is_linear = reduce in ("sum", "mean")
+        x = front.placeholder((rows, *dy.shape[1:]), dy.dtype) if is_linear else data
+        found = pullback(front, lambda t, x: reduce_segments(t, reduce, x, **named), dy, data=x)
+        if with_weights:
+            weights = named.pop("weights")
+            named |= {} if indices is None else {"indices": indices}
+
+            def of_weights(tape: Any, weights: Value) -> Value:
+                return reduce_segments(tape, reduce, data, weights=weights, **named)
+
+            found += pullback(front, of_weights, dy, weights=weights)
+        return found
+
+    return definition
+
+
+def _emit(choices: list[tuple[str, str]], backward: Backward) -> None:
+    of_weights = backward.schema.name.endswith("WeightedSum") and backward.argument(
+        "grad_on_weights"
+    )
+    if of_weights and len(choices) < 2:
+        raise BadValue("grad_on_weights goes only with lengths")
+    (kind, inputs), outputs = choices[bool(of_weights)], [backward.input_gradient(0)]
+    if "indices" in backward.schema.inputs.names:
+        outputs[0] += "_values"
+        backward.found[0] = GradientSlice(*backward.blobs("indices"), outputs[0])
+    backward.emit(kind, inputs, outputs + backward.blobs("dweights" if of_weights else ""))
+
+
+def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> None:
+    start, weights = "Sparse" * is_sparse + prefix, "weights " * (reducer == "WeightedSum")
+    name, inputs = start + reducer, f"data {weights}{'indices ' * is_sparse}{family.bounds}"
+    plain = "data y dy ids" if "Range" in prefix else f"{weights}dy {family.bounds}"
+    gradients = _LENGTHS_GRADIENTS.get(name, {})
+    for kind, names in ({reducer: plain} | gradients).items():
+        if kind != "Max" or "Range" in prefix:
+            both = "WeightedSumWithMainInput" in kind
+            register(
+                f"{start}{kind}Gradient",
+                _backward(reducer, names, both),
+                "ddata dweights" if both else "ddata",
+                inputs=names,
+                doc=f"The gradient of `{name}`, with a row for each row that it reduces.",
+            )
+    choices = [(f"{start}{kind}Gradient", names) for kind, names in gradients.items()]
+    rows, what = "data[indices]" if is_sparse else "data", reducer.replace("dS", "d s").lower()
+    register(
+        name,
+        _forward(family, reducer, inputs),
+        inputs=inputs,
+        doc=f"The {what} of the rows `{rows}` in each segment, given by {family.given}.",
+        gradient=partial(_emit, choices or [(f"{prefix}{reducer}Gradient", plain)]),
+        defaults={"grad_on_weights": False} if weights and gradients else {},
+    )
+
+
+for (_prefix, _family), _is_sparse in itertools.product(_FAMILIES.items(), [False, True]):
+    for _reducer in _family.reducers.split():
+        if not _is_sparse or (_family.has_sparse_form and _reducer != "Max"):
+            _register(_prefix, _family, _reducer, _is_sparse)
+
+
+@operator("SparseLengthsPositionalWeightedSum")
+def _positional(front: Trace, data: Value, weights: Value, indices: Value, lengths: Value) -> Value:
+    """As `SparseLengthsWeightedSum`, with a weight for each place within a segment."""
+    places = row_labels(front, lengths, indices.size, within=True, subject="indices")
+    each = gather(front, holding(front, weights, [weights.size], "weights"), places)
+    return reduce_segments(front, "sum", data, weights=each, indices=indices, lengths=lengths)

@@ -1,0 +1,174 @@
+"""Functions of one array"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import alike
+from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime.backward import Backward, stops, through
+from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadType, BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.dense.movement import CheckFinite
+from demitasse.ops.dtypes import floating, is_float
+from demitasse.ops.elementwise import evaluated, pointwise
+
+Function = Callable[..., Formula]
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def elementwise(
+    name: str,
+    doc: str,
+    formula: Function,
+    slope: tuple[str, Function] | None = None,
+    *,
+    defaults: Mapping[str, float] | None = None,
+    integers: bool = False,
+    **more: Any,
+) -> None:
+    """Register a formula of `x` and of the arguments in `defaults`.
+
+    `slope` has the inputs of the gradient operator, and its formula of them and of the arguments.
+    """
+
+    def forward(front: Trace, x: Value, **arguments: float) -> Any:
+        if not (integers and x.dtype.kind in "iu"):
+            floating(x.dtype, "x")
+        return evaluated(front, formula, x=x, **arguments)
+
+    register(name, forward, doc=doc, defaults=defaults or {}, **more)
+    if slope is not None:
+        elementwise_gradient(name, *slope, defaults or {})
+
+
+def elementwise_gradient(
+    name: str, inputs: str, formula: Function, defaults: Mapping[str, float]
+) -> None:
+    def backward(front: Trace, *arrays: Value, **arguments: float) -> Any:
+        alike(**(named := dict(zip(inputs.split(), arrays, strict=True))))
+        floating(arrays[0].dtype, inputs.split()[0])
+        return evaluated(front, formula, **named, **arguments)
+
+    register(f"{name}Gradient", backward, "dx", inputs=inputs, defaults=defaults)
+
+
+def _scaled_after(kind: str, inputs: str, scale: float) -> Callable[[Backward], None]:
+    def gradient(backward: Backward) -> None:
+        backward.emit(kind, inputs, "dx", inherits=False)
+        backward.emit("Scale", "dx", "dx", inherits=False, scale=scale)
+
+    return gradient
+
+
+def _plain(kind: str, inputs: str) -> Callable[[Backward], None]:
+    return through(kind, inputs, inherits=False)
+
+
+elementwise(
+    "Scale",
+    "`x * scale`.",
+    Formula.__mul__,
+    defaults={"scale": 1.0},
+    gradient=through("Scale", "dy"),
+)
+elementwise("Negative", "`-x`.", Formula.__neg__, integers=True, gradient=_plain("Negative", "dy"))
+elementwise("Abs", "`|x|`.", abs, ("x dy", lambda x, g: g * f.sign(x)), integers=True)
+elementwise(
+    "Sign",
+    "-1, 0 or 1. NaN gives 0.",
+    lambda x: f.where(f.greater(x, 0), 1, f.where(f.greater(f.ZERO, x), -1, 0)),
+    integers=True,
+    gradient=stops,
+)
+elementwise(
+    "Sqr", "`x²`.", lambda x: x * x, integers=True, gradient=_scaled_after("Mul", "dy x", 2.0)
+)
+elementwise(
+    "Cube", "`x³`.", lambda x: x * x * x, ("dy x", lambda g, x: g * x * x * 3), integers=True
+)
+elementwise("Sqrt", "The square root.", f.sqrt, gradient=_scaled_after("Div", "dy y", 0.5))
+elementwise(
+    "Rsqrt",
+    "One over the square root.",
+    lambda x: 1 / f.sqrt(x),
+    ("dy y", lambda g, y: g * y * y * y * -0.5),
+)
+elementwise("Reciprocal", "`1 / x`.", lambda x: 1 / x, ("y dy", lambda y, g: -g * y * y))
+elementwise("Exp", "The exponential.", f.exp, gradient=_plain("Mul", "y dy"))
+elementwise("Log", "The natural logarithm.", f.log, gradient=_plain("Div", "dy x"))
+elementwise("Log1p", "`log(1 + x)`.", f.log1p, ("x dy", lambda x, g: g / (x + 1)))
+elementwise("Sin", "The sine.", f.sin, ("x dy", lambda x, g: g * f.cos(x)))
+elementwise("Cos", "The cosine.", f.cos, ("x dy", lambda x, g: -g * f.sin(x)))
+elementwise(
+    "Clip",
+    "`x`, kept from `min` to `max`. The gradient is 0 at both.",
+    lambda x, low, high: f.minimum(f.maximum(x, low), high),
+    (
+        "y dy",
+        lambda y, g, low, high: f.where(f.greater(y, low), f.where(f.greater(high, y), g, 0), 0),
+    ),
+    defaults={"min": -_LARGEST, "max": _LARGEST},
+)
+elementwise(
+    "ReplaceNaN",
+    "`x`, with `value` for each NaN.",
+    lambda x, value: f.where(f.is_nan(x), value, x),
+    defaults={"value": 0.0},
+)
+elementwise_gradient("Cbrt", "dy y", lambda g, y: g / (y * y * 3), {})
+
+
+@operator("Cbrt")
+def _cube_root(front: Trace, x: Value) -> Value:
+    """The cube root."""
+    return front.host(np.cbrt, [x], x.shape, floating(x.dtype, "x"), x.size)
+
+
+@operator("Not", gradient=stops)
+def _not(front: Trace, x: Value) -> Value:
+    """`not x`."""
+    if x.dtype != bool:
+        raise BadType(f"x has dtype {x.dtype}, but must be bool")
+    return front.host(np.logical_not, [x], x.shape, bool, x.size)
+
+
+@operator("NanCheck", inputs="x others...?", gradient=through("NanCheck", "dy"))
+def _nan_check(front: Trace, x: Value, *others: Value) -> Value:
+    """`x`, or an error that names its first NaN or infinity."""
+    return front.apply(CheckFinite(), [x])[0]
+
+
+def _cast_gradient(backward: Backward) -> None:
+    source, target = backward.argument("from_type"), backward.argument("to")
+    if source is None:
+        raise BadValue("its gradient needs the argument from_type")
+    backward.emit("Cast", "dy", "dx", inherits=False, to=source, from_type=target)
+
+
+def _as_text(x: NumPyArray) -> NumPyArray:
+    style = b"%f" if is_float(x.dtype) else b"%d"
+    return tensors.strings([style % each for each in x.ravel().tolist()], x.shape)
+
+
+@operator("Cast", gradient=_cast_gradient)
+def _cast(front: Trace, x: Value, *, to: Any = 1, from_type: Any = None) -> Any:
+    """Convert to a `DataType`, given by number or by name. Floats round toward zero."""
+    dtype = tensors.dtype_for(to, "to")
+    if dtype == x.dtype:
+        return x
+    if x.dtype.hasobject:
+        raise BadType(f"x holds strings, which cannot be cast to {dtype}")
+    if is_float(dtype) and is_float(x.dtype):
+        return pointwise(front, lambda x: x, {"x": x}, dtype)
+    return front.host(
+        _as_text if dtype.hasobject else lambda x: x.astype(dtype), [x], x.shape, dtype
+    )

@@ -1,0 +1,1 @@
+"""How models make and describe their parameters."""

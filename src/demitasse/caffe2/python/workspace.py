@@ -1,0 +1,290 @@
+"""`caffe2.python.workspace`: feeding, running and fetching in the current workspace."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from demitasse.caffe2.building.plans import ExecutionStep, Plan, get_net_name
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.python import _import_c_extension as C
+from demitasse.caffe2.runtime import inference, tensors
+from demitasse.caffe2.runtime.errors import NetError, log
+from demitasse.caffe2.runtime.nets import CreatedNet
+from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
+from demitasse.errors import BadValue
+from demitasse.jit.pool import set_num_threads
+from demitasse.ops.spec import Spec
+
+__all__ = [
+    *("C", "BenchmarkNet", "Blobs", "CreateBlob", "CreateNet", "CurrentWorkspace"),
+    *("DeserializeBlob", "FeedBlob", "FetchBlob", "FetchBlobs", "GetBlobSizeBytes"),
+    *("GetGlobalInitArgs", "GetNameScope", "GetNetName", "GetOperatorCost", "GlobalInit"),
+    *("GpuDeviceType", "HasBlob", "InferShapesAndTypes", "Nets", "NumCudaDevices", "NumGpuDevices"),
+    *("Predictor", "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet"),
+    *("RunNetOnce", "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "RunPlan"),
+    *("SerializeBlob", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs"),
+    *("has_cuda_support", "has_gpu_support", "has_hip_support"),
+]
+
+has_gpu_support = has_cuda_support = has_hip_support = is_asan = has_fbgemm = False
+GpuDeviceType = caffe2_pb2.CUDA
+RegisteredOperators, GetNetName = C.registered_operators, get_net_name
+StringifyBlobName = StringifyNetName = name_of
+
+
+def NumGpuDevices() -> int:
+    return 0
+
+
+NumCudaDevices = GetCUDAVersion = GetCuDNNVersion = GetHIPVersion = NumGpuDevices
+
+# Settings
+
+_init_arguments: list[str] = []
+_LEVELS = logging.DEBUG, logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL
+
+
+def GlobalInit(args: Sequence[str]) -> None:
+    """Take flags, after a program name. Those other than these two are ignored.
+
+    `--caffe2_log_level` sets the level of the logger `demitasse.caffe2`: below 0 for debug, then
+    info, warning, error and fatal. `--caffe2_omp_num_threads` sets the number of threads.
+    """
+    words = [part for word in args[1:] for part in word.split("=", 1)]
+
+    def flag(name: str) -> int | None:
+        given = [b for a, b in zip(words, [*words[1:], ""], strict=False) if a == f"--{name}"]
+        try:
+            return int(given[-1]) if given else None
+        except ValueError:
+            raise BadValue(f"GlobalInit: {name} is {given[-1]!r}, but must be an integer") from None
+
+    level, threads = flag("caffe2_log_level"), flag("caffe2_omp_num_threads")
+    if threads:
+        set_num_threads(threads)
+    if level is not None:
+        log.setLevel(_LEVELS[min(max(level + 1, 0), len(_LEVELS) - 1)])
+        if not log.hasHandlers():
+            log.addHandler(logging.StreamHandler())
+    _init_arguments.extend(args[1:])
+
+
+def GetGlobalInitArgs() -> list[str]:
+    return list(_init_arguments)
+
+
+# Workspaces
+
+_workspaces = {"default": Workspace.current}
+_current = ["default"]
+
+
+def CurrentWorkspace() -> str:
+    return _current[0]
+
+
+def Workspaces() -> list[str]:
+    return sorted(_workspaces)
+
+
+def SwitchWorkspace(name: str | bytes, create_if_missing: bool = False) -> None:
+    if (name := name_of(name)) not in _workspaces:
+        if not create_if_missing:
+            raise NetError(f"the workspace {name!r} does not exist")
+        _workspaces[name] = Workspace()
+    _current[0], Workspace.current = name, _workspaces[name]
+
+
+def ResetWorkspace(root_folder: str | None = None) -> bool:
+    """Drop all blobs and nets. The root folder, made if need be, stays unless another is given."""
+    if root_folder is not None:
+        os.makedirs(root_folder, exist_ok=True)
+    folder = RootFolder() if root_folder is None else os.fspath(root_folder)
+    Workspace.current = _workspaces[_current[0]] = Workspace(root_folder=folder)
+    return True
+
+
+def RootFolder() -> str:
+    return Workspace.current.root_folder
+
+
+@contextmanager
+def WorkspaceGuard(workspace_name: str) -> Iterator[None]:
+    outer = CurrentWorkspace()
+    SwitchWorkspace(workspace_name, True)
+    try:
+        yield
+    finally:
+        SwitchWorkspace(outer)
+
+
+# Blobs
+
+
+def Blobs() -> list[str]:
+    return sorted(Workspace.current.blobs)
+
+
+def HasBlob(name: Any) -> bool:
+    return Workspace.current.has_blob(name)
+
+
+def CreateBlob(name: Any) -> bool:
+    return bool(Workspace.current.create_blob(name))
+
+
+def ResetBlob(name: Any) -> None:
+    Workspace.current.blob(name).store(None)
+
+
+def FeedBlob(name: Any, arr: Any, device_option: Any = None) -> bool:
+    """Store a copy of an array or of a string."""
+    return Workspace.current.feed_blob(name, arr)
+
+
+def FetchBlob(name: Any) -> Any:
+    """A copy of a tensor, whose strings are bytes."""
+    return Workspace.current.fetch_blob(name)
+
+
+def FetchBlobs(names: Iterable[Any]) -> list[Any]:
+    return list(map(FetchBlob, names))
+
+
+def GetBlobSizeBytes(name: Any) -> int:
+    return int(getattr(Workspace.current.blob(name).value, "nbytes", 0))
+
+
+def SerializeBlob(name: Any) -> bytes:
+    return Workspace.current.blob(name).serialize(name_of(name))
+
+
+def DeserializeBlob(name: Any, serialized: bytes) -> None:
+    (blob := C.Blob(name_of(name))).deserialize(serialized)
+    Workspace.current.create_blob(name).store(blob.value)
+
+
+class _Blobs(MutableMapping[Any, Any]):
+    """The current workspace as a dict."""
+
+    def __getitem__(self, name: Any) -> Any:
+        return FetchBlob(name)
+
+    def __setitem__(self, name: Any, value: Any) -> None:
+        FeedBlob(name, value)
+
+    def __delitem__(self, name: Any) -> None:
+        if not Workspace.current.remove_blob(name):
+            raise KeyError(name)
+
+    def __contains__(self, name: Any) -> bool:
+        return HasBlob(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(Blobs())
+
+    def __len__(self) -> int:
+        return len(Workspace.current.blobs)
+
+
+blobs = _Blobs()
+
+# Running
+
+
+def RunOperatorOnce(operator: Any) -> bool:
+    Workspace.current.run_operator(operator)
+    return True
+
+
+def RunOperatorsOnce(operators: Iterable[Any]) -> bool:
+    return all(map(RunOperatorOnce, operators))
+
+
+def RunOperatorMultiple(operator: Any, num_runs: int) -> bool:
+    proto = caffe2_pb2.NetDef(op=[message_from(caffe2_pb2.OperatorDef, operator)])
+    net = CreatedNet(proto, Workspace.current)
+    for _ in range(num_runs):
+        net.run()
+    return True
+
+
+def Nets() -> list[str]:
+    return sorted(Workspace.current.nets)
+
+
+def CreateNet(net: Any, overwrite: bool = False, input_blobs: Iterable[Any] | None = None) -> bool:
+    """Prepare a net for `RunNet`. Its inputs must exist, or be among `input_blobs`."""
+    for name in input_blobs or ():
+        CreateBlob(name)
+    return bool(Workspace.current.create_net(net, overwrite))
+
+
+def RunNet(name: Any, num_iter: int = 1, allow_fail: bool = False) -> bool:
+    """With `allow_fail`, a failure is logged and gives False."""
+    net = Workspace.current.net(name if type(name) is str else get_net_name(name))
+    try:
+        for _ in range(num_iter):
+            net.run()
+    except NetError as error:
+        if not allow_fail:
+            raise
+        log.error("%s", error)
+        return False
+    return True
+
+
+def RunNetOnce(net: Any) -> bool:
+    Workspace.current.run_net(net)
+    return True
+
+
+def RunPlan(plan_or_step: Any) -> bool:
+    is_step = isinstance(plan_or_step, ExecutionStep)
+    Workspace.current.run_plan(Plan(plan_or_step) if is_step else plan_or_step)
+    return True
+
+
+def BenchmarkNet(name: Any, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
+    """The mean milliseconds of a run of a created net, and then of each operator if asked."""
+    times = Workspace.current.net(get_net_name(name)).benchmark(
+        warmup_runs, main_runs, run_individual
+    )
+    log.info("net %s takes %.3f ms a run", get_net_name(name), times[0])
+    return times
+
+
+# Shapes and costs
+
+
+def InferShapesAndTypes(
+    nets: Iterable[Any],
+    blob_dimensions: Mapping[Any, Sequence[int]] | None = None,
+    nets_proto: bool = False,
+    blob_types: Mapping[Any, int] | None = None,
+) -> tuple[dict[str, list[int]], dict[str, int]]:
+    """The shape and the `DataType` of every blob for which they can be worked out.
+
+    That starts from the workspace, or else from `blob_dimensions`, with floats by default.
+    """
+    if blob_dimensions is None:
+        given = {name: blob.value for name, blob in Workspace.current.blobs.items()}
+    else:
+        types = {name_of(name): code for name, code in (blob_types or {}).items()}
+        given = {
+            name_of(name): Spec(shape, tensors.dtype_for(types.get(name_of(name), "float")))
+            for name, shape in blob_dimensions.items()
+        }
+    known = inference.infer([message_from(caffe2_pb2.NetDef, net) for net in nets], given)
+    shapes = {name: list(each.shape) for name, each in known.items()}
+    return shapes, {name: tensors.code_for(each.dtype) for name, each in known.items()}
+
+
+def GetOperatorCost(operator: Any, blobs: Iterable[Any]) -> inference.OperatorCost:
+    """The flops, the bytes written and the bytes read, with these blobs as the inputs."""
+    inputs = [Workspace.current.blob(name).value for name in blobs]
+    return inference.cost(message_from(caffe2_pb2.OperatorDef, operator), inputs)

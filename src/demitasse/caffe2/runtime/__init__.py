@@ -1,0 +1,1 @@
+"""What runs nets: operator schemas, workspaces and executors."""

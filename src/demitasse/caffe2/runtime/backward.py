@@ -1,0 +1,128 @@
+"""`Backward`: the notation in which a schema says what operators make its gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime.arguments import make_argument, value_of
+from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.schema import Schema, schemas, unknown
+from demitasse.errors import BadValue, Error
+
+
+class GradientSlice(NamedTuple):
+    """A sparse gradient: a row of `values` for each of `indices`."""
+
+    indices: Any
+    values: Any
+
+
+class Backward:
+    """Blobs go by the names in the forward schema. `d` before a name means its gradient."""
+
+    def __init__(self, schema: Schema, op: Any, given: Sequence[Any]) -> None:
+        self.schema, self.op, self.given = schema, op, given
+        self.ops: list[Any] = []
+        #: For each input, the name of its gradient, a `GradientSlice`, or None.
+        self.found: list[Any] = [None] * len(op.input)
+
+    def argument(self, name: str, default: Any = None) -> Any:
+        return next((value_of(each) for each in self.op.arg if each.name == name), default)
+
+    def has(self, name: str) -> bool:
+        return bool(self.schema.inputs.numbers(name, len(self.op.input)))
+
+    def input(self, number: int, shape_only: bool = False) -> str:
+        name: str = self.op.input[number]
+        if name in self.op.output and not shape_only:
+            raise BadValue(f"its gradient needs the blob {name!r}, which it overwrites in place")
+        return name
+
+    def output_gradient(self, number: int = 0) -> str:
+        if (grad := self.given[number]) is None or isinstance(grad, tuple):
+            kind = "none" if grad is None else "a sparse one (EnsureDense would convert that)"
+            raise BadValue(f"{self.op.output[number]!r} needs a dense gradient, but has {kind}")
+        return str(grad)
+
+    def input_gradient(self, number: int = 0) -> str:
+        """Name the gradient of an input. A blob that is several inputs has one for each."""
+        name = self.op.input[number]
+        is_repeated = name in self.op.input[:number]
+        grad = self.found[number] = f"{name}_grad" + f"_{number}" * is_repeated
+        return str(grad)
+
+    def blobs(self, names: str, shapes_only: str = "") -> list[str]:
+        """Optional blobs that the operator lacks are left out."""
+        inputs, outputs, op, found = self.schema.inputs, self.schema.outputs, self.op, []
+        for name in names.split():
+            if name in inputs.names:
+                numbers = inputs.numbers(name, len(op.input))
+                found += [self.input(each, name in shapes_only.split()) for each in numbers]
+            elif name in outputs.names:
+                found += [op.output[each] for each in outputs.numbers(name, len(op.output))]
+            elif name[1:] in outputs.names:
+                found += map(self.output_gradient, outputs.numbers(name[1:], len(op.output)))
+            else:
+                found += map(self.input_gradient, inputs.numbers(name[1:], len(op.input)))
+        return found
+
+    def emit(
+        self,
+        kind: str,
+        inputs: str | Iterable[str],
+        outputs: str | Iterable[str],
+        *,
+        inherits: bool = True,
+        shapes_only: str = "",
+        **arguments: Any,
+    ) -> None:
+        """Add an operator. If it `inherits`, it has the forward arguments besides those given."""
+        op = caffe2_pb2.OperatorDef(type=kind, name="", is_gradient_op=True)
+        op.input.extend(self.blobs(inputs, shapes_only) if isinstance(inputs, str) else inputs)
+        op.output.extend(self.blobs(outputs) if isinstance(outputs, str) else outputs)
+        op.arg.extend(make_argument(name, value) for name, value in arguments.items())
+        op.arg.extend(each for each in self.op.arg if inherits and each.name not in arguments)
+        if self.op.HasField("device_option"):
+            op.device_option.CopyFrom(self.op.device_option)
+        if self.op.HasField("engine"):
+            op.engine = self.op.engine
+        self.ops.append(op)
+
+
+def through(kind: str, inputs: str, outputs: str = "dx", **more: Any) -> Callable[[Backward], None]:
+    """The gradient that is one operator."""
+    return lambda backward: backward.emit(kind, inputs, outputs, **more)
+
+
+def stops(backward: Backward) -> None:
+    """The outputs do not change smoothly with the inputs, so no gradient passes."""
+
+
+def passes(backward: Backward) -> None:
+    """Every input has the gradient of the output."""
+    backward.found = [backward.given[0]] * len(backward.found)
+
+
+def by_name(backward: Backward) -> None:
+    """The operator named after this one, whose schema names the blobs that it takes and gives."""
+    if (schema := schemas().get(f"{backward.op.type}Gradient")) is None:
+        raise BadValue("it has no gradient; StopGradient after it would say that none is needed")
+    inputs, outputs = (" ".join(ports.names) for ports in (schema.inputs, schema.outputs))
+    backward.emit(schema.name, inputs, outputs, shapes_only=schema.shapes_only)
+
+
+def gradient_of(op: Any, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    """The operators of a gradient, and each input's gradient among their outputs."""
+    if (schema := schemas().get(op.type)) is None:
+        raise NetError(f"there is no operator {unknown(op.type)} to take the gradient of")
+    backward = Backward(schema, op, given)
+    try:
+        schema.check_arity(op)
+        if op.input:
+            (schema.gradient or by_name)(backward)
+    except Error as error:
+        blobs = f"from {', '.join(op.input)} to {', '.join(op.output)}"
+        raise NetError(f"cannot differentiate {op.type}, {blobs}: {error}") from None
+    return backward.ops, backward.found

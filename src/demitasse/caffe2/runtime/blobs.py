@@ -1,0 +1,90 @@
+"""`Blob`: a place in a workspace for a tensor or any other object."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from google.protobuf.message import DecodeError
+
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime.errors import NetError
+from demitasse.errors import Error
+
+
+class Blob:
+    """A tensor in it is a row-major array in native byte order, which only its aliases share."""
+
+    __slots__ = ("is_shared", "name", "value")
+
+    def __init__(self, name: str = "") -> None:
+        self.name = name
+        self.value: Any = None
+        #: It is an alias or has one, so its memory is kept for as long as the size allows.
+        self.is_shared = False
+
+    def store(self, value: Any) -> None:
+        if self.is_shared:
+            old = self.value
+            if self.is_tensor() and type(value) is np.ndarray:
+                self.is_shared = (old.size, old.dtype) == (value.size, value.dtype)
+            else:
+                self.is_shared = False
+            if self.is_shared:
+                kept = old.reshape(value.shape)
+                kept[...], value = value, kept
+        self.value = value
+
+    def is_tensor(self) -> bool:
+        return type(self.value) is np.ndarray
+
+    def describe(self) -> str:
+        if not self.is_tensor():
+            return "empty" if self.value is None else f"a {type(self.value).__name__}"
+        kind = "string" if self.value.dtype.hasobject else self.value.dtype
+        return f"{kind} {self.value.shape}"
+
+    def feed(self, value: Any, device_option: Any = None) -> bool:
+        """Store a copy of an array, a `TensorProto` or a string."""
+        try:
+            if isinstance(value, str | bytes):
+                self.store(tensors.as_bytes(value))
+            elif isinstance(value, caffe2_pb2.TensorProto):
+                self.store(tensors.from_proto(value))
+            else:
+                self.store(tensors.owned(value, "the value"))
+        except Error as error:
+            raise NetError(f"cannot feed the blob {self.name!r}: {error}") from None
+        return True
+
+    def fetch(self) -> Any:
+        """A copy of a tensor, the bytes of a string, or else a description in bytes."""
+        if self.is_tensor():
+            return self.value.copy()
+        is_text = isinstance(self.value, bytes)
+        return self.value if is_text else f"{self.name}, {self.describe()}".encode()
+
+    def serialize(self, name: str) -> bytes:
+        proto = caffe2_pb2.BlobProto(name=name)
+        if isinstance(self.value, bytes):
+            proto.type, proto.content = "std::string", self.value
+        elif self.is_tensor() and tensors.code_for(self.value.dtype):
+            proto.type = "Tensor"
+            proto.tensor.CopyFrom(tensors.to_proto(self.value))
+            proto.tensor.name, proto.tensor.device_detail.device_type = name, caffe2_pb2.CPU
+            proto.tensor.segment.begin, proto.tensor.segment.end = 0, self.value.size
+        else:
+            raise NetError(f"cannot serialize the blob {name!r}, which is {self.describe()}")
+        return bytes(proto.SerializeToString())
+
+    def deserialize(self, serialized: bytes) -> None:
+        try:
+            proto = caffe2_pb2.BlobProto.FromString(serialized)
+            if proto.type not in ("Tensor", "std::string"):
+                raise NetError(f"its type is {proto.type!r}, but must be a tensor or a string")
+            self.store(
+                tensors.from_proto(proto.tensor) if proto.type == "Tensor" else proto.content
+            )
+        except (DecodeError, Error, ValueError) as error:
+            raise NetError(f"cannot deserialize the blob {self.name!r}: {error}") from None

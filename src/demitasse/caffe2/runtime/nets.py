@@ -1,0 +1,75 @@
+"""A net that has been created in a workspace, and the choice of its executor."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from typing import Any
+
+from demitasse.caffe2.runtime.dag import Dag
+from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.schema import schemas, unknown
+
+_SIMPLE = ("", "simple", "simple_refcount", "async_simple")
+_DAG = ("dag", "async_dag", "async_scheduling", "async_polling", "parallel", "prof_dag")
+
+
+def checked_nodes(proto: Any) -> list[Node]:
+    """Say at once which operators of a net are missing."""
+    missing = [(op.type, i) for i, op in enumerate(proto.op) if op.type not in schemas()]
+    if missing:
+        counts, firsts = Counter(kind for kind, _ in missing), dict(reversed(missing))
+        lines = [
+            f"  {unknown(kind)}: operator {firsts[kind]}" + f" and {count - 1} more" * (count > 1)
+            for kind, count in counts.items()
+        ]
+        raise NetError("\n".join([f"net {proto.name!r} has unsupported operators:", *lines]))
+    return [Node(op, proto, position) for position, op in enumerate(proto.op)]
+
+
+def require_inputs(nodes: list[Node], workspace: Any) -> None:
+    written: set[str] = set()
+    for node in nodes:
+        for name in node.proto.input:
+            if name not in written and not workspace.has_blob(name):
+                raise node.error(f"the input blob {name!r} does not exist")
+        written.update(node.proto.output)
+
+
+class CreatedNet:
+    def __init__(self, proto: Any, workspace: Any) -> None:
+        """The proto becomes its own. Nothing in the workspace changes unless the net is sound."""
+        if proto.type not in _SIMPLE + _DAG:
+            known = ", ".join(_SIMPLE[1:] + _DAG)
+            raise NetError(
+                f"net {proto.name!r} has type {proto.type!r}, but must be one of {known}"
+            )
+        self.proto, self.nodes = proto, checked_nodes(proto)
+        require_inputs(self.nodes, workspace)
+        self._steps = [node.bind(workspace) for node in self.nodes]
+        self._dag = Dag(self.nodes, self._steps, proto.num_workers) if proto.type in _DAG else None
+
+    def run(self) -> None:
+        if self._dag is not None and self._dag.is_safe():
+            self._dag.run()
+        else:
+            for step in self._steps:
+                step()
+
+    def benchmark(self, warmups: int, runs: int, each_operator: bool) -> list[float]:
+        """The mean milliseconds of a run, and then those of each operator if asked."""
+        if warmups < 0 or runs < 1:
+            raise NetError(f"cannot time {runs} runs after {warmups} warm-up runs")
+        for _ in range(warmups):
+            self.run()
+        times = []
+        for steps in [[self.run], self._steps][: 1 + each_operator]:
+            totals = [0.0] * len(steps)
+            for _ in range(runs):
+                for number, step in enumerate(steps):
+                    start = time.perf_counter()
+                    step()
+                    totals[number] += time.perf_counter() - start
+            times += [total * 1e3 / runs for total in totals]
+        return times

@@ -1,0 +1,1 @@
+"""Computations of several operators, worked out once from shapes and then replayed."""

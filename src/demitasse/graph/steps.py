@@ -1,0 +1,94 @@
+"""The steps of a trace. Each becomes a function that reads some slots of a list and fills others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from demitasse.eager import execution
+from demitasse.eager.arrays import address_of
+from demitasse.graph.values import Value
+from demitasse.ops.operator import Operator
+from demitasse.ops.spec import Cost, bytes_of
+
+Runner: TypeAlias = Callable[[list[Any]], None]
+
+
+class Stale(Exception):
+    """A value that shaped the trace is no longer what it was."""
+
+
+class Native(NamedTuple):
+    op: Operator
+    inputs: Sequence[Any]
+    outputs: Sequence[Value]
+    #: It writes to its leading inputs.
+    updates: bool = False
+
+    def cost(self) -> Cost:
+        return self.op.cost(self.inputs)
+
+    def prepared(self) -> Runner:
+        inputs, launch = self.inputs, execution.launch
+        call = execution.prepare(self.op, inputs, self.updates)
+        places = [each and (each.slot, each.offset) for each in inputs]
+        first = self.outputs[0].slot if self.outputs else 0
+        filled = slice(first, first + len(self.outputs))
+
+        def run(slots: list[Any]) -> None:
+            addresses = [address_of(slots[p[0]]) + p[1] if p else 0 for p in places]
+            slots[filled] = launch(call, addresses, lambda number: inputs[number].among(slots))
+
+        return run
+
+
+class Host(NamedTuple):
+    """A NumPy function with one result, or with none if it is there for its effect."""
+
+    function: Callable[..., Any]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    flops: int = 0
+
+    def cost(self) -> Cost:
+        return Cost(self.flops, bytes_of(*self.inputs), bytes_of(*self.outputs))
+
+    def prepared(self) -> Runner:
+        function, inputs, outputs, _ = self
+        execution.room_for([(each.shape, each.dtype) for each in outputs])
+
+        def run(slots: list[Any]) -> None:
+            arrays = [each.among(slots) for each in inputs]
+            with np.errstate(all="ignore"):
+                result = function(*arrays)
+                for output in outputs:
+                    # Kernels will trust this layout. The reshape fails if the size is wrong.
+                    array = np.asarray(result, output.dtype, order="C")
+                    if any(np.may_share_memory(array, each) for each in arrays):
+                        array = array.copy()
+                    slots[output.slot] = array.reshape(output.shape)
+
+        return run
+
+
+class Guard(NamedTuple):
+    inputs: tuple[Value]
+    expected: bytes
+    outputs: Sequence[Value] = ()
+
+    def cost(self) -> Cost:
+        return Cost(0, bytes_of(*self.inputs))
+
+    def prepared(self) -> Runner:
+        (value,), expected = self.inputs, self.expected
+
+        def run(slots: list[Any]) -> None:
+            if value.among(slots).tobytes() != expected:
+                raise Stale
+
+        return run
+
+
+Step: TypeAlias = Native | Host | Guard
