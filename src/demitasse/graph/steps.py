@@ -1,4 +1,4 @@
-"""The steps of a trace. Each becomes a function that reads some slots of a list and fills others."""
+"""The steps of a trace. Each becomes a function that reads some slots and fills others."""
 
 from __future__ import annotations
 

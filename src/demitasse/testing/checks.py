@@ -113,11 +113,9 @@ def check_reference(
         what = f"the gradient of input {number}"
         if (grad is None) != (right is None):
             raise AssertionError(f"{what} is {'missing' if grad is None else 'not expected'}")
-        if isinstance(right, tuple) and hasattr(grad, "indices"):
-            if np.array_equal(grad.indices, right[1]):
-                _compare(grad.values, right[0], what, *limits)
-                continue
-        if grad is not None:
+        if isinstance(right, tuple) and np.array_equal(getattr(grad, "indices", -1), right[1]):
+            _compare(grad.values, right[0], what, *limits)
+        elif grad is not None:
             right = _Rows(*right) if isinstance(right, tuple) else right
             _compare(
                 densified(grad, inputs[number]), densified(right, inputs[number]), what, *limits
@@ -198,7 +196,7 @@ def check_agreement(
     outputs: Iterable[int] | None = None,
     threshold: float = 1e-4,
 ) -> None:
-    """Run several forms of an operator, such as on different devices, and compare with the first."""
+    """Run several forms of an operator, as on different devices, and compare with the first."""
     if not subjects:
         raise BadValue("check_agreement needs a subject")
     first, *others = (as_list(subject.run(*_copies(inputs))) for subject in subjects)

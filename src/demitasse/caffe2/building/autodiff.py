@@ -36,7 +36,8 @@ class GradientRegistry:
     def GetGradientForOp(cls, op: Any, g_output: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         if len(g_output) != len(op.output):
             raise NetError(f"{op.type} has {len(op.output)} outputs, but {len(g_output)} gradients")
-        ops, grads = cls.gradient_registry_.get(op.type, gradient_of)(op, g_output)
+        rule: Callable[..., Any] = cls.gradient_registry_.get(op.type) or gradient_of
+        ops, grads = rule(op, g_output)
         return [] if ops is None else list(ops) if isinstance(ops, Iterable) else [ops], list(grads)
 
     @classmethod
@@ -219,7 +220,7 @@ class _Sweep:
             if versions[name] != self.forward.latest[name]:
                 raise NetError(
                     f"the gradient of {op.type} needs version {versions[name]} of {name!r}, but a "
-                    f"later operator overwrites that blob, up to version {self.forward.latest[name]}"
+                    f"later operator overwrites it, up to version {self.forward.latest[name]}"
                 )
 
     def _accumulate(self, version: tuple[str, int]) -> None:
@@ -229,8 +230,8 @@ class _Sweep:
         first = len(self.ops)
 
         def emit(kind: str, inputs: Iterable[str], *outputs: str, **arguments: Any) -> str:
-            blobs = [list(map(BlobReference, each)) for each in (inputs, outputs)]
-            self.ops.append(CreateOperator(kind, *blobs, **arguments))
+            read, written = (list(map(BlobReference, each)) for each in (inputs, outputs))
+            self.ops.append(CreateOperator(kind, read, written, **arguments))
             return outputs[0]
 
         if all(isinstance(grad, tuple) for grad in grads):

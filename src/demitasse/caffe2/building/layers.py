@@ -203,7 +203,7 @@ def spatial_bn(
     order: str = "NCHW",
     **kwargs: Any,
 ) -> Any:
-    """`SpatialBN`, with parameters that end in `_s` and `_b`, and statistics in `_rm` and `_riv`."""
+    """`SpatialBN`, with parameters that end in `_s` and `_b`, statistics in `_rm` and `_riv`."""
     out = blob_out or model.net.NextName()
     parameters = [
         _parameter(model, out + suffix, [dim_in], tag, _filled(value), kind)

@@ -301,7 +301,7 @@ class Net:
         is_paired = isinstance(inputs, Mapping) or all(isinstance(x, tuple) for x in inputs)
         pairs = dict(inputs).items() if is_paired else zip(inputs, inputs, strict=True)
         given = {str(old): str(new) for old, new in pairs}
-        needed, places = set(map(str, outputs)) - set(given), []
+        needed, places = set(map(str, outputs)) - set(given), list[int]()
         for place, op in reversed(list(enumerate(self._net.op))):
             if needed.intersection(op.output):
                 needed = needed.difference(op.output).union(set(op.input) - set(given))

@@ -53,7 +53,7 @@ def _local(front: Any, x: Value, w: Value, b: Value | None, window: Window, grou
 def _transpose(
     front: Any, x: Value, w: Value, b: Value | None, window: Window, group: int, extra: Adjustment
 ) -> Any:
-    options = _options(x, w, window) | {"padding": window.margins(x.ndim - 2)}
+    options: Any = _options(x, w, window) | {"padding": window.margins(x.ndim - 2)}
     options["weight_layout"] = "IKO" if is_nhwc(window.order) else "IOK"
     added = spelt(extra, "adj", x.ndim - 2, 0)
     return conv_transpose(front, x, w, b, groups=group, output_padding=added, **options)
@@ -61,7 +61,7 @@ def _transpose(
 
 def _gradient(backward: Backward) -> None:
     outputs = "dw db" + " dx" * (not backward.argument("no_gradient_to_input"))
-    arguments = {} if backward.has("b") else {"no_bias": 1}
+    arguments: Any = {} if backward.has("b") else {"no_bias": 1}
     backward.emit(f"{backward.op.type}Gradient", "x w dy", outputs, **arguments)
 
 

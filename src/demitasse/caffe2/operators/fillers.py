@@ -157,7 +157,7 @@ def _register_uniform(name: str, dtype: DType) -> None:
         limits = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
         if not float(limits.min) <= ends[0] <= ends[1] <= float(limits.max):
             raise BadValue(f"min and max are {ends}, but must be a range of {dtype}")
-        return front.host(lambda: _between(site, shape, *ends, dtype), [], shape, dtype)
+        return front.host(lambda: _between(site, shape, ends[0], ends[1], dtype), [], shape, dtype)
 
     doc = f"Random {dtype}, evenly from `min` to `max`, or from `low` to `high`."
     kind = float if is_float(dtype) else int

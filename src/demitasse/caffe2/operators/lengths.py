@@ -183,7 +183,10 @@ def _gather(front: Trace, data: Value, lengths: Value, indices: Value) -> Value:
 def _shifted(front: Trace, rows: Value, starts: Value, sign: int) -> Value:
     """Rows moved by their segment's start. A row of -1 stays."""
     column = front.reshape(starts, [starts.size, 1])
-    return evaluated(front, lambda r, s: f.where(f.same(r, -1), r, r + s * sign), r=rows, s=column)
+    moved: Value = evaluated(
+        front, lambda r, s: f.where(f.same(r, -1), r, r + s * sign), r=rows, s=column
+    )
+    return moved
 
 
 @operator("LengthsTopK", "y indices", gradient=through("LengthsTopKGradient", "lengths indices dy"))

@@ -36,7 +36,7 @@ def _register_fc(name: str, is_transposed: bool) -> None:
         b, axes = front.placeholder([width], w.dtype), {"axis": axis, "axis_w": axis_w}
         return pullback(front, lambda t, w, b, x: forward(t, x, w, b, **axes), dy, w=w, b=b, x=x)
 
-    doc = f"`x @ w{'' if is_transposed else '.T'} + b`, with `x` and `w` cut into matrices at their axes."
+    doc = f"`x @ w{'' if is_transposed else '.T'} + b`, with both cut into matrices."
     register(name, forward, doc=doc)
     register(f"{name}Gradient", backward, "dw db dx?")
 
@@ -54,7 +54,7 @@ def _product_gradient(backward: Backward) -> None:
     for own, other in "ab", "ba":
         factors = [("dy", turned[own]), (other, turned[other] == turned[own])]
         factors = factors if (own == "a") != turned[own] else factors[::-1]
-        inputs, arguments = [name for name, _ in factors], {}
+        inputs, arguments = [name for name, _ in factors], dict[str, Any]()
         for side, (name, is_turned) in zip("ab", factors, strict=True):
             arguments |= {f"trans_{side}": 1} if is_turned else {}
             if name == other and backward.op.type == "MatMul":
@@ -75,7 +75,7 @@ def _matmul(
     trans_a: bool = False,
     trans_b: bool = False,
 ) -> Any:
-    """The product of two arrays cut into matrices at their axes, in the shape of `like` if given."""
+    """The product of two arrays cut into matrices at their axes, in the shape of any `like`."""
     factors = matrix(front, a, axis_a, "a"), matrix(front, b, axis_b, "b")
     y = gemm(front, *factors, trans_a=trans_a, trans_b=trans_b)
     return y if like is None else holding(front, y, like.shape, "the product")

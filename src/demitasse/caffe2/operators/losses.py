@@ -213,7 +213,7 @@ def _weighted_gradient(front: Trace, dy: Value, x: Value, targets: Value, weight
 
 @operator("Accuracy", gradient=stops)
 def _accuracy(front: Trace, x: Value, labels: Value, *, top_k: int = 1) -> Value:
-    """The share of rows whose label is among the `top_k` scores. Of equals, the first ranks higher."""
+    """The share of rows whose label is among the `top_k` scores. The first of equals wins."""
     with_rank(x, "x", 2, 2)
     real(x.dtype, "x")
 

@@ -5,6 +5,7 @@ Between rows in segments and arrays in which every segment takes the same room.
 
 from __future__ import annotations
 
+import itertools
 import math
 from typing import Any
 
@@ -80,7 +81,7 @@ def _pack(
     pad_minf: bool = False,
     return_presence_mask: bool = False,
 ) -> tuple[Value, Value]:
-    """`[segments, longest, ...]`, padded with 0 or -inf, or cut to `max_length`; and where rows are."""
+    """`[segments, longest, ...]`, padded with 0 or -inf, or cut to `max_length`; and a mask."""
     with_rank(data, "data", 1)
     vector_of_integers(lengths)
     room = int(read_lengths(front, lengths).max(initial=0)) if max_length == -1 else max_length
@@ -111,7 +112,7 @@ def _reverse(front: Trace, x: Value, lengths: Value) -> Value:
     require_integers(lengths.dtype, "lengths")
     (steps, batch, width), lengths = x.shape, holding(front, lengths, x.shape[1:2], "lengths")
 
-    def rows(each: NumPyArray) -> NumPyArray:
+    def rows(each: NumPyArray) -> Any:
         if each.max(initial=0) > steps:
             raise BadValue(f"lengths[{each.argmax()}] is {each.max()}, but x has {steps} steps")
         time, each = np.arange(steps)[:, None], each.astype(np.int64)
@@ -160,7 +161,7 @@ def _mask(
     ]
     if cuts != sorted(cuts):
         raise BadValue("batch, axis and repeat_from_axis must come in this order")
-    shape = [math.prod(x.shape[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+    shape = [math.prod(x.shape[a:b]) for a, b in itertools.pairwise(cuts)]
     if mode in _TRIANGLES:
         limits = front.host(lambda: np.arange(shape[1]), [], [shape[1]], INT64)
     elif limits is None:

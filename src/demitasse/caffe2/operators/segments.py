@@ -130,7 +130,7 @@ def _emit(choices: list[tuple[str, str]], backward: Backward) -> None:
     (kind, inputs), outputs = choices[bool(of_weights)], [backward.input_gradient(0)]
     if "indices" in backward.schema.inputs.names:
         outputs[0] += "_values"
-        backward.found[0] = GradientSlice(*backward.blobs("indices"), outputs[0])
+        backward.found[0] = GradientSlice(backward.blobs("indices")[0], outputs[0])
     backward.emit(kind, inputs, outputs + backward.blobs("dweights" if of_weights else ""))
 
 

@@ -126,7 +126,8 @@ def _split_by_lengths(
 
 def _transpose_gradient(backward: Backward) -> None:
     axes = [axis % len(given) for given in [backward.argument("axes", ())] for axis in given]
-    backward.emit("Transpose", "dy", "dx", **({"axes": np.argsort(axes)} if axes else {}))
+    inverse: Any = {"axes": np.argsort(axes)} if axes else {}
+    backward.emit("Transpose", "dy", "dx", **inverse)
 
 
 @operator("Transpose", gradient=_transpose_gradient)

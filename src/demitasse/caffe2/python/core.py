@@ -5,22 +5,39 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from demitasse.caffe2.building.autodiff import IR, GradientRegistry
 from demitasse.caffe2.building.net import Net
-from demitasse.caffe2.building.references import (
-    IsOperator,
+from demitasse.caffe2.building.plans import (
+    ExecutionStep,
+    Plan,
+    execution_step,
+    get_net_name,
+    scoped_execution_step,
+    to_execution_step,
 )
+from demitasse.caffe2.building.references import (
+    BlobReference,
+    CreateOperator,
+    DeviceOption,
+    IsOperator,
+    ScopedBlobReference,
+    ScopedName,
+)
+from demitasse.caffe2.building.scopes import DeviceScope, NameScope
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.python import scope, utils, workspace
+from demitasse.caffe2.python.workspace import GetGlobalInitArgs, GlobalInit
+from demitasse.caffe2.runtime.backward import GradientSlice
 
 __all__ = [
-    *("IR", "BlobReference", "CreateOperator", "DataType", "DeviceOption", "DeviceScope"),
-    *("ExecutionStep", "GetGlobalInitArgs", "GlobalInit", "GradientRegistry", "GradientSlice"),
-    *("InferBlobDevices", "InferOpBlobDevices", "InferOpBlobDevicesAsDict", "IsGPUDeviceType"),
-    *("IsOperator", "IsOperatorWithEngine", "NameScope", "Net", "Plan"),
-    *("RefreshRegisteredOperators", "ScopedBlobReference", "ScopedName", "SetEnginePref"),
-    *("SetGlobalEnginePref", "SetOpEnginePref", "SetPerOpEnginePref", "caffe2_pb2"),
-    *("device_option_equal", "execution_step", "get_net_name", "output_to_list", "scope"),
-    *("scoped_execution_step", "to_execution_step", "utils", "workspace"),
-]
+    "IR", "BlobReference", "CreateOperator", "DataType", "DeviceOption", "DeviceScope",
+    "ExecutionStep", "GetGlobalInitArgs", "GlobalInit", "GradientRegistry", "GradientSlice",
+    "InferBlobDevices", "InferOpBlobDevices", "InferOpBlobDevicesAsDict", "IsGPUDeviceType",
+    "IsOperator", "IsOperatorWithEngine", "NameScope", "Net", "Plan", "RefreshRegisteredOperators",
+    "ScopedBlobReference", "ScopedName", "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref",
+    "SetPerOpEnginePref", "caffe2_pb2", "device_option_equal", "execution_step", "get_net_name",
+    "output_to_list", "scope", "scoped_execution_step", "to_execution_step", "utils", "workspace",
+]  # fmt: skip
 
 #: The numbers of `TensorProto.DataType`, as attributes.
 DataType: Any = type("DataType", (), dict(caffe2_pb2.TensorProto.DataType.items()))

@@ -9,6 +9,7 @@ import numpy as np
 
 from demitasse.caffe2.building.autodiff import GradientRegistry
 from demitasse.caffe2.building.net import Net
+from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.runtime.backward import GradientSlice
 from demitasse.caffe2.runtime.subjects import subject_of
 from demitasse.caffe2.runtime.workspaces import Workspace
@@ -84,7 +85,7 @@ def _net_subject(
             GradientSlice(*map(workspace.fetch_blob, g))
             if isinstance(g, tuple)
             else g and workspace.fetch_blob(g)
-            for g in map(grads.get, names)
+            for g in (grads.get(BlobReference(name)) for name in names)
         ]
 
     return Subject(run, gradient)

@@ -40,7 +40,8 @@ def settings(
     *args: Any, min_satisfying_examples: Any = None, timeout: Any = None, **kwargs: Any
 ) -> Any:
     """`hypothesis.settings`, with no deadline, and less the options that it has dropped."""
-    return hypothesis.settings(*args, **kwargs | {"deadline": None})
+    kwargs["deadline"] = None
+    return hypothesis.settings(*args, **kwargs)
 
 
 def is_sandcastle() -> bool:
@@ -159,7 +160,8 @@ def lengths_tensor(
     def generator(size: int, is_sorted: bool) -> Strategy:
         return lengths(size, min_segments, max_segments)
 
-    return segmented_tensor(*args, **kwargs | {"segment_generator": generator})
+    kwargs["segment_generator"] = generator
+    return segmented_tensor(*args, **kwargs)
 
 
 def sparse_segmented_tensor(

@@ -9,26 +9,62 @@ from contextlib import contextmanager
 from typing import Any
 
 from demitasse.caffe2.building.plans import ExecutionStep, Plan, get_net_name
+from demitasse.caffe2.building.scopes import CurrentNameScope as GetNameScope
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import _import_c_extension as C
 from demitasse.caffe2.runtime import inference, tensors
 from demitasse.caffe2.runtime.errors import NetError, log
 from demitasse.caffe2.runtime.nets import CreatedNet
+from demitasse.caffe2.runtime.predictor import Predictor
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 from demitasse.errors import BadValue
 from demitasse.jit.pool import set_num_threads
 from demitasse.ops.spec import Spec
 
 __all__ = [
-    *("C", "BenchmarkNet", "Blobs", "CreateBlob", "CreateNet", "CurrentWorkspace"),
-    *("DeserializeBlob", "FeedBlob", "FetchBlob", "FetchBlobs", "GetBlobSizeBytes"),
-    *("GetGlobalInitArgs", "GetNameScope", "GetNetName", "GetOperatorCost", "GlobalInit"),
-    *("GpuDeviceType", "HasBlob", "InferShapesAndTypes", "Nets", "NumCudaDevices", "NumGpuDevices"),
-    *("Predictor", "RegisteredOperators", "ResetBlob", "ResetWorkspace", "RootFolder", "RunNet"),
-    *("RunNetOnce", "RunOperatorMultiple", "RunOperatorOnce", "RunOperatorsOnce", "RunPlan"),
-    *("SerializeBlob", "SwitchWorkspace", "Workspace", "WorkspaceGuard", "Workspaces", "blobs"),
-    *("has_cuda_support", "has_gpu_support", "has_hip_support"),
-]
+    "BenchmarkNet",
+    "Blobs",
+    "C",
+    "CreateBlob",
+    "CreateNet",
+    "CurrentWorkspace",
+    "DeserializeBlob",
+    "FeedBlob",
+    "FetchBlob",
+    "FetchBlobs",
+    "GetBlobSizeBytes",
+    "GetGlobalInitArgs",
+    "GetNameScope",
+    "GetNetName",
+    "GetOperatorCost",
+    "GlobalInit",
+    "GpuDeviceType",
+    "HasBlob",
+    "InferShapesAndTypes",
+    "Nets",
+    "NumCudaDevices",
+    "NumGpuDevices",
+    "Predictor",
+    "RegisteredOperators",
+    "ResetBlob",
+    "ResetWorkspace",
+    "RootFolder",
+    "RunNet",
+    "RunNetOnce",
+    "RunOperatorMultiple",
+    "RunOperatorOnce",
+    "RunOperatorsOnce",
+    "RunPlan",
+    "SerializeBlob",
+    "SwitchWorkspace",
+    "Workspace",
+    "WorkspaceGuard",
+    "Workspaces",
+    "blobs",
+    "has_cuda_support",
+    "has_gpu_support",
+    "has_hip_support",
+]  # fmt: skip
 
 has_gpu_support = has_cuda_support = has_hip_support = is_asan = has_fbgemm = False
 GpuDeviceType = caffe2_pb2.CUDA

@@ -97,6 +97,7 @@ class Node:
 
     def _replay(self) -> None:
         arrays = [blob.value for blob in self.inputs]
+        key: Any
         try:
             try:
                 key = tuple([(array.shape, array.dtype) for array in arrays])

@@ -13,7 +13,7 @@ from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 
 
 class Predictor:
-    """Runs `init_net` once, and `predict_net` at each call. Calls from several threads take turns."""
+    """Runs `init_net` once, and `predict_net` at each call. Several threads take turns."""
 
     def __init__(self, init_net: Any, predict_net: Any) -> None:
         proto = message_from(caffe2_pb2.NetDef, predict_net)

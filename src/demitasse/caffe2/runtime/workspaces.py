@@ -42,7 +42,7 @@ def message_from(kind: Any, given: Any) -> Any:
 
 
 class Workspace:
-    """A child sees its parent's blobs, and writes to them. Other blobs that it makes are its own."""
+    """A child sees its parent's blobs, and writes to them. Blobs that it makes are its own."""
 
     #: The workspace that the functions of the module `workspace` work on.
     current: ClassVar[Workspace]
