@@ -66,6 +66,8 @@ class Quantize(Movement):
     is_compact: bool = False
     #: Give Caffe2's bytes even for rows of tiny values, which it flattens.
     as_caffe2: bool = False
+    #: Narrow the range of a row where that lowers its error.
+    searches: bool = False
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         (table,) = inputs
@@ -100,5 +102,6 @@ class Quantize(Movement):
             )
 
         cut, codes = Cut.of(rows, TASK_ELEMENTS // (width + 16)), Codes(self.bits, aligned=True)
-        arguments = cut, operand, width, codes, trailer, self.as_caffe2, out.buffer, out.shape[1]
+        style = quantize.Style(trailer, self.as_caffe2, self.searches)
+        arguments = cut, operand, width, codes, style, out.buffer, out.shape[1]
         plan.launch(quantize.quantize_rows, cut.tasks, *arguments, faults=[fault])

@@ -18,6 +18,15 @@ from demitasse.ops.segments.gather import gather
 from demitasse.ops.tape import Tape
 
 
+class _Tape(Tape):
+    """Only the arrays that it is told to watch are arguments, whatever functions call theirs."""
+
+    watch = Tape.array
+
+    def array(self, value: Any, name: str) -> Any:
+        return self._front.array(value, name)
+
+
 def pullback(
     front: Trace, function: Callable[..., Any], dy: Value, **arrays: Value | None
 ) -> list[Value]:
@@ -25,11 +34,11 @@ def pullback(
 
     The trace drops the forward steps unless the gradient needs their results.
     """
-    tape, names = Tape(front), [name for name, array in arrays.items() if array is not None]
+    tape, names = _Tape(front), [name for name, array in arrays.items() if array is not None]
     for name, array in {**arrays, "dy": dy}.items():
         if array is not None:
             floating(array.dtype, name)
-    y = function(tape, *(array and tape.array(array, name) for name, array in arrays.items()))
+    y = function(tape, *(array and tape.watch(array, name) for name, array in arrays.items()))
     return list(tape.backward(front, [(y, fitted(front, dy, y.shape, "dy"))], names).values())
 
 

@@ -121,7 +121,7 @@ def _register_given(name: str, natural: str) -> None:
     register(f"GivenTensor{name}Fill", definition, doc=doc, gradient=stops)
 
 
-for _name in "Int64", "Double", "Bool", "String":
+for _name in "Int16", "Int64", "Double", "Bool", "String":
     _register_given(_name, _name.lower())
 _register_given("", "float")
 _register_given("Int", "int32")

@@ -1,6 +1,7 @@
 """Half precision and quantized rows
 
 A fused row holds its codes, then its scale and its minimum. The last axis is the row.
+For 4 and 2 bits, `engine="GREEDY"` narrows each row's range where that lowers its error.
 """
 
 from __future__ import annotations
@@ -13,7 +14,7 @@ import numpy as np
 from demitasse.caffe2.operators.common import matrix, take, with_rank
 from demitasse.caffe2.operators.segments import reduce_segments
 from demitasse.caffe2.runtime.backward import stops, through
-from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
@@ -56,11 +57,13 @@ def _dequantize(front: Trace, data: Value, bits: int, is_compact: bool, dtype: D
 
 
 def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
-    def quantize(front: Trace, x: Value) -> Value:
+    def quantize(front: Trace, x: Value, *, site: Site) -> Value:
         with_rank(x, "x", 1)
         if x.shape[-1] * bits % 8:
             raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")
-        (rows,) = front.apply(Quantize(bits, is_compact, as_caffe2=True), [matrix(front, x, -1)])
+        searches = bits < 8 and site.proto.engine == "GREEDY"
+        op = Quantize(bits, is_compact, as_caffe2=True, searches=searches)
+        (rows,) = front.apply(op, [matrix(front, x, -1)])
         return front.reshape(rows, (*x.shape[:-1], rows.shape[1]))
 
     def dequantize(front: Trace, data: Value) -> Value:

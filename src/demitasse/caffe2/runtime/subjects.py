@@ -8,9 +8,9 @@ from typing import Any
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import inference, tensors
 from demitasse.caffe2.runtime.backward import GradientSlice
+from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from
-from demitasse.errors import BadValue
 from demitasse.testing.subjects import Subject
 
 #: From the names of the outputs' gradients to operators, and the names of the inputs' gradients.
@@ -26,7 +26,7 @@ def subject_of(op: Any, device: Any, differentiate: Differentiation) -> Subject:
 
     def named(inputs: Sequence[Any]) -> dict[str, Any]:
         if len(inputs) < len(op.input):
-            raise BadValue(f"{op.type} has {len(op.input)} inputs, but {len(inputs)} are given")
+            raise NetError(f"{op.type} has {len(op.input)} inputs, but {len(inputs)} are given")
         return dict(zip(op.input, inputs, strict=False))
 
     def run(*inputs: Any) -> list[Any]:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from demitasse.jit import halves
 from demitasse.jit.builder import Kernel
+from demitasse.jit.math import nearest, sqrt
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import F16, F32, I32, U8, Form, Type
 from demitasse.jit.values import Int, Value, maximum, minimum, where
@@ -14,14 +17,21 @@ from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST
 from demitasse.kernels.cpu.tasks import Cut
 
 
+@dataclass(frozen=True)
+class Style:
+    trailer: Type
+    #: Add 1e-8 to every span, as Caffe2 does. That flattens a row of tiny values.
+    flattens: bool
+    searches: bool
+
+
 def quantize_rows(
     k: Kernel,
     cut: Cut,
     table: Operand,
     width: Int,
     codes: Codes,
-    trailer_type: Type,
-    flattens: bool,
+    style: Style,
     out: Pointer,
     row_bytes: Int,
 ) -> None:
@@ -44,13 +54,15 @@ def quantize_rows(
 
         each_run(k, 0, width, form.lanes, measure)
         low, high = (where(k.value(width) > 0, b.value.across(m.step), 0) for m, b in extremes)
+        if style.searches:
+            low, high = _best_range(k, low, high, lambda a, b: _error(k, load, width, a, b, top))
         low, scale, inverse = (
-            _grid8(low, high, flattens) if codes.bits == 8 else _grid(k, low, high, top)
+            _grid8(low, high, style.flattens) if codes.bits == 8 else _grid(k, low, high, top)
         )
-        limit = 65520 if trailer_type is F16 else math.inf
+        limit = 65520 if style.trailer is F16 else math.inf
         k.require((abs(low) < limit) & (abs(scale) < limit), row)
         packed = out.bytes_on(row * row_bytes)
-        trailer = (packed + (width * codes.bits + 7 >> 3)).cast(trailer_type)
+        trailer = (packed + (width * codes.bits + 7 >> 3)).cast(style.trailer)
         trailer[0], trailer[1] = scale, low
 
         def encode(columns: Columns) -> None:
@@ -63,7 +75,6 @@ def quantize_rows(
 
 def _grid8(low: Value, high: Value, flattens: bool) -> tuple[Value, Value, Value]:
     span = high - low
-    # Caffe2 adds 1e-8 to the span. That gives its bytes, but would flatten a row of tiny values.
     return (
         low,
         span / 255,
@@ -81,6 +92,46 @@ def _grid(k: Kernel, low: Value, high: Value, top: int) -> tuple[Value, Value, V
     scale = stored((high - low) / top)
     scale = where(scale == 0, 1, scale)
     return low, scale, 1 / scale
+
+
+def _error(
+    k: Kernel, load: Callable[[Columns], Value], width: Int, low: Value, high: Value, top: int
+) -> Value:
+    """The norm of what a row loses. It adds in one order on every target, as near ties matter."""
+    low, scale, inverse = _grid(k, low, high, top)
+
+    def square(columns: Columns) -> Value:
+        level = nearest(minimum(maximum(((x := load(columns)) - low) * inverse, 0), top))
+        lost = x - (level * scale + low)
+        return lost * lost
+
+    form, whole = Form(8), k.value(width) & -8
+    lanes = k.var(k.value(0, F32).spread(form))
+    with k.range(0, whole, 8) as column:
+        lanes.value += square(Columns(form, column))
+    total = k.var(sum(map(lanes.value.lane, range(1, 8)), lanes.value.lane(0)))
+    with k.range(whole, width) as column:
+        total.value += square(Columns(Form(), column))
+    return sqrt(total.value)
+
+
+def _best_range(
+    k: Kernel, low: Value, high: Value, error: Callable[[Value, Value], Value]
+) -> tuple[Value, Value]:
+    """Trim whichever end costs less, a 200th at a time down to 84%, and take the deepest dip."""
+    step = (high - low) / 200
+    start, stop, here = k.var(low), k.var(high), k.var(error(low, high))
+    best = [k.var(each) for each in (low, high, low.like(math.inf))]
+    with k.range(0, 200):  # Steps may be too small to move the ends.
+        k.leave_if(~(start.value + step * 168 < stop.value))
+        left, right = error(start.value + step, stop.value), error(start.value, stop.value - step)
+        with k.when((here.value < left) & (here.value < right) & (here.value < best[2].value)):
+            for kept, now in zip(best, (start, stop, here), strict=True):
+                kept.value = now.value
+        start.value = where(left < right, start.value + step, start.value)
+        stop.value = where(left < right, stop.value, stop.value - step)
+        here.value = where(left < right, left, right)
+    return best[0].value, best[1].value
 
 
 def _store_codes(k: Kernel, packed: Pointer, columns: Columns, codes: Value, bits: int) -> None:
