@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import os
 import re
 import statistics
 from collections import defaultdict
@@ -10,14 +11,19 @@ import demitasse as dm
 from benchmarks import latency
 from benchmarks.harness import OURS, Contest
 
-SUITES = ("segments", "windows", "dense")
+SUITES = ("segments", "windows", "dense", "caffe2")
 
 
 def run_suite(name, options):
     suite = importlib.import_module(f"benchmarks.{name}")
+    variables = getattr(suite, "PYTHONS", {})
+    if missing := [variable for variable in variables.values() if variable not in os.environ]:
+        print(f"{name} is skipped: it needs {', '.join(missing)} set to a Python with its peer")
+        return
+    pythons = {library: os.environ[variable] for library, variable in variables.items()}
     cases = [c for c in suite.cases(options.seed, options.full) if re.search(options.only, str(c))]
     print(f"{dm.cpu_target()}, {dm.get_num_threads()} threads\n")
-    contest, groups = Contest(suite.__name__, [OURS, *suite.PEERS]), defaultdict(list)
+    contest, groups = Contest(suite.__name__, [OURS, *suite.PEERS], pythons), defaultdict(list)
     for case in cases:
         timings = contest.run(case)
         ours = timings.pop(OURS).seconds

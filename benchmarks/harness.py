@@ -10,8 +10,10 @@ import math
 import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
 import time
+from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import numpy as np
@@ -87,13 +89,18 @@ def _serve(module, connection):
 
 
 class Contest:
-    def __init__(self, suite, libraries):
+    def __init__(self, suite, libraries, pythons):
+        """`pythons` has the interpreter of any library that cannot run in this one."""
         context = multiprocessing.get_context("spawn")
         self._connections = {}
         for library in libraries:
             ours, theirs = context.Pipe()
             module = f"{suite}.with_{library}"
-            context.Process(target=_serve, args=(module, theirs), daemon=True).start()
+            if library in pythons:
+                command = [pythons[library], "-m", __name__, module, str(theirs.fileno())]
+                subprocess.Popen(command, pass_fds=[theirs.fileno()])
+            else:
+                context.Process(target=_serve, args=(module, theirs), daemon=True).start()
             theirs.close()
             self._connections[library] = ours
 
@@ -128,3 +135,7 @@ def _check_agreement(ours, theirs, what):
     error = np.linalg.norm(ours[finite] - theirs[finite])
     if not error <= 2e-3 * np.linalg.norm(theirs[finite]) or finite.mean() < 0.5:
         raise AssertionError(f"{what} disagrees with ours by {error} in norm")
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], Connection(int(sys.argv[2])))

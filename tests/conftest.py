@@ -1,3 +1,4 @@
+import importlib
 import os
 import shutil
 import tempfile
@@ -6,6 +7,10 @@ from dataclasses import replace
 import pytest
 from hypothesis import HealthCheck, settings
 
+import demitasse.caffe2
+
+demitasse.caffe2.install()
+importlib.import_module("caffe2.python.hypothesis_test_util")  # Now, as it loads a profile.
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -74,3 +79,11 @@ def guarded_allocations(request, monkeypatch):
 @pytest.fixture
 def plain_allocations():
     """Turns `guarded_allocations` off."""
+
+
+@pytest.fixture(autouse=True)
+def empty_workspace():
+    from caffe2.python import workspace
+
+    workspace.SwitchWorkspace("default")
+    workspace.ResetWorkspace()

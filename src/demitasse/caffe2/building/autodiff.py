@@ -178,23 +178,25 @@ class _Sweep:
             if (grad := grads[place]) is None:
                 continue
             if not passed_on[place]:
-                is_shared = grads.count(grad) > 1
+                is_shared, usual = grads.count(grad) > 1, f"{op.input[place]}_grad"
                 names = [
-                    self._claim(ops, name, is_shared) if name in made else name
+                    self._claim(ops, name, is_shared, usual if name == f"{usual}_{place}" else name)
+                    if name in made
+                    else name
                     for name in _names(grad)
                 ]
                 grad = GradientSlice(*names) if isinstance(grad, tuple) else names[0]
             self._add((op.input[place], read[op.input[place]]), _Term(grad, op.device_option))
         self.ops += ops
 
-    def _claim(self, ops: list[Any], name: str, is_shared: bool) -> str:
-        """Rename a blob that some operators write, if it holds another gradient that is needed.
+    def _claim(self, ops: list[Any], name: str, is_shared: bool, wanted: str) -> str:
+        """Give a blob that some operators write the name `wanted`, or a spare if that is in use.
 
         If several inputs' gradients have that name, it is the last writing that is renamed.
         """
-        if not self._holders[name]:
+        if wanted == name and not self._holders[name]:
             return name
-        free = self._free(name, (output for op in ops for output in op.output))
+        free = self._free(wanted, (output for op in ops for output in op.output))
         places = [(i, j) for i, op in enumerate(ops) for j, x in enumerate(op.output) if x == name]
         if is_shared and len(places) == 1:
             return name
@@ -249,7 +251,7 @@ class _Sweep:
                     grads[place] = emit("SparseToDense", [*grad, version[0]], dense)
             out = self._free(name)
             total = emit("Sum", sorted(grads, key=out.__ne__), out)
-        for op in self.ops[first:] if devices and devices[0].ByteSize() else ():
+        for op in self.ops[first:] if devices else ():
             op.device_option.CopyFrom(_for_sums(devices[0]))
         self._add(version, _Term(total, None))
 

@@ -67,12 +67,13 @@ def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) 
         return front.reshape(rows, (*x.shape[:-1], rows.shape[1]))
 
     def dequantize(front: Trace, data: Value) -> Value:
-        return _dequantize(front, data, bits, is_compact, dtype)
+        return _dequantize(front, data, bits, is_compact, result)
 
+    result = FLOAT32 if is_compact else dtype  # Whatever its name says, as in Caffe2.
     fused = f"Fused{bits}BitRowwiseQuantized" + "HalfScaleBias" * is_compact
     what = f"rows of {bits}-bit codes with a {Packing(bits, 0, is_compact).trailer.name} scale"
     register(f"{name}To{fused}", quantize, doc=f"From {dtype} to {what}.", gradient=stops)
-    register(f"{fused}To{name}", dequantize, doc=f"To {dtype} from {what}.", gradient=stops)
+    register(f"{fused}To{name}", dequantize, doc=f"To {result} from {what}.", gradient=stops)
 
 
 def _register_bag(bits: int, reducer: str) -> None:

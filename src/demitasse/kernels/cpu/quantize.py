@@ -57,10 +57,9 @@ def quantize_rows(
         if style.searches:
             low, high = _best_range(k, low, high, lambda a, b: _error(k, load, width, a, b, top))
         low, scale, inverse = (
-            _grid8(low, high, style.flattens) if codes.bits == 8 else _grid(k, low, high, top)
+            _grid8(low, high, style.flattens) if style.trailer is F32 else _grid(k, low, high, top)
         )
-        limit = 65520 if style.trailer is F16 else math.inf
-        k.require((abs(low) < limit) & (abs(scale) < limit), row)
+        k.require((abs(low) < math.inf) & (abs(scale) < math.inf), row)
         packed = out.bytes_on(row * row_bytes)
         trailer = (packed + (width * codes.bits + 7 >> 3)).cast(style.trailer)
         trailer[0], trailer[1] = scale, low
