@@ -72,7 +72,7 @@ def guarded_allocations(request, monkeypatch):
 
     if "plain_allocations" not in request.fixturenames:
         monkeypatch.setattr(execution, "_allocate", guards.garbage)
-        monkeypatch.setattr(execution, "_allocate_aligned", guards.garbage)
+        monkeypatch.setattr(execution, "allocate_aligned", guards.garbage)
         monkeypatch.setattr(execution, "_KEPT_BYTES", 0)
 
 

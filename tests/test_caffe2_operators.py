@@ -2,6 +2,8 @@
 
 import base64
 import json
+import re
+import runpy
 
 import numpy as np
 import pytest
@@ -77,7 +79,9 @@ def test_a_created_net_gives_the_same_each_time_and_leaves_its_inputs(name):
 def test_every_operator_is_covered():
     emitted = {call.split("(")[0] for name in CASES for call in RECORDED[name][1]}
     covered = {case.kind for case in CASES.values()} | emitted | UNRECORDED
-    ours = {name for name in workspace.RegisteredOperators() if not name.startswith("Test")}
+    ours = {
+        name for name in workspace.RegisteredOperators() if not name.startswith(("Test", "Shift"))
+    }
     assert ours - covered == set()
 
 
@@ -93,6 +97,13 @@ def test_programs_build_the_same_nets(program, monkeypatch):
     for ours, theirs in zip(program(), RECORDED[program.__name__], strict=True):
         recorded = type(ours.Proto()).FromString(base64.b64decode(theirs))
         assert canonical(ours.Proto()) == canonical(recorded)
+
+
+def test_the_reference_page_is_current():
+    script = runpy.run_path(RECORDING.parent.parent / "docs" / "list_operators.py")
+    page = script["PAGE"].read_text(encoding="utf-8")
+    assert page == script["text"]()
+    assert {case.kind for case in CASES.values()} | UNRECORDED <= set(re.findall(r"\w+", page))
 
 
 def test_a_serialized_blob_has_the_same_bytes():

@@ -265,3 +265,19 @@ def test_the_log_level_is_pythons():
             assert log.level == expected
     finally:
         log.setLevel(logging.NOTSET)
+
+
+@pytest.mark.usefixtures("plain_allocations")
+def test_large_results_take_over_memory_only_once_nothing_views_it():
+    net, seen = core.Net("large"), set()
+    net.Scale("x", "x", scale=2.0)
+    workspace.FeedBlob("x", np.ones(2**21, np.float32))
+    workspace.CreateNet(net)
+    workspace.RunNet(net)
+    blob = workspace.C.Workspace.current.blobs["x"]
+    view = blob.value[5:7]
+    for _ in range(40):
+        workspace.RunNet(net)
+        seen.add(blob.value.ctypes.data)
+    assert (view.tolist(), blob.value[0]) == ([2, 2], 2.0**41)
+    assert len(seen) <= 9

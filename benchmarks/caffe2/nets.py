@@ -91,9 +91,9 @@ def _created(case, blobs, arguments, engine):
         if case.backward:
             workspace.RunOperatorOnce(op)
             workspace.FeedBlob(
-                "dy", _floats(np.random.default_rng(1), *workspace.FetchBlob("y").shape)
+                "y_grad", _floats(np.random.default_rng(1), *workspace.FetchBlob("y").shape)
             )
-            ops, grads = core.GradientRegistry.GetGradientForOp(op, ["dy"])
+            ops, grads = core.GradientRegistry.GetGradientForOp(op, ["y_grad"])
             results = [g.values if isinstance(g, tuple) else g for g in grads if g]
         net.Proto().op.extend(ops)
         if case.family == "tiny":

@@ -17,7 +17,7 @@ from demitasse.eager.arrays import NumPyArray, address_of
 from demitasse.errors import BadType, BadValue, TooLarge
 from demitasse.jit import target
 from demitasse.jit.program import ALIGNMENT
-from demitasse.ops.dtypes import DType
+from demitasse.ops.dtypes import UINT8, DType
 from demitasse.ops.operator import Operator, check_out
 from demitasse.ops.plan import Plan, contiguous_strides
 
@@ -47,8 +47,8 @@ class _Memory(NamedTuple):
     address: int
 
     @classmethod
-    def of(cls, size: int) -> _Memory:
-        owner = _allocate(size + ALIGNMENT, np.uint8)
+    def of(cls, size: int, allocate: Callable[..., NumPyArray] | None = None) -> _Memory:
+        owner = (allocate or _allocate)((size + ALIGNMENT,), UINT8)
         return cls(owner, address_of(owner) + ALIGNMENT & -ALIGNMENT)
 
 
@@ -103,7 +103,7 @@ def room_for(fresh: Sequence[tuple[tuple[int, ...], DType]]) -> int:
     return needed
 
 
-def _allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
+def allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
     """NumPy aligns to 16 bytes, at which every store of a wide vector would touch two lines."""
     memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
@@ -141,17 +141,24 @@ def prepare(op: Operator, inputs: Sequence[Any], updates: bool = False) -> Call:
 
 
 def launch(
-    call: Call, addresses: list[int], read: Callable[[int], Any], out: Any = None
+    call: Call,
+    addresses: list[int],
+    read: Callable[[int], Any],
+    out: Any = None,
+    allocate: Callable[[tuple[int, ...], DType], NumPyArray] | None = None,
 ) -> list[NumPyArray]:
-    """`read` gives an input by its number, to word an error with."""
+    """`read` gives an input by its number, to word an error with.
+
+    `allocate` makes large arrays, which must start on a cache line.
+    """
     plan, fresh, needed, aligns = call
     threads = plan.threads()
     needed += threads * plan.private_bytes
     outputs = [] if out is None else [out]
     try:
         for shape, dtype in fresh:
-            outputs.append((_allocate_aligned if aligns else _allocate)(shape, dtype))
-        memory = _borrow() if needed <= _KEPT_BYTES else _Memory.of(needed)
+            outputs.append((allocate or allocate_aligned if aligns else _allocate)(shape, dtype))
+        memory = _borrow() if needed <= _KEPT_BYTES else _Memory.of(needed, allocate)
     except MemoryError:
         raise _too_large(fresh, needed) from None
     addresses += map(address_of, outputs)

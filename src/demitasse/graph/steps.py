@@ -9,6 +9,7 @@ import numpy as np
 
 from demitasse.eager import execution
 from demitasse.eager.arrays import address_of
+from demitasse.graph.recycling import allocate
 from demitasse.graph.values import Value
 from demitasse.ops.operator import Operator
 from demitasse.ops.spec import Cost, bytes_of
@@ -39,7 +40,9 @@ class Native(NamedTuple):
 
         def run(slots: list[Any]) -> None:
             addresses = [address_of(slots[p[0]]) + p[1] if p else 0 for p in places]
-            slots[filled] = launch(call, addresses, lambda number: inputs[number].among(slots))
+            slots[filled] = launch(
+                call, addresses, lambda n: inputs[n].among(slots), None, allocate
+            )
 
         return run
 
@@ -66,9 +69,30 @@ class Host(NamedTuple):
                 for output in outputs:
                     # Kernels will trust this layout. The reshape fails if the size is wrong.
                     array = np.asarray(result, output.dtype, order="C")
-                    if any(np.may_share_memory(array, each) for each in arrays):
-                        array = array.copy()
-                    slots[output.slot] = array.reshape(output.shape)
+                    for each in arrays:
+                        if array is each or (
+                            array.base is not None and np.may_share_memory(array, each)
+                        ):
+                            array = array.copy()
+                    slots[output.slot] = (
+                        array if array.shape == output.shape else array.reshape(output.shape)
+                    )
+
+        return run
+
+
+class Copy(NamedTuple):
+    inputs: tuple[Value]
+    outputs: tuple[Value]
+
+    def cost(self) -> Cost:
+        return Cost(0, bytes_of(*self.inputs), bytes_of(*self.outputs))
+
+    def prepared(self) -> Runner:
+        (value,), slot = self.inputs, self.outputs[0].slot
+
+        def run(slots: list[Any]) -> None:
+            slots[slot] = value.among(slots).copy()
 
         return run
 
@@ -91,4 +115,4 @@ class Guard(NamedTuple):
         return run
 
 
-Step: TypeAlias = Native | Host | Guard
+Step: TypeAlias = Native | Host | Copy | Guard

@@ -10,7 +10,7 @@ import numpy as np
 
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadValue
-from demitasse.graph.steps import Guard, Host, Native, Runner, Step
+from demitasse.graph.steps import Copy, Guard, Host, Native, Runner, Step
 from demitasse.graph.values import Value
 from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.dense.movement import Transpose
@@ -101,9 +101,12 @@ class Trace:
         return value.among(self._slots) if value.slot in self._constants else None
 
     def copy(self, array: Value) -> Value:
-        if array.is_contiguous or array.dtype.hasobject:
-            return self.host(np.ndarray.copy, [array], array.shape, array.dtype)
-        return self.apply(Transpose(tuple(range(array.ndim))), [array])[0]
+        # A kernel wins by its threads, or by taking a transposition in blocks.
+        most = 1 << 20 if array.is_contiguous else 1 << 12
+        if array.nbytes > most and not array.dtype.hasobject:
+            return self.apply(Transpose(tuple(range(array.ndim))), [array])[0]
+        self._steps.append(Copy((array,), (result := self._new(array.shape, array.dtype),)))
+        return result
 
     # What every front has
 

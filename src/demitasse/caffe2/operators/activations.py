@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from demitasse.caffe2.operators import unary
 from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
-from demitasse.caffe2.operators.unary import elementwise
 from demitasse.caffe2.runtime.backward import Backward
 from demitasse.caffe2.runtime.schema import Site, operator
 from demitasse.errors import BadValue
@@ -22,6 +23,8 @@ from demitasse.ops.dense.arithmetic import softmax
 from demitasse.ops.dense.axes import summed
 from demitasse.ops.dtypes import floating
 from demitasse.ops.elementwise import evaluated
+
+elementwise = partial(unary.elementwise, family=__name__)
 
 
 def _between(y: Formula, high: Formula, g: Formula) -> Formula:

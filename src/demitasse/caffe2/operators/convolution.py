@@ -100,7 +100,7 @@ def _register(name: str, function: Callable[..., Any], doc: str) -> None:
         return _slopes(front, function, x, w, dy, no_bias, window, group)
 
     for rank in "", "1D", "2D", "3D":
-        register(name + rank, forward, doc=f"`{name}`." if rank else doc, gradient=_gradient)
+        register(name + rank, forward, doc=doc, gradient=_gradient)
         register(f"{name}{rank}Gradient", backward, "dw db? dx?")
 
 

@@ -43,7 +43,7 @@ def _register(
         return pullback(front, function, dy, x=x)
 
     for rank in "", *ranks:
-        register(name + rank, forward, doc=f"`{name}`." if rank else doc, defaults=defaults)
+        register(name + rank, forward, doc=doc, defaults=defaults)
         register(f"{name}{rank}Gradient", backward, "dx", defaults=defaults)
 
 

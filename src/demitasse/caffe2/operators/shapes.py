@@ -31,6 +31,7 @@ from demitasse.graph.values import Value
 from demitasse.ops.arguments import axis_of, integer
 from demitasse.ops.dense.axes import reduce_axes
 from demitasse.ops.dtypes import INT32, INT64
+from demitasse.ops.pieces import Join
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -55,7 +56,10 @@ def _concat(
             raise BadValue(f"{given}, so they cannot be joined along axis {along}")
     sizes, pieces = [shape[along] for shape in shapes], list(map(front.reshape, xs, shapes))
     shape = _with(shapes[0], along, sum(sizes))
-    y = front.host(lambda *arrays: np.concatenate(arrays, along), pieces, shape, xs[0].dtype)
+    if sum(x.nbytes for x in xs) < 1 << 20 or xs[0].dtype.hasobject:
+        y = front.host(lambda *arrays: np.concatenate(arrays, along), pieces, shape, xs[0].dtype)
+    else:
+        (y,) = front.apply(Join(xs[0].dtype, along), pieces)
     return y, front.constant(sizes, INT32 if max(sizes) < 2**31 else INT64)
 
 

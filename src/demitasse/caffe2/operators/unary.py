@@ -33,6 +33,7 @@ def elementwise(
     *,
     defaults: Mapping[str, float] | None = None,
     integers: bool = False,
+    family: str = __name__,
     **more: Any,
 ) -> None:
     """Register a formula of `x` and of the arguments in `defaults`.
@@ -45,20 +46,20 @@ def elementwise(
             floating(x.dtype, "x")
         return evaluated(front, formula, x=x, **arguments)
 
-    register(name, forward, doc=doc, defaults=defaults or {}, **more)
+    register(name, forward, doc=doc, defaults=defaults or {}, family=family, **more)
     if slope is not None:
-        elementwise_gradient(name, *slope, defaults or {})
+        _register_slope(name, *slope, defaults or {}, family)
 
 
-def elementwise_gradient(
-    name: str, inputs: str, formula: Function, defaults: Mapping[str, float]
+def _register_slope(
+    name: str, inputs: str, formula: Function, defaults: Mapping[str, float], family: str
 ) -> None:
     def backward(front: Trace, *arrays: Value, **arguments: float) -> Any:
         alike(**(named := dict(zip(inputs.split(), arrays, strict=True))))
         floating(arrays[0].dtype, inputs.split()[0])
         return evaluated(front, formula, **named, **arguments)
 
-    register(f"{name}Gradient", backward, "dx", inputs=inputs, defaults=defaults)
+    register(f"{name}Gradient", backward, "dx", inputs=inputs, defaults=defaults, family=family)
 
 
 def _scaled_after(kind: str, inputs: str, scale: float) -> Callable[[Backward], None]:
@@ -124,7 +125,7 @@ elementwise(
     lambda x, value: f.where(f.is_nan(x), value, x),
     defaults={"value": 0.0},
 )
-elementwise_gradient("Cbrt", "dy y", lambda g, y: g / (y * y * 3), {})
+_register_slope("Cbrt", "dy y", lambda g, y: g / (y * y * 3), {}, __name__)
 
 
 @operator("Cbrt")

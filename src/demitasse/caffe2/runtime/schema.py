@@ -111,6 +111,8 @@ class Schema:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     #: Given a node, makes the function that runs it, where a trace cannot.
     runner: Callable[[Any], Callable[[], None]] | None = None
+    #: The module under whose heading the reference lists it: by default, the definition's.
+    family: str = ""
 
     @cached_property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -136,12 +138,8 @@ class Schema:
         text = self.text or inspect.getdoc(self.definition)
         return text or f"The gradient of `{self.name.rpartition('Grad')[0]}`."
 
-    @property
-    def family(self) -> str:
-        return self.definition.__module__
-
     @cached_property
-    def _keywords(self) -> dict[str, Any]:
+    def keyword_kinds(self) -> dict[str, Any]:
         """For each keyword, an argument, `Site`, or a named tuple that is a group of arguments."""
         found: dict[str, Any] = {
             name: Argument(name, type(default).__name__, default)
@@ -149,14 +147,23 @@ class Schema:
         }
         for p in self._parameters:
             if p.kind == p.KEYWORD_ONLY:
-                kind, scope = p.annotation.removesuffix(" | None"), sys.modules[self.family]
+                kind, scope = (
+                    p.annotation.removesuffix(" | None"),
+                    sys.modules[self.definition.__module__],
+                )
                 is_plain = kind in _KINDS
                 found[p.name] = Argument(p.name, kind, p.default) if is_plain else vars(scope)[kind]
         return found
 
+    @staticmethod
+    def members(group: Any) -> list[Argument]:
+        return _group(group)
+
     @cached_property
     def args(self) -> list[Argument]:
-        groups = [[x] if isinstance(x, Argument) else _group(x) for x in self._keywords.values()]
+        groups = [
+            [x] if isinstance(x, Argument) else _group(x) for x in self.keyword_kinds.values()
+        ]
         return [argument for group in groups for argument in group]
 
     def check_arity(self, proto: Any) -> None:
@@ -188,7 +195,7 @@ class Schema:
             else value(x)
             if isinstance(x, Argument)
             else x(*map(value, _group(x)))
-            for name, x in self._keywords.items()
+            for name, x in self.keyword_kinds.items()
         }
 
 
@@ -208,6 +215,7 @@ _SCHEMAS: dict[str, Schema] = {}
 def register(name: str, definition: Callable[..., Any], outputs: str = "y", **more: Any) -> None:
     """`inputs` and `doc` override what the definition says. The rest are fields of `Schema`."""
     inputs, doc = more.pop("inputs", None), more.pop("doc", None)
+    more.setdefault("family", definition.__module__)
     _SCHEMAS[name] = Schema(name, definition, outputs, inputs, doc, **more)
 
 

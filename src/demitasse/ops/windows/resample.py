@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
-from demitasse.kernels.cpu.operands import SEGMENT
+from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.cpu.stencil import Rule
 from demitasse.ops.arguments import choice, per_axis, remembered
 from demitasse.ops.dtypes import DType, dtype_of, inexact, real, working
@@ -122,18 +122,20 @@ class Resample(NamedTuple):
     def _plan_global(self, plan: Plan, type: Type, given: Tensor, out: Tensor) -> None:
         """The mean of whole images is a reduction, and its adjoint a broadcast."""
         axis, span = 1 if self.geometry.channels_last else 2, len(self.geometry.axes)
-        pooled, kept = given if self.adjoint else out, self.geometry.batch_and_channels
-        means = pooled._replace(shape=kept(pooled.shape), strides=kept(pooled.strides))
         if not self.adjoint:
+            kept = self.geometry.batch_and_channels
+            means = out._replace(shape=kept(out.shape), strides=kept(out.strides))
             over_axes("mean", axis, span, dtype=self.dtype).plan(
                 plan, [given, *[None] * 5], [means]
             )
             return
-        ragged = Ragged(out.shape, axis, span, Grouping("whole", 1))
-        share = Tensor((1, 1), (0, 0), dtype_of(type), plan.constant(type, 1 / ragged.rows))
-        walker = Walker(plan, ragged, (None, None, None))
+        walker = Walker(plan, Ragged(out.shape, 0, 0, Grouping("whole", 1)), (None, None, None))
+        size = math.prod(out.shape[axis : axis + span])
+        share = given._replace(
+            shape=(1,) * len(out.shape), dtype=dtype_of(type), buffer=plan.constant(type, 1 / size)
+        )
         spread_rows(
-            walker, walker.operand(means, SEGMENT) * walker.operand(share, SEGMENT), type, out
+            walker, walker.operand(given, POSITION) * walker.operand(share, POSITION), type, out
         )
 
     def _totals(self, axis: Axis) -> NDArray[Any]:
