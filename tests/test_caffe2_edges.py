@@ -273,3 +273,69 @@ def test_more_than_two_billion_elements():
     assert workspace.FetchBlob(sizes).tolist() == [half, half]
     assert workspace.FetchBlob(tail).tolist() == [-1, -1]
     assert workspace.FetchBlob(total) == -0.5
+
+
+@pytest.mark.parametrize(
+    ("kind", "weights", "arguments", "shape"),
+    [
+        ("Conv", [(1, 1, 2, 2)], {"kernel": 2, "pad_t": 1, "pad_b": 1}, (1, 1, 2, 2)),
+        ("MaxPool", [], {"kernel": 2, "stride_w": 2}, (1, 1, 2, 2)),
+        ("Im2Col", [], {"kernel": 2, "stride_w": 2}, (1, 4, 2, 1)),
+        ("Im2Col", [], {"kernel": 2, "kernel_h": 3}, (1, 6, 1, 2)),
+        ("PadImage", [], {"pads": [1, 1, 1, 1], "pad": 0}, (1, 1, 5, 5)),
+    ],
+)
+def test_windows_given_in_part_or_twice_are_read_as_in_caffe2(kind, weights, arguments, shape):
+    inputs = [np.ones(each, np.float32) for each in [(1, 1, 3, 3), *weights]]
+    assert run(kind, *inputs, **arguments).shape == shape
+
+
+def test_an_input_cannot_grow_in_place():
+    with pytest.raises(RuntimeError, match=r"'x0' cannot change in place from shape \(1,\)"):
+        run("Add", f32(1), f32(5, 7), outputs=["x0"])
+
+
+def test_an_odd_power_in_place_has_the_right_gradient():
+    (slope,) = slopes("Pow", f32(-3, 2), outputs=["x0"], exponent=3.0)
+    np.testing.assert_allclose(slope, [27, 12], rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs"), [("Pow", ["x"]), ("Mul", ["x", "x"]), ("BatchGather", ["x", "i"])]
+)
+def test_no_gradient_is_made_from_an_input_that_is_lost(kind, inputs):
+    net = core.Net("lost")
+    getattr(net, kind)(inputs, "x", exponent=2.0)
+    with pytest.raises(RuntimeError, match="overwrites in place"):
+        net.AddGradientOperators(["x"])
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "shape"),
+    [("ConstantFill", [], [1] * 70), ("Reshape", [f32()], [0, 2**62, 2**62])],
+)
+def test_a_shape_beyond_numpy_names_the_operator(kind, inputs, shape):
+    with pytest.raises(RuntimeError, match=kind):
+        run(kind, *inputs, outputs=1 + len(inputs), shape=shape)
+
+
+def test_text_that_is_no_utf8_is_refused():
+    with pytest.raises(RuntimeError, match="UTF-8"):
+        workspace.FetchBlob(b"\xff")
+    with pytest.raises(RuntimeError, match="UTF-8"):
+        workspace.FeedBlob("x", np.array(["\udc80"]))
+
+
+def test_the_sum_of_integers_is_never_an_average():
+    assert run("SumElementsInt", i32(2, 4), average=1) == 6
+
+
+def test_inference_takes_blobs_of_unstated_type_for_what_is_needed():
+    net = core.Net("untyped")
+    net.SparseLengthsSum(["table", net.FlattenToVec("ids", "flat"), "lengths"], "bags")
+    net.SoftmaxWithLoss(["bags", "labels"], ["odds", "loss"])
+    given = {"table": [9, 4], "ids": [5, 1], "lengths": [2], "labels": [2]}
+    shapes, _ = workspace.InferShapesAndTypes([net], given)
+    assert (shapes["bags"], shapes["loss"]) == ([2, 4], [])
+    with pytest.raises(RuntimeError, match="must hold integers"):
+        workspace.InferShapesAndTypes([net], given, blob_types={"ids": core.DataType.FLOAT})

@@ -139,3 +139,22 @@ def test_strategies(rows, data):
 def test_no_profile_has_a_deadline():
     assert settings.get_profile("dev").max_examples == 10
     assert settings.get_profile("dev").deadline is hu.settings(deadline=1).deadline is None
+
+
+@pytest.mark.parametrize(
+    ("got", "expected"), [(np.zeros((0, 2)), np.zeros((3, 0))), (np.int64([100001]), [100000.0])]
+)
+def test_empty_shapes_and_integers_are_exact(got, expected):
+    with pytest.raises(AssertionError, match="output 0"):
+        check_reference(Subject(lambda x: got), [X], lambda x: [expected])
+
+
+def test_a_gradient_that_is_left_out_is_caught():
+    with pytest.raises(AssertionError, match="input 1 is missing"):
+        check_reference(
+            Subject(np.multiply, lambda grads, a, b: [grads[0] * b]),
+            [X, X],
+            np.multiply,
+            gradient_of=0,
+            gradient_reference=lambda g, _, inputs: [g * inputs[1], g * inputs[0]],
+        )

@@ -19,9 +19,9 @@ def _copies(inputs: Iterable[Any]) -> list[Any]:
 
 def _compare(got: Any, expected: Any, what: str, rtol: float, atol: float) -> None:
     got, expected = np.asarray(got), np.asarray(expected)
-    if got.shape != expected.shape and (got.size, expected.size) not in ((0, 0), (1, 1)):
+    if got.shape != expected.shape and (got.size, expected.size) != (1, 1):
         raise AssertionError(f"{what} has shape {got.shape}, but {expected.shape} is expected")
-    if got.dtype.kind in "OSU" or (got.dtype.kind in "biu" and expected.dtype.kind in "biu"):
+    if got.dtype.kind in "OSUbiu":
         np.testing.assert_array_equal(got, expected.reshape(got.shape), f"{what} is wrong")
     else:
         wanted = expected.reshape(got.shape).astype(float)
@@ -56,7 +56,10 @@ def gradients(subject: Subject, grads: list[Any], inputs: Sequence[Any]) -> list
     if subject.gradient is None:
         raise BadValue("the subject has no gradient to check")
     found = subject.gradient(_copies(grads), *_copies(inputs))
-    return [found] if hasattr(found, "indices") else as_list(found)
+    found = [found] if hasattr(found, "indices") else as_list(found)
+    if len(found) > len(inputs):
+        raise AssertionError(f"there are {len(inputs)} inputs, but {len(found)} gradients")
+    return [*found, *[None] * (len(inputs) - len(found))]
 
 
 def densified(grad: Any, like: NumPyArray) -> NumPyArray:
@@ -109,7 +112,7 @@ def check_reference(
     wanted = list(gradient_reference(got[gradient_of].copy(), expected, _copies(inputs)))
     if len(wanted) != len(inputs):
         raise BadValue(f"there are {len(inputs)} inputs, but {len(wanted)} reference gradients")
-    for number, (grad, right) in enumerate(zip(found, wanted, strict=False)):
+    for number, (grad, right) in enumerate(zip(found, wanted, strict=True)):
         what = f"the gradient of input {number}"
         if (grad is None) != (right is None):
             raise AssertionError(f"{what} is {'missing' if grad is None else 'not expected'}")

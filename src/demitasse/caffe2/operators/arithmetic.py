@@ -15,7 +15,7 @@ import numpy as np
 from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
 from demitasse.caffe2.runtime.backward import Backward, passes, stops
 from demitasse.caffe2.runtime.errors import log
-from demitasse.caffe2.runtime.schema import operator, register
+from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
@@ -68,8 +68,13 @@ def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:
 
 
 def _register_arithmetic(name: str, formula: Callable[..., Formula], doc: str, **more: Any) -> None:
-    def definition(front: Trace, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    def definition(front: Trace, a: Value, b: Value, *, rule: Broadcasting, site: Site) -> Any:
         of_one_dtype(a=a, b=b)
+        # The gradient reads the shape of each input after the run.
+        shape = _shape(a, aligned(front, a, b, rule))
+        for blob, x in zip(site.proto.input, (a, b), strict=True):
+            if blob in site.proto.output and x.shape != shape:
+                raise BadValue(f"{blob!r} cannot change in place from shape {x.shape} to {shape}")
         if real(a.dtype, "a").kind == "b":
             raise BadType("a has dtype bool, but must hold numbers")
         if name == "Div" and not is_float(a.dtype):
@@ -94,6 +99,8 @@ def _slopes(
 
 
 def _product_gradient(backward: Backward) -> None:
+    if len(set(backward.op.input)) == 1:
+        backward.input(0)  # A square has no right gradient at all without its input.
     if overwritten := set(backward.op.input) & set(backward.op.output):
         log.warning("Mul overwrites %r, so its other factor's gradient is wrong", *overwritten)
     backward.emit("MulGradient", "dy a b", "da db", shapes_only="a b")
@@ -141,11 +148,13 @@ def _power_gradient(backward: Backward) -> None:
     elif exponent is None:
         raise BadValue("it needs an exponent, as an argument or as an input")
     else:
-        if backward.op.input[0] in backward.op.output:
-            slope, power = backward.op.output[0], (exponent - 1) / exponent
-        else:
-            slope, power = backward.op.input[0], exponent - 1
         factor = f"_{dx}_slope"
+        # In place the slope follows from the result, unless an even power has lost the sign.
+        if backward.op.input[0] in backward.op.output and exponent % 2:
+            backward.emit("Abs", "y", [factor], inherits=False)
+            slope, power = factor, (exponent - 1) / exponent
+        else:
+            slope, power = backward.input(0), exponent - 1
         backward.emit("Pow", [slope], [factor], inherits=False, exponent=float(power))
         backward.emit("Mul", [factor, *backward.blobs("dy")], [dx], inherits=False)
         backward.emit("Scale", [dx], [dx], inherits=False, scale=float(exponent))

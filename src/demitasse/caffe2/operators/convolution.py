@@ -148,7 +148,7 @@ def _columns(x: Value, window: Window) -> tuple[tuple[int, ...], dict[str, Any],
 @operator("Im2Col", gradient=through("Col2Im", "dy x"))
 def _im2col(front: Trace, x: Value, *, window: Window) -> Value:
     """The elements of each window, as its channels."""
-    kernel, options, order = _columns(x, window)
+    kernel, options, order = _columns(x, window.axis_by_axis())
     columns, rank = im2col(front, x, kernel, **options), len(kernel)
     batch, depth, places = x.shape[0], math.prod(columns.shape[1 : 2 + rank]), columns.shape[-rank:]
     if is_nhwc(window.order):
@@ -159,7 +159,7 @@ def _im2col(front: Trace, x: Value, *, window: Window) -> Value:
 @operator("Col2Im", gradient=through("Im2Col", "dy", "dcolumns"))
 def _col2im(front: Trace, columns: Value, like: Value, *, window: Window) -> Any:
     """The adjoint of `Im2Col`, for images of the shape of `like`."""
-    kernel, options, order = _columns(like, window)
+    kernel, options, order = _columns(like, window.axis_by_axis())
     shape = im2col(front, like, kernel, **options).shape
     if is_nhwc(window.order):
         laid_out = holding(front, columns, [shape[axis] for axis in order], "columns")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from demitasse.caffe2.operators.common import is_nhwc, with_rank
 from demitasse.caffe2.proto.caffe2_legacy_pb2 import CAFFE_LEGACY_POOLING, NOTSET, SAME, VALID
 from demitasse.caffe2.runtime.arguments import Ints
+from demitasse.caffe2.runtime.errors import log
 from demitasse.errors import BadValue
 from demitasse.graph.values import Value
 from demitasse.ops.arguments import per_axis
@@ -46,15 +47,23 @@ class Window(NamedTuple):
     def sizes(self, name: str, rank: int, default: int | None = 1) -> tuple[int, ...]:
         return spelt(self, name, rank, default)
 
+    def axis_by_axis(self) -> Window:
+        """As `Im2Col` reads it: `name_h` and `name_w` each override `name`."""
+        found: dict[str, Any] = {}
+        for name, default in ("kernel", 0), ("stride", 1), ("dilation", 1):
+            one, *pair = (getattr(self, name + end) for end in ("", "_h", "_w"))
+            if pair != [None, None]:
+                usual = default if one is None else one
+                found[f"{name}s"] = tuple([usual if size is None else size for size in pair])
+        return self._replace(**found)
+
     def margins(self, rank: int) -> tuple[tuple[int, int], ...]:
         """The padding as it is given in numbers."""
         sides = self.pad_t, self.pad_l, self.pad_b, self.pad_r
-        if self.pad is not None:
-            pads = (self.pad,) * 2 * rank
-        elif any(side is not None for side in sides):
-            pads = tuple([side or 0 for side in sides])
+        if self.pads or self.pad is not None:
+            pads = self.pads or (self.pad or 0,) * 2 * rank
         else:
-            pads = self.pads or (0,) * 2 * rank
+            pads = _complete(sides, "pad_t, pad_l, pad_b and pad_r") or (0,) * 2 * rank
         if len(pads) != 2 * rank or min(pads) < 0:
             raise BadValue(f"the pads are {pads}, but must be {2 * rank} numbers from 0 up")
         if self.legacy_pad not in (NOTSET, VALID, SAME, CAFFE_LEGACY_POOLING):
@@ -75,10 +84,18 @@ class Window(NamedTuple):
         return {"stride": stride, "padding": padding, "dilation": dilation, "layout": self.layout}
 
 
+def _complete(sizes: Sequence[int | None], names: str) -> tuple[int, ...]:
+    """Arguments that count only if all are given. Trained nets may rely on that."""
+    given = tuple([size for size in sizes if size is not None])
+    if 0 < len(given) < len(sizes):
+        log.warning("%s are ignored unless all are given, as in Caffe2", names)
+    return given if len(given) == len(sizes) else ()
+
+
 def spelt(arguments: Any, name: str, rank: int, default: int | None) -> tuple[int, ...]:
-    """A size for each axis, from `name`, or `name_h` and `name_w`, or `names`."""
+    """A size for each axis, from `names`, or `name`, or `name_h` and `name_w`."""
     one, *pair, each = (getattr(arguments, name + end) for end in ("", "_h", "_w", "s"))
-    given = one if one is not None else pair if None not in pair else each or default
+    given = each or (one if one is not None else _complete(pair, f"{name}_h and _w") or default)
     if given is None:
         raise BadValue(f"the argument {name} must be given")
     return per_axis(given, name, rank, 1 if default is None else default)

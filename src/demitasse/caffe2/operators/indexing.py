@@ -73,7 +73,7 @@ def _gathered(
 
 def _gather_gradient(backward: Backward) -> None:
     if backward.argument("axis", 0) != 0:
-        backward.emit("BatchGatherGradient", "data indices dy", "ddata", shapes_only="data")
+        backward.emit("BatchGatherGradient", "data indices dy", "ddata")
     elif backward.argument("dense_gradient"):
         backward.emit("SparseToDense", "indices dy data", "ddata", inherits=False)
     else:

@@ -189,7 +189,13 @@ _register_place("ArgMin")
 # All elements
 
 
-@operator("SumElements SumElementsInt")
+@operator("SumElementsInt")
+def _sum_integers(front: Trace, x: Value) -> Value:
+    """The sum of all elements, with shape ()."""
+    return _sum_elements(front, x)
+
+
+@operator("SumElements")
 def _sum_elements(front: Trace, x: Value, *, average: bool = False) -> Value:
     """The sum or the mean of all elements, with shape ()."""
     return _over(front, "Mean" if average else "Sum", x, _axes(x, ()), False)

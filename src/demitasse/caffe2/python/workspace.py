@@ -307,15 +307,16 @@ def InferShapesAndTypes(
 
     That starts from the workspace, or else from `blob_dimensions`, with floats by default.
     """
+    types = {name_of(name): code for name, code in (blob_types or {}).items()}
+    untyped = set(map(name_of, blob_dimensions or ())) - set(types)
     if blob_dimensions is None:
         given = {name: blob.value for name, blob in Workspace.current.blobs.items()}
     else:
-        types = {name_of(name): code for name, code in (blob_types or {}).items()}
         given = {
             name_of(name): Spec(shape, tensors.dtype_for(types.get(name_of(name), "float")))
             for name, shape in blob_dimensions.items()
         }
-    known = inference.infer([message_from(caffe2_pb2.NetDef, net) for net in nets], given)
+    known = inference.infer([message_from(caffe2_pb2.NetDef, net) for net in nets], given, untyped)
     shapes = {name: list(each.shape) for name, each in known.items()}
     return shapes, {name: tensors.code_for(each.dtype) for name, each in known.items()}
 

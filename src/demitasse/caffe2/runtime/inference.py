@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import itertools
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from demitasse.caffe2.runtime.nodes import Node
 from demitasse.caffe2.runtime.schema import schemas
+from demitasse.errors import BadType
 from demitasse.graph.trace import Unknown
 from demitasse.ops.spec import Spec
 
@@ -19,27 +21,56 @@ class OperatorCost(NamedTuple):
     bytes_read: int
 
 
-def infer(nets: Iterable[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+#: What a blob of unstated type is taken for, and how many choices are tried for one operator.
+_GUESSES, _ATTEMPTS = ("float32", "int32", "uint8", "bool", "int64"), 5**4
+
+
+def infer(
+    nets: Iterable[Any], given: Mapping[str, Any], untyped: Collection[str] = ()
+) -> dict[str, Any]:
     """A spec or an array for each blob that can be worked out from those given.
 
     Where a shape depends on values, those of given arrays and of constants are used.
+    The `untyped` are floats, but for an operator that needs them to be indices, say.
     """
     known = {name: each for name, each in given.items() if isinstance(each, np.ndarray | Spec)}
+    doubtful = set(untyped)
     for net in nets:
         for position, op in enumerate(net.op):
             found: list[Any] = []
             if op.type in schemas() and all(name in known for name in op.input):
-                found = _outputs(Node(op, net, position), [known[name] for name in op.input])
+                found = _outputs(Node(op, net, position), known, doubtful)
+            inherits = not doubtful.isdisjoint(op.input)
+            doubtful.difference_update(op.output)
             for name in op.output:
                 known.pop(name, None)
-            known.update(zip(op.output, found, strict=False))
+            for name, each in zip(op.output, found, strict=False):
+                known[name] = each
+                if inherits and isinstance(each, Spec) and each.dtype == np.float32:
+                    doubtful.add(name)
     return known
 
 
-def _outputs(node: Node, inputs: list[Any]) -> list[Any]:
+def _trace(node: Node, known: Mapping[str, Any], doubtful: Collection[str]) -> Any:
+    choices = [
+        [Spec(known[name].shape, dtype) for dtype in _GUESSES]
+        if name in doubtful
+        else [known[name]]
+        for name in node.proto.input
+    ]
+    errors = []
+    for inputs in itertools.islice(itertools.product(*choices), _ATTEMPTS):
+        try:
+            return node.trace(inputs)
+        except BadType as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _outputs(node: Node, known: Mapping[str, Any], doubtful: Collection[str]) -> list[Any]:
     try:
         with node.explaining():
-            front, outputs = node.trace(inputs)
+            front, outputs = _trace(node, known, doubtful)
     except Unknown:
         return []
     fixed = zip(map(front.fixed, outputs), outputs, strict=True)

@@ -21,6 +21,12 @@ from demitasse.ops.spec import Spec
 
 #: How many sets of input shapes a node stays prepared for.
 _REPLAYS = 16
+#: Ours, and NumPy's of a shape with too many axes or elements.
+_REFUSALS = (Error, MemoryError, OverflowError, ValueError)
+
+
+def _origin(cause: Exception) -> Exception | None:
+    return None if isinstance(cause, Error) else cause
 
 
 @cache
@@ -64,8 +70,8 @@ class Node:
     def explaining(self) -> Iterator[None]:
         try:
             yield
-        except (Error, MemoryError, OverflowError) as cause:
-            raise self.error(cause) from None
+        except _REFUSALS as cause:
+            raise self.error(cause) from _origin(cause)
 
     def trace(self, inputs: Sequence[Any]) -> tuple[Trace, list[Value]]:
         """Apply the definition to arrays, or to specs."""
@@ -110,8 +116,8 @@ class Node:
                     break
                 except Stale:
                     replay = None
-        except (Error, MemoryError, OverflowError) as cause:
-            raise self.error(cause) from None
+        except _REFUSALS as cause:
+            raise self.error(cause) from _origin(cause)
         for blob, result in zip(self.outputs, results, strict=True):
             if blob.is_shared:
                 blob.store(result)

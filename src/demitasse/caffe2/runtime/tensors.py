@@ -50,7 +50,10 @@ def code_for(dtype: DType) -> int:
 def as_bytes(text: Any) -> bytes:
     if not isinstance(text, str | bytes):
         raise BadType(f"a tensor of objects holds a {type(text).__name__}, but must hold strings")
-    return text.encode() if isinstance(text, str) else bytes(text)
+    try:
+        return text.encode() if isinstance(text, str) else bytes(text)
+    except UnicodeError:
+        raise BadValue(f"the string {text!r} cannot be written in UTF-8") from None
 
 
 def strings(values: Any, shape: tuple[int, ...]) -> NumPyArray:

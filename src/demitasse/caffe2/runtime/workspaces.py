@@ -17,7 +17,10 @@ from demitasse.errors import BadType
 
 def name_of(name: Any) -> str:
     if isinstance(name, bytes):
-        return name.decode()
+        try:
+            return name.decode()
+        except UnicodeError:
+            raise NetError(f"the name {name!r} is not UTF-8") from None
     if not isinstance(name, str) and not hasattr(name, "GetUnscopedName"):
         raise BadType(f"a name is a string or a BlobReference, not a {type(name).__name__}")
     return str(name)
