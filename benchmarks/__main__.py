@@ -11,7 +11,7 @@ import demitasse as dm
 from benchmarks import latency
 from benchmarks.harness import OURS, Contest
 
-SUITES = ("segments", "windows", "dense", "caffe2")
+SUITES = ("segments", "windows", "dense", "caffe2", "training")
 
 
 def run_suite(name, options):

@@ -374,3 +374,99 @@ for kind in "Copy", "Alias":
 for kind in "CopyFromCPUInput", "EnsureCPUOutput", "StopGradient":
     flat(kind, f(2))
 flat("CopyOnDeviceLike", f(2), f(1))
+
+
+# Optimizers. Index 1 is repeated.
+
+_lr, _rows, _count = np.float32([-0.3]), i64(1, 3, 1), i64(7)
+
+
+def update(kind, *inputs, state=2, more=0, **arguments):
+    flat(kind, *inputs, outputs=[f"x{n}" for n in range(state)] + ["a", "b"][:more], **arguments)
+
+
+for _decay in 0.0, 0.1:
+    update("Adagrad", f(2, 3), positive(2, 3), f(2, 3), _lr, weight_decay=_decay, decay=0.9)
+    for _prefix, _shape in ("", (4, 3)), ("RowWise", (4,)):
+        _kind, _bags = f"{_prefix}SparseAdagrad", i32(2, 0, 1)
+        update(_kind, f(4, 3), positive(*_shape), _rows, f(3, 3), _lr, weight_decay=_decay)
+        for _how, _end in itertools.product(("Sum", "Mean", "WeightedSum"), ("", "Approx")):
+            # Caffe2 takes a weight by its place in the bag, which is right only for such weights.
+            _weights = [f(2)[[0, 1, 0]]] * (_how == "WeightedSum")
+            update(
+                f"{_kind}FusedWithSparseLengths{_how}Gradient{_end}",
+                *(f(4, 3), positive(*_shape), *_weights, _rows, f(3, 3), _lr, _bags),
+                more=len(_weights),
+                weight_decay=_decay,
+            )
+update("Adagrad", f(5), positive(5), f(5), _lr, more=2)
+flat("Adagrad", f(5), positive(5), f(5), _lr, outputs=2)
+update(
+    "RowWiseSparseAdagrad",
+    *(f(4, 3), positive(4), _rows, f(3, 3), _lr, np.float64([1, 2, 3, 0])),
+    weight_decay=0.5,
+    counter_halflife=5,
+)
+for _nesterov in 0, 1:
+    _settings = {"momentum": 0.9, "nesterov": _nesterov}
+    flat("MomentumSGD", f(5), f(5), _lr, outputs=2, **_settings)
+    flat("MomentumSGDUpdate", f(5), f(5), _lr, f(5), outputs=["x0", "x1", "x3"], **_settings)
+    _inputs = f(3, 2), f(4, 2), _lr, f(4, 2), _rows
+    flat("SparseMomentumSGDUpdate", *_inputs, outputs=["y", "x1", "x3"], **_settings)
+flat("RmsProp", f(5), positive(5), f(5), _lr, outputs=3, momentum=0.5)
+for _more in 0, 1:
+    update("Adam", f(5), f(5), positive(5), f(5), _lr, _count, state=3, more=_more)
+    for _kind, _shape in ("SparseAdam", (4, 3)), ("RowWiseSparseAdam", (4,)):
+        _state = f(4, 3), f(4, 3), positive(*_shape)
+        update(_kind, *_state, _rows, f(3, 3), _lr, _count, state=3, more=_more, beta2=0.9)
+for _at in 1, 30:
+    _state = f(4, 3), f(4, 3), positive(4, 3)
+    update("SparseAdam", *_state, _rows, f(3, 3), _lr, i64(_at), state=3, enableRAdam=1, beta2=0.9)
+update("Adadelta", f(5), positive(5), positive(5), f(5), _lr, state=3)
+update("SparseAdadelta", f(4, 3), positive(4, 3), positive(4, 3), _rows, f(3, 3), _lr, state=3)
+update("Ftrl", f(6), positive(6, 2), f(6), lambda1=0.8)
+update("SparseFtrl", f(4, 3), positive(4, 3, 2), _rows, f(3, 3), np.float32([0.5]))
+update("Wngrad", f(5), positive(1), f(5), _lr, more=2)
+update("SparseWngrad", f(4, 3), positive(1), _rows, f(3, 3), _lr)
+update("Storm", f(5), f(5), positive(1), f(5), _lr, state=3)
+update("SparseStorm", f(4, 3), f(4, 3), positive(1), f(3, 3), _rows, _lr, state=3)
+for _param in f(5), np.zeros(5, np.float32):
+    flat("Lars", _param, f(5), positive(1), positive(1), np.float32([9]))
+update("Iter", i64(4), state=1)
+
+_warm = {"constant_warmup_num_iter": 3, "linear_warmup_num_iter": 4}
+for _policy, _settings in [
+    ("fixed", {}),
+    ("step", {"stepsize": 3, "gamma": 0.9}),
+    ("exp", {"gamma": 0.9}),
+    ("inv", {"gamma": 0.1, "power": 0.7}),
+    ("poly", {"max_iter": 40, "power": 2.0}),
+    ("alter", {"active_period": 3, "inactive_period": 4, "active_first": 0}),
+    ("hill", {"num_iter": 4, "start_multiplier": 0.1, "gamma": 1.0, "power": 0.5}),
+    ("slope", {"num_iter_1": 3, "multiplier_1": 1.0, "num_iter_2": 9, "multiplier_2": 0.5}),
+    ("gate", {"num_iter": 5, "multiplier_1": 2.0, "multiplier_2": 3.0}),
+    ("linearWarmup", {"num_iter": 9, "start_multiplier": 0.2}),
+    ("constantWarmup", {"num_iter": 5}),
+    ("pieceWarmup", {"m1": 0.1, "n1": 3, "m2": 0.2, "n2": 6, "m3": 0.3}),
+    ("constantThenLinearWarmup", _warm),
+    ("cyclical", {"stepsize": 4, "max_lr": 2.0, "decay": 0.9}),
+    ("cosine", {"period": 4}),
+    ("cosine", {"period": 4, "t_mult": 2.0}),
+    ("compositeCyclical", {**_warm, "cyclical_step_size": 4, "cyclical_max_lr": 2.0}),
+    ("compositeCosine", {**_warm, "cosine_period": 4}),
+    (
+        "composite",
+        {"sub_policy_num_iters": [5, 5], "sub_policy_0_policy": "fixed"}
+        | {"sub_policy_1_policy": "exp", "sub_policy_1_gamma": 0.9, "sub_policy_1_lr_scale": 2.0},
+    ),
+]:
+    for _at in 2, 5, 21:
+        flat("LearningRate", i64(_at), policy=_policy, base_lr=-0.5, **_settings)
+
+# Recurrent cells. The second sequence has ended.
+
+for _settings in {"forget_bias": 0.5}, {"drop_states": 1}, {"sequence_lengths": 0}:
+    _clock = [i32(3, 1), i32(1)]["sequence_lengths" in _settings :]
+    _states = f(1, 2, 3), f(1, 2, 3)
+    case("LSTMUnit", *_states, f(1, 2, 12), *_clock, outputs=2, losses=(0, 1), **_settings)
+    case("GRUUnit", f(1, 2, 3), f(1, 2, 9), *_clock, **_settings)

@@ -1,6 +1,6 @@
 """Records what the real Caffe2 gives for the cases and programs beside this file.
 
-Run it with a Python that has torch 1.10.2, the last release to be tested with it.
+Run it with a Python that has torch 1.10.2, the last release to be tested with it, and scikit-learn.
 """
 
 import base64
@@ -11,6 +11,7 @@ import numpy as np
 from caffe2.python import core, workspace
 from caffe2_cases import CASES, upstream
 from caffe2_programs import PROGRAMS
+from caffe2_training import TRAININGS, checkpoint, followed
 
 RECORDING = Path(__file__).with_name("caffe2_recorded.json")
 
@@ -55,6 +56,7 @@ def decoded(dtype, shape, values):
 
 
 def main():
+    np.asscalar = lambda array: array.item()  # Caffe2 still calls it.
     recorded = {}
     for name, case in CASES.items():
         outputs, calls, grads = run(case)
@@ -66,6 +68,9 @@ def main():
     for program in PROGRAMS:
         protos = [each.Proto().SerializeToString() for each in program()]
         recorded[program.__name__] = [base64.b64encode(proto).decode() for proto in protos]
+    for name in TRAININGS:
+        recorded[name] = followed(name)
+    recorded["checkpoint"] = base64.b64encode(checkpoint()).decode()
     workspace.FeedBlob("x", np.float16([[1, 2]]))
     recorded["blob"] = base64.b64encode(workspace.SerializeBlob("x")).decode()
     lines = [f"{json.dumps(k)}:{json.dumps(v, separators=',:')}" for k, v in recorded.items()]

@@ -20,7 +20,12 @@ UNRECORDED = {
     *("UniformFill", "UniformIntFill", "UniqueUniformFill", "Float16UniformFill", "GaussianFill"),
     *("XavierFill", "MSRAFill", "Print", "CreateMutex", "ZeroGradient", "BatchMatMulGradient"),
     "PowGradient",
+    # test_caffe2_training.py and test_caffe2_checkpoints.py run these.
+    *("AtomicIter", "RecurrentNetwork", "RecurrentNetworkGradient", "RecurrentNetworkBlobFetcher"),
+    *("Save", "Load"),
 }
+#: These write only the rows that are named.
+IN_ROWS = ("Scatter", "SparseAda", "SparseMom", "SparseFtrl", "SparseWn", "SparseSt", "RowWiseSp")
 each_case = pytest.mark.parametrize("name", CASES)
 
 
@@ -56,7 +61,8 @@ def test_shapes_and_costs(name):
         assert types[blob] == core.utils.NumpyArrayToCaffe2Tensor(output).data_type
     cost = workspace.GetOperatorCost(op, op.input)
     assert min(cost) >= 0
-    assert cost.bytes_written == sum(y.nbytes for y in outputs) or case.kind.startswith("Scatter")
+    whole, is_partial = sum(y.nbytes for y in outputs), case.kind.startswith(IN_ROWS)
+    assert cost.bytes_written > 0 if is_partial else cost.bytes_written == whole
 
 
 @each_case

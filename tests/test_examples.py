@@ -17,8 +17,8 @@ PAGES = [page for page in PAGES if ">>> " in page.read_text(encoding="utf-8")]
 DOCUMENTED = [name for name in dm.__all__ if ">>> " in (getattr(dm, name).__doc__ or "")]
 
 
-def percentages(example, *arguments):
-    command = [sys.executable, ROOT / "examples" / example, *arguments]
+def percentages(example, *arguments, through=()):
+    command = [sys.executable, *through, ROOT / "examples" / example, *arguments]
     output = subprocess.run(command, capture_output=True, check=True).stdout.decode(errors="ignore")
     line = next(line for line in output.splitlines() if "accuracy" in line)
     return [float(number) for number in re.findall(r"([\d.]+)%", line)]
@@ -60,3 +60,8 @@ def test_docstring(name):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_manual(page):
     check_session(page.read_text(encoding="utf-8").replace("```", "\n"), page.name)
+
+
+@pytest.mark.parametrize("name", ["digits", "recommender", "reverser"])
+def test_the_caffe2_examples_learn(name):
+    assert percentages(f"caffe2_{name}.py", through=["-m", "demitasse.caffe2"])[0] > 85

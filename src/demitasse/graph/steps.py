@@ -97,6 +97,24 @@ class Copy(NamedTuple):
         return run
 
 
+class Empty(NamedTuple):
+    outputs: tuple[Value]
+    inputs: Sequence[Value] = ()
+
+    def cost(self) -> Cost:
+        return Cost(0, 0)
+
+    def prepared(self) -> Runner:
+        slot, shape, dtype = (y := self.outputs[0]).slot, y.shape, y.dtype
+        execution.room_for([(shape, dtype)])
+        make: Any = allocate if y.nbytes >= 1 << 12 else np.empty
+
+        def run(slots: list[Any]) -> None:
+            slots[slot] = make(shape, dtype)
+
+        return run
+
+
 class Guard(NamedTuple):
     inputs: tuple[Value]
     expected: bytes
@@ -115,4 +133,4 @@ class Guard(NamedTuple):
         return run
 
 
-Step: TypeAlias = Native | Host | Copy | Guard
+Step: TypeAlias = Native | Host | Copy | Empty | Guard

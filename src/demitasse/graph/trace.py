@@ -10,7 +10,7 @@ import numpy as np
 
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadValue
-from demitasse.graph.steps import Copy, Guard, Host, Native, Runner, Step
+from demitasse.graph.steps import Copy, Empty, Guard, Host, Native, Runner, Step
 from demitasse.graph.values import Value
 from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.dense.movement import Transpose
@@ -62,6 +62,11 @@ class Trace:
     def placeholder(self, shape: Sequence[int], dtype: Any) -> Value:
         """An array for steps that will be dropped, or that need only its shape."""
         return self.host(lambda: np.zeros(shape, dtype), [], shape, dtype)
+
+    def empty(self, shape: Sequence[int], dtype: Any) -> Value:
+        """An array of which an update will set every element."""
+        self._steps.append(Empty((result := self._new(shape, dtype),)))
+        return result
 
     def host(
         self,
@@ -122,8 +127,9 @@ class Trace:
 
     def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
         op.shapes(inputs)
-        written = [each.slot for each in inputs[: len(names)]]
-        if len(set(written)) < len(written):
+        written = {each.slot for each in inputs[: len(names)]}
+        starts = [(each.slot, each.offset) for each in inputs[: len(names)] if each.size]
+        if len(set(starts)) < len(starts):
             raise BadValue(f"{' and '.join(names)} must not be the same array")
         others = [self.copy(x) if x and x.slot in written else x for x in inputs[len(names) :]]
         self._steps.append(Native(op, [*inputs[: len(names)], *others], [], updates=True))

@@ -73,6 +73,13 @@ class Value:
         result.offset += start * self.strides[axis]
         return result
 
+    def picked(self, axis: int, place: int) -> Value:
+        """One slice, without its axis."""
+        index: Any = (*[slice(None)] * axis, place, ...)
+        part = self.narrowed(axis, place, place + 1)
+        shape, strides = ((*x[:axis], *x[axis + 1 :]) for x in (self.shape, self.strides))
+        return replace(self._viewed(lambda array: array[index], shape, strides), offset=part.offset)
+
     def permuted(self, axes: Sequence[int]) -> Value:
         shape, strides = ([each[axis] for axis in axes] for each in (self.shape, self.strides))
         return self._viewed(lambda array: np.transpose(array, axes), shape, strides)

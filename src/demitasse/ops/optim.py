@@ -13,6 +13,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.cpu.update import TABLE
 from demitasse.kernels.formula import Formula
+from demitasse.ops import update_rules as rules
 from demitasse.ops.arguments import bounded, integer
 from demitasse.ops.containers import SparseGradient
 from demitasse.ops.dtypes import FLOAT64, floating, real
@@ -110,39 +111,12 @@ def _descend(
     front.update(op, (*targets.values(), *inputs), op.names)
 
 
-def scaled(numerator: Formula, squares: Formula, eps: Formula) -> Formula:
-    """`numerator / (sqrt(squares) + eps)`; with `eps` of 0, an untouched entry stays put."""
-    divisor = f.sqrt(squares) + eps
-    return f.where(f.same(divisor, 0), 0, numerator / divisor)
-
-
-# Rules give the direction to descend in, then the new state.
-
-
-def adagrad_rule(grad: Formula, moment: Formula, eps: Formula) -> list[Formula]:
-    squares = moment + grad * grad
-    return [scaled(grad, squares, eps), squares]
-
-
-def rowwise_adagrad_rule(
-    grad: Formula, moment: Formula, eps: Formula, width: Formula
-) -> list[Formula]:
-    squares = moment + f.across(grad * grad) / width
-    return [grad * scaled(f.ONE, squares, eps), squares]
-
-
-def _adam_rule(grad: Formula, mean: Formula, squares: Formula, *settings: Formula) -> list[Formula]:
-    eps, keep1, take1, unbias1, keep2, take2, unbias2 = settings
-    mean, squares = keep1 * mean + take1 * grad, keep2 * squares + take2 * grad * grad
-    return [scaled(mean * unbias1, squares * unbias2, eps), mean, squares]
-
-
 #: Each rule, and its flops for an element.
 _RULES: dict[str, tuple[Callable[..., list[Formula]], int]] = {
     "sgd": (lambda grad: [grad], 2),
-    "adagrad": (adagrad_rule, 7),
-    "rowwise_adagrad": (rowwise_adagrad_rule, 5),
-    "adam": (_adam_rule, 14),
+    "adagrad": (rules.adagrad, 7),
+    "rowwise_adagrad": (rules.rowwise_adagrad, 5),
+    "adam": (rules.adam, 14),
 }
 
 

@@ -31,17 +31,20 @@ def revise(
     others: Mapping[str, Array],
     indices: Array | None = None,
     segments: Array | None = None,
+    results: Mapping[str, Array] | None = None,
 ) -> None:
     """Set the targets to `function(*targets, *others)`.
 
     The first target is a matrix, and so is each other array, with sizes of 1 to broadcast, or it
     has shape (). With `indices`, the other arrays have a row for each, and repeated ones are
     applied in turn. With `segments` too, the first of the others has a row for each segment.
+    `results` are further targets, which have a row for each index.
     """
+    tables, targets = len(targets), {**targets, **(results or {})}
     names = (*targets, *others)
     formulas = tuple(function(*map(f.operand, range(len(names)))))
     inputs = [*targets.values(), *others.values(), indices, segments]
-    front.update(Revise(formulas, names), inputs, list(targets))
+    front.update(Revise(formulas, names, tables), inputs, list(targets))
 
 
 @dataclass(frozen=True)
@@ -50,10 +53,14 @@ class Revise(Movement):
 
     formulas: tuple[Formula, ...]
     names: tuple[str, ...]
+    #: How many of the targets the indices choose rows of.
+    tables: int
 
     def _places(self, inputs: Arrays) -> list[str]:
-        count, shared = len(self.formulas), [SEGMENT] * (inputs[-1] is not None)
-        return [*[TABLE] * count, *shared, *[POSITION] * (len(self.names) - count - len(shared))]
+        places = [TABLE] * self.tables + [POSITION] * (len(self.names) - self.tables)
+        if inputs[-1] is not None:
+            places[len(self.formulas)] = SEGMENT
+        return places
 
     def _positions(self, inputs: Arrays) -> int:
         return int(inputs[0].shape[0] if inputs[-2] is None else math.prod(inputs[-2].shape))

@@ -49,6 +49,8 @@ def fc(
         model, out + "_w", [dim_out, dim_in], _WEIGHT, weight_init or _XAVIER, WeightInitializer
     )
     b = _parameter(model, out + "_b", [dim_out], _BIAS, bias_init or _ZEROS, BiasInitializer)
+    if kwargs.get("freeze_bias") and b in model.params:
+        model.params.remove(b)
     return model.net.FC([blob_in, w, b], out, **kwargs)
 
 

@@ -17,6 +17,7 @@ from demitasse.caffe2.building.references import (
     DeviceOption,
     ScopedBlobReference,
     ScopedName,
+    rename_blobs,
     require,
     require_operator,
     unused_name,
@@ -273,16 +274,16 @@ class Net:
         if op_id_mask is not None:
             del proto.op[:]
             proto.op.extend(self._net.op[place] for place in op_id_mask)
-        lists = [blobs for op in proto.op for blobs in (op.input, op.output, op.control_input)]
-        for blobs in proto.external_input, proto.external_output, *lists:
+        for blobs in proto.external_input, proto.external_output:
             blobs[:] = [str(names.get(each, each)) for each in blobs]
         for op in proto.op:
+            rename_blobs(op, names)
             if remap_funcs and op.type in remap_funcs:
                 remap_funcs[op.type](op, f"{name}/" if name else "", names)
         proto.name = name
         net = Net(proto, inplace=True)
         if update_external_list:
-            needed, written = _boundary(proto.op)
+            needed, written = boundary(proto.op)
             proto.external_input[:] = needed
             proto.external_output[:] = [each for each in proto.external_output if each in written]
         return net
@@ -316,7 +317,7 @@ class Net:
         return net, net.external_outputs
 
 
-def _boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:
+def boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:
     """The blobs that operators read before writing them, and those that they write."""
     needed: dict[str, None] = {}
     written: set[str] = set()

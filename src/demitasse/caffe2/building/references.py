@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from demitasse.caffe2.building.scopes import CurrentDeviceScope, CurrentNameScope
@@ -144,6 +144,25 @@ def CreateOperator(
         op.device_option.random_seed = int(seed)
     op.arg.extend(make_argument(key, value) for key, value in kwargs.items() if value is not None)
     return op
+
+
+def step_nets(op: Any) -> list[Any]:
+    return [each.n for each in op.arg if each.name.endswith("step_net") and each.HasField("n")]
+
+
+def rename_blobs(op: Any, names: Mapping[Any, Any]) -> None:
+    """A step net names the operator's inputs, and its links and aliases name those and outputs."""
+    outer = {name: str(names[name]) for name in [*op.input, *op.output] if name in names}
+    for blobs in op.input, op.output, op.control_input:
+        blobs[:] = [str(names.get(name, name)) for name in blobs]
+    for net in step_nets(op):
+        net.external_input[:] = [outer.get(name, name) for name in net.external_input]
+        for each in net.op:
+            rename_blobs(each, outer)
+    encoded = {old.encode(): new.encode() for old, new in outer.items()}
+    for each in op.arg:
+        if each.name in ("link_external", "alias_dst"):
+            each.strings[:] = [encoded.get(name, name) for name in each.strings]
 
 
 def unused_name(

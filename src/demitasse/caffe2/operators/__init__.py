@@ -2,7 +2,10 @@
 
 from demitasse.caffe2.operators import (
     activations,
+    adagrad,
     arithmetic,
+    cells,
+    checkpoints,
     convolution,
     distances,
     fillers,
@@ -12,10 +15,13 @@ from demitasse.caffe2.operators import (
     linear,
     losses,
     normalization,
+    optimizers,
     padded,
     pooling,
     quantized,
+    recurrent,
     reductions,
+    schedules,
     segments,
     shapes,
     unary,
@@ -26,5 +32,5 @@ from demitasse.caffe2.operators import (
 FAMILIES = (
     *(segments, lengths, padded, reductions, quantized, arithmetic, unary, activations, linear),
     *(distances, convolution, pooling, images, normalization, shapes, indexing, fillers, losses),
-    utility,
+    *(adagrad, optimizers, schedules, cells, recurrent, checkpoints, utility),
 )

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from demitasse.caffe2.operators.common import alike, matrix, pullback
+from demitasse.caffe2.operators.common import fitted, matrix, pullback
 from demitasse.caffe2.runtime.schema import register
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
@@ -22,7 +22,7 @@ from demitasse.ops.operator import Front
 
 
 def _by_row(formula: Callable[..., Formula], front: Front, a: Value, b: Value) -> Any:
-    alike(a=a, b=b)
+    b = fitted(front, b, a.shape, "b")
     rows = {name: matrix(front, x, min(x.ndim, 1)) for name, x in [("a", a), ("b", b)]}
     count = rows["a"].shape[0]
     return front.reshape(summed(front, formula, rows, (count, 1), floating(a.dtype, "a")), [count])

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.building.autodiff import GradientRegistry
-from demitasse.caffe2.building.net import Net
+from demitasse.caffe2.building.net import Net, boundary
 from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.runtime.backward import GradientSlice
 from demitasse.caffe2.runtime.subjects import subject_of
@@ -67,6 +67,9 @@ def _net_subject(
     net: Net, names: Sequence[str], outputs: Sequence[Any], losses: Sequence[Any]
 ) -> Subject:
     workspace, whole = Workspace(), net.Clone(f"{net.Name()}_with_gradient")
+    for name in set(boundary(net.Proto().op)[0]) - set(names):
+        if Workspace.current.has_blob(name):
+            workspace.feed_blob(name, Workspace.current.fetch_blob(name))
     grads = whole.AddGradientOperators({loss: f"{loss}_grad" for loss in losses})
 
     def feed(inputs: Iterable[Any], names: Iterable[str]) -> None:
@@ -126,6 +129,9 @@ class NetGradientChecker:
     ) -> None:
         """Check that nets give the same outputs, and the same gradients of some inputs."""
         values = {str(name): value for name, value in (input_values or {}).items()}
+        for name in map(str, inputs_with_grads):
+            if name not in values:
+                values[name] = Workspace.current.fetch_blob(name)
         names = [*values]
 
         def with_gradients(net: Net, blobs: Sequence[Any]) -> Subject:

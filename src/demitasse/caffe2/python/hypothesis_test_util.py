@@ -16,6 +16,7 @@ import numpy as np
 from hypothesis import strategies as st
 
 from demitasse.caffe2.building.autodiff import GradientRegistry
+from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import device_checker, gradient_checker, test_util, workspace
 from demitasse.caffe2.runtime.subjects import subject_of
@@ -300,6 +301,8 @@ class HypothesisTestCase(test_util.TestCase):
         checked = None if outputs_to_check is None else list(outputs_to_check)
         has_gradient = grad_reference is not None and output_to_grad is not None
         with temp_workspace():  # For the reference, which may run operators itself.
+            for name, value in zip(op.input, inputs, strict=False):
+                workspace.FeedBlob(BlobReference(name), value)
             results = check_reference(
                 _subject(op, device_option),
                 inputs,

@@ -10,13 +10,16 @@ from typing import Any
 from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import (
     BlobReference,
-    references,
+    rename_blobs,
     require,
     require_operator,
+    step_nets,
 )
 from demitasse.caffe2.building.scopes import CurrentNameScope
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
+from demitasse.caffe2.python.modeling.parameter_sharing import shared_name
+from demitasse.caffe2.python.optimizer_context import DEFAULT_OPTIM, OptimizerContext
 from demitasse.caffe2.runtime.workspaces import message_from
 from demitasse.errors import BadValue
 
@@ -81,7 +84,21 @@ class ModelHelper:
         net = self.param_init_net.Clone(f"{self.name}_complete_net", keep_schema=True)
         for op in net.Proto().op:
             op.debug_info += "/param_init_net"
+        if self.Proto().type:
+            net.Proto().type = self.Proto().type
         return net.AppendNet(self.net)
+
+    def ConstructInitTrainNetfromNet(self, net: Net) -> None:
+        """Take the two nets from what `GetCompleteNet` gave."""
+        marks = [op.debug_info.endswith("/param_init_net") for op in net.Proto().op]
+        self.param_init_net, self.net = (
+            net.Clone(
+                net.Name() + end,
+                op_id_mask=[place for place, mark in enumerate(marks) if mark == wanted],
+                update_external_list=True,
+            )
+            for end, wanted in [("/param_init_net", True), ("/train_net", False)]
+        )
 
     # Parameters
 
@@ -89,13 +106,17 @@ class ModelHelper:
         self, param_name: Any, shape: Sequence[int], initializer: Any, tags: Any = None
     ) -> Any:
         """Make a parameter, or give the one of this name, which must have the same shape."""
-        (name,) = references(param_name)
+        name = BlobReference(shared_name(param_name) if isinstance(param_name, str) else param_name)
         if (info := self._parameters_info.get(name)) is not None:
             if list(info.shape or ()) != list(shape):
                 raise BadValue(f"the parameter {name} has shape {info.shape} already, not {shape}")
             return info.blob
         info = initializer.create_param(param_name=name, init_net=self.param_init_net, shape=shape)
-        self._parameters_info[info.blob] = info
+        self._parameters_info[info.blob], context = info, OptimizerContext.current()
+        keys = [*(tags if isinstance(tags, list | tuple | set) else [tags]), DEFAULT_OPTIM]
+        info.optimizer = next(
+            (context.get_optimizer(k) for k in keys if context.has_optimizer(k)), None
+        )
         self.AddParameter(info.blob, tags)
         return info.blob
 
@@ -185,13 +206,13 @@ def ExtractPredictorNet(
         op.input[:] = [name for name in op.input if name not in disabled]
         parameters.update(dict.fromkeys(name for name in op.input if name not in known))
         known.update(op.output)
-        for blobs in op.input, op.output:
-            blobs[:] = [names.get(name, name) for name in blobs]
-        if device is not None:
-            op.device_option.device_type, op.device_option.device_id = (
-                device.device_type,
-                device.device_id,
-            )
+        rename_blobs(op, names)
+        for each in [each for each in op.arg if each.name == "backward_step_net"]:
+            op.arg.remove(each)
+        inner = [each for step in step_nets(op) for each in step.op]
+        for each in [] if device is None else [op, *inner]:
+            each.device_option.device_type = device.device_type
+            each.device_option.device_id = device.device_id
         net.extend_ops([op])
     others = [names.get(name, name) for name in parameters]
     net.AddExternalInput(*dict.fromkeys([*(names.get(name, name) for name in inputs), *others]))

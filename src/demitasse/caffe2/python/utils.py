@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import importlib
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -105,6 +109,22 @@ def BuildUniqueMutexIter(
             [init_net.CreateMutex([], [iter_mutex or ITERATION_MUTEX_NAME]), counter], [counter]
         )
     return counter
+
+
+def debug(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Decorates a function so that an exception in it opens the debugger, if at a terminal."""
+
+    @functools.wraps(f)
+    def watched(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return f(*args, **kwargs)
+        except Exception:
+            if sys.stdin is not None and sys.stdin.isatty():
+                traceback.print_exc()
+                importlib.import_module("pdb").post_mortem()
+            raise
+
+    return watched
 
 
 def EnumClassKeyVals(cls: type) -> dict[str, str]:

@@ -70,10 +70,7 @@ class Blob:
         if isinstance(self.value, bytes):
             proto.type, proto.content = "std::string", self.value
         elif self.is_tensor() and tensors.code_for(self.value.dtype):
-            proto.type = "Tensor"
-            proto.tensor.CopyFrom(tensors.to_proto(self.value))
-            proto.tensor.name, proto.tensor.device_detail.device_type = name, caffe2_pb2.CPU
-            proto.tensor.segment.begin, proto.tensor.segment.end = 0, self.value.size
+            proto = tensors.to_blob_proto(name, self.value, 0, self.value.size)
         else:
             raise NetError(f"cannot serialize the blob {name!r}, which is {self.describe()}")
         return bytes(proto.SerializeToString())

@@ -42,6 +42,8 @@ class Node:
         self.inputs: list[Blob] = []
         self.outputs: list[Blob] = []
         self.workspace: Any = None
+        #: The numbers of outputs that need not be worked out. They get 0.
+        self.unwanted: Sequence[int] = ()
         if proto.type not in schemas():
             raise NetError(f"there is no operator {unknown(proto.type)}{self._place}")
         self.schema = schemas()[proto.type]
@@ -126,6 +128,8 @@ class Node:
 
     def _prepare(self, key: Any, arrays: list[Any]) -> Replay:
         front, outputs = self.trace(arrays)
+        for number in self.unwanted:
+            outputs[number] = front.constant(0)
         # The first slots are those of the inputs.
         pairs = zip(outputs, self.outputs, strict=True)
         kept = [self.inputs[value.slot : value.slot + 1] == [blob] for value, blob in pairs]

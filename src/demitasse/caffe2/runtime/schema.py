@@ -170,8 +170,10 @@ class Schema:
         self.inputs.check(len(proto.input), "inputs")
         self.outputs.check(len(proto.output), "outputs")
         for name in self.in_place.split():
-            (read,) = self.inputs.numbers(name, len(proto.input))
-            for written in self.outputs.numbers(name, len(proto.output)):
+            inputs = self.inputs.numbers(name, len(proto.input))
+            for read, written in zip(
+                inputs, self.outputs.numbers(name, len(proto.output)), strict=False
+            ):
                 if proto.input[read] != proto.output[written]:
                     given = f"{proto.input[read]!r} and {proto.output[written]!r}"
                     raise BadValue(f"{name} changes in place, so must be one blob, not {given}")

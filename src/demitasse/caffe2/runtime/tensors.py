@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
+from demitasse.caffe2.proto.caffe2_pb2 import CPU, BlobProto, TensorProto
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadType, BadValue
 from demitasse.ops.dtypes import DType
@@ -88,6 +88,16 @@ def to_proto(array: NumPyArray, values: slice = slice(None)) -> Any:
             (flat.view(np.uint8) if flat.dtype == bool else flat).tolist()
         )
     return tensor
+
+
+def to_blob_proto(name: str, array: NumPyArray, start: int, stop: int) -> Any:
+    """A chunk of a tensor, as Caffe2 serializes it."""
+    proto = BlobProto(name=name, type="Tensor", tensor=to_proto(array, slice(start, stop)))
+    proto.tensor.name, proto.tensor.device_detail.device_type = name, CPU
+    proto.tensor.segment.begin, proto.tensor.segment.end = start, min(stop, array.size)
+    if array.dtype == np.float32:
+        proto.tensor.data_format = TensorProto.FMT_PROTOBUF
+    return proto
 
 
 def _varint(number: int) -> bytes:

@@ -1,0 +1,3 @@
+from benchmarks.training.models import ways
+
+__all__ = ["ways"]

@@ -1,0 +1,173 @@
+"""Adagrad
+
+Each adds `lr * grad / (sqrt(moment) + epsilon)` to `param`, so `lr` is negative in training.
+`weight_decay * param` is first added to the gradient. A `RowWise` one keeps one `moment` for each
+row. A `Fused` one takes the gradient of a `SparseLengths` operator's result, and never stores that
+of its rows. The sparse ones check every index first, and apply repeated ones in turn.
+"""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import holding, pullback, take, with_rank
+from demitasse.caffe2.operators.updating import Step
+from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops import update_rules as rules
+from demitasse.ops.dtypes import require_integers
+from demitasse.ops.elementwise import evaluated
+from demitasse.ops.segments.functions import embedding_bag
+
+_STATE = "param moment"
+
+
+class Settings(NamedTuple):
+    epsilon: float = 1e-5
+    weight_decay: float = 0.0
+
+
+@operator("Adagrad", f"{_STATE} effective_lr? update?")
+def _adagrad(
+    front: Trace,
+    param: Value,
+    moment: Value,
+    grad: Value,
+    lr: Value,
+    *,
+    settings: Settings,
+    decay: float = 1.0,
+    site: Site,
+) -> list[Value]:
+    """A dense step. `moment` is first multiplied by `decay`."""
+    step = Step(front, site, param, None)
+    outputs = [step.table("param", param, 0), step.table("moment", moment, 1)]
+    outputs += [step.new_result(name, grad) for name in ("rate", "update")[: site.outputs - 2]]
+    step.grad(grad)
+    step.numbers(lr=lr, decay=decay, **settings._asdict())
+
+    def rule(w: Formula, h: Formula, *others: Formula) -> list[Formula]:
+        g, lr, keep, eps, wd = others[-5:]
+        direction, h = rules.adagrad(g + wd * w if settings.weight_decay else g, keep * h, eps)
+        return [w + lr * direction, h, rules.scaled(lr, h, eps), lr * direction][: site.outputs]
+
+    step.run(rule)
+    return outputs
+
+
+def _in_rows(
+    step: Step,
+    state: tuple[Value, Value],
+    lr: Value,
+    settings: Settings,
+    segments: Value | None = None,
+    slopes: bool = False,
+) -> list[Value]:
+    """`step` has the gradient, and may have a column of `weights` and one of `decays`."""
+    by_row = step.site.proto.type.startswith("RowWise")
+    outputs = [step.table("param", state[0], 0), step.table("moment", state[1], 1, by_row)]
+    if slopes:
+        step.results["dweights"] = step.front.placeholder((step.positions, 1), step.dtype)
+        outputs.append(step.front.reshape(step.results["dweights"], [step.positions]))
+    step.numbers(lr=lr, width=step.width, **settings._asdict())
+
+    def rule(w: Formula, h: Formula, *others: Formula) -> list[Formula]:
+        x = dict(zip([*step.results, *step.others], others, strict=True))
+        g, eps = x["grad"] * x.get("weights", f.ONE), x["epsilon"]
+        if settings.weight_decay:
+            g += x["weight_decay"] * x.get("decays", f.ONE) * w
+        direction, h = (
+            rules.rowwise_adagrad(g, h, eps, x["width"]) if by_row else rules.adagrad(g, h, eps)
+        )
+        return [w + x["lr"] * direction, h, f.across(x["grad"] * w)][: len(outputs)]
+
+    step.run(rule, segments)
+    return outputs
+
+
+@operator("SparseAdagrad RowWiseSparseAdagrad", _STATE, in_place=_STATE)
+def _sparse(
+    front: Trace,
+    param: Value,
+    moment: Value,
+    indices: Value,
+    grad: Value,
+    lr: Value,
+    counts: Value | None = None,
+    *,
+    settings: Settings,
+    counter_halflife: int = -1,
+    site: Site,
+) -> list[Value]:
+    """A step for some rows. Where a row's count is above 0, `counter_halflife / count` scales its
+    weight decay."""
+    step = Step(front, site, param, indices)
+    step.grad(grad)
+    if counts is not None and counter_halflife > 0:
+        seen = take(front, holding(front, counts, [step.rows], "counts"), indices)
+        share = lambda n, life: f.where(f.greater(n, 0), life / n, 1)  # noqa: E731
+        step.column("decays", evaluated(front, share, counts=seen, life=counter_halflife))
+    return _in_rows(step, (param, moment), lr, settings)
+
+
+def _segments(front: Trace, lengths: Value, total: int) -> Value:
+    def numbered(lengths: NumPyArray) -> NumPyArray:
+        if lengths.size and not 0 <= lengths.min() <= lengths.max() <= total:
+            raise BadValue(f"lengths must be from 0 to {total}, the number of indices")
+        if lengths.sum() != total:
+            raise BadValue(f"lengths sum to {lengths.sum()}, but there are {total} indices")
+        return np.repeat(np.arange(lengths.size), lengths.astype(np.intp))
+
+    require_integers(lengths.dtype, "lengths")
+    with_rank(lengths, "lengths", 1, 1)
+    return front.host(numbered, [lengths], [total], "int64")
+
+
+def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
+    def fused(front: Trace, *inputs: Value, settings: Settings, site: Site) -> list[Value]:
+        param, moment, *weights, indices, grad, lr, lengths = inputs
+        step, segments = Step(front, site, param, indices), _segments(front, lengths, indices.size)
+        grad = holding(front, grad, (lengths.size, step.width), "grad")
+        if reducer == "Mean":
+            counts = front.host(
+                lambda n: np.maximum(n, 1), [lengths], (lengths.size, 1), grad.dtype
+            )
+            grad = evaluated(front, Formula.__truediv__, grad=grad, lengths=counts)
+        step.grad(grad, lengths.size)
+        exact: list[Value] = []
+        for each in weights:
+            step.column("weights", each)
+            table = front.reshape(param, (step.rows, step.width))
+
+            def bags(tape: Any, weights: Value, table: Value = table) -> Any:
+                return embedding_bag(tape, table, indices, "sum", lengths=lengths, weights=weights)
+
+            exact += [] if suffix else pullback(front, bags, grad, weights=each)
+        is_fused = bool(weights and suffix)
+        return [*_in_rows(step, (param, moment), lr, settings, segments, is_fused), *exact]
+
+    is_weighted, doc = reducer == "WeightedSum", f"A step from the gradient of a bag's {reducer}."
+    if is_weighted:
+        doc += (
+            f" `dweights` is from the rows as they were before {'each' if suffix else 'any'} step."
+        )
+    register(
+        f"{prefix}SparseAdagradFusedWithSparseLengths{reducer}Gradient{suffix}",
+        fused,
+        _STATE + " dweights" * is_weighted,
+        inputs=f"{_STATE} {'weights' * is_weighted} indices grad lr lengths",
+        in_place=_STATE,
+        doc=doc,
+    )
+
+
+for _parts in itertools.product(("", "RowWise"), ("Sum", "Mean", "WeightedSum"), ("", "Approx")):
+    _register_fused(*_parts)

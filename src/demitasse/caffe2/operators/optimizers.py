@@ -1,0 +1,308 @@
+"""Other optimizers
+
+Each is one pass over the parameter and its state. Those with `Momentum` in their name subtract the
+step, and the others add it, so their `lr` is negative in training. The sparse ones work in place,
+check every index first, and apply repeated ones in turn.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from demitasse.caffe2.operators.common import holding
+from demitasse.caffe2.operators.updating import Step
+from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.errors import BadValue
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops import update_rules as rules
+from demitasse.ops.dense.axes import summed
+from demitasse.ops.dtypes import floating, require_integers
+from demitasse.ops.elementwise import evaluated
+
+Definition = Callable[..., list[Value]]
+
+
+def _both(
+    dense: str, sparse: str, inputs: str, state: str, more: str = ""
+) -> Callable[[Definition], Definition]:
+    """Register the forms of a definition that takes `indices`, or None, after the front."""
+
+    def decorate(definition: Definition) -> Definition:
+        names = inputs.split()
+        place = names.index("indices")
+
+        @functools.wraps(definition)
+        def whole(front: Trace, *xs: Value, **keywords: Any) -> list[Value]:
+            return definition(front, None, *xs, **keywords)
+
+        @functools.wraps(definition)
+        def in_rows(front: Trace, *xs: Value, **keywords: Any) -> list[Value]:
+            return definition(front, xs[place], *xs[:place], *xs[place + 1 :], **keywords)
+
+        outputs = more.format(state) or state
+        register(dense, whole, outputs, inputs=inputs.replace("indices", ""))
+        for name in sparse.split():
+            register(name, in_rows, outputs, inputs=inputs, in_place=state)
+        return definition
+
+    return decorate
+
+
+def _squares(front: Trace, x: Value, name: str) -> Value:
+    total: Value = summed(front, lambda x: x * x, {name: x}, (), floating(x.dtype, name))
+    return total
+
+
+class Momentum(NamedTuple):
+    momentum: float = 0.0
+    nesterov: bool = False
+
+
+@operator("MomentumSGD", "grad moment")
+def _momentum_alone(
+    front: Trace, grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: Site
+) -> list[Value]:
+    """`moment = momentum * moment + lr * grad`. `grad` becomes the step."""
+    step = Step(front, site, moment, None)
+    outputs = [step.table("grad", grad, 0), step.table("moment", moment, 1)]
+    step.numbers(lr=lr, keep=settings.momentum)
+    step.run(lambda g, m, lr, keep: rules.momentum(lr * g, m, keep, settings.nesterov))
+    return outputs
+
+
+@_both(
+    "MomentumSGDUpdate",
+    "SparseMomentumSGDUpdate",
+    "grad moment lr param indices",
+    "moment param",
+    "grad {}",
+)
+def _momentum(
+    front: Trace, indices: Value | None, *inputs: Value, settings: Momentum, site: Site
+) -> list[Value]:
+    """`MomentumSGD`, and then `param -= grad`."""
+    grad, moment, lr, param = inputs
+    step = Step(front, site, param, indices)
+    param, moment = step.table("param", param, 2), step.table("moment", moment, 1)
+    grad = step.result("grad", step.owned(grad, 0))
+    step.numbers(lr=lr, keep=settings.momentum)
+
+    def rule(w: Formula, m: Formula, g: Formula, lr: Formula, keep: Formula) -> list[Formula]:
+        change, m = rules.momentum(lr * g, m, keep, settings.nesterov)
+        return [w - change, m, change]
+
+    step.run(rule)
+    return [grad, moment, param]
+
+
+@operator("RmsProp", "grad squares moment")
+def _rms_prop(
+    front: Trace,
+    grad: Value,
+    squares: Value,
+    moment: Value,
+    lr: Value,
+    *,
+    decay: float = 0.9,
+    momentum: float = 0.0,
+    epsilon: float = 1e-5,
+    site: Site,
+) -> list[Value]:
+    """`MomentumSGD` of the gradient over the root of its running mean square."""
+    step = Step(front, site, grad, None)
+    state = {"grad": grad, "squares": squares, "moment": moment}
+    outputs = [step.table(name, x, number) for number, (name, x) in enumerate(state.items())]
+    step.numbers(lr=lr, take=1 - decay, keep=momentum, epsilon=epsilon)
+
+    def rule(g: Formula, s: Formula, m: Formula, *numbers: Formula) -> list[Formula]:
+        lr, take, keep, eps = numbers
+        s += take * (g * g - s)
+        change, m = rules.momentum(lr * g / f.sqrt(eps + s), m, keep, False)
+        return [change, s, m]
+
+    step.run(rule)
+    return outputs
+
+
+class Adam(NamedTuple):
+    beta1: float = 0.9
+    beta2: float = 0.999
+    epsilon: float = 1e-5
+    enableRAdam: bool = False
+
+    def at(self, count: Any, rectified: bool) -> tuple[float, float, float]:
+        """What is added to the root, and the factors of the two moments."""
+        t, beta1, beta2 = count + np.float64(1), np.float32(self.beta1), np.float32(self.beta2)
+        first, second, limit = 1 - beta1**t, 1 - beta2**t, 2 / np.float64(1 - beta2) - 1
+        if not rectified:
+            return self.epsilon, np.sqrt(second) / first, 1
+        if (length := limit - 2 * t * beta2**t / second) < 5:  # Too soon to trust the variance.
+            return 1, 1 / first, 0
+        ratio = (length - 4) * (length - 2) * limit / ((limit - 4) * (limit - 2) * length)
+        return self.epsilon, np.sqrt(ratio) / first, 1 / second
+
+
+@_both(
+    "Adam",
+    "SparseAdam RowWiseSparseAdam",
+    "param moment1 moment2 indices grad lr iter",
+    "param moment1 moment2",
+    "{} direction?",
+)
+def _adam(
+    front: Trace, indices: Value | None, *inputs: Value, settings: Adam, site: Site
+) -> list[Value]:
+    """`iter` counts from 0. `enableRAdam` is for `SparseAdam`. `RowWise`: one `moment2` a row."""
+    param, moment1, moment2, grad, lr, count = inputs
+    require_integers(count.dtype, "iter")
+    step, by_row = Step(front, site, param, indices), site.proto.type.startswith("RowWise")
+    outputs = [step.table("param", param, 0), step.table("moment1", moment1, 1)]
+    outputs.append(step.table("moment2", moment2, 2, by_row))
+    outputs += [step.new_result("direction", grad)] if site.outputs > 3 else []
+    rectified = settings.enableRAdam and site.proto.type == "SparseAdam"
+    count = holding(front, count, (), "iter")
+    factors = front.host(lambda count: settings.at(count, rectified), [count], [3], "float64")
+    eps, unbias1, unbias2 = (front.narrow(factors, 0, n, n + 1) for n in range(3))
+    step.grad(grad)
+    step.numbers(lr=lr, width=step.width, eps=eps)
+    step.numbers(keep1=settings.beta1, take1=1 - settings.beta1, unbias1=unbias1)
+    step.numbers(keep2=settings.beta2, take2=1 - settings.beta2, unbias2=unbias2)
+
+    def rule(w: Formula, m: Formula, v: Formula, *others: Formula) -> list[Formula]:
+        g, lr, width, *numbers = others[len(step.results) :]
+        direction, m, v = rules.adam(g, m, v, *numbers, width=width if by_row else None)
+        return [w + lr * direction, m, v, direction][: len(outputs)]
+
+    step.run(rule)
+    return outputs
+
+
+@_both("Adadelta", "SparseAdadelta", "param squares steps indices grad lr", "param squares steps")
+def _adadelta(
+    front: Trace,
+    indices: Value | None,
+    *inputs: Value,
+    epsilon: float = 1e-5,
+    decay: float = 0.95,
+    site: Site,
+) -> list[Value]:
+    """The state is the running mean square of the gradients, and that of the steps."""
+    *state, grad, lr = inputs
+    step, names = Step(front, site, state[0], indices), ("param", "squares", "steps")
+    outputs = [step.table(names[number], x, number) for number, x in enumerate(state)]
+    step.grad(grad)
+    step.numbers(lr=lr, decay=decay, epsilon=epsilon)
+
+    def rule(w: Formula, s: Formula, d: Formula, g: Formula, *numbers: Formula) -> list[Formula]:
+        direction, *state = rules.adadelta(g, s, d, *numbers[1:])
+        return [w + numbers[0] * direction, *state]
+
+    step.run(rule)
+    return outputs
+
+
+class Ftrl(NamedTuple):
+    alpha: float = 0.005
+    beta: float = 1.0
+    lambda1: float = 0.001
+    lambda2: float = 0.001
+
+
+@_both("Ftrl", "SparseFtrl", "param nz indices grad alpha?", "param nz")
+def _ftrl(
+    front: Trace, indices: Value | None, *inputs: Value, settings: Ftrl, site: Site
+) -> list[Value]:
+    """Follow the regularized leader. `nz` has two sums for each element of `param`."""
+    param, nz, grad, *alpha = inputs
+    step = Step(front, site, param, indices)
+    floating(nz.dtype, "nz")
+    param, nz = step.table("param", param, 0), step.owned(nz, 1)
+    pairs = holding(front, nz, (step.rows, step.width, 2), "nz")
+    step.tables.update(n=pairs.picked(2, 0), z=pairs.picked(2, 1))
+    step.grad(grad)
+    step.numbers(**settings._asdict() | dict(zip(["alpha"], alpha, strict=False)))
+    step.run(rules.ftrl)
+    return [param, nz]
+
+
+@_both("Wngrad", "SparseWngrad", "param b indices grad lr", "param b", "{} effective_lr? update?")
+def _wngrad(
+    front: Trace, indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: Site
+) -> list[Value]:
+    """The rate is `lr / (b + epsilon)`. The number `b` then gains `‖grad‖² / b`."""
+    param, b, grad, lr = inputs
+    step, floor = Step(front, site, param, indices), epsilon * (indices is None)
+    b, lr = holding(front, b, [1], "b"), holding(front, lr, [1], "lr")
+    floating(b.dtype, "b"), floating(lr.dtype, "lr")
+    rate = front.host(lambda lr, b: lr / (b + epsilon), [lr, b], [1], b.dtype)
+    total = _squares(front, grad, "grad")
+    b = front.host(lambda b, total: b + total / (b + floor), [b, total], inputs[1].shape, b.dtype)
+    outputs = [step.table("param", param, 0), b, rate]
+    outputs += [step.new_result("update", grad)] if site.outputs > 3 else []
+    step.grad(grad)
+    step.numbers(rate=rate)
+    step.run(lambda w, *x: [w + x[-2] * x[-1], x[-2] * x[-1]][: 1 + len(step.results)])
+    return outputs
+
+
+@_both("Storm", "SparseStorm", "param moment total grad indices lr", "param moment total")
+def _storm(
+    front: Trace,
+    indices: Value | None,
+    *inputs: Value,
+    momentum: float = 10.0,
+    beta: float = 0.1,
+    site: Site,
+) -> list[Value]:
+    """Recursive momentum. The rate falls with the cube root of the `total` of squared gradients."""
+    param, moment, total, grad, lr = inputs
+    step, dtype = Step(front, site, param, indices), floating(total.dtype, "total")
+    terms = [holding(front, total, (), "total"), _squares(front, grad, "grad")]
+    total = front.host(np.add, terms, total.shape, dtype)
+    floating((lr := holding(front, lr, (), "lr")).dtype, "lr")
+    rate = front.host(lambda lr, total: lr / np.cbrt(beta + total), [lr, total], (), dtype)
+    outputs = [step.table("param", param, 0), step.table("moment", moment, 1), total]
+    step.grad(grad)
+    step.numbers(rate=rate, momentum=momentum)
+
+    def rule(w: Formula, m: Formula, g: Formula, rate: Formula, c: Formula) -> list[Formula]:
+        m = g + (f.ONE - c * rate * rate) * (m - g)
+        return [w + rate * m, m]
+
+    step.run(rule)
+    return outputs
+
+
+@operator("Lars", "factor")
+def _lars(
+    front: Trace,
+    param: Value,
+    grad: Value,
+    weight_decay: Value,
+    trust: Value,
+    lr_max: Value,
+    *,
+    offset: float = 0.5,
+    lr_min: float = 0.02,
+) -> Any:
+    """`trust / (‖grad‖ / ‖param‖ + weight_decay + offset)`, or 1 for zeros, within the bounds."""
+    if param.size != grad.size or min(offset, lr_min) < 0 or math.isnan(offset):
+        raise BadValue("grad must have the size of param, and offset and lr_min be 0 or more")
+
+    def factor(w: Formula, g: Formula, wd: Formula, trust: Formula, *rest: Formula) -> Formula:
+        high, low, offset = rest
+        ratio = f.where(f.greater(w, 0), trust / (f.sqrt(g) / f.sqrt(w) + wd + offset), 1)
+        return f.maximum(f.minimum(ratio, high), low)
+
+    given = {"weight_decay": weight_decay, "trust": trust, "lr_max": lr_max}
+    numbers = {name: holding(front, x, [1], name) for name, x in given.items()}
+    norms = {name: _squares(front, x, name) for name, x in [("param", param), ("grad", grad)]}
+    return evaluated(front, factor, **norms, **numbers, lr_min=lr_min, offset=offset)

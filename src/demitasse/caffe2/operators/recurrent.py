@@ -1,0 +1,67 @@
+"""Recurrent nets
+
+`recurrent.recurrent_net` and the cells of `rnn_cell` work out the arguments.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from demitasse.caffe2.runtime import recurrence, tensors
+from demitasse.caffe2.runtime.backward import Backward
+from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.recurrence import Steps, Wiring, item
+from demitasse.caffe2.runtime.schema import operator
+from demitasse.errors import BadType, BadValue
+from demitasse.graph.trace import Trace, Unknown
+from demitasse.graph.values import Value
+
+
+def _gradient(backward: Backward) -> None:
+    op, losses = backward.op, list(backward.argument("outputs_with_grads", ()))
+    if backward.argument("backward_step_net") is None:
+        raise BadValue("it has no backward_step_net, as it was built with forward_only")
+    if lost := [op.output[n] for n, grad in enumerate(backward.given) if grad and n not in losses]:
+        raise BadValue(f"{lost} have gradients, but are not among its outputs_with_grads")
+    used = [n for n in losses if item(backward.given, n, "outputs_with_grads") is not None]
+    inputs, wanted = range(len(op.input)), [0]
+    for name in "param", "initial_recurrent_state_ids":
+        wanted += [item(inputs, number, name) for number in backward.argument(name, ())]
+    read = [*map(backward.output_gradient, used), *map(backward.input, inputs), *op.output]
+    grads = map(backward.input_gradient, wanted)
+    backward.emit("RecurrentNetworkGradient", read, grads, outputs_with_grads=used)
+
+
+@operator("RecurrentNetwork", "outputs...", runner=recurrence.forward, gradient=_gradient)
+def _forward(front: Trace, *inputs: Value, wiring: Wiring) -> Any:
+    """Run a step net for each row of the first input. The last output holds the steps' blobs."""
+    raise Unknown
+
+
+@operator("RecurrentNetworkGradient", "grads...", runner=recurrence.backward)
+def _backward(front: Trace, *inputs: Value, wiring: Wiring) -> Any:
+    raise Unknown
+
+
+def _fetching(node: Node) -> Callable[[], None]:
+    def run() -> None:
+        if not isinstance(steps := node.inputs[0].value, Steps):
+            raise BadType("steps must be the last output of RecurrentNetwork")
+        found = {
+            f"{node.keywords['prefix']}_{name}{time}": value
+            for time, values in enumerate(steps.blobs, steps.length - len(steps.blobs))
+            for name, value in values.items()
+            if hasattr(value, "dtype")
+        }
+        for name, value in found.items():
+            node.workspace.feed_blob(name, value)
+        node.outputs[0].store(tensors.strings(list(found), (len(found),)))
+
+    return run
+
+
+@operator("RecurrentNetworkBlobFetcher", "names", runner=_fetching)
+def _fetch(front: Trace, steps: Value, *, prefix: str = "rnn") -> Any:
+    """Copy the tensors of each step into the workspace, as `{prefix}_{name}{step}`."""
+    raise Unknown

@@ -1,0 +1,74 @@
+"""`Step`: one fused update of a parameter and its state, whole or in some rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from demitasse.caffe2.operators.common import holding, with_rank
+from demitasse.caffe2.runtime.schema import Site
+from demitasse.graph.trace import Trace
+from demitasse.graph.values import Value
+from demitasse.kernels.formula import Formula
+from demitasse.ops.dtypes import floating, working
+from demitasse.ops.revise import revise
+
+
+class Step:
+    """Its methods name the operands of the formula in order: first those that change."""
+
+    def __init__(self, front: Trace, site: Site, param: Value, indices: Value | None) -> None:
+        self.front, self.site, self.indices = front, site, indices
+        self.dtype = floating(param.dtype, "param")
+        if indices is None:
+            self.rows, self.width, self.positions = 1, param.size, 1
+        else:
+            with_rank(param, "param", 1)
+            self.rows, self.width = param.shape[0], math.prod(param.shape[1:])
+            self.positions = indices.size
+        self.tables: dict[str, Value] = {}
+        self.results: dict[str, Value] = {}
+        self.others: dict[str, Value] = {}
+
+    def owned(self, x: Value, output: int) -> Value:
+        """An input if this output replaces it, or else a copy, which may be changed."""
+        proto = self.site.proto
+        is_replaced = proto.input[x.slot : x.slot + 1] == proto.output[output : output + 1]
+        return x if is_replaced else self.front.copy(x)
+
+    def table(self, name: str, x: Value, output: int, by_row: bool = False) -> Value:
+        """An input that has a row for each of the parameter's. Gives the output."""
+        floating(x.dtype, name)
+        x = self.owned(x, output)
+        self.tables[name] = holding(self.front, x, (self.rows, 1 if by_row else self.width), name)
+        return x
+
+    def result(self, name: str, x: Value) -> Value:
+        """An array like the gradient, which is overwritten. Results follow the tables."""
+        floating(x.dtype, name)
+        self.results[name] = holding(self.front, x, (self.positions, self.width), name)
+        return x
+
+    def new_result(self, name: str, like: Value) -> Value:
+        return self.result(name, self.front.empty(like.shape, self.dtype))
+
+    def grad(self, grad: Value, rows: int | None = None) -> None:
+        floating(grad.dtype, "grad")
+        shape = (self.positions if rows is None else rows, self.width)
+        self.others["grad"] = holding(self.front, grad, shape, "grad")
+
+    def column(self, name: str, x: Value) -> None:
+        """A number for each index."""
+        self.others[name] = holding(self.front, x, (self.positions, 1), name)
+
+    def numbers(self, **numbers: Value | float) -> None:
+        """They are operands, so that another setting does not need another kernel."""
+        for name, number in numbers.items():
+            if isinstance(number, Value):
+                self.others[name] = holding(self.front, number, (), name)
+            else:
+                is_double = working(self.dtype).bits == 64
+                self.others[name] = self.front.constant(number, "f8" if is_double else "f4")
+
+    def run(self, rule: Callable[..., Sequence[Formula]], segments: Value | None = None) -> None:
+        revise(self.front, rule, self.tables, self.others, self.indices, segments, self.results)

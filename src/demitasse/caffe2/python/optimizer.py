@@ -1,0 +1,171 @@
+"""`caffe2.python.optimizer`: adding the updates of all a model's parameters to its net."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from demitasse.caffe2.building.references import BlobReference, DeviceOption
+from demitasse.caffe2.building.scopes import DeviceScope, NameScope
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.python import core, workspace
+from demitasse.caffe2.python._optimizer_base import AuxOptimizerParams, Optimizer, instance_count
+from demitasse.caffe2.python._optimizers import (
+    AdadeltaOptimizer,
+    AdagradOptimizer,
+    AdamOptimizer,
+    FtrlOptimizer,
+    MultiPrecisionSgdOptimizer,
+    RmsPropOptimizer,
+    SgdOptimizer,
+    StormOptimizer,
+    WeightDecayBuilder,
+    WngradOptimizer,
+)
+from demitasse.caffe2.runtime.errors import NetError
+from demitasse.errors import BadValue
+
+__all__ = [
+    "AdadeltaOptimizer", "AdagradOptimizer", "AdamOptimizer", "AuxOptimizerParams", "FtrlOptimizer",
+    "MultiPrecisionSgdOptimizer", "Optimizer", "RmsPropOptimizer", "SgdOptimizer", "StormOptimizer",
+    "WeightDecayBuilder", "WngradOptimizer", "add_weight_decay", "build_adadelta", "build_adagrad",
+    "build_adam", "build_ftrl", "build_multi_precision_sgd", "build_rms_prop", "build_sgd",
+    "build_storm", "build_wngrad", "get_lr_injection", "get_param_device",
+    "reset_optimizer_instance_count", "set_lr_injection",
+]  # fmt: skip
+
+_optimizer_instance_count = instance_count
+_INJECTION = "lr_injection"
+
+
+def reset_optimizer_instance_count() -> None:
+    instance_count.clear()
+
+
+def _get_param_to_device(model: Any) -> dict[str, Any]:
+    return core.InferBlobDevices(model.net) | core.InferBlobDevices(model.param_init_net)
+
+
+def get_param_device(
+    param_name: Any,
+    grad: Any,
+    param_to_device: Mapping[str, Any] | None = None,
+    default_device: Any = None,
+) -> Any:
+    """That of the parameter, or else of its gradient."""
+    known, names = param_to_device or {}, [param_name, *core.output_to_list(grad)[::-1]]
+    device = next((known[name] for name in map(str, names) if name in known), default_device)
+    if device is None:
+        raise BadValue(f"the device of {param_name} is not known")
+    return device
+
+
+def get_lr_injection() -> Any:
+    """The factor of the learning rate, for optimizers built with `allow_lr_injection`."""
+    return workspace.FetchBlob(BlobReference(_INJECTION))
+
+
+def set_lr_injection(lr_injection_value: float) -> None:
+    workspace.FeedBlob(BlobReference(_INJECTION), np.array([lr_injection_value], np.float32))
+
+
+def _clipping(model: Any, infos: Sequence[Any], limit: float) -> Any:
+    """The factor that brings the norm of all gradients together within a limit."""
+    net = model.net
+    with NameScope("norm_clipped_grad_update"), DeviceScope(DeviceOption(caffe2_pb2.CPU)):
+        squares = [
+            net.SumSqrElements(core.output_to_list(info.grad)[-1], f"grad_{number}_squared_sum")
+            for number, info in enumerate(infos)
+        ]
+        norm = net.Pow(net.Sum(squares, "grad_squared_full_sum"), "global_norm", exponent=0.5)
+        most = model.param_init_net.ConstantFill([], "clip_norm", shape=[], value=float(limit))
+        return net.Div([most, net.Max([norm, most], "max_norm")], "norm_ratio")
+
+
+def _apply(model: Any, info: Any, optimizer: Optimizer, devices: Mapping[str, Any]) -> None:
+    with DeviceScope(get_param_device(info.blob, info.grad, devices, caffe2_pb2.DeviceOption())):
+        optimizer(model.net, model.param_init_net, info)
+
+
+def _build(
+    model: Any,
+    optimizer: Any,
+    max_gradient_norm: float | None = None,
+    allow_lr_injection: bool = False,
+) -> Any:
+    model.Validate()
+    infos, devices, factor = model.GetOptimizationParamInfo(), _get_param_to_device(model), None
+    if max_gradient_norm is not None:
+        factor = _clipping(model, infos, max_gradient_norm)
+    if allow_lr_injection:
+        injection = BlobReference(_INJECTION)
+        if not model.param_init_net.BlobIsDefined(injection):
+            model.param_init_net.ConstantFill([], injection, shape=[1], value=1.0)
+        factors = [factor, injection]
+        factor = model.net.Mul(factors, "lr_multiplier", broadcast=1) if factor else injection
+    optimizer.add_lr_multiplier(factor)
+    for info in infos:
+        _apply(model, info, info.optimizer or optimizer, devices)
+    return optimizer
+
+
+def add_weight_decay(model: Any, weight_decay: float) -> None:
+    """Add a multiple of each weight to its gradient. Biases are left alone."""
+    builder, devices = WeightDecayBuilder(weight_decay), _get_param_to_device(model)
+    for info in model.GetOptimizationParamInfo():
+        if info.blob in model.weights:
+            _apply(model, info, builder, devices)
+
+
+def _builder(kind: Callable[..., Optimizer]) -> Callable[..., Any]:
+    def build(
+        model: Any,
+        base_learning_rate: float,
+        max_gradient_norm: float | None = None,
+        allow_lr_injection: bool = False,
+        **kwargs: Any,
+    ) -> Any:
+        """Add this optimizer's updates, and give it. Other keywords are for its class."""
+        optimizer = kind(base_learning_rate, **kwargs)
+        return _build(model, optimizer, max_gradient_norm, allow_lr_injection)
+
+    return build
+
+
+def _with_parameters(kind: Callable[..., Optimizer]) -> Callable[..., Any]:
+    def build(
+        model: Any, base_learning_rate: float, parameters: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """As `build_sgd`. `parameters` is ignored, as it is by Caffe2."""
+        return _builder(kind)(model, base_learning_rate, *args, **kwargs)
+
+    return build
+
+
+build_sgd = _builder(SgdOptimizer)
+build_multi_precision_sgd = _builder(MultiPrecisionSgdOptimizer)
+build_adam = _builder(AdamOptimizer)
+build_rms_prop = _builder(RmsPropOptimizer)
+build_adagrad = _with_parameters(AdagradOptimizer)
+build_wngrad = _with_parameters(WngradOptimizer)
+build_storm = _with_parameters(StormOptimizer)
+build_adadelta = _with_parameters(AdadeltaOptimizer)
+
+
+def build_ftrl(model: Any, engine: str = "SIMD", **kwargs: Any) -> Any:
+    return _build(model, FtrlOptimizer(engine=engine, **kwargs))
+
+
+def _absent(kind: str) -> Callable[..., NoReturn]:
+    """So that a program which only imports it still runs."""
+
+    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
+        raise NetError(f"this optimizer needs the operator {kind}, which is not offered")
+
+    return refuse
+
+
+build_gftrl, build_yellowfin = _absent("GFtrl"), _absent("YellowFin")
+build_decay_adagrad, build_fp16_sgd = _absent("DecayAdagrad"), _absent("FP16MomentumSGDUpdate")

@@ -1,0 +1,1 @@
+"""Exporting models for prediction."""

@@ -1,0 +1,118 @@
+"""`caffe2.python.recurrent`: any net as the step of a recurrence."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from demitasse.caffe2.building.autodiff import GradientRegistry
+from demitasse.caffe2.building.net import Net
+from demitasse.caffe2.building.references import BlobReference, CreateOperator
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.python import workspace
+from demitasse.caffe2.runtime.arguments import make_argument
+from demitasse.errors import BadValue
+
+__all__ = ["recurrent_net", "retrieve_step_blobs", "set_rnn_executor_config"]
+
+
+def _columns(prefix: str, names: str, rows: Sequence[Sequence[Any]]) -> dict[str, list[Any]]:
+    return {prefix + name: [row[n] for row in rows] for n, name in enumerate(names.split())}
+
+
+def _backward(step: Any, nexts: Iterable[str]) -> tuple[Any, dict[str, str]]:
+    """The backward step net, and the dense gradient of each of the step's inputs that has one."""
+    ops, found = GradientRegistry.GetBackwardPass(step.op, {y: f"{y}_grad" for y in nexts})
+    grads = {}
+    for name in step.external_input:
+        if isinstance(grad := found.get(name), tuple):
+            read, grad = [*grad, BlobReference(name)], BlobReference(f"{name}_grad_dense")
+            ops.append(CreateOperator("SparseToDense", read, grad))
+        if grad is not None:
+            grads[name] = str(grad)
+    return caffe2_pb2.NetDef(name=f"{step.name}_backward", op=ops, type="simple"), grads
+
+
+def recurrent_net(
+    net: Net,
+    cell_net: Net,
+    inputs: Sequence[tuple[Any, Any]],
+    initial_cell_inputs: Sequence[tuple[Any, Any]],
+    links: Mapping[Any, Any],
+    timestep: Any = None,
+    scope: str | None = None,
+    outputs_with_grads: Iterable[int] = (0,),
+    recompute_blobs_on_backward: Any = None,
+    forward_only: bool = False,
+) -> tuple[Any, ...]:
+    """Add a `RecurrentNetwork`. For each state, gives its value at all steps and at the last.
+
+    Args:
+        net: The net to add it to.
+        cell_net: One step. Its other external inputs are the same at every step.
+        inputs: One pair: the step's blob for a row of the sequence, and the sequence.
+        initial_cell_inputs: For each state, the step's blob for it and its first value.
+        links: From each of those blobs of the step to the one with its next value.
+        timestep: The step's blob for the number of the step.
+        scope: The prefix of the names that are made.
+        outputs_with_grads: The numbers of the results that may have gradients.
+        recompute_blobs_on_backward: Ignored: every blob is kept.
+        forward_only: Whether to leave out the gradient, and so keep no steps.
+    """
+    if len(inputs) != 1:
+        raise BadValue(f"a recurrent net takes one sequence, not {len(inputs)}")
+    scope, step = net.NextName() if scope is None else scope, cell_net.Proto()
+    row, sequence = map(str, inputs[0])
+    clock, nexts = str(timestep or "timestep"), {str(k): str(v) for k, v in links.items()}
+    priors = [str(prior) for prior, _ in initial_cell_inputs]
+    if set(priors) != set(nexts):
+        raise BadValue(f"the states are {priors}, but the links are from {list(nexts)}")
+    states = [(prior, nexts[prior], f"{scope}/{prior}_states") for prior in priors]
+    shared = [name for name in step.external_input if name not in (row, clock, *priors)]
+    blobs = [sequence, *(first for _, first in initial_cell_inputs), *shared]
+    forth = [link for a, b, state in states for link in [(a, state, 0), (b, state, 1)]]
+    aliases = [(s, b + end, n) for _, b, s in states for end, n in [("_all", 1), ("_last", -1)]]
+    arguments: dict[str, Any] = {
+        **_columns("alias_", "src dst offset", aliases),
+        **_columns("link_", "internal external offset", [*forth, (row, sequence, 0)]),
+        "recurrent_states": [state for _, _, state in states],
+        "initial_recurrent_state_ids": range(1, 1 + len(states)),
+        "enable_rnn_executor": 1,
+        "timestep": clock,
+    }
+    if not forward_only:
+        if len(set(nexts.values())) < len(nexts):
+            raise BadValue("two states have one next value; a Copy would tell them apart")
+        backward, grads = _backward(step, nexts.values())
+        back = [(f"{b}_grad", f"{state}_grad", 1) for _, b, state in states]
+        sinks = [*((a, state) for a, _, state in states), (row, sequence)]
+        back += [(grads[name], f"{buffer}_grad", 0) for name, buffer in sinks if name in grads]
+        params = [n for n, name in enumerate(blobs) if n > len(states) and name in grads]
+        arguments |= _columns("backward_link_", "internal external offset", back)
+        arguments |= {"param": params, "param_grads": [grads[blobs[n]] for n in params]}
+        arguments |= {"backward_step_net": backward, "outputs_with_grads": outputs_with_grads}
+    outputs = [*(BlobReference(name) for _, name, _ in aliases), f"{scope}/step_workspaces"]
+    given = [inputs[0][1], *blobs[1 : 1 + len(states)], *map(BlobReference, shared)]
+    results = net.RecurrentNetwork(given, outputs, step_net=step, **arguments)
+    return tuple(results[:-1]) if states else ()
+
+
+def set_rnn_executor_config(
+    rnn_op: Any, num_threads: int | None = None, max_cuda_streams: int | None = None
+) -> None:
+    """Note the settings in the operator. They matter only to the real Caffe2."""
+    for name, value in ("num_threads", num_threads), ("max_cuda_streams", max_cuda_streams):
+        if value is not None:
+            rnn_op.arg.append(make_argument(f"rnn_executor.{name}", value))
+
+
+def retrieve_step_blobs(net: Net, prefix: str = "rnn") -> list[bytes]:
+    """Copy the blobs of each step of each recurrence into the workspace, and give their names."""
+    names: list[bytes] = []
+    for number, op in enumerate([op for op in net.Proto().op if op.type == "RecurrentNetwork"], 1):
+        steps, listing = BlobReference(op.output[-1]), BlobReference(f"{prefix}_{number}")
+        workspace.RunOperatorOnce(
+            CreateOperator("RecurrentNetworkBlobFetcher", steps, listing, prefix=prefix)
+        )
+        names += workspace.FetchBlob(listing).tolist()
+    return names
