@@ -146,14 +146,15 @@ def test_a_bad_run_is_explained_and_the_next_works(change, message):
     np.testing.assert_array_equal(workspace.FetchBlob("rnn_row2"), given["x"][2:])
 
 
-def test_a_gradient_is_never_dropped():
+def test_a_gradient_is_never_dropped_in_silence(caplog):
     net, outputs, _ = summing_net(forward_only=True)
     with pytest.raises(RuntimeError, match="forward_only"):
         net.AddGradientOperators([outputs[0]])
     model = model_helper.ModelHelper()
     outputs = rnn_cell.LSTM(model, "x", None, None, 2, 2, "lstm")
-    with pytest.raises(RuntimeError, match="not among its outputs_with_grads"):
+    with caplog.at_level("WARNING", "demitasse.caffe2"):
         model.AddGradientOperators([outputs[0], outputs[3]])
+    assert "['lstm/cell_state_last'] are dropped" in caplog.text
 
 
 def test_a_clone_renames_within_the_step_net():
