@@ -53,6 +53,20 @@ def test_a_checkpoint_opens_whole(path, writer):
     assert workspace.FetchBlob("number") == 2**40 + 1
 
 
+#: Written by the first release. It must open in every later one.
+SEALED = (
+    "BAAAADkAAAB3IyUwCgF3EgZUZW5zb3IaHQgDEAEaCAAAgD8AAABAOgF3QgIIAFoECAAQAngA+n8MAQAAAAAAAAAA"
+    "g6q6BAAAADUAAAB3IyUxCgF3EgZUZW5zb3IaGQgDEAEaBAAAQEA6AXdCAggAWgQIAhADeAD6fwwAAAAAAAAAAFWN"
+    "HlA="
+)
+
+
+def test_a_file_of_the_first_release_opens(path):
+    path.write_bytes(base64.b64decode(SEALED))
+    run("Load", path, ["w"])
+    assert workspace.FetchBlob("w").tolist() == [1, 2, 3]
+
+
 def test_our_records_are_caffe2s_but_for_a_field_that_it_skips():
     assert records(checkpoint()) == records(THEIRS)
 

@@ -157,6 +157,16 @@ def test_a_gradient_is_never_dropped_in_silence(caplog):
     assert "['lstm/cell_state_last'] are dropped" in caplog.text
 
 
+def test_a_sequence_of_strings_has_no_gradient():
+    net, step = core.Net("outer"), core.Net("step")
+    row, before = step.AddExternalInput("row", "before")
+    links = [(row, "words")], [(before, "first")], {before: step.Tanh(before)}
+    net.AddGradientOperators(recurrent.recurrent_net(net, step, *links)[:1])
+    workspace.blobs.update(words=np.array([["a"]], object), first=floats(2))
+    with pytest.raises(RuntimeError, match="strings have no gradient"):
+        workspace.RunNetOnce(net)
+
+
 def test_a_clone_renames_within_the_step_net():
     net, (_, last), given = summing_net()
     workspace.blobs.update({f"my_{name}": value for name, value in given.items()})

@@ -105,7 +105,9 @@ def _buffer(blob: Blob, sequence: NumPyArray) -> tuple[NumPyArray, int]:
 
 
 def _zeros(shape: tuple[int, ...], dtype: Any) -> NumPyArray:
-    (array := allocate(shape, np.dtype(dtype))).fill(0)
+    if dtype.hasobject:
+        raise BadType("strings have no gradient")
+    (array := allocate(shape, dtype)).fill(0)
     return array
 
 
