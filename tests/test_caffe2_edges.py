@@ -339,3 +339,15 @@ def test_inference_takes_blobs_of_unstated_type_for_what_is_needed():
     assert (shapes["bags"], shapes["loss"]) == ([2, 4], [])
     with pytest.raises(RuntimeError, match="must hold integers"):
         workspace.InferShapesAndTypes([net], given, blob_types={"ids": core.DataType.FLOAT})
+
+
+@pytest.mark.parametrize(
+    ("kind", "inputs", "outputs"),
+    [
+        ("LayerNormGradient", [f32([1, 2]), f32([1, 2]), f32([1]), i32([1]), f32([1, 2])], 1),
+        ("RowWiseSparseAdagrad", [f32(1), f32(1), i32(0), f32(1), f32(1), i32(2)], ["x0", "x1"]),
+    ],
+)
+def test_a_divisor_must_hold_floats(kind, inputs, outputs):
+    with pytest.raises(RuntimeError, match="has dtype int32"):
+        run(kind, *inputs, outputs=outputs, counter_halflife=5)

@@ -12,6 +12,7 @@ from typing import Any, NoReturn, TypeAlias, Union
 
 from llvmlite import ir
 
+from demitasse.errors import BadType
 from demitasse.jit.types import BOOL, I32, I64, SCALAR, Form, Type
 
 Number: TypeAlias = Union["Value", float]
@@ -146,7 +147,7 @@ class Value:
     def _binary(self, other: Number, floats: str, signed: str, unsigned: str = "") -> Value:
         name = {"float": floats, "int": signed}.get(self.type.kind, unsigned or signed)
         if not name:
-            raise TypeError(f"no such operation on {self.type}")
+            raise BadType(f"no such operation on {self.type}")
         return lanewise(getattr(self.builder, name), self, other)
 
     def __add__(self, other: Number) -> Value:

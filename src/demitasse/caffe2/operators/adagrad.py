@@ -23,7 +23,7 @@ from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
-from demitasse.ops.dtypes import require_integers
+from demitasse.ops.dtypes import floating, require_integers
 from demitasse.ops.elementwise import evaluated
 from demitasse.ops.segments.functions import embedding_bag
 
@@ -112,6 +112,7 @@ def _sparse(
     step = Step(front, site, param, indices)
     step.grad(grad)
     if counts is not None and counter_halflife > 0:
+        floating(counts.dtype, "counts")
         seen = take(front, holding(front, counts, [step.rows], "counts"), indices)
         share = lambda n, life: f.where(f.greater(n, 0), life / n, 1)  # noqa: E731
         step.column("decays", evaluated(front, share, counts=seen, life=counter_halflife))

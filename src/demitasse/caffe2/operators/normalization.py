@@ -228,6 +228,7 @@ def _layer_norm_gradient(
     axis: int = 1,
 ) -> list[Value]:
     alike(x=x, dy=dy)
+    floating(std.dtype, "std")
     axis = cut_at(x, axis)
     shape, inner = without_axes(x.shape, range(axis, x.ndim)), x.shape[axis:]
     mean = holding(front, mean, shape, "mean")
