@@ -1,8 +1,8 @@
 """Optimizers and recurrent nets: beside the real Caffe2's losses, and on their edges."""
 
-import gc
 import json
-import tracemalloc
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -193,23 +193,31 @@ def test_a_basic_rnn_with_lengths_trains_and_unrolls(drop_states):
     NetGradientChecker.CompareNets(nets, outputs, [0], [*model.params, "h"], given, 1e-5)
 
 
+GROWTH = """
+import gc, sys, tracemalloc
+import demitasse.caffe2
+demitasse.caffe2.install()
+from caffe2_training import TRAININGS, workspace
+model, batches = TRAININGS[sys.argv[1]]()
+workspace.RunNetOnce(model.param_init_net)
+workspace.blobs.update(batches[0])
+workspace.CreateNet(model.net)
+workspace.RunNet(model.net, 2)
+tracemalloc.start()
+for steps in 20, 1000:
+    workspace.RunNet(model.net, steps)
+    gc.collect()
+    print(tracemalloc.get_traced_memory()[0])
+"""
+
+
 @pytest.mark.parametrize("name", ["adam", "lstm"])
 def test_memory_is_flat_over_a_thousand_steps(name):
-    model, batches = TRAININGS[name]()
-    workspace.RunNetOnce(model.param_init_net)
-    workspace.blobs.update(batches[0])
-    workspace.CreateNet(model.net)
-    workspace.RunNet(model.net, 2)
-    sizes = []
-    tracemalloc.start()
-    try:
-        for steps in 20, 1000:
-            workspace.RunNet(model.net, steps)
-            gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0])
-    finally:
-        tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 16_000
+    """In a process of its own, as the count would include what the test runner's threads keep."""
+    command = [sys.executable, "-c", GROWTH, name]
+    ended = subprocess.run(command, cwd=RECORDING.parent, capture_output=True, check=True)
+    before, after = map(int, ended.stdout.split())
+    assert after - before < 16_000
 
 
 def test_a_parameter_can_have_its_own_optimizer_and_the_rate_can_be_injected():
