@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from demitasse.eager import execution
+from demitasse.eager.calls import seed
 from demitasse.eager.front import DEFINITIONS, NUMPY, NumPyFront
 from demitasse.errors import BadType, BadValue, speaking_as
 from demitasse.ops.containers import PackedTable
-from demitasse.ops.dtypes import is_float, real
+from demitasse.ops.dtypes import is_float
 from demitasse.ops.inference import Inference, Reckoner
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
 from demitasse.ops.tape import Tape
@@ -131,8 +132,4 @@ def _seeds(front: Front, result: Any, grad: Any, name: str) -> list[tuple[Array,
             raise BadValue(f"{name} must be a list of {len(result)} arrays, one for each result")
         pairs = [(r, grad[i], f"{name}[{i}]") for i, r in enumerate(result) if r is not None]
         return [seed for pair in pairs for seed in _seeds(front, *pair)]
-    grad = front.array(grad, name)
-    real(grad.dtype, name)
-    if grad.shape != result.shape:
-        raise BadValue(f"{name} has shape {grad.shape}, but the result has shape {result.shape}")
-    return [(result, grad)]
+    return [(result, seed(front, result, grad, name))]

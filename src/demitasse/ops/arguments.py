@@ -6,12 +6,13 @@ import functools
 import numbers
 import operator
 from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ops.dtypes import DType, as_dtype, is_float, real
+from demitasse.ops.spec import Symbolic
 
 R = TypeVar("R")
 
@@ -43,6 +44,8 @@ def remembered(check: Callable[..., R]) -> Callable[..., R]:
 
 def integer(value: Any, name: str, least: int = -_LIMIT) -> int:
     if type(value) is not int:
+        if isinstance(value, Symbolic):
+            return cast(int, value)
         try:
             if isinstance(value, bool | np.bool_):
                 raise TypeError
@@ -123,7 +126,8 @@ def axis_of(axis: int, rank: int, name: str) -> int:
 
 
 def plural(count: int | None, one: str, many: str = "") -> str:
-    return f"{count} {one if count == 1 else many or one + 's'}"
+    number = str(count)  # Comparing the text asks nothing of a symbolic size.
+    return f"{number} {one if number == '1' else many or one + 's'}"
 
 
 def _brief(value: object) -> str:

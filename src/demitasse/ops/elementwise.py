@@ -49,11 +49,11 @@ def of_rank(front: Front, arrays: Mapping[str, Array], rank: int) -> list[Array]
 def broadcast_shapes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
     rank = max(map(len, shapes.values()))
     columns = zip(*((1,) * (rank - len(s)) + s for s in shapes.values()), strict=True)
-    sizes = [set(column) - {1} or {1} for column in columns]
-    if any(len(options) > 1 for options in sizes):
+    sizes = [[size for size in column if size != 1] or [1] for column in columns]
+    if any(size != first for first, *others in sizes for size in others):
         given = ", ".join(f"{name} has shape {shape}" for name, shape in shapes.items())
         raise BadValue(f"{given}, but these must broadcast")
-    return tuple([options.pop() for options in sizes])
+    return tuple([options[0] for options in sizes])
 
 
 def common_dtype(arrays: Mapping[str, Array]) -> DType:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
+from abc import ABC
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
@@ -24,6 +25,13 @@ class Shaped(Protocol):
     def dtype(self) -> DType: ...
 
 
+class Symbolic(ABC):  # noqa: B024
+    """A tracer's size, which stands for many. Its front registers the class.
+
+    Shape rules may compute with one and compare it. Hashing it fails, and `int` pins it to a value.
+    """
+
+
 @dataclass(frozen=True, init=False, repr=False)
 class Spec:
     """The shape and dtype of an array. A size is `None` where it depends on values."""
@@ -36,16 +44,20 @@ class Spec:
     def __init__(self, shape: int | Iterable[int | None], dtype: DTypeLike) -> None:
         try:
             given = shape if isinstance(shape, Iterable) else [shape]
-            sizes = tuple([None if size is None else operator.index(size) for size in given])
+            sizes = tuple([size if type(size) is int else _size(size) for size in given])
         except TypeError:
             raise BadType(f"Spec: shape is {shape!r}, but must hold integers or None") from None
-        if any(size is not None and size < 0 for size in sizes):
+        if any(type(size) is int and size < 0 for size in sizes):
             raise BadValue(f"Spec: shape is {sizes}, but sizes cannot be negative")
         object.__setattr__(self, "shape", sizes)
         object.__setattr__(self, "dtype", as_dtype(dtype, "Spec: dtype"))
 
     def __repr__(self) -> str:
         return f"Spec({self.shape}, {self.dtype.name!r})"
+
+
+def _size(size: Any) -> Any:
+    return size if size is None or isinstance(size, Symbolic) else operator.index(size)
 
 
 class Cost(NamedTuple):

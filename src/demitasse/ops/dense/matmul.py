@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from demitasse.errors import BadValue
 from demitasse.ops import products
-from demitasse.ops.arguments import flag, scalar
+from demitasse.ops.arguments import flag, remembered, scalar
 from demitasse.ops.dtypes import DType, common, dtype_of, inexact, real, working
 from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
@@ -78,7 +77,7 @@ def gemm(
     return pointwise(front, lambda alpha, ab, beta, c: alpha * ab + beta * c, terms, dtype)
 
 
-@functools.lru_cache(maxsize=1024)
+@remembered
 def _matmul(a: tuple[int, ...], b: tuple[int, ...], *dtypes: DType) -> Einsum:
     for name, shape in ("a", a), ("b", b):
         if not shape:

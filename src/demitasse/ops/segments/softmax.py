@@ -57,8 +57,10 @@ def segment_softmax(
     dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
     op = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
     inputs: Arrays = dense_rows(front, data, "data"), *arrays
-    if ids is not None and (grouping.count or 0) > 2 * math.prod(arrays[0].shape):
-        op, inputs = op.occupied(front, inputs)
+    if ids is not None and grouping.count is not None:
+        excess = grouping.count - 2 * math.prod(arrays[0].shape)
+        if type(excess) is int and excess > 0:  # A symbolic size has no scratch to save.
+            op, inputs = op.occupied(front, inputs)
     return front.apply(op, inputs, out)[0]
 
 

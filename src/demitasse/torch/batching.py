@@ -1,0 +1,65 @@
+"""A call under `vmap`: as one larger call where it can be, otherwise sample by sample."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from demitasse.eager.calls import Call
+from demitasse.errors import BadValue, speaking_as
+from demitasse.ops.spec import Spec
+from demitasse.torch.dtypes import TO_TORCH, spec_of
+
+Run = Callable[[Call, Sequence[Any]], Sequence[Tensor]]
+
+
+def batched(
+    run: Run, call: Call, tensors: Sequence[Any], axes: Sequence[int | None], size: int
+) -> list[Tensor]:
+    """The results, with the batch as their first axis. `axes` has the batch's in each tensor."""
+    tensors = [x if a is None else x.movedim(a, 0) for x, a in zip(tensors, axes, strict=True)]
+    with speaking_as(call.definition.name):
+        samples = [
+            x if x is None else spec_of(x, n) for x, n in zip(tensors, call.names, strict=True)
+        ]
+        samples = [
+            spec if spec is None or axis is None else Spec(spec.shape[1:], spec.dtype)
+            for spec, axis in zip(samples, axes, strict=True)
+        ]
+        specs = call.specs(samples)  # So that an error speaks of one sample's shapes.
+        if size == 0:
+            shapes = [[0, *(n or 0 for n in spec.shape)] for spec in specs]
+            pairs = zip(shapes, specs, strict=True)
+            return [tensors[0].new_empty(shape, dtype=TO_TORCH[s.dtype]) for shape, s in pairs]
+        if not call.wrt and all(axis is None for axis in axes[1:]):
+            if (results := _together(run, call, tensors)) is not None:
+                return results
+        rows = [[x] * size if a is None else x.unbind() for x, a in zip(tensors, axes, strict=True)]
+        each = [run(call, sample) for sample in zip(*rows, strict=True)]
+        return [_stacked(results) for results in zip(*each, strict=True)]
+
+
+def _together(run: Run, call: Call, tensors: Sequence[Any]) -> list[Tensor] | None:
+    """If only the first tensor is batched, many operators can take the batch as a part of it."""
+    (x, *others), parameters = tensors, call.definition.signature.parameters
+    if "layout" in parameters:
+        results = run(call, [x.flatten(0, 1), *others])
+        return [result.unflatten(0, x.shape[:2]) for result in results]
+    is_plain = not (call.packing or call.options.get("sparse_grad") or "weights" in call.names)
+    if "axis" in parameters and is_plain:
+        axis = call.options.get("axis", parameters["axis"].default)
+        shifted = replace(call, options=call.options | {"axis": axis + (axis >= 0)})
+        return list(run(shifted, tensors))
+    return None
+
+
+def _stacked(results: Sequence[Tensor]) -> Tensor:
+    for result in results:
+        if result.shape != results[0].shape:
+            shapes = f"{tuple(results[0].shape)} and {tuple(result.shape)}"
+            raise BadValue(f"samples give results of shapes {shapes}, but under vmap must agree")
+    return torch.stack(list(results))

@@ -1,0 +1,190 @@
+"""Registers a definition as `torch.ops.demitasse.<name>`, and routes calls of it.
+
+A call that nothing is watching skips the dispatcher, which would take it from Python to C++ and
+back twice. Both routes end in the same kernel and the same autograd function.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from demitasse.eager.calls import Call, Definition
+from demitasse.errors import BadValue, Error, speaking_as
+from demitasse.torch import devices, state
+from demitasse.torch.batching import Run, batched
+from demitasse.torch.dtypes import TO_TORCH, numpy_options, spec_of
+from demitasse.torch.schemas import Schema
+
+_LIBRARY = torch.library.Library("demitasse", "DEF")  # type: ignore[no-untyped-call]
+_compute = state.untraced(devices.compute)
+
+#: Under autocast these take its dtype, and the loss takes float32, as PyTorch's own do. The others
+#: keep the dtypes that they are given.
+_PRODUCTS = "matmul gemm conv conv_transpose depthwise_conv separable_conv locally_connected"
+_AUTOCAST: dict[str, torch.dtype | None] = dict.fromkeys(_PRODUCTS.split())
+_AUTOCAST["weighted_cross_entropy"] = torch.float32
+
+
+class Binding(Definition):
+    """A definition with its registered operators: its own, and one for all its derivatives."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        self.schema = Schema(self)
+        self.casts = self.name in _AUTOCAST
+        self.forward = self._register(backward=False)
+        self.backward = None if self.schema.returns == "()" else self._register(backward=True)
+
+    def _register(self, backward: bool) -> Any:
+        name = _LIBRARY.define(self.schema.text(backward), tags=[torch.Tag.pt2_compliant_tag])
+        op = getattr(torch.ops.demitasse, name).default
+        decode, pack = partial(self.schema.decode, backward), partial(self._packed, backward)
+
+        def kernel(run: Run) -> Callable[..., Any]:
+            return lambda *args, **kwargs: pack(run(*decode(args, kwargs)))
+
+        def autograd(*args: Any, **kwargs: Any) -> Any:
+            lists = [each if isinstance(each, list) else [each] for each in args]
+            if state.needs_autograd([x for each in lists for x in each if isinstance(x, Tensor)]):
+                call, tensors = decode(args, kwargs)
+                return pack(_Recorded.apply(_dispatch_below_autograd, call, *tensors))
+            with state.below_autograd():
+                return op(*args, **kwargs)
+
+        def vmap(info: Any, dims: Any, *args: Any, **kwargs: Any) -> Any:
+            call, tensors = decode(args, kwargs)
+            pairs = zip(args, dims, strict=True)
+            found = [zip(x, d, strict=True) if isinstance(x, list) else [(x, d)] for x, d in pairs]
+            axis_of = {id(x): axis for each in found for x, axis in each}
+            axes = [axis_of[id(x)] for x in tensors]
+            return pack(batched(_dispatch, call, tensors, axes, info.batch_size)), 0
+
+        _LIBRARY.impl(name, kernel(_compute), "CompositeExplicitAutograd")
+        torch.library.register_fake(op, kernel(_fake), lib=_LIBRARY)
+        if self.schema.returns != "()":
+            _LIBRARY.impl(name, autograd, "Autograd")
+            torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+        if self.casts and not backward:
+            _LIBRARY.impl(name, kernel(_autocast), "AutocastCPU")
+        return op
+
+    def _packed(self, backward: bool, results: Sequence[Tensor]) -> Any:
+        """Results as the schema has them."""
+        if backward or self.schema.returns == "Tensor[]":
+            return list(results)
+        return results[0] if len(results) == 1 else tuple(results) or None
+
+
+def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    """The results of a call, recorded for whatever is differentiating or tracing it."""
+    if torch.compiler.is_dynamo_compiling():
+        return _dispatch(call, tensors)
+    if state.is_transformed():
+        return _Transformed.apply(_dispatch_checked, call, *tensors)  # type: ignore[no-any-return]
+    binding: Any = call.definition
+    if state.is_watched(tensors) or (binding.casts and torch.is_autocast_enabled("cpu")):
+        return _dispatch_checked(call, tensors)
+    if "dtype" in call.options:
+        with speaking_as(binding.name):
+            call.options = numpy_options(call.options)
+    if state.needs_autograd(tensors):
+        return _Recorded.apply(_compute, call, *tensors)  # type: ignore[no-any-return]
+    return _compute(call, tensors)
+
+
+def _dispatch(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    binding: Any = call.definition
+    args, kwargs = binding.schema.encode(call, tensors)
+    results = (binding.backward if call.wrt else binding.forward)(*args, **kwargs)
+    return [results] if isinstance(results, Tensor) else results or ()
+
+
+def _dispatch_checked(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    """Where an argument does not fit the schema, the definition words the error."""
+    try:
+        return _dispatch(call, tensors)
+    except (Error, RuntimeError, TypeError, ValueError, KeyError) as error:
+        if getattr(error, "operator", None) is None:
+            call.options = numpy_options(call.options)
+            _specs(call, tensors)
+        raise
+
+
+def _dispatch_below_autograd(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    with state.below_autograd():
+        return _dispatch(call, tensors)
+
+
+def _specs(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
+    specs = []
+    with speaking_as(call.definition.name):
+        for tensor, name in zip(tensors, call.names, strict=True):
+            if tensor is not None:
+                devices.check_supported(tensor, name)
+            specs.append(None if tensor is None else spec_of(tensor, name))
+        return call.specs(specs)
+
+
+def _fake(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    if call.wrt and call.options.get("sparse_grad") and call.names[0] in call.wrt[0]:
+        with speaking_as(call.definition.name):
+            raise BadValue("sparse_grad is True, but PyTorch can trace only dense gradients")
+
+    def size(known: Any) -> Any:
+        return torch.library.get_ctx().new_dynamic_size() if known is None else known
+
+    specs = _specs(call, tensors)
+    return [tensors[0].new_empty([*map(size, s.shape)], dtype=TO_TORCH[s.dtype]) for s in specs]
+
+
+def _autocast(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    dtype = _AUTOCAST[call.definition.name] or torch.get_autocast_dtype("cpu")
+    cast = [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
+    with torch.autocast("cpu", enabled=False):
+        return _dispatch(call, cast)
+
+
+def _remember(context: Any, call: Call, tensors: Sequence[Any]) -> None:
+    context.call = call
+    context.save_for_backward(*tensors)
+    context.set_materialize_grads(False)
+
+
+def _backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = context.needs_input_grad
+    if all(grad is None for grad in grads):
+        return (None,) * len(wanted)
+    call = context.call.derivative(len(grads), wanted[2:])
+    dense = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
+    found = iter(invoke(call, [*context.saved_tensors, *dense]))
+    return tuple([next(found) if want else None for want in wanted])
+
+
+class _Recorded(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        _remember(context, call, tensors)
+        return tuple(run(call, tensors))
+
+    backward = staticmethod(_backward)
+
+
+class _Transformed(torch.autograd.Function):
+    """The same in the form that `torch.func` needs, which costs several times as much a call."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        return tuple(run(call, tensors))
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _remember(context, inputs[1], inputs[2:])
+
+    backward = staticmethod(_backward)

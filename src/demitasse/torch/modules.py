@@ -1,0 +1,81 @@
+"""`EmbeddingBag`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from demitasse.errors import BadValue, speaking_as
+from demitasse.ops.arguments import choice
+from demitasse.ops.segments.reductions import REDUCTIONS
+from demitasse.torch.functions import embedding_bag, segment_reduce
+
+
+class EmbeddingBag(torch.nn.EmbeddingBag):
+    """`torch.nn.EmbeddingBag`, with its arguments and state dict, and any reducer as `mode`.
+
+    `sparse` goes with every mode, and `per_sample_weights` with mean as well as sum.
+    """
+
+    __module__ = "demitasse.torch"
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        with speaking_as("EmbeddingBag"):
+            choice(self.mode, "mode", REDUCTIONS)
+
+    def forward(
+        self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
+    ) -> Tensor:
+        """`input` is `[bags, size]`, or jagged, or 1-D with the start of each bag in `offsets`."""
+        weights, table = per_sample_weights, self.weight
+        if (offsets is None) != (input.ndim == 2) or input.ndim not in (1, 2):
+            given = "None" if offsets is None else "given"
+            with speaking_as("EmbeddingBag"):
+                raise BadValue(
+                    f"input has shape {tuple(input.shape)} and offsets is {given}, but input must "
+                    "be 2-D without offsets, or 1-D with them"
+                )
+        if input.is_nested:
+            input, offsets = input.values(), input.offsets()  # type: ignore[attr-defined]
+            weights = None if weights is None else weights.values()
+        elif offsets is not None and offsets.ndim == 1 and not self.include_last_offset:
+            offsets = torch.cat([offsets, offsets.new_full([1], input.shape[0])])
+
+        if self.max_norm is not None or self.scale_grad_by_freq:
+            rows = input.reshape(-1)  # Counting them checks them, before any row is changed.
+            counts = segment_reduce(rows, "count", ids=rows, num_segments=table.shape[0])
+            if self.max_norm is not None:
+                torch.embedding_renorm_(table.detach(), rows, self.max_norm, self.norm_type)
+            if self.scale_grad_by_freq:
+                table = _ShareGradient.apply(table, counts)
+        return embedding_bag(
+            table,
+            input,
+            self.mode,
+            offsets=offsets,
+            weights=weights,
+            padding_idx=self.padding_idx,
+            sparse_grad=self.sparse,
+        )
+
+
+class _ShareGradient(torch.autograd.Function):
+    """The table itself, with each row's gradient divided by a count."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(table: Tensor, counts: Tensor) -> Tensor:
+        return table.view_as(table)
+
+    @staticmethod
+    def setup_context(context: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+        context.save_for_backward(inputs[1])
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> tuple[Tensor, None]:
+        shares = 1 / context.saved_tensors[0].clamp(min=1).double()
+        return grad * shares[:, None].to(grad.dtype), None

@@ -1,0 +1,47 @@
+"""`demitasse.optim` on tensors: steps in place, from a dense or a sparse gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+import torch
+from torch import Tensor
+
+from demitasse import optim as _numpy
+from demitasse.eager.front import DEFINITIONS
+from demitasse.errors import speaking_as
+from demitasse.torch import devices
+from demitasse.torch.front import separate
+from demitasse.torch.library import Binding, invoke
+
+__all__ = ["adagrad", "adam", "rowwise_adagrad", "sgd"]
+
+_P = ParamSpec("_P")
+
+
+def _bind(public: Callable[_P, Any]) -> Callable[_P, None]:
+    binding = Binding(DEFINITIONS[public])
+
+    def step(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        arguments = binding.named(args, kwargs)
+        with torch.no_grad():
+            if isinstance(grad := arguments.get("grad"), Tensor) and grad.is_sparse:
+                with speaking_as(binding.name):
+                    arguments["grad"] = devices.sparse_rows(grad)
+                devices.compute(*separate(binding, arguments))
+            else:
+                invoke(*separate(binding, arguments))
+        if not torch.compiler.is_compiling():  # So that autograd notices a stale graph.
+            written = [arguments.get(name) for name in binding.arrays if name != "grad"]
+            torch.autograd.graph.increment_version([x for x in written if isinstance(x, Tensor)])
+
+    binding.describe(step, __name__)
+    step.__doc__ = public.__doc__
+    return step
+
+
+sgd = _bind(_numpy.sgd)
+adagrad = _bind(_numpy.adagrad)
+rowwise_adagrad = _bind(_numpy.rowwise_adagrad)
+adam = _bind(_numpy.adam)

@@ -1,0 +1,167 @@
+"""torch_scatter's two ways to group elements, as arguments for the segment operators."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from demitasse.errors import BadIndex, BadType, BadValue, Error
+from demitasse.ops.arguments import plural
+from demitasse.torch import devices, state
+from demitasse.torch.functions import segment_broadcast, segment_reduce
+
+
+class Groups(NamedTuple):
+    """The elements of `src`, grouped along the axis `dim`."""
+
+    src: Tensor
+    dim: int
+    #: `src` as the segment operators take it, and their arguments.
+    rows: Tensor
+    segments: dict[str, Any]
+    #: If the leading axes of `src` were flattened into rows: the shape of a reduction.
+    shape: list[int] | None = None
+    #: That shape has one more group at each end, for the elements that are in no other.
+    is_padded: bool = False
+
+    def reduce(self, reduce: str, **options: Any) -> Tensor:
+        result = segment_reduce(self.rows, reduce, **self.segments, **options)
+        if self.shape is not None:
+            result = result.reshape(self.shape)
+        if self.is_padded:
+            result = result.narrow(self.dim, 1, result.shape[self.dim] - 2).contiguous()
+        return result
+
+    def winners(self, reduce: str) -> Tensor:
+        """The position along `dim` of each group's min or max, or one past the end if empty."""
+        size = self.src.shape[self.dim]
+        if self.shape is None:
+            return self.reduce("arg" + reduce, fill_value=-1).remainder_(size + 1)
+        found = self.reduce("arg" + reduce)
+        flattened = self.src.ndim - self.rows.ndim + 1
+        inner = math.prod(self.src.shape[self.dim + 1 : flattened])
+        return torch.where(found < 0, size, found // max(inner, 1) % max(size, 1))
+
+
+def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: Any) -> Groups:
+    """A 1-D index lies along `dim`. Any other lines up with the leading axes of `src`."""
+    _check_tensors(name, src=src, index=index)
+    if not -src.ndim <= dim < src.ndim:
+        axes = plural(src.ndim, "axis", "axes")
+        raise refusal(name, BadIndex(f"dim is {dim}, but src has {axes}"))
+    dim %= src.ndim
+    if out is not None:
+        size = out_size(name, out, src, dim)
+    if index.ndim == 1 and index.shape[0] == src.shape[dim]:
+        return Groups(src, dim, src, {"ids": index, "num_segments": size, "axis": dim})
+    leading = [1] * dim + list(index.shape) if index.ndim == 1 else list(index.shape)
+    _check_broadcast(name, "index", index, leading, src)
+    index = index.reshape(leading + [1] * (src.ndim - len(leading))).expand(src.shape)
+    varying = [a for a in range(src.ndim) if a != dim and src.shape[a] != 1 and index.stride(a)]
+    if src.numel() and not varying:
+        ids = index[tuple([slice(None) if axis == dim else 0 for axis in range(src.ndim)])]
+        return Groups(src, dim, src, {"ids": ids, "num_segments": size, "axis": dim})
+
+    # Each line along `dim` gets groups of its own. Later axes that the index ignores stay columns.
+    rank = max([dim, *varying]) + 1 if src.numel() else src.ndim
+    index = index[(..., *[0] * (src.ndim - rank))]
+    if size is None:
+        size = _count(index)
+    outer, inner = math.prod(src.shape[:dim]), math.prod(src.shape[dim + 1 : rank])
+    ids = flat_ids(index.reshape(outer, src.shape[dim], inner), size)
+    segments = {"ids": ids, "num_segments": outer * size * inner}
+    return Groups(src, dim, src.flatten(0, rank - 1), segments, resized(src, dim, size))
+
+
+def _count(index: Tensor) -> Any:
+    if index.numel() == 0 or index.is_floating_point():
+        return 0
+    count = index.max().clamp(min=-1).item() + 1
+    torch._check(count >= 0)
+    return count
+
+
+def flat_ids(index: Tensor, size: int) -> Tensor:
+    """From `[outer, entries, inner]` ids below `size`, positions in `[outer, size, inner]`."""
+    outer, _, inner = index.shape
+    # A lookup checks each id, where a product would let it stray into the next line.
+    steps = segment_broadcast(torch.arange(size) * inner, ids=index.reshape(-1))
+    firsts = torch.arange(outer)[:, None, None] * (size * inner) + torch.arange(inner)
+    return (steps.reshape(index.shape) + firsts).reshape(-1)
+
+
+def by_pointers(name: str, src: Tensor, indptr: Tensor) -> Groups:
+    dim = last_axis(name, src, indptr, "indptr")
+    if spans(indptr, src.shape[dim]):
+        return Groups(src, dim, src, {"offsets": indptr})
+    segments = {"offsets": flat_offsets(indptr, src.shape[:dim], src.shape[dim])}
+    shape = resized(src, dim, indptr.shape[-1] + 1)
+    return Groups(src, dim, src.flatten(0, dim), segments, shape, is_padded=True)
+
+
+def spans(indptr: Tensor, rows: int | None) -> bool:
+    """Whether it is known to be one line of pointers from 0, and to `rows` if that is given."""
+    if indptr.ndim != 1 or not state.can_read(indptr):
+        return False
+    return indptr[0].item() == 0 and rows in (None, indptr[-1].item())
+
+
+def flat_offsets(indptr: Tensor, batch: tuple[int, ...], rows: int) -> Tensor:
+    """Offsets over a batch of lines, with a segment before and after the pointers of each."""
+    lines = math.prod(batch)
+    pointers = indptr.expand(*batch, -1).reshape(lines, indptr.shape[-1])
+    starts = torch.nn.functional.pad(pointers, (1, 0)) + torch.arange(lines)[:, None] * rows
+    return torch.cat([starts.reshape(-1), starts.new_full([1], lines * rows)])
+
+
+def last_axis(name: str, src: Tensor, index: Tensor, index_name: str) -> int:
+    """That of the index of a COO or CSR function, whose other axes are a batch."""
+    _check_tensors(name, **{"src": src, index_name: index})
+    if index.ndim == 0 or (index_name == "indptr" and index.shape[-1] == 0):
+        text = f"{index_name} has shape {tuple(index.shape)}, but must have entries along an axis"
+        raise refusal(name, BadValue(text))
+    _check_broadcast(name, index_name, index, [*index.shape[:-1], 1], src)
+    return index.ndim - 1
+
+
+def out_size(name: str, out: Tensor, src: Tensor, dim: int, size: int | None = None) -> int:
+    """Check that `out` is like `src` but along `dim`, and give its size there."""
+    _check_tensors(name, out=out)
+    if size is None:
+        size = out.shape[dim] if out.ndim == src.ndim else src.shape[dim]
+    if list(out.shape) != (shape := resized(src, dim, size)):
+        text = f"out has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}"
+        raise refusal(name, BadValue(text))
+    if out.dtype != src.dtype:
+        raise refusal(name, BadType(f"out has dtype {out.dtype}, but src has dtype {src.dtype}"))
+    return size
+
+
+def resized(src: Tensor, dim: int, size: int) -> list[int]:
+    return [*src.shape[:dim], size, *src.shape[dim + 1 :]]
+
+
+def refusal(name: str, error: Any) -> Any:
+    error.operator = name
+    return error
+
+
+def _check_tensors(name: str, **tensors: Any) -> None:
+    for argument, value in tensors.items():
+        if not isinstance(value, Tensor):
+            text = f"{argument} is a {type(value).__name__}, but must be a tensor"
+            raise refusal(name, BadType(text))
+        try:
+            devices.check_supported(value, argument)
+        except Error as error:
+            raise refusal(name, error) from None
+
+
+def _check_broadcast(name: str, subject: str, index: Tensor, sizes: list[int], src: Tensor) -> None:
+    pairs = zip(sizes, src.shape, strict=False)
+    if len(sizes) > src.ndim or any([size != 1 and size != full for size, full in pairs]):  # noqa: C419
+        shapes = f"{tuple(index.shape)}, but must broadcast to src of shape {tuple(src.shape)}"
+        raise refusal(name, BadValue(f"{subject} has shape {shapes}"))

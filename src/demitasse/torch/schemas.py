@@ -1,0 +1,217 @@
+"""The schema of a registered operator, and the translation of calls to its arguments and back.
+
+Exported programs store these names and types, so a schema may only gain arguments with defaults.
+It has the function's arrays in order, then its options by keyword. What no schema type can hold
+is spelt out:
+
+- `padding` is a name, or JSON.
+- A parameter `x` that takes an array or a number has the number in `x_scalar`.
+- Quantized rows are their bytes, with `packed_bits` and `packed_width`.
+- `segments` becomes `offsets` or `ids`. Its sorted order is not passed, as kernels would trust it.
+
+`<name>_backward` takes `grads` and `wrt` first, as `Call` describes them. In `wrt`, commas part
+names and semicolons part orders.
+"""
+
+from __future__ import annotations
+
+import json
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from demitasse.eager.arrays import as_array, as_integers
+from demitasse.eager.calls import Call, Definition
+from demitasse.errors import BadType, BadValue
+from demitasse.ops.arguments import flag, integer, result_dtype, scalar
+from demitasse.ops.containers import PackedTable, Packing, SortedSegments
+from demitasse.torch.devices import adopt
+from demitasse.torch.dtypes import TO_TORCH, numpy_options
+
+#: The integers that may stay symbolic in a trace, since they are often the size of a tensor.
+_SIZES = ("num_segments", "k", "max_output_size", "output_size", "step")
+_ARRAYS_OR_NUMBERS = ("alpha", "pos_weight", "low", "high")
+TAKE_QUANTIZED = ("segment_reduce", "embedding_bag", "segment_softmax", "segment_top_k")
+_RETURNS = {"tuple[Array, Array]": "(Tensor, Tensor)", "list[Array]": "Tensor[]", "None": "()"}
+
+
+def _integer(value: Any, name: str) -> Any:
+    return value if type(value) is int else integer(value, name)
+
+
+def _integers(value: Any, name: str) -> list[Any]:
+    is_many = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0)
+    return [_integer(each, name) for each in (value if is_many else [value])]
+
+
+def _text(value: Any, name: str) -> str:
+    if not isinstance(value, str):
+        raise BadType(f"{name} is {value!r}, but must be a string")
+    return value
+
+
+def _padding(value: Any, name: str) -> str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0):
+        return "[" + ", ".join([_padding(each, name) for each in value]) + "]"
+    return str(operator.index(_integer(value, name)))
+
+
+def _dtype(value: Any, name: str) -> torch.dtype:
+    return TO_TORCH[result_dtype(value)]
+
+
+def _from_padding(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+def _from_scalar(value: Any) -> Any:
+    """A symbolic number is pinned to its value."""
+    if isinstance(value, torch.SymInt):
+        return int(value)
+    return float(value) if isinstance(value, torch.SymFloat) else value
+
+
+class _Kind(NamedTuple):
+    type: str
+    encode: Callable[[Any, str], Any]
+    decode: Callable[[Any], Any] = lambda value: value
+
+
+_PER_AXIS = _Kind("int[]", _integers, lambda sizes: sizes[0] if len(sizes) == 1 else tuple(sizes))
+_KINDS = {
+    "int": _Kind("int", _integer),
+    "float": _Kind("Scalar", scalar, _from_scalar),
+    "bool": _Kind("bool", flag),
+    "str": _Kind("str", _text),
+    "DTypeLike": _Kind("ScalarType", _dtype),
+    "Padding": _Kind("str", _padding, _from_padding),
+    "PerAxis": _PER_AXIS,
+    "int | Sequence[int]": _PER_AXIS,
+    "Sequence[int]": _Kind("int[]", _integers),
+}
+
+
+class Schema:
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self.tensors: list[str] = []
+        self._kinds: dict[str, _Kind] = {}
+        self._positional: list[str] = []
+        self._keywords: list[str] = []
+        for name, parameter in definition.signature.parameters.items():
+            if name not in ("out", "segments"):
+                default = () if parameter.default is parameter.empty else (parameter.default,)
+                self._declare(name, parameter.annotation, *default)
+        if definition.name in TAKE_QUANTIZED:
+            self._declare("packed_bits", "int | None", None)
+            self._declare("packed_width", "int | None", None)
+        returns = definition.signature.return_annotation
+        # The number of results of a pool depends on an option.
+        is_open = "return_indices" in self._kinds
+        self.returns = "Tensor[]" if is_open else _RETURNS.get(returns, "Tensor")
+
+    def _declare(self, name: str, annotation: str, *default: Any) -> None:
+        if name in self.definition.arrays or name in self.definition.lists:
+            type = "Tensor?" if default or name in _ARRAYS_OR_NUMBERS else "Tensor"
+            type = "Tensor[]" if name in self.definition.lists else type
+            type = f"Tensor(a{len(self.tensors)}!)" if annotation == "Array" else type
+            self.tensors.append(name)
+            self._positional.append(f"{type} {name}{'=None' * len(default)}")
+            if name in _ARRAYS_OR_NUMBERS:
+                self._declare(f"{name}_scalar", "float | None", None)
+            return
+        kind = self._kinds[name] = _KINDS[annotation.removesuffix(" | None")]
+        type = kind.type.replace("int", "SymInt") if name in _SIZES else kind.type
+        text = f"{type}{'?' * annotation.endswith('None')} {name}"
+        for value in default:
+            value = None if value is None else kind.encode(value, name)
+            text += f"={json.dumps(value) if isinstance(value, str) else value}"
+        self._keywords.append(text)
+
+    def text(self, backward: bool) -> str:
+        arguments = ", ".join([*self._positional, *["*"] * bool(self._keywords), *self._keywords])
+        if backward:
+            name = f"{self.definition.name}_backward"
+            return f"{name}(Tensor?[] grads, str wrt, {arguments}) -> Tensor[]"
+        return f"{self.definition.name}({arguments}) -> {self.returns}"
+
+    def encode(self, call: Call, tensors: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        given, packing = call.arguments(tensors), call.packing
+        if isinstance(table := given.get(self.tensors[0]), PackedTable):
+            given[self.tensors[0]], packing = table._bytes, table._packing
+        if packing is not None:
+            given["packed_bits"], given["packed_width"] = packing.bits, packing.width
+        if (segments := given.pop("segments", None)) is not None:
+            given.update(_described(segments, given))
+        wrt = ";".join([",".join(names) for names in call.wrt])
+        args = [given.pop("grads"), wrt] if call.wrt else []
+        for name in self.tensors:
+            value = given.pop(name, None)
+            if name in _ARRAYS_OR_NUMBERS and type(value) in (int, float):
+                given[f"{name}_scalar"], value = value, None
+            if name in self.definition.lists:
+                args.append([as_tensor(each, name) for each in value])
+            else:
+                args.append(None if value is None else as_tensor(value, name))
+        kwargs = {}
+        for name, value in given.items():
+            is_ready = value is None or isinstance(value, torch.dtype)
+            kwargs[name] = value if is_ready else self._kinds[name].encode(value, name)
+        return args, kwargs
+
+    def decode(
+        self, backward: bool, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Call, list[Any]]:
+        """The dispatcher leaves out what has its default, which is the function's own too."""
+        options = {
+            name.removesuffix("_scalar"): self._kinds[name].decode(value)
+            for name, value in kwargs.items()
+            if value is not None
+        }
+        given = dict(zip(self.tensors, args[2:] if backward else args, strict=False))
+        wrt = tuple([tuple(each.split(",")) for each in args[1].split(";")]) if backward else ()
+        arrays = {}
+        for name, value in (given | {"grads": args[0]} if backward else given).items():
+            if isinstance(value, list | tuple):
+                arrays.update({f"{name}[{number}]": each for number, each in enumerate(value)})
+                options |= {} if value else {name: []}
+            elif value is not None:
+                arrays[name] = value
+        bits, width = options.pop("packed_bits", None), options.pop("packed_width", None)
+        packing = None if bits is None else Packing(bits, width)
+        call = Call(self.definition, numpy_options(options), [*arrays], packing, wrt)
+        return call, [*arrays.values()]
+
+
+def as_tensor(value: Any, name: str) -> Tensor:
+    """With the dtype that NumPy would give it."""
+    if isinstance(value, Tensor):
+        return value
+    if torch.compiler.is_dynamo_compiling():
+        is_untyped = isinstance(value, (list, tuple)) and not value
+        return torch.from_numpy(np.asarray(value, np.int64 if is_untyped else None))
+    array = (as_array if name == "data" else as_integers)(value, name)
+    return adopt(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
+
+
+def _described(segments: Any, given: dict[str, Any]) -> dict[str, Any]:
+    """The public arguments that say the same as `segments`."""
+    others = [given.get(name) for name in ("lengths", "offsets", "ids", "ignore_id")]
+    if not isinstance(segments, SortedSegments) or any([each is not None for each in others]):  # noqa: C419
+        raise BadValue("segments must be a dm.Segments, and the only description of them")
+    count = len(segments._offsets) - 1
+    if given.get("num_segments") is not None and given["num_segments"] != count:
+        raise BadValue("num_segments must agree with segments")
+    if segments._order is None:
+        return {"offsets": segments._offsets.copy()}
+    ignored = -1 if segments._ignored else None
+    return {"ids": segments._ids.copy(), "num_segments": count, "ignore_id": ignored}

@@ -1,0 +1,59 @@
+"""What PyTorch is doing around a call. Every use of a name that it keeps private is here."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+R = TypeVar("R")
+
+_ORDINARY = frozenset([Tensor, torch.nn.Parameter, type(None)])
+
+#: Whether a transform of `torch.func` is running.
+is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: A context in which operators skip their autograd kernels.
+below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
+
+
+def is_watched(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether a subclass, a mode, a tracer or the profiler would see a dispatched call."""
+    return bool(
+        not _ORDINARY.issuperset(map(type, tensors))
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._get_tracing_state()
+        or torch._C._autograd._profiler_enabled()
+    )
+
+
+def can_read(tensor: Tensor) -> bool:
+    """Whether its values can be read in Python, with no harm to a trace."""
+    return not (torch.compiler.is_compiling() or is_transformed() or is_watched([tensor]))
+
+
+def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
+    """In forward mode too, so that a tangent is refused and not dropped."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return forward_ad._current_level >= 0 and any(
+        tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
+
+
+def untraced(function: Callable[..., R]) -> Callable[..., R]:
+    """As `torch.compiler.disable`, without the second that it takes to import the compiler."""
+    disabled = functools.cache(lambda: torch.compiler.disable(function))
+
+    def guarded(*args: Any) -> R:
+        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
+
+    return guarded
