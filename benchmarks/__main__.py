@@ -5,13 +5,14 @@ import importlib
 import os
 import re
 import statistics
+import sys
 from collections import defaultdict
 
 import demitasse as dm
 from benchmarks import latency
 from benchmarks.harness import OURS, Contest
 
-SUITES = ("segments", "windows", "dense", "caffe2", "training")
+SUITES = ("segments", "windows", "dense", "caffe2", "training", "bindings")
 
 
 def run_suite(name, options):
@@ -38,6 +39,9 @@ def run_suite(name, options):
     for group, ratios in groups.items():
         figures = min(ratios), statistics.geometric_mean(ratios), max(ratios)
         print(f"| {group} | {len(ratios)} | {' | '.join(f'{x:.2f}x' for x in figures)} |")
+    if hasattr(suite, "report") and not options.only:  # Figures that are not ratios to a peer.
+        sys.stdout.flush()
+        suite.report()
 
 
 def main():
