@@ -69,7 +69,10 @@ def report():
         net, owners, cells = Net(edges), ("PyTorch", "ours"), []
         net.step(owners)
         rounds = [
-            (net.median_seconds("PyTorch") | net.median_seconds("ours"), net.median_seconds(*owners))
+            (
+                net.median_seconds("PyTorch") | net.median_seconds("ours"),
+                net.median_seconds(*owners),
+            )
             for _ in range(ROUNDS)
         ]
         for owner in owners:

@@ -111,6 +111,8 @@ WEIGHTED_SUMS = {"gather, scatter_add": _weighted_messages, "embedding_bag": _we
 def attention(graph, weigh):
     def attend(rows, from_source, from_target):
         scores = _gather(from_source, graph.sources) + _gather(from_target, graph.targets)
-        return weigh(graph, rows, softmax(graph, scatter_reduce, functional.leaky_relu(scores, 0.2)))
+        return weigh(
+            graph, rows, softmax(graph, scatter_reduce, functional.leaky_relu(scores, 0.2))
+        )
 
     return attend

@@ -36,6 +36,7 @@ from demitasse.torch.dtypes import TO_TORCH, numpy_options
 _SIZES = ("num_segments", "k", "max_output_size", "output_size", "step")
 _ARRAYS_OR_NUMBERS = ("alpha", "pos_weight", "low", "high")
 TAKE_QUANTIZED = ("segment_reduce", "embedding_bag", "segment_softmax", "segment_top_k")
+_MOST_AXES = 64
 _RETURNS = {"tuple[Array, Array]": "(Tensor, Tensor)", "list[Array]": "Tensor[]", "None": "()"}
 
 
@@ -43,9 +44,15 @@ def _integer(value: Any, name: str) -> Any:
     return value if type(value) is int else integer(value, name)
 
 
+def _is_per_axis(value: Any, name: str) -> bool:
+    is_many = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
+    if is_many and len(value[: _MOST_AXES + 1]) > _MOST_AXES:
+        raise BadValue(f"{name} has more entries than an array can have axes")
+    return is_many
+
+
 def _integers(value: Any, name: str) -> list[Any]:
-    is_many = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0)
-    return [_integer(each, name) for each in (value if is_many else [value])]
+    return [_integer(each, name) for each in (value if _is_per_axis(value, name) else [value])]
 
 
 def _text(value: Any, name: str) -> str:
@@ -57,7 +64,7 @@ def _text(value: Any, name: str) -> str:
 def _padding(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
-    if isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0):
+    if _is_per_axis(value, name):
         return "[" + ", ".join([_padding(each, name) for each in value]) + "]"
     return str(operator.index(_integer(value, name)))
 
