@@ -12,6 +12,11 @@ import demitasse as dm
 import demitasse.torch as dt
 
 X, IDS = torch.arange(12.0).sin().reshape(6, 2), torch.tensor([2, 0, 2, 3, 0, 2])
+#: PyTorch calls its own deprecated functions when it loads its compiler, or its forward mode.
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+needs_compiler = pytest.mark.skipif(
+    not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="Inductor needs a C++ compiler"
+)
 SECOND_ORDER = [*list(CALLS)[:8], "conv", "conv_transpose", "depthwise_conv", "matmul"]
 
 
@@ -76,6 +81,15 @@ def test_hessian_by_function_transforms():
         return x[IDS == 2].logsumexp(0).sum()
 
     got, expected = (torch.func.jacrev(torch.func.jacrev(f))(X.double()) for f in (ours, theirs))
+    torch.testing.assert_close(got, expected)
+
+
+def test_the_registered_operator_itself_under_function_transforms():
+    def ours(x):
+        return torch.ops.demitasse.reduce_front(x, reduce="logsumexp").sum()
+
+    functions = ours, lambda x: x.logsumexp(0).sum()
+    got, expected = (torch.func.jacrev(torch.func.grad(f))(X.double()) for f in functions)
     torch.testing.assert_close(got, expected)
 
 
@@ -185,8 +199,23 @@ def test_one_compiled_graph_serves_all_sizes():
             assert_same([got, gradients(got, given)], [expected, gradients(expected, given)])
 
 
-@pytest.mark.skipif(not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="no C++ compiler")
-def test_inductor():
+@needs_compiler
+def test_inductor_takes_every_operator():
+    calls = {name: split(name, tensors(CALLS[name], grad=True)) for name in CALLS}
+    given = {name: arrays for name, (_, arrays) in calls.items()}
+
+    def net(given):
+        return [function(given[name]) for name, (function, _) in calls.items()]
+
+    got, expected = torch.compile(net, fullgraph=True)(given), net(given)
+    assert_same(
+        [got, gradients(got, given, allow_unused=True, materialize_grads=True)],
+        [expected, gradients(expected, given, allow_unused=True, materialize_grads=True)],
+    )
+
+
+@needs_compiler
+def test_inductor_beside_its_own_kernels():
     def net(x, weight, sources, targets, images):
         pooled = dt.max_pool(dt.conv(images, weight[..., None, None]).relu(), 2)
         return attention(x, weight, sources, targets) * 2, pooled
@@ -237,7 +266,8 @@ def test_a_sparse_gradient_in_a_compiled_net():
 
     table = X.clone().requires_grad_()
     (got,), (expected,) = (
-        gradients(f(table), table) for f in (torch.compile(net, backend="aot_eager"), net)
+        gradients(f(table), table)
+        for f in (torch.compile(net, fullgraph=True, backend="aot_eager"), net)
     )
     assert got.is_sparse
     assert_same(got, expected)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from demitasse.eager.calls import Call, Definition
-from demitasse.errors import BadValue, Error, speaking_as
+from demitasse.errors import Error, speaking_as
 from demitasse.torch import devices, state
 from demitasse.torch.batching import Run, batched
 from demitasse.torch.dtypes import TO_TORCH, numpy_options, spec_of
@@ -52,6 +52,10 @@ class Binding(Definition):
             lists = [each if isinstance(each, list) else [each] for each in args]
             if state.needs_autograd([x for each in lists for x in each if isinstance(x, Tensor)]):
                 call, tensors = decode(args, kwargs)
+                if state.is_transformed():
+                    return pack(
+                        state.apply_at_this_level(_Recorded, _dispatch_outwards, call, *tensors)
+                    )
                 return pack(_Recorded.apply(_dispatch_below_autograd, call, *tensors))
             with state.below_autograd():
                 return op(*args, **kwargs)
@@ -120,6 +124,12 @@ def _dispatch_below_autograd(call: Call, tensors: Sequence[Any]) -> Sequence[Ten
         return _dispatch(call, tensors)
 
 
+def _dispatch_outwards(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    """For the transforms around this one, which may differentiate the call too."""
+    with state.with_both_gradient_modes():
+        return _dispatch_below_autograd(call, tensors)
+
+
 def _specs(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
     specs = []
     with speaking_as(call.definition.name):
@@ -131,15 +141,16 @@ def _specs(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
 
 
 def _fake(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
-    if call.wrt and call.options.get("sparse_grad") and call.names[0] in call.wrt[0]:
-        with speaking_as(call.definition.name):
-            raise BadValue("sparse_grad is True, but PyTorch can trace only dense gradients")
-
     def size(known: Any) -> Any:
         return torch.library.get_ctx().new_dynamic_size() if known is None else known
 
     specs = _specs(call, tensors)
-    return [tensors[0].new_empty([*map(size, s.shape)], dtype=TO_TORCH[s.dtype]) for s in specs]
+    fakes = [tensors[0].new_empty([*map(size, s.shape)], dtype=TO_TORCH[s.dtype]) for s in specs]
+    if call.wrt and call.options.get("sparse_grad") and call.names[0] == call.wrt[-1][0]:
+        table = fakes[0]  # A fake sparse tensor has no entries.
+        rows, values = table.new_empty([1, 0], dtype=torch.int64), table[:0]
+        fakes[0] = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
+    return fakes
 
 
 def _autocast(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:

@@ -7,6 +7,7 @@ is spelt out:
 - `padding` is a name, or JSON.
 - A parameter `x` that takes an array or a number has the number in `x_scalar`.
 - Quantized rows are their bytes, with `packed_bits` and `packed_width`.
+- `kernel` is `kernel_size`, as Inductor passes options beside a `kernel` of its own.
 - `segments` becomes `offsets` or `ids`. Its sorted order is not passed, as kernels would trust it.
 
 `<name>_backward` takes `grads` and `wrt` first, as `Call` describes them. In `wrt`, commas part
@@ -36,7 +37,8 @@ from demitasse.torch.dtypes import TO_TORCH, numpy_options
 _SIZES = ("num_segments", "k", "max_output_size", "output_size", "step")
 _ARRAYS_OR_NUMBERS = ("alpha", "pos_weight", "low", "high")
 TAKE_QUANTIZED = ("segment_reduce", "embedding_bag", "segment_softmax", "segment_top_k")
-_MOST_AXES = 64
+_RENAMED = {"kernel": "kernel_size"}
+_LISTS, _MOST_AXES = (list, tuple), 64
 _RETURNS = {"tuple[Array, Array]": "(Tensor, Tensor)", "list[Array]": "Tensor[]", "None": "()"}
 
 
@@ -44,15 +46,14 @@ def _integer(value: Any, name: str) -> Any:
     return value if type(value) is int else integer(value, name)
 
 
-def _is_per_axis(value: Any, name: str) -> bool:
-    is_many = isinstance(value, (list, tuple, range)) or getattr(value, "ndim", 0) > 0
-    if is_many and len(value[: _MOST_AXES + 1]) > _MOST_AXES:
+def _per_axis(value: Any, name: str) -> list[Any]:
+    return [_integer(each, name) for each in (value if isinstance(value, _LISTS) else [value])]
+
+
+def _axes(value: Any, name: str) -> list[Any]:
+    if len(value[: _MOST_AXES + 1]) > _MOST_AXES:
         raise BadValue(f"{name} has more entries than an array can have axes")
-    return is_many
-
-
-def _integers(value: Any, name: str) -> list[Any]:
-    return [_integer(each, name) for each in (value if _is_per_axis(value, name) else [value])]
+    return [_integer(each, name) for each in value]
 
 
 def _text(value: Any, name: str) -> str:
@@ -64,7 +65,7 @@ def _text(value: Any, name: str) -> str:
 def _padding(value: Any, name: str) -> str:
     if isinstance(value, str):
         return value
-    if _is_per_axis(value, name):
+    if isinstance(value, _LISTS):
         return "[" + ", ".join([_padding(each, name) for each in value]) + "]"
     return str(operator.index(_integer(value, name)))
 
@@ -93,7 +94,7 @@ class _Kind(NamedTuple):
     decode: Callable[[Any], Any] = lambda value: value
 
 
-_PER_AXIS = _Kind("int[]", _integers, lambda sizes: sizes[0] if len(sizes) == 1 else tuple(sizes))
+_PER_AXIS = _Kind("int[]", _per_axis, lambda sizes: sizes[0] if len(sizes) == 1 else tuple(sizes))
 _KINDS = {
     "int": _Kind("int", _integer),
     "float": _Kind("Scalar", scalar, _from_scalar),
@@ -103,7 +104,7 @@ _KINDS = {
     "Padding": _Kind("str", _padding, _from_padding),
     "PerAxis": _PER_AXIS,
     "int | Sequence[int]": _PER_AXIS,
-    "Sequence[int]": _Kind("int[]", _integers),
+    "Sequence[int]": _Kind("int[]", _axes),
 }
 
 
@@ -112,6 +113,8 @@ class Schema:
         self.definition = definition
         self.tensors: list[str] = []
         self._kinds: dict[str, _Kind] = {}
+        #: The parameter that each keyword stands for.
+        self._parameters: dict[str, str] = {}
         self._positional: list[str] = []
         self._keywords: list[str] = []
         for name, parameter in definition.signature.parameters.items():
@@ -138,7 +141,9 @@ class Schema:
             return
         kind = self._kinds[name] = _KINDS[annotation.removesuffix(" | None")]
         type = kind.type.replace("int", "SymInt") if name in _SIZES else kind.type
-        text = f"{type}{'?' * annotation.endswith('None')} {name}"
+        keyword = _RENAMED.get(name, name)
+        self._parameters[keyword] = name
+        text = f"{type}{'?' * annotation.endswith('None')} {keyword}"
         for value in default:
             value = None if value is None else kind.encode(value, name)
             text += f"={json.dumps(value) if isinstance(value, str) else value}"
@@ -172,18 +177,19 @@ class Schema:
         kwargs = {}
         for name, value in given.items():
             is_ready = value is None or isinstance(value, torch.dtype)
-            kwargs[name] = value if is_ready else self._kinds[name].encode(value, name)
+            encoded = value if is_ready else self._kinds[name].encode(value, name)
+            kwargs[_RENAMED.get(name, name)] = encoded
         return args, kwargs
 
     def decode(
         self, backward: bool, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> tuple[Call, list[Any]]:
         """The dispatcher leaves out what has its default, which is the function's own too."""
-        options = {
-            name.removesuffix("_scalar"): self._kinds[name].decode(value)
-            for name, value in kwargs.items()
-            if value is not None
-        }
+        options = {}
+        for keyword, value in kwargs.items():
+            if value is not None:
+                name = self._parameters[keyword]
+                options[name.removesuffix("_scalar")] = self._kinds[name].decode(value)
         given = dict(zip(self.tensors, args[2:] if backward else args, strict=False))
         wrt = tuple([tuple(each.split(",")) for each in args[1].split(";")]) if backward else ()
         arrays = {}

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
@@ -47,6 +48,18 @@ def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
         for tensor in tensors
     )
+
+
+def apply_at_this_level(function: Any, *args: Any) -> Any:
+    """Apply an autograd function in a kernel that a transform of `torch.func` has reached."""
+    with torch._functorch.utils.enable_single_level_autograd_function():
+        return super(torch.autograd.Function, function).apply(*args)
+
+
+@contextmanager
+def with_both_gradient_modes() -> Iterator[None]:
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        yield
 
 
 def untraced(function: Callable[..., R]) -> Callable[..., R]:

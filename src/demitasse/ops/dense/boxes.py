@@ -87,7 +87,8 @@ def crop_and_resize(
     count, dtype = _count(boxes, which, "box_indices"), real(images.dtype, "images")
     if len(images.shape) != 4:
         raise BadValue(f"images has shape {images.shape}, but must be 4-D with channels last")
-    batch, *sizes, channels = images.shape
+    batch, channels = images.shape[0], images.shape[3]
+    sizes = [int(size) for size in images.shape[1:3]]  # They become values, so cannot be symbolic.
     crop = per_axis(hashable(crop_size), "crop_size", 2, 1)
     if max(crop) > _LARGEST_CROP:
         raise BadValue(f"crop_size is {crop}, but must be at most {_LARGEST_CROP}")

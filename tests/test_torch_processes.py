@@ -1,0 +1,69 @@
+"""Beside PyTorch's threads, and in its worker processes."""
+
+import multiprocessing
+import subprocess
+import sys
+
+import torch
+from torch_calls import assert_same, gradients
+
+import demitasse.torch as dt
+
+LOADER = """
+import sys
+
+import torch
+
+torch.set_num_threads(3)
+
+import demitasse as dm
+import demitasse.torch as dt
+from demitasse.torch import scatter
+
+
+class Graphs(torch.utils.data.Dataset):
+    def __len__(self):
+        return 2
+
+    def __getitem__(self, number):
+        threads, generator = torch.get_num_threads(), torch.Generator().manual_seed(number)
+        x = torch.randint(99, (50_000, 16), generator=generator).float().requires_grad_()
+        ids = torch.randint(500, (50_000,), generator=generator)
+        pooled = scatter.scatter_mean(x, ids, 0)
+        pooled.backward(pooled.detach())
+        assert torch.get_num_threads() == threads
+        return pooled.detach(), dt.reduce_front(x.grad)
+
+
+if __name__ == "__main__":
+    dm.set_num_threads(2)
+    expected = [Graphs()[number] for number in range(2)]  # So both pools run before a fork.
+    assert torch.get_num_threads() == 3
+    assert not {"torch._dynamo", "jax"} & set(sys.modules)
+    for method in sys.argv[1:]:
+        options = {"multiprocessing_context": method, "timeout": 120}
+        loader = torch.utils.data.DataLoader(Graphs(), None, num_workers=1, **options)
+        torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
+        print(method)
+"""
+
+
+def test_data_loader_workers_and_thread_counts(tmp_path):
+    methods = sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods()))
+    (script := tmp_path / "load.py").write_text(LOADER)
+    command = [sys.executable, script, *methods]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.stdout.split() == methods, done.stderr
+
+
+def test_training_repeats_bit_for_bit_on_any_threads(threads):
+    generator = torch.Generator().manual_seed(0)
+    x, scores = (torch.randn(*s, generator=generator) for s in [(2000, 16), (100_000,)])
+    sources, targets = torch.randint(2000, (2, 100_000), generator=generator)
+    leaves, outcomes = [x.requires_grad_(), scores.requires_grad_()], []
+    for count in 1, 4:
+        threads(count)
+        shares = dt.segment_softmax(scores, ids=targets)
+        result = dt.segment_reduce(x, indices=sources, ids=targets, weights=shares)
+        outcomes.append([result, gradients(result, leaves)])
+    assert_same(*outcomes)
