@@ -13,6 +13,7 @@ import demitasse.torch as dt
 from demitasse.torch import scatter
 
 SCHEMAS = Path(__file__).with_name("torch_schemas.txt")
+SEGMENTS = {"segments": dt.Segments.from_ids([1, 0, 1, 0])}
 
 
 def test_schemas_are_those_that_stored_programs_use():
@@ -37,16 +38,16 @@ class Everything(torch.nn.Module):
 
 
 class Recommender(torch.nn.Module):
-    def __init__(self):
+    def __init__(self, pairs):
         super().__init__()
         self.bag = dt.EmbeddingBag(9, 4, mode="logsumexp", padding_idx=0)
         self.register_buffer("packed", dt.quantize_rows(torch.randn(9, 4), 4).data)
-        self.pairs = dt.Segments.from_ids([1, 0, 1, 0])
+        self.pairs = pairs
 
     def forward(self, indices, starts, users):
         x = self.bag(indices, starts).clamp(min=-9)
         x = x + dt.embedding_bag(dt.QuantizedRows(self.packed, 4, 4), users[:, None], "sum")
-        x = dt.segment_reduce(x, "max", segments=self.pairs, axis=1, fill_value=-torch.inf)
+        x = dt.segment_reduce(x, "max", axis=1, fill_value=-torch.inf, **self.pairs)
         return scatter.scatter_mean(x, users, 0), scatter.scatter_max(x, users, 0, dim_size=9)
 
 
@@ -54,16 +55,21 @@ def batch(bags, size):
     return torch.randint(9, (bags * size,)), torch.arange(bags) * size, torch.randint(9, (bags,))
 
 
-def export_recommender(strict=False):
+def export_recommender(pairs=SEGMENTS, strict=False):
     torch.manual_seed(0)
-    net, bags = Recommender(), Dim("bags")
+    net, bags = Recommender(pairs), Dim("bags")
     sizes = {0: Dim("entries")}, {0: bags}, {0: bags}
     return net, torch.export.export(net, batch(3, 2), dynamic_shapes=sizes, strict=strict)
 
 
-@pytest.mark.parametrize("strict", [False, True])
-def test_an_exported_program_takes_other_sizes_and_trains(strict):
-    (net, program), given = export_recommender(strict), batch(7, 5)
+def test_strict_export_refuses_what_it_would_lose():
+    with pytest.raises(Exception, match="strict export needs a tensor"):
+        export_recommender(strict=True)
+
+
+@pytest.mark.parametrize(("pairs", "strict"), [(SEGMENTS, False), ({"lengths": [2, 2]}, True)])
+def test_an_exported_program_takes_other_sizes_and_trains(pairs, strict):
+    (net, program), given = export_recommender(pairs, strict), batch(7, 5)
     module = program.module()
     got, expected = module(*given), net(*given)
     assert_same(got, expected)
@@ -83,7 +89,7 @@ def test_a_new_process_runs_saved_programs(tmp_path):
         with zipfile.ZipFile(tmp_path / f"{name}.pt2") as archive:
             stored = b"".join(map(archive.read, archive.namelist()))
         assert b'"use_pickle": true' not in stored
-        assert b"custom_obj_" not in stored
+        assert b"as_custom_obj" not in stored
     targets = {str(node.target) for node in cases["everything"][1].graph.nodes}
     assert {f"demitasse.{name}.default" for name in CALLS} <= targets
 

@@ -95,6 +95,8 @@ def test_pretrained_copied_and_pickled():
         assert_same(each(INDICES, STARTS), module(INDICES, STARTS))
 
 
+# PyTorch's compiler warns of its own way of tracing any autograd function.
+@pytest.mark.filterwarnings("ignore:.*should not be instantiated:DeprecationWarning")
 @pytest.mark.parametrize("options", [{"mode": "max"}, {"scale_grad_by_freq": True}], ids=str)
 def test_it_compiles(options):
     module = dt.EmbeddingBag(10, 3, **options)

@@ -210,6 +210,9 @@ def as_tensor(value: Any, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_exporting() and isinstance(value, np.ndarray):
+            # PyTorch would store a constant that has no values.
+            raise BadType(f"{name} is from NumPy or Segments, but strict export needs a tensor")
         is_untyped = isinstance(value, (list, tuple)) and not value
         return torch.from_numpy(np.asarray(value, np.int64 if is_untyped else None))
     array = (as_array if name == "data" else as_integers)(value, name)

@@ -72,11 +72,13 @@ def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor
     if spans(indptr, length):
         return segment_broadcast(src, offsets=indptr, out=out)
     if length is None:
-        length = indptr[..., -1].max().clamp(min=0).long().item() if indptr.numel() else 0
+        length = indptr[..., -1].long().max().clamp(min=0).item() if indptr.numel() else 0
         torch._check(length >= 0)
     zeros = src.new_zeros(resized(src, dim, 1))
     values = torch.cat([zeros, src, zeros], dim).flatten(0, dim)
-    rows = segment_broadcast(values, offsets=flat_offsets(indptr, src.shape[:dim], length))
+    rows = segment_broadcast(
+        values, offsets=flat_offsets("gather_csr", indptr, src.shape[:dim], length)
+    )
     torch._check(rows.shape[0] == math.prod(src.shape[:dim]) * length)
     rows = rows.reshape(resized(src, dim, length))
     return rows if out is None else out.copy_(rows)

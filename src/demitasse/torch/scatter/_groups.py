@@ -3,14 +3,18 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from demitasse.eager.execution import room_for
 from demitasse.errors import BadIndex, BadType, BadValue, Error
-from demitasse.ops.arguments import plural
+from demitasse.ops.arguments import integer, plural
+from demitasse.ops.dtypes import require_integers
 from demitasse.torch import devices, state
+from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.functions import segment_broadcast, segment_reduce
 
 
@@ -39,7 +43,7 @@ class Groups(NamedTuple):
         """The position along `dim` of each group's min or max, or one past the end if empty."""
         size = self.src.shape[self.dim]
         if self.shape is None:
-            return self.reduce("arg" + reduce, fill_value=-1).remainder_(size + 1)
+            return self.reduce("arg" + reduce, fill_value=-1) % (size + 1)
         found = self.reduce("arg" + reduce)
         flattened = self.src.ndim - self.rows.ndim + 1
         inner = math.prod(self.src.shape[self.dim + 1 : flattened])
@@ -49,6 +53,9 @@ class Groups(NamedTuple):
 def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: Any) -> Groups:
     """A 1-D index lies along `dim`. Any other lines up with the leading axes of `src`."""
     _check_tensors(name, src=src, index=index)
+    dim = checked(name, integer, dim, "dim")
+    if size is not None and out is None and not torch.compiler.is_compiling():
+        size = checked(name, integer, size, "dim_size", 0)
     if not -src.ndim <= dim < src.ndim:
         axes = plural(src.ndim, "axis", "axes")
         raise refusal(name, BadIndex(f"dim is {dim}, but src has {axes}"))
@@ -71,6 +78,8 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
     if size is None:
         size = _count(index)
     outer, inner = math.prod(src.shape[:dim]), math.prod(src.shape[dim + 1 : rank])
+    if not torch.compiler.is_compiling():  # Before the products below could overflow.
+        checked(name, room_for, [(resized(src, dim, size), numpy_dtype(src.dtype, "src"))])
     ids = flat_ids(index.reshape(outer, src.shape[dim], inner), size)
     segments = {"ids": ids, "num_segments": outer * size * inner}
     return Groups(src, dim, src.flatten(0, rank - 1), segments, resized(src, dim, size))
@@ -79,7 +88,7 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
 def _count(index: Tensor) -> Any:
     if index.numel() == 0 or index.is_floating_point():
         return 0
-    count = index.max().clamp(min=-1).item() + 1
+    count = index.long().max().clamp(min=-1).item() + 1
     torch._check(count >= 0)
     return count
 
@@ -87,17 +96,18 @@ def _count(index: Tensor) -> Any:
 def flat_ids(index: Tensor, size: int) -> Tensor:
     """From `[outer, entries, inner]` ids below `size`, positions in `[outer, size, inner]`."""
     outer, _, inner = index.shape
-    # A lookup checks each id, where a product would let it stray into the next line.
-    steps = segment_broadcast(torch.arange(size) * inner, ids=index.reshape(-1))
+    # Looking its stride up checks each id, which could otherwise stray into the next line.
+    strides = torch.full([1], inner).expand(size)
+    strides = segment_broadcast(strides, ids=index.reshape(-1)).reshape(index.shape)
     firsts = torch.arange(outer)[:, None, None] * (size * inner) + torch.arange(inner)
-    return (steps.reshape(index.shape) + firsts).reshape(-1)
+    return (index * strides + firsts).reshape(-1)
 
 
 def by_pointers(name: str, src: Tensor, indptr: Tensor) -> Groups:
     dim = last_axis(name, src, indptr, "indptr")
     if spans(indptr, src.shape[dim]):
         return Groups(src, dim, src, {"offsets": indptr})
-    segments = {"offsets": flat_offsets(indptr, src.shape[:dim], src.shape[dim])}
+    segments = {"offsets": flat_offsets(name, indptr, src.shape[:dim], src.shape[dim])}
     shape = resized(src, dim, indptr.shape[-1] + 1)
     return Groups(src, dim, src.flatten(0, dim), segments, shape, is_padded=True)
 
@@ -109,12 +119,23 @@ def spans(indptr: Tensor, rows: int | None) -> bool:
     return indptr[0].item() == 0 and rows in (None, indptr[-1].item())
 
 
-def flat_offsets(indptr: Tensor, batch: tuple[int, ...], rows: int) -> Tensor:
+def flat_offsets(name: str, indptr: Tensor, batch: tuple[int, ...], rows: int) -> Tensor:
     """Offsets over a batch of lines, with a segment before and after the pointers of each."""
+    if state.can_read(indptr):  # The operator checks them too, but by their new positions.
+        checked(name, _check_pointers, indptr, rows)
     lines = math.prod(batch)
     pointers = indptr.expand(*batch, -1).reshape(lines, indptr.shape[-1])
     starts = torch.nn.functional.pad(pointers, (1, 0)) + torch.arange(lines)[:, None] * rows
     return torch.cat([starts.reshape(-1), starts.new_full([1], lines * rows)])
+
+
+def _check_pointers(indptr: Tensor, rows: int) -> None:
+    require_integers(numpy_dtype(indptr.dtype, "indptr"), "indptr")
+    pointers = indptr.long()
+    before = torch.nn.functional.pad(pointers, (1, 0))[..., :-1]
+    for at in ((pointers < before) | (pointers > rows)).nonzero()[:1].tolist():
+        rule = f"pointers must lie from 0 to {rows} and cannot fall"
+        raise BadValue(f"indptr{at} is {indptr[tuple(at)].item()}, but {rule}")
 
 
 def last_axis(name: str, src: Tensor, index: Tensor, index_name: str) -> int:
@@ -149,15 +170,20 @@ def refusal(name: str, error: Any) -> Any:
     return error
 
 
+def checked(name: str, check: Callable[..., Any], *arguments: Any) -> Any:
+    """`speaking_as`, in a form that `torch.compile` follows."""
+    try:
+        return check(*arguments)
+    except Error as error:
+        raise refusal(name, error) from None
+
+
 def _check_tensors(name: str, **tensors: Any) -> None:
     for argument, value in tensors.items():
         if not isinstance(value, Tensor):
             text = f"{argument} is a {type(value).__name__}, but must be a tensor"
             raise refusal(name, BadType(text))
-        try:
-            devices.check_supported(value, argument)
-        except Error as error:
-            raise refusal(name, error) from None
+        checked(name, devices.check_supported, value, argument)
 
 
 def _check_broadcast(name: str, subject: str, index: Tensor, sizes: list[int], src: Tensor) -> None:

@@ -5,9 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from demitasse.errors import Error
 from demitasse.ops.arguments import choice
-from demitasse.torch.scatter._groups import Groups, refusal
+from demitasse.torch.scatter._groups import Groups, checked
 
 SEGMENT_REDUCERS = ("sum", "add", "mean", "min", "max")
 
@@ -43,7 +42,4 @@ def extreme(groups: Groups, reduce: str, out: Tensor | None) -> tuple[Tensor, Te
 
 
 def check_reducer(name: str, reduce: str, choices: tuple[str, ...]) -> None:
-    try:
-        choice(reduce, "reduce", choices)
-    except Error as error:
-        raise refusal(name, error) from None
+    checked(name, choice, reduce, "reduce", choices)

@@ -1,0 +1,200 @@
+"""`demitasse.jax` gives what NumPy does, under `jit`, `grad` and `vmap`."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from checks import RECORDS, results
+from jax.test_util import check_grads
+from processes import run_python
+
+import demitasse as dm
+import demitasse.jax as dj
+from demitasse.ops.dtypes import is_float
+
+NAMES = [name for name in dj.__all__ if name != "Segments"]
+X, IDS = np.sin(np.arange(12, dtype=np.float32)).reshape(6, 2), np.array([2, 0, 2, 3, 0, 2])
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64():
+        yield
+
+
+def assert_same(got, expected):
+    for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        assert isinstance(ours, jax.Array)
+        assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+        np.testing.assert_array_equal(np.asarray(ours, float), np.asarray(theirs, float))
+
+
+def drawn(name, dtype, seed):
+    """A random call whose result has a size that does not depend on values."""
+    call = RECORDS[name].draw(np.random.default_rng([seed, *name.encode()]), np.dtype(dtype))
+    if name == "segment_broadcast" and "ids" not in call:
+        lengths = call.pop("lengths") if "lengths" in call else np.diff(call.pop("offsets"))
+        call["ids"] = dm.Segments.from_lengths(lengths).ids
+    elif "ids" in call and name != "segment_broadcast":
+        given = {key: call[key] for key in ("ids", "num_segments", "ignore_id") if key in call}
+        call["num_segments"] = dm.Segments.from_ids(**given).num_segments
+    return call
+
+
+@pytest.mark.parametrize(("seed", "dtype"), [(0, np.float32), (1, np.float64), (2, jnp.bfloat16)])
+@pytest.mark.parametrize("name", NAMES)
+def test_random_calls(name, seed, dtype, x64):
+    call, ours = drawn(name, dtype, seed), getattr(dj, name)
+    assert inspect.signature(ours) == inspect.signature(getattr(dm, name))
+    arrays = {key: jnp.asarray(x) for key, x in call.items() if isinstance(x, np.ndarray)}
+    expected, pullback = dm.vjp(getattr(dm, name), **call)
+    assert_same(ours(**call | arrays), expected)
+    assert_same(jax.jit(lambda arrays: ours(**call | arrays))(arrays), expected)
+    if not is_float((first := results(expected)[0]).dtype):
+        return
+    grad = np.random.default_rng(0).normal(size=first.shape).astype(first.dtype)
+    slopes = pullback(grad)
+
+    def pull(arrays, grad):
+        leaves = {key: arrays[key] for key in slopes}
+        return jax.vjp(lambda x: results(ours(**call | arrays | x))[0], leaves)[1](grad)[0]
+
+    assert_same(pull(arrays, jnp.asarray(grad)), slopes)
+    assert_same(jax.jit(pull)(arrays, grad), slopes)
+
+
+LOSSES = {
+    "segment_reduce": lambda x, i: dj.segment_reduce(x, "var", ids=i, num_segments=4, fill_value=0),
+    "embedding_bag": lambda x, i: dj.embedding_bag(
+        x, i, "mean", lengths=[2, 4], weights=x[:, 0] + 2
+    ),
+    "reduce_front": lambda x, i: dj.reduce_front(x, "prod", lengths=i[:2] + 1),
+    "reduce_back": lambda x, i: dj.reduce_back(x, "logsumexp"),
+    "reduce_padded": lambda x, i: dj.reduce_padded(x, "max", lengths=i % 3),
+    "segment_softmax": lambda x, i: dj.segment_softmax(x, ids=i, num_segments=4),
+    "segment_broadcast": lambda x, i: dj.segment_broadcast(x, ids=i),
+    "segment_top_k": lambda x, i: dj.segment_top_k(x, 2, ids=i, num_segments=4)[0],
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_two_derivatives_against_finite_differences(name, x64):
+    check_grads(lambda x: LOSSES[name](x, jnp.asarray(IDS)), [jnp.asarray(X, float)], 2, ["rev"])
+
+
+@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.parametrize("name", NAMES)
+def test_vmap_of_grad_under_jit(name, axes):
+    function = jax.value_and_grad(lambda x, ids: jnp.sin(LOSSES[name](x, ids)).sum())
+    batches = np.stack([X, -X, X[::-1]]), np.stack([IDS, IDS[::-1], IDS // 2])
+    given = [batch[0] if axis is None else batch for batch, axis in zip(batches, axes, strict=True)]
+    got = jax.jit(jax.vmap(function, axes))(*given)
+    for i in range(3):
+        sample = [x if axis is None else x[i] for x, axis in zip(given, axes, strict=True)]
+        for ours, theirs in zip(got, function(*map(jnp.asarray, sample)), strict=True):
+            np.testing.assert_allclose(ours[i], theirs, rtol=1e-5, atol=1e-6)
+
+
+def test_it_agrees_with_jax_inside_a_scan():
+    def trained(segment_sum):
+        def step(x, _):
+            return x - 0.1 * jax.grad(lambda x: jnp.square(segment_sum(x)).sum())(x), None
+
+        return jax.lax.scan(step, X, length=3)[0]
+
+    ours = trained(jax.checkpoint(lambda x: dj.segment_reduce(x, ids=IDS, num_segments=4)))
+    np.testing.assert_allclose(ours, trained(lambda x: jax.ops.segment_sum(x, IDS, 4)), atol=1e-6)
+
+
+def test_results_are_32_bit_unless_jax_allows_more():
+    def function(x):
+        return [dj.reduce_front(x, reduce) for reduce in ("sum", "mean", "argmax")]
+
+    expected = [np.int32(9), np.float32(1.5), np.int32(3)]
+    assert_same(function(jnp.asarray(IDS)), expected)
+    assert_same(jax.jit(function)(IDS), expected)
+
+
+def test_constants_decide_sizes_and_are_captured():
+    ids, segments = IDS.copy(), dj.Segments.from_ids(IDS)
+    expected = dm.segment_reduce(X, ids=ids)
+    function = jax.jit(lambda x: dj.segment_reduce(x, ids=ids))
+    assert_same(function(X), expected)
+    ids[:] = 0
+    assert_same(function(X), expected)
+    assert_same(jax.jit(lambda x: dj.segment_reduce(x, segments=segments))(X), expected)
+    repeated = jax.jit(lambda x: dj.segment_broadcast(x, lengths=IDS))(X)
+    assert_same(repeated, X.repeat(IDS, 0))
+
+
+def test_grad_alone_needs_no_num_segments():
+    got = jax.grad(lambda x: dj.segment_reduce(x, "mean", ids=jnp.asarray(IDS)).sum())(X)
+    np.testing.assert_allclose(got[:, 0], 1 / np.bincount(IDS)[IDS])
+
+
+def test_a_quantized_table():
+    table = dm.quantize_rows(X)
+    got = jax.jit(lambda bags: dj.embedding_bag(table, bags, "sum"))(IDS.reshape(2, 3))
+    assert_same(got, dm.embedding_bag(table, IDS.reshape(2, 3), "sum"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"ids": IDS[:5], "num_segments": 4},
+        {"lengths": X[0]},
+        {"reduce": "median", "lengths": [6]},
+        {},
+    ],
+)
+def test_bad_arguments_get_the_messages_of_numpy(options):
+    with pytest.raises(dm.Error) as expected:
+        dm.segment_reduce(X, **options)
+    for transform in lambda f: f, jax.jit, jax.grad:
+        with pytest.raises(expected.type) as got:
+            transform(lambda x: dj.segment_reduce(x, **options))(jnp.asarray(X))
+        assert got.value.args == expected.value.args
+        assert got.value.operator == "segment_reduce"
+
+
+def test_bad_values():
+    def function(x, ids):
+        return dj.segment_reduce(x, ids=ids, num_segments=3)
+
+    text = r"segment_reduce: ids\[3\] is 3, but there are 3 segments"
+    with pytest.raises(IndexError, match=text):
+        function(jnp.asarray(X), jnp.asarray(IDS))
+    with pytest.raises(jax.errors.JaxRuntimeError, match=text):
+        jax.jit(function)(X, IDS).block_until_ready()
+    assert_same(jax.jit(function)(X, IDS // 2), dm.segment_reduce(X, ids=IDS // 2, num_segments=3))
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (lambda x, i: dj.segment_reduce(x, ids=i), "num_segments must be given"),
+        (lambda x, i: dj.segment_broadcast(x, lengths=i), "depends on values"),
+        (lambda x, i: dj.reduce_front(x, out=X[0]), "cannot be written to"),
+        (lambda x, i: dj.embedding_bag(x, i[None], "sum", sparse_grad=True), "only dense"),
+    ],
+)
+def test_what_jax_cannot_do(function, text):
+    with pytest.raises(dm.Error, match=text):
+        jax.jit(function)(X, IDS)
+
+
+def test_large_calls_finish_and_pytorch_is_not_loaded():
+    """Compiled programs call back on XLA's own threads, which must not wait for each other."""
+    run_python("""
+        import sys, jax, numpy as np, demitasse.jax as dj
+
+        def loss(x, ids):
+            return sum(dj.segment_reduce(x * n, ids=ids, num_segments=9).sum() for n in (1, 2, 3))
+
+        step, x = jax.jit(jax.grad(loss)), np.ones((100_000, 16), "f")
+        for grad in [step(x, np.arange(len(x)) % 9) for _ in range(8)]:
+            assert (np.asarray(grad) == 6).all()
+        assert "torch" not in sys.modules
+    """)
