@@ -20,8 +20,9 @@ X, IDS = np.sin(np.arange(12, dtype=np.float32)).reshape(6, 2), np.array([2, 0, 
 
 @pytest.fixture
 def x64():
-    with jax.enable_x64():
-        yield
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
 
 
 def assert_same(got, expected):
@@ -95,6 +96,13 @@ def test_vmap_of_grad_under_jit(name, axes):
         sample = [x if axis is None else x[i] for x, axis in zip(given, axes, strict=True)]
         for ours, theirs in zip(got, function(*map(jnp.asarray, sample)), strict=True):
             np.testing.assert_allclose(ours[i], theirs, rtol=1e-5, atol=1e-6)
+
+
+def test_nested_and_empty_vmaps():
+    rows, ids = np.stack([X, -X]), np.stack([IDS, IDS[::-1], IDS // 2])
+    nested = jax.vmap(jax.vmap(LOSSES["segment_broadcast"], (None, 0)), (0, None))
+    assert_same(nested(rows, ids), rows[:, ids])
+    assert_same(nested(rows[:0], ids), rows[:0, ids])
 
 
 def test_it_agrees_with_jax_inside_a_scan():
@@ -185,16 +193,25 @@ def test_what_jax_cannot_do(function, text):
         jax.jit(function)(X, IDS)
 
 
-def test_large_calls_finish_and_pytorch_is_not_loaded():
+def test_a_program_for_another_device_is_refused():
+    traced = jax.jit(jax.vmap(dj.reduce_front)).trace(X)
+    with pytest.raises(dm.Error, match="reduce_front: x is on cuda, but must be in the CPU's"):
+        traced.lower(lowering_platforms=("cuda",))
+
+
+def test_large_calls_finish_on_one_core_and_pytorch_is_not_loaded():
     """Compiled programs call back on XLA's own threads, which must not wait for each other."""
     run_python("""
-        import sys, jax, numpy as np, demitasse.jax as dj
+        import os, sys
+        if hasattr(os, "sched_setaffinity"):
+            os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        import jax, numpy as np, demitasse.jax as dj
 
         def loss(x, ids):
             return sum(dj.segment_reduce(x * n, ids=ids, num_segments=9).sum() for n in (1, 2, 3))
 
-        step, x = jax.jit(jax.grad(loss)), np.ones((100_000, 16), "f")
-        for grad in [step(x, np.arange(len(x)) % 9) for _ in range(8)]:
+        step, x = jax.jit(jax.value_and_grad(loss)), np.ones((100_000, 16), "f")
+        for _, grad in [step(x, np.arange(len(x)) % 9) for _ in range(8)]:
             assert (np.asarray(grad) == 6).all()
         assert "torch" not in sys.modules
     """)

@@ -24,7 +24,8 @@ SIGNATURES = {
     "src, index, out=None": "gather_coo",
     "src, indptr, out=None, reduce='sum'": "segment_csr",
     "src, indptr, out=None": (
-        "segment_sum_csr segment_add_csr segment_mean_csr segment_min_csr segment_max_csr gather_csr"
+        "segment_sum_csr segment_add_csr segment_mean_csr segment_min_csr segment_max_csr "
+        "gather_csr"
     ),
     "src, index, dim=-1, dim_size=None": "scatter_softmax",
     "src, index, dim=-1, eps=1e-12, dim_size=None": "scatter_log_softmax",

@@ -1,4 +1,4 @@
-"""The registered operators under `opcheck`, second derivatives, `vmap`, autocast and the compiler."""
+"""The registered operators under `opcheck`, two derivatives, `vmap`, autocast and `compile`."""
 
 import shutil
 

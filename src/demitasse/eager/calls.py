@@ -137,7 +137,15 @@ def _flat(result: Any) -> Sequence[Any]:
 
 
 class _ShapesOnly(Reckoner):
-    """Cost rules would compare symbolic sizes, and so restrict them."""
+    """Integers that are constants of the call keep their values, and so can decide a size."""
+
+    def integers(self, value: Any, name: str) -> Array:
+        return self.array(value, name) if isinstance(value, Spec) else NUMPY.integers(value, name)
+
+    def count(self, op: Operator, inputs: Arrays) -> int | None:
+        is_traced = any(isinstance(each, Spec) for each in inputs)
+        return super().count(op, inputs) if is_traced else NUMPY.count(op, inputs)
 
     def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+        """With no cost rule, which would compare symbolic sizes and so restrict them."""
         return op.shapes(inputs)

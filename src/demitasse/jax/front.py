@@ -12,8 +12,9 @@ import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from demitasse.eager.calls import Call, Definition
-from demitasse.eager.front import DEFINITIONS, NUMPY
+from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadValue, speaking_as
+from demitasse.jax import devices
 from demitasse.ops.dtypes import is_float
 from demitasse.ops.spec import Spec
 
@@ -75,28 +76,11 @@ def _invoke(call: Call, arrays: Sequence[Any]) -> list[Any]:
 def _evaluate(call: Call, *arrays: Any) -> list[Any]:
     """At once if the values are known, otherwise as a callback from the compiled program."""
     if not _is_traced(arrays):
-        return [jax.device_put(result, may_alias=True) for result in _compute(call, *arrays)]
+        return devices.compute(call, arrays)
     specs = call.specs([None if x is None else Spec(x.shape, x.dtype) for x in arrays])
     with speaking_as(call.definition.name):
         if any(None in spec.shape for spec in specs):
-            if "ids" in call.names or call.options.get("ids") is not None:
+            if "ids" in call.names:
                 raise BadValue("num_segments must be given where the values of ids cannot be read")
             raise BadValue("the size of the result depends on values, so give ids or segments")
-    dtypes = [jax.dtypes.canonicalize_dtype(spec.dtype) for spec in specs]
-
-    def callback(*values: Any) -> list[Any]:
-        pairs = zip(_compute(call, *values), dtypes, strict=True)
-        return [result.astype(dtype, copy=False) for result, dtype in pairs]
-
-    shapes = [jax.ShapeDtypeStruct(s.shape, dtype) for s, dtype in zip(specs, dtypes, strict=True)]
-    return list(jax.pure_callback(callback, shapes, *arrays, vmap_method="sequential"))
-
-
-def _compute(call: Call, *arrays: Any) -> Sequence[Any]:
-    """The part that depends on the device. On the CPU, NumPy reads JAX's memory in place."""
-    with speaking_as(call.definition.name):
-        for name, array in zip(call.names, arrays, strict=True):
-            for device in array.devices() if isinstance(array, jax.Array) else ():
-                if device.platform != "cpu":
-                    raise BadValue(f"{name} is on {device}, but must be in the CPU's memory")
-    return call.results(NUMPY, [None if array is None else np.asarray(array) for array in arrays])
+    return devices.stage(call, arrays, specs)

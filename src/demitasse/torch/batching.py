@@ -35,9 +35,9 @@ def batched(
             shapes = [[0, *(n or 0 for n in spec.shape)] for spec in specs]
             pairs = zip(shapes, specs, strict=True)
             return [tensors[0].new_empty(shape, dtype=TO_TORCH[s.dtype]) for shape, s in pairs]
-        if not call.wrt and all(axis is None for axis in axes[1:]):
-            if (results := _together(run, call, tensors)) is not None:
-                return results
+        is_only_first = not call.wrt and all(axis is None for axis in axes[1:])
+        if is_only_first and (results := _together(run, call, tensors)) is not None:
+            return results
         rows = [[x] * size if a is None else x.unbind() for x, a in zip(tensors, axes, strict=True)]
         each = [run(call, sample) for sample in zip(*rows, strict=True)]
         return [_stacked(results) for results in zip(*each, strict=True)]

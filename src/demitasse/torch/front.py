@@ -50,7 +50,8 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
 
 def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
     """Take the tensors out of the arguments. Other arrays stay, as constants."""
-    options, names, tensors, packing = dict(arguments), [], [], None
+    names: list[str] = []
+    options, tensors, packing = dict(arguments), [], None
     for name in binding.arrays:
         value = options.get(name)
         if value is None:
@@ -96,12 +97,11 @@ def _into(out: Any, binding: Binding, arguments: dict[str, Any]) -> Tensor:
             raise BadType(f"out is a {type(out).__name__}, but must be a tensor to write to")
     call, tensors = separate(binding, arguments)
     everything = [*tensors, out]
-    if all([state.can_read(x) for x in everything]) and not state.needs_autograd(everything):  # noqa: C419
-        if not out.is_neg():
-            call.names = [*call.names, "out"]
-            invoke(call, everything)
-            torch.autograd.graph.increment_version(out)
-            return out
+    if state.can_read(*everything) and not state.needs_autograd(everything) and not out.is_neg():
+        call.names = [*call.names, "out"]
+        invoke(call, everything)
+        torch.autograd.graph.increment_version(out)
+        return out
     (result,) = invoke(call, tensors)
     if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
         with speaking_as(binding.name):

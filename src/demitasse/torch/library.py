@@ -20,7 +20,7 @@ from demitasse.torch.batching import Run, batched
 from demitasse.torch.dtypes import TO_TORCH, numpy_options, spec_of
 from demitasse.torch.schemas import Schema
 
-_LIBRARY = torch.library.Library("demitasse", "DEF")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("demitasse", "DEF")
 _compute = state.untraced(devices.compute)
 
 #: Under autocast these take its dtype, and the loss takes float32, as PyTorch's own do. The others
@@ -160,26 +160,26 @@ def _autocast(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
         return _dispatch(call, cast)
 
 
-def _remember(context: Any, call: Call, tensors: Sequence[Any]) -> None:
-    context.call = call
-    context.save_for_backward(*tensors)
-    context.set_materialize_grads(False)
+def _remember(ctx: Any, call: Call, tensors: Sequence[Any]) -> None:
+    ctx.call = call
+    ctx.save_for_backward(*tensors)
+    ctx.set_materialize_grads(False)
 
 
-def _backward(context: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted = context.needs_input_grad
+def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    wanted = ctx.needs_input_grad
     if all(grad is None for grad in grads):
         return (None,) * len(wanted)
-    call = context.call.derivative(len(grads), wanted[2:])
+    call = ctx.call.derivative(len(grads), wanted[2:])
     dense = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
-    found = iter(invoke(call, [*context.saved_tensors, *dense]))
+    found = iter(invoke(call, [*ctx.saved_tensors, *dense]))
     return tuple([next(found) if want else None for want in wanted])
 
 
 class _Recorded(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        _remember(context, call, tensors)
+    def forward(ctx: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        _remember(ctx, call, tensors)
         return tuple(run(call, tensors))
 
     backward = staticmethod(_backward)
@@ -195,7 +195,7 @@ class _Transformed(torch.autograd.Function):
         return tuple(run(call, tensors))
 
     @staticmethod
-    def setup_context(context: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(context, inputs[1], inputs[2:])
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        _remember(ctx, inputs[1], inputs[2:])
 
     backward = staticmethod(_backward)

@@ -33,9 +33,9 @@ def is_watched(tensors: Sequence[Tensor | None]) -> bool:
     )
 
 
-def can_read(tensor: Tensor) -> bool:
-    """Whether its values can be read in Python, with no harm to a trace."""
-    return not (torch.compiler.is_compiling() or is_transformed() or is_watched([tensor]))
+def can_read(*tensors: Tensor) -> bool:
+    """Whether their values can be read in Python, with no harm to a trace."""
+    return not (torch.compiler.is_compiling() or is_transformed() or is_watched(tensors))
 
 
 def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:

@@ -74,7 +74,7 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
 
     # Each line along `dim` gets groups of its own. Later axes that the index ignores stay columns.
     rank = max([dim, *varying]) + 1 if src.numel() else src.ndim
-    index = index[(..., *[0] * (src.ndim - rank))]
+    index = index[(slice(None),) * rank + (0,) * (src.ndim - rank)]
     if size is None:
         size = _count(index)
     outer, inner = math.prod(src.shape[:dim]), math.prod(src.shape[dim + 1 : rank])
