@@ -1,6 +1,7 @@
 """Deep-learning operators in pure Python, compiled through LLVM for the CPU at hand.
 
-The names in `__all__` are the public interface. Submodules other than `optim` are internal.
+The names in `__all__` are the public interface. Other modules are internal unless the manual
+names them.
 """
 
 from demitasse import optim
@@ -48,8 +49,10 @@ from demitasse.eager.segments import Segments
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.eager.transforms import Pullback, infer, vjp
 from demitasse.errors import Error
+from demitasse.graph.model import Model
 from demitasse.jit.pool import get_num_threads, set_num_threads
 from demitasse.jit.target import cpu_target
+from demitasse.loading import load
 from demitasse.ops.inference import Inference
 from demitasse.ops.spec import Spec
 from demitasse.ops.windows.geometry import Window
@@ -59,6 +62,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Error",
     "Inference",
+    "Model",
     "Pullback",
     "QuantizedRows",
     "Segments",
@@ -83,6 +87,7 @@ __all__ = [
     "get_num_threads",
     "im2col",
     "infer",
+    "load",
     "local_response_norm",
     "locally_connected",
     "lp_pool",

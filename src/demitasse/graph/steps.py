@@ -1,4 +1,7 @@
-"""The steps of a trace. Each becomes a function that reads some slots and fills others."""
+"""The steps of a trace. Each becomes a function that reads some slots and fills others.
+
+In a model, a step also knows the `nodes` whose work it does.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +30,7 @@ class Native(NamedTuple):
     outputs: Sequence[Value]
     #: It writes to its leading inputs.
     updates: bool = False
+    nodes: tuple[Any, ...] = ()
 
     def cost(self) -> Cost:
         return self.op.cost(self.inputs)
@@ -48,18 +52,20 @@ class Native(NamedTuple):
 
 
 class Host(NamedTuple):
-    """A NumPy function with one result, or with none if it is there for its effect."""
+    """A NumPy function with one result."""
 
     function: Callable[..., Any]
     inputs: Sequence[Value]
     outputs: Sequence[Value]
     flops: int = 0
+    is_random: bool = False
+    nodes: tuple[Any, ...] = ()
 
     def cost(self) -> Cost:
         return Cost(self.flops, bytes_of(*self.inputs), bytes_of(*self.outputs))
 
     def prepared(self) -> Runner:
-        function, inputs, outputs, _ = self
+        function, inputs, outputs = self[:3]
         execution.room_for([(each.shape, each.dtype) for each in outputs])
 
         def run(slots: list[Any]) -> None:
@@ -82,8 +88,9 @@ class Host(NamedTuple):
 
 
 class Copy(NamedTuple):
-    inputs: tuple[Value]
-    outputs: tuple[Value]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    nodes: tuple[Any, ...] = ()
 
     def cost(self) -> Cost:
         return Cost(0, bytes_of(*self.inputs), bytes_of(*self.outputs))
@@ -98,8 +105,9 @@ class Copy(NamedTuple):
 
 
 class Empty(NamedTuple):
-    outputs: tuple[Value]
+    outputs: Sequence[Value]
     inputs: Sequence[Value] = ()
+    nodes: tuple[Any, ...] = ()
 
     def cost(self) -> Cost:
         return Cost(0, 0)
@@ -116,9 +124,10 @@ class Empty(NamedTuple):
 
 
 class Guard(NamedTuple):
-    inputs: tuple[Value]
+    inputs: Sequence[Value]
     expected: bytes
     outputs: Sequence[Value] = ()
+    nodes: tuple[Any, ...] = ()
 
     def cost(self) -> Cost:
         return Cost(0, bytes_of(*self.inputs))
@@ -133,4 +142,26 @@ class Guard(NamedTuple):
         return run
 
 
-Step: TypeAlias = Native | Host | Copy | Empty | Guard
+class Foreign(NamedTuple):
+    """A function whose results are new arrays, of shapes that are known only by calling it."""
+
+    function: Callable[..., Sequence[Any]]
+    inputs: Sequence[Value]
+    outputs: Sequence[Value]
+    nodes: tuple[Any, ...] = ()
+
+    def cost(self) -> Cost:
+        return Cost(0, bytes_of(*self.inputs), bytes_of(*self.outputs))
+
+    def prepared(self) -> Runner:
+        def run(slots: list[Any]) -> None:
+            results = self.function(*(each.among(slots) for each in self.inputs))
+            for output, result in zip(self.outputs, results, strict=True):
+                array = slots[output.slot] = np.asarray(result, order="C")
+                if (array.shape, array.dtype) != (output.shape, output.dtype):
+                    raise Stale
+
+        return run
+
+
+Step: TypeAlias = Native | Host | Copy | Empty | Guard | Foreign

@@ -15,6 +15,7 @@ from demitasse.graph.values import Value
 from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.dense.movement import Transpose
 from demitasse.ops.operator import Arrays, Operator
+from demitasse.ops.pieces import Join
 from demitasse.ops.spec import Cost, Spec, bytes_of
 
 #: A replay compares values of up to this many bytes with those that its trace read.
@@ -44,6 +45,9 @@ class Trace:
         self._slots.append(array)
         return self._whole[-1]
 
+    def _add(self, step: Step) -> None:
+        self._steps.append(step)
+
     def input(self, given: NumPyArray | Spec) -> Value:
         """The next argument of the replay. Inputs come before all other values.
 
@@ -65,7 +69,7 @@ class Trace:
 
     def empty(self, shape: Sequence[int], dtype: Any) -> Value:
         """An array of which an update will set every element."""
-        self._steps.append(Empty((result := self._new(shape, dtype),)))
+        self._add(Empty((result := self._new(shape, dtype),)))
         return result
 
     def host(
@@ -75,18 +79,15 @@ class Trace:
         shape: Sequence[int],
         dtype: Any,
         flops: int = 0,
+        is_random: bool = False,
     ) -> Value:
         """The result of a NumPy function, which runs on every replay."""
         result = self._new(Spec(shape, dtype).shape, dtype)
-        self._steps.append(Host(function, inputs, [result], flops))
+        self._add(Host(function, inputs, [result], flops, is_random))
         return result
 
-    def effect(self, function: Callable[..., Any], inputs: Sequence[Value]) -> None:
-        """Call a NumPy function that checks, prints or changes arrays."""
-        self._steps.append(Host(function, inputs, []))
-
     def read(self, value: Value) -> NumPyArray:
-        """The values themselves, to decide shapes by. Read before adding any effect."""
+        """The values themselves, to decide shapes by. Read before any update."""
         for step in self._live([value], with_effects=False):
             if any(each and self._slots[each.slot] is None for each in step.inputs):
                 raise Unknown
@@ -98,7 +99,7 @@ class Trace:
         if array.nbytes > _MOST_GUARDED or array.dtype.hasobject:
             self.is_reusable = False
         elif value.slot not in self._constants:
-            self._steps.append(Guard((value,), array.tobytes()))
+            self._add(Guard((value,), array.tobytes()))
         return array
 
     def fixed(self, value: Value) -> NumPyArray | None:
@@ -110,8 +111,24 @@ class Trace:
         most = 1 << 20 if array.is_contiguous else 1 << 12
         if array.nbytes > most and not array.dtype.hasobject:
             return self.apply(Transpose(tuple(range(array.ndim))), [array])[0]
-        self._steps.append(Copy((array,), (result := self._new(array.shape, array.dtype),)))
+        self._add(Copy((array,), (result := self._new(array.shape, array.dtype),)))
         return result
+
+    def join(self, pieces: Sequence[Value], axis: int) -> Value:
+        """Arrays of one dtype, side by side."""
+        first, size = pieces[0], sum(x.shape[axis] for x in pieces if x.ndim > axis)
+        for x in pieces:
+            others = [(*y.shape[:axis], *y.shape[axis + 1 :], y.ndim) for y in (x, first)]
+            if others[0] != others[1]:
+                given = f"arrays of shapes {first.shape} and {x.shape}"
+                raise BadValue(f"{given} cannot be joined along axis {axis}")
+        if self._joins_natively(pieces) and not first.dtype.hasobject:
+            return self.apply(Join(first.dtype, axis), pieces)[0]
+        shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
+        return self.host(lambda *arrays: np.concatenate(arrays, axis), pieces, shape, first.dtype)
+
+    def _joins_natively(self, pieces: Sequence[Value]) -> bool:
+        return sum(x.nbytes for x in pieces) >= 1 << 20
 
     # What every front has
 
@@ -122,7 +139,7 @@ class Trace:
 
     def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Value]:
         outputs = [self._new(spec.shape, spec.dtype) for spec in op.shapes(inputs)]
-        self._steps.append(Native(op, list(inputs), outputs))
+        self._add(Native(op, list(inputs), outputs))
         return outputs
 
     def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
@@ -132,7 +149,7 @@ class Trace:
         if len(set(starts)) < len(starts):
             raise BadValue(f"{' and '.join(names)} must not be the same array")
         others = [self.copy(x) if x and x.slot in written else x for x in inputs[len(names) :]]
-        self._steps.append(Native(op, [*inputs[: len(names)], *others], [], updates=True))
+        self._add(Native(op, [*inputs[: len(names)], *others], [], updates=True))
 
     def count(self, op: Operator, inputs: Arrays) -> int:
         return int(self.read(self.apply(op, inputs)[0]))
@@ -144,8 +161,7 @@ class Trace:
         shape = tuple(shape)
         if math.prod(shape) != array.size or min(shape, default=0) < 0:
             raise BadValue(f"an array of shape {array.shape} cannot take the shape {shape}")
-        is_view = shape == array.shape or array.is_contiguous
-        return (array if is_view else self.copy(array)).reshaped(shape)
+        return array.reshaped(shape) or self.reshape(self.copy(array), shape)
 
     def narrow(self, array: Value, axis: int, start: int, stop: int) -> Value:
         if not 0 <= start <= stop <= array.shape[axis]:
@@ -220,4 +236,4 @@ class Replay:
         slots = inputs + self._others
         for step in self._steps:
             step(slots)
-        return [each.among(slots) if each.views else slots[each.slot] for each in self._outputs]
+        return [each.among(slots) for each in self._outputs]

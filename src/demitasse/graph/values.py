@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue
 from demitasse.ops.dtypes import DType
 from demitasse.ops.layout import collapse
 from demitasse.ops.plan import contiguous_strides
-
-View = Callable[[NumPyArray], NumPyArray]
 
 
 @dataclass(eq=False, slots=True)
@@ -26,8 +26,8 @@ class Value:
     dtype: DType
     strides: tuple[int, ...]
     offset: int = 0
-    #: The same view, as NumPy takes it.
-    views: tuple[View, ...] = ()
+    #: It may differ from the slot's own array.
+    is_view: bool = False
 
     @classmethod
     def filling(cls, slot: int, shape: Sequence[int], dtype: DType) -> Value:
@@ -47,39 +47,80 @@ class Value:
 
     @property
     def is_contiguous(self) -> bool:
+        if not self.is_view:
+            return True
         strides = collapse(self.shape, [self.strides])[1][0]
         return self.size == 0 or strides in ([], [self.dtype.itemsize])
 
-    def among(self, slots: Sequence[Any]) -> NumPyArray:
+    @property
+    def elements(self) -> tuple[int, int, tuple[int, ...], tuple[int, ...]]:
+        """The same for views of the same elements in the same places."""
+        strides = [step * (size > 1) for size, step in zip(self.shape, self.strides, strict=True)]
+        return self.slot, self.offset, self.shape, tuple(strides)
+
+    def among(self, slots: Any) -> NumPyArray:
         array: NumPyArray = slots[self.slot]
-        for view in self.views:
-            array = view(array)
-        return array
+        if not self.is_view:
+            return array
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        if self.dtype.hasobject:
+            first = array.reshape(-1)[self.offset // self.dtype.itemsize :]
+            return as_strided(first, self.shape, self.strides)
+        return np.ndarray(self.shape, self.dtype, array, self.offset, self.strides)
 
-    def _viewed(self, view: View, shape: Sequence[int], strides: Sequence[int]) -> Value:
-        return replace(self, shape=tuple(shape), strides=tuple(strides), views=(*self.views, view))
+    def _viewed(self, shape: Sequence[int], strides: Sequence[int], shift: int = 0) -> Value:
+        return Value(self.slot, tuple(shape), self.dtype, tuple(strides), self.offset + shift, True)
 
-    def reshaped(self, shape: tuple[int, ...]) -> Value:
-        """Only a contiguous value can change its shape."""
+    def through(self, base: Value) -> Value | None:
+        """This view, if the elements of its slot were those of `base`; unless that needs a copy."""
+        if base.is_contiguous or self.size == 0:
+            return base._viewed(self.shape, self.strides, self.offset)
+        # Each axis must stay within one run of evenly spaced elements, with no carry to the next.
+        sizes, (steps,) = collapse(base.shape, [base.strides])
+        units = contiguous_strides(sizes, self.dtype.itemsize)
+        first = [self.offset // unit % size for unit, size in zip(units, sizes, strict=True)]
+        low, high, strides = list(first), list(first), []
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            run = next((run for run, unit in enumerate(units) if unit <= abs(stride)), -1)
+            count, rest = divmod(stride, units[run])
+            if rest and size > 1:
+                return None
+            (high if count > 0 else low)[run] += count * (size - 1)
+            strides.append(count * steps[run])
+        if min(low) < 0 or any(last >= size for last, size in zip(high, sizes, strict=True)):
+            return None
+        shift = sum(place * step for place, step in zip(first, steps, strict=True))
+        return base._viewed(self.shape, strides, shift)
+
+    def reshaped(self, shape: tuple[int, ...]) -> Value | None:
+        """In another shape of as many elements, unless that needs a copy."""
         if shape == self.shape:
             return replace(self)
-        strides = contiguous_strides(shape, self.dtype.itemsize)
-        return self._viewed(lambda array: array.reshape(shape), shape, strides)
+        return Value.filling(self.slot, shape, self.dtype).through(self)
+
+    def sliced(self, axis: int, places: slice) -> Value:
+        kept, shape, strides = range(self.shape[axis])[places], [*self.shape], [*self.strides]
+        shape[axis], strides[axis] = len(kept), strides[axis] * (kept.step if kept[1:] else 1)
+        return self._viewed(shape, strides, kept.start * self.strides[axis] if kept else 0)
 
     def narrowed(self, axis: int, start: int, stop: int) -> Value:
-        index = (*[slice(None)] * axis, slice(start, stop))
-        shape = (*self.shape[:axis], stop - start, *self.shape[axis + 1 :])
-        result = self._viewed(lambda array: array[index], shape, self.strides)
-        result.offset += start * self.strides[axis]
-        return result
+        return self.sliced(axis, slice(start, stop))
 
     def picked(self, axis: int, place: int) -> Value:
         """One slice, without its axis."""
-        index: Any = (*[slice(None)] * axis, place, ...)
-        part = self.narrowed(axis, place, place + 1)
         shape, strides = ((*x[:axis], *x[axis + 1 :]) for x in (self.shape, self.strides))
-        return replace(self._viewed(lambda array: array[index], shape, strides), offset=part.offset)
+        return self._viewed(shape, strides, range(self.shape[axis])[place] * self.strides[axis])
 
     def permuted(self, axes: Sequence[int]) -> Value:
-        shape, strides = ([each[axis] for axis in axes] for each in (self.shape, self.strides))
-        return self._viewed(lambda array: np.transpose(array, axes), shape, strides)
+        if sorted(axes) != list(range(self.ndim)):
+            raise BadValue(f"{tuple(axes)} is no order of the axes of shape {self.shape}")
+        return self._viewed([self.shape[n] for n in axes], [self.strides[n] for n in axes])
+
+    def broadcast(self, shape: Sequence[int]) -> Value:
+        more = len(shape) - self.ndim
+        pairs = list(zip(self.shape, shape[max(more, 0) :], strict=False))
+        if more < 0 or min(shape, default=0) < 0 or any(a not in (1, b) for a, b in pairs):
+            raise BadValue(f"an array of shape {self.shape} cannot broadcast to {tuple(shape)}")
+        strides = [step * (a == b) for step, (a, b) in zip(self.strides, pairs, strict=True)]
+        return self._viewed(shape, [0] * more + strides)

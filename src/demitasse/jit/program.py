@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import struct
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -57,14 +57,14 @@ class Program:
         self._starts: list[int] = []
         self._words = array("q", [0] * Header.SIZE)
         self._code: list[llvm.Code] = []
-        self._slots = slots
+        self.slots = slots
         self._flags = 0
         self._longest_block = 0
         self._scratch_bytes = 0
         #: What each thread of a run needs, beyond `memory_bytes`.
         self.private_bytes = 0
         self._constants: list[NDArray[Any]] = []
-        self._most_tasks = 0
+        self.most_tasks = 0
         self._condition = _ALWAYS
 
     def buffer(self, slot: int, type: Type, swapped: bool = False) -> Buffer:
@@ -94,7 +94,7 @@ class Program:
     def flag(self) -> Buffer:
         """A word that starts each run as 0, for a kernel to set to 1."""
         self._flags += 1
-        return Buffer(_SELF, 8 * (_SLOTS + self._slots + self._flags - 1), I64)
+        return Buffer(_SELF, 8 * (_SLOTS + self.slots + self._flags - 1), I64)
 
     @contextmanager
     def when(self, flag: Buffer, is_set: bool = True) -> Iterator[None]:
@@ -115,12 +115,23 @@ class Program:
         condition = self._condition if tasks else _NEVER
         self._words.extend([0, tasks, *condition, len(words) // 2, *words])
         self._longest_block = max(self._longest_block, len(words) // 2)
-        self._most_tasks = max(self._most_tasks, tasks)
+        self.most_tasks = max(self.most_tasks, tasks)
         return len(self._starts) - 1
+
+    def slots_used(self) -> set[int]:
+        ends = [*self._starts[1:], len(self._words)]
+        pairs = zip(self._starts, ends, strict=False)
+        used = {slot for start, end in pairs for slot in self._words[start + Step.WORDS : end : 2]}
+        return {slot - _SLOTS for slot in used if slot >= _SLOTS}
+
+    def signature(self) -> Hashable:
+        """The same for programs that do the same to their slots. Ask before `finish`."""
+        tables = {table.ctypes.data: table.tobytes() for table in self._constants}
+        return *self.variants, *[tables.get(word, word) for word in self._words]
 
     @property
     def _frame_bytes(self) -> int:
-        return _aligned(8 * (_SLOTS + self._slots + self._flags + self._longest_block))
+        return _aligned(8 * (_SLOTS + self.slots + self._flags + self._longest_block))
 
     @property
     def memory_bytes(self) -> int:
@@ -129,11 +140,11 @@ class Program:
 
     def finish(self, lazily: bool = True) -> None:
         """Load the kernels that every run needs, or unless `lazily` all that any may."""
-        header = [len(self._starts), self._slots, self._flags, self._frame_bytes]
+        header = [len(self._starts), self.slots, self._flags, self._frame_bytes]
         self._words[: Header.SIZE] = array("q", header)
-        self._address = self._words.buffer_info()[0]
+        self.address = self._words.buffer_info()[0]
         self._shared_bytes = self.memory_bytes
-        self._pack = struct.Struct(f"{3 + self._slots}Q").pack
+        self._pack = struct.Struct(f"{3 + self.slots}Q").pack
         self._replay = runtime.load().replay
         for step, start in enumerate(self._starts):
             condition = tuple(self._words[start + Step.FLAG : start + Step.EXPECTED + 1])
@@ -147,13 +158,13 @@ class Program:
 
     def threads(self) -> int:
         """How many a run could use now."""
-        return min(pool.get_num_threads(), self._most_tasks) if self._most_tasks > 1 else 1
+        return min(pool.get_num_threads(), self.most_tasks) if self.most_tasks > 1 else 1
 
     def run(self, addresses: Sequence[int], memory: int, threads: int) -> Failure | None:
         """`memory` is aligned, no other run is using it, and it has room for so many threads."""
         workers = pool.ready(threads) if threads > 1 else 0
         given = self._pack(workers, threads, memory + self._shared_bytes, *addresses)
-        while (step := self._replay(self._address, given, memory)) >= 0:
+        while (step := self._replay(self.address, given, memory)) >= 0:
             status = ctypes.c_int64.from_address(memory + 8 * Frame.STATUS).value
             if status != NO_FAILURE:
                 return Failure(step, status)

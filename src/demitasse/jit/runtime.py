@@ -14,7 +14,7 @@ import ctypes
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from llvmlite import ir
@@ -116,6 +116,25 @@ def _replay(f: Function) -> None:
             f.leave_if(frame[Frame.STATUS] != NO_FAILURE)
             stopped.value = f.value(-1)
     f.leave(stopped.value)
+
+
+def _chain(f: Function) -> None:
+    """Replay programs in turn. Gives the address of the link that stopped, or else of the end.
+
+    A link is a program, then for each of its slots the number of a base and an offset.
+    """
+    replay, first, end, frame = f.parameters[:4]
+    bases, given = (f.pointer(word, I64) for word in f.parameters[4:])
+    cursor = f.var(first)
+    with f.loop():
+        f.leave_if(cursor.value == end)
+        link = f.pointer(cursor.value, I64)
+        slots = f.pointer(link[0], I64)[Header.SLOTS]
+        with f.range(0, slots) as i:
+            given[Frame.SLOTS - Frame.POOL + i] = bases[link[1 + 2 * i]] + link[2 + 2 * i]
+        f.leave_if(f.call(replay, link[0], given.as_integer(), frame) >= 0)
+        cursor.value = (link + 1 + 2 * slots).as_integer()
+    f.leave(cursor.value)
 
 
 def _lead_job(f: Function, pool: Pointer) -> None:
@@ -221,7 +240,7 @@ def _default_rounding(f: Function) -> Iterator[None]:
         f.instruction("aarch64.set.fpcr", [f.value(before)])
 
 
-_FUNCTIONS = {"replay": (_replay, 3), "work": (_work, 1), "spin": (_spin, 1)}
+_FUNCTIONS = {"replay": (_replay, 3), "work": (_work, 1), "spin": (_spin, 1), "chain": (_chain, 6)}
 
 
 def source(target: Target) -> str:
@@ -237,6 +256,8 @@ class Runtime(NamedTuple):
     replay: Callable[[int, bytes, int], int]
     work: int
     spin: Callable[[int], int]
+    #: Takes the arguments of `_chain` after the first.
+    chain: Callable[..., int]
 
 
 @cache
@@ -244,10 +265,11 @@ def load() -> Runtime:
     target = host()
     code = compiler.build("runtime", lambda: source(target), list(_FUNCTIONS), target)
     llvm.keep_forever(code)  # Workers never leave it.
-    replay, work, spin = code.addresses
+    replay, work, spin, chain = code.addresses
     word, address = ctypes.c_int64, ctypes.c_void_p
     return Runtime(
         ctypes.CFUNCTYPE(word, address, ctypes.c_char_p, address)(replay),
         work,
         ctypes.CFUNCTYPE(word, word)(spin),
+        partial(ctypes.CFUNCTYPE(word, *[word] * 6)(chain), replay),
     )

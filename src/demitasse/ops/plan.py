@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from demitasse.errors import BadValue, Error
 from demitasse.jit.compiler import Buffer, KernelFunction
-from demitasse.jit.program import Failure, Program
+from demitasse.jit.program import ALIGNMENT, Failure, Program
 from demitasse.jit.target import Target
-from demitasse.jit.types import type_of
+from demitasse.jit.types import Type, type_of
 from demitasse.ops.dtypes import DType
 
 #: A task should take some tens of microseconds: long beside claiming it, short beside a call.
 TASK_ELEMENTS = 1 << 15
+_MOST_PRELUDES = 4
 
 
 class Tensor(NamedTuple):
@@ -47,8 +48,14 @@ def contiguous_strides(shape: Sequence[int], itemsize: int) -> tuple[int, ...]:
 class Plan(Program):
     """A program whose slots are an operator's inputs and outputs, and whose failures have words."""
 
-    def __init__(self, target: Target, arrays: int, keeps_outputs: bool) -> None:
-        super().__init__(target, arrays)
+    def __init__(
+        self, target: Target, arrays: int, keeps_outputs: bool, fixed: Collection[int] = ()
+    ) -> None:
+        """The `fixed` slots hold the same values at every run."""
+        super().__init__(target, arrays + _MOST_PRELUDES * bool(fixed))
+        self._arrays, self._fixed = arrays, set(fixed)
+        #: Each fills one more slot, which follows those of the arrays.
+        self.preludes: list[Prelude] = []
         #: The outputs are the caller's own, so all checks must come before the first write.
         self.keeps_outputs = keeps_outputs
         self._explanations: dict[int, Sequence[Explanation]] = {}
@@ -58,6 +65,17 @@ class Plan(Program):
     ) -> Tensor:
         """An array of a dtype that the shape rule has accepted."""
         return Tensor(shape, strides, dtype, self.buffer(slot, type_of(dtype), not dtype.isnative))
+
+    def is_fixed(self, buffer: Buffer) -> bool:
+        return self.slot_of(buffer) in self._fixed
+
+    def ahead(self, source: Buffer) -> Plan:
+        """Where to plan scratch that depends on `source` alone, and is only read afterwards."""
+        if not self.is_fixed(source) or (slot := self._arrays + len(self.preludes)) == self.slots:
+            return self
+        self._fixed.add(slot)
+        self.preludes.append(Prelude(self.target, self.slots, self.slot_of(source), slot))
+        return self.preludes[-1]
 
     def launch(
         self,
@@ -75,3 +93,16 @@ class Plan(Program):
             if (error := explain(failure.position, read)) is not None:
                 return error
         return BadValue("an argument was changed while the call was reading it")
+
+
+class Prelude(Plan):
+    """Runs once before its plan. It reads one slot, and its scratch is another, which is kept."""
+
+    def __init__(self, target: Target, slots: int, source: int, result: int) -> None:
+        super().__init__(target, slots, keeps_outputs=False)
+        self.source, self.result, self.result_bytes = source, result, 0
+
+    def scratch(self, type: Type, count: int) -> Buffer:
+        start = self.result_bytes + ALIGNMENT - 1 & -ALIGNMENT
+        self.result_bytes = start + count * type.size
+        return self.buffer(self.result, type).bytes_on(start)

@@ -6,6 +6,7 @@ counts columns, and the rest are batch axes.
 
 from __future__ import annotations
 
+import itertools
 import math
 from dataclasses import replace
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from demitasse.kernels.cpu import product
 from demitasse.kernels.cpu.operands import Fixed
 from demitasse.kernels.cpu.product import Matrices, RegisterTile
 from demitasse.kernels.cpu.tasks import Cut
+from demitasse.ops.epilogues import Epilogue, finish_in_place
 from demitasse.ops.plan import Plan
 from demitasse.ops.strided import (
     Sizes,
@@ -60,7 +62,7 @@ class Panels(NamedTuple):
 
 def pack(plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: list[str]) -> Panels:
     """Copy each tile of columns apart, with the other labels in order. The last is filled up."""
-    tile = register_tile(plan.target, type, sizes[column])
+    plan, tile = plan.ahead(b.buffer), register_tile(plan.target, type, sizes[column])
     width = tile.form.size
     whole, rest = divmod(sizes[column], width)
     tiled = {**sizes, column: width, "panel": whole + bool(rest)}
@@ -83,6 +85,7 @@ def contract(
     c: Strided,
     column: str,
     bias: Strided | None = None,
+    then: Epilogue | None = None,
 ) -> None:
     """`C = sum(A * B) + bias`, in any layout. A must hold the type, and no size may be 0."""
     depth = [label for label in a.order() if label not in c.strides]
@@ -94,7 +97,7 @@ def contract(
     is_small = terms * sizes[column] * type.size <= plan.target.l2_bytes // 4
     is_crowded = any(b.stride(label) % 1024 == 0 for label in depth[-1:])
     is_seldom_used = rows <= (4 if is_crowded else 32) * tile.rows
-    is_usable = b.holds(type) and b.is_consecutive(column, sizes)
+    is_usable = b.holds(type) and b.is_consecutive(column, sizes) and not plan.is_fixed(b.buffer)
     is_usable &= tile.exact or plan.target.masks(type)
     if is_usable and (is_small or is_seldom_used or sizes[column] <= tile.form.size):
         panels = Panels(b.also({"panel": tile.form.size * type.size}), column, tile, False)
@@ -110,9 +113,10 @@ def contract(
         parts = Cut.of(blocks, -(-blocks // parts)).tasks
         with summed_parts(plan, type, column, sizes, parts, c) as each:
             multiply(plan, sizes, a, panels, each, bias, parts=parts)
+        finish_in_place(plan, sizes, c, then)
     else:
         with writable(plan, type, column, sizes, c) as result:
-            multiply(plan, sizes, a, panels, result, bias)
+            multiply(plan, sizes, a, panels, result, bias, then)
 
 
 class _Runs(NamedTuple):
@@ -144,6 +148,7 @@ def multiply(
     panels: Panels,
     c: Strided,
     bias: Strided | None = None,
+    then: Epilogue | None = None,
     *,
     adds: bool = False,
     parts: int = 1,
@@ -158,17 +163,19 @@ def multiply(
     is_by_row = bias is not None and column not in bias.strides
     if bias is not None:
         order = [label for label in batch if label in bias.strides]
-        bias = laid_out(
-            plan, tile.type, order + (row_labels if is_by_row else [column]), sizes, bias
-        )
-    arrays = [a, b, c, *([] if bias is None else [bias])]
+        order += row_labels if is_by_row else [column]
+        if not bias.holds(tile.type) or merged(order, sizes, bias)[1] != [[tile.type.size]]:
+            bias = laid_out(plan, tile.type, order, sizes, bias)
+    extras = [] if then is None else then.readable(plan, sizes, column)
+    has_rows = [not x.strides.keys().isdisjoint(row_labels) for x in extras]
+    arrays = [a, b, c, *extras, *([] if bias is None else [bias])]
     batch_sizes, strides = merged(batch, sizes, *arrays)
     matrices = [Matrices(x.buffer, tuple(s)) for x, s in zip(arrays, strides, strict=True)]
 
-    shape, (a_strides, c_strides) = merged(row_labels, sizes, a, c)
+    shape, strides = merged(row_labels, sizes, a, c, *itertools.compress(extras, has_rows))
     count = math.prod(shape)
-    per_line, a_step, c_step = (x.pop() if x else 1 for x in (shape, a_strides, c_strides))
-    lines = np.stack([offsets(shape, a_strides), offsets(shape, c_strides)], 1)
+    per_line, *row_steps = (x.pop() if x else 1 for x in (shape, *strides))
+    lines = np.stack([offsets(shape, each) for each in strides], 1)
     tile = tile if count > 1 else replace(tile, rows=1)
 
     runs, blocks, a_run, b_run = _runs(sizes, a, b, depth)
@@ -181,7 +188,7 @@ def multiply(
         tile,
         tuple(batch_sizes),
         items,
-        product.Rows(row_cut, per_line, plan.constant(I64, lines), a_step, c_step),
+        product.Rows(row_cut, per_line, plan.constant(I64, lines), tuple(row_steps)),
         product.Depth(
             plan.constant(I64, runs),
             blocks,
@@ -194,9 +201,13 @@ def multiply(
         matrices[0],
         matrices[1],
         matrices[2],
-        bias=None if bias is None else matrices[3],
+        bias=None if bias is None else matrices[-1],
         bias_along="rows" if is_by_row else "columns",
         adds=adds,
+        finish=None if then is None else then.formula,
+        extras=tuple(
+            map(product.Extra, matrices[3:], has_rows, [column in x.strides for x in extras])
+        ),
     )
     plan.launch(product.multiply, items.tasks * row_cut.tasks * panel_cut.tasks * part_cut.tasks, p)
 

@@ -6,6 +6,7 @@ sizes of the labels in one mapping. A layout is then only a choice of strides.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -40,6 +41,15 @@ class Strided(NamedTuple):
             steps = contiguous_strides([sizes[part] for part in parts], stride)
             strides.update(zip(parts, steps, strict=True))
         return cls(tensor.buffer, strides)
+
+    @classmethod
+    def broadcast(cls, tensor: Tensor, labels: Labels, sizes: Sizes) -> Strided:
+        """As `of`, without the labels of axes along which the tensor does not change."""
+        varies = [
+            n != 1 and step != 0 for n, step in zip(tensor.shape, tensor.strides, strict=True)
+        ]
+        fewer = tensor._replace(strides=tuple(itertools.compress(tensor.strides, varies)))
+        return cls.of(fewer, list(itertools.compress(labels, varies)), sizes)
 
     @classmethod
     def scratch(cls, plan: Plan, type: Type, order: Sequence[str], sizes: Sizes) -> Strided:
@@ -175,7 +185,8 @@ def _copy_across(
 def laid_out(
     plan: Plan, type: Type, order: Sequence[str], sizes: Sizes, source: Strided
 ) -> Strided:
-    """A copy with its labels in the given order."""
+    """A copy to read from, with its labels in the given order."""
+    plan = plan.ahead(source.buffer)
     target = Strided.scratch(plan, type, order, sizes)
     copy(plan, sizes, source, target)
     return target

@@ -156,7 +156,9 @@ def _dropout(
         return x, front.host(lambda: np.ones(x.shape, bool), [], x.shape, bool)
     if site.outputs < 2:
         raise BadValue("in training it needs a second output, for the mask")
-    mask = front.host(lambda: site.random.random(x.shape, np.float32) >= ratio, [], x.shape, bool)
+    mask = front.host(
+        lambda: site.random.random(x.shape, np.float32) >= ratio, [], x.shape, bool, is_random=True
+    )
     return _kept(front, x, mask, ratio), mask
 
 

@@ -111,20 +111,3 @@ def integers_in(front: Trace, x: Value, name: str) -> list[int]:
 
 def one_integer(front: Trace, x: Value, name: str) -> int:
     return integers_in(front, holding(front, x, [1], name), name)[0]
-
-
-def take(
-    front: Trace, data: Value, indices: Value, axis: int = 0, skip: int | None = None
-) -> Value:
-    """`gather`, for strings too. A skipped string is empty."""
-    if not data.dtype.hasobject:
-        real(data.dtype, "data")
-        rows: Value = gather(front, data, indices, axis, skip)
-        return rows
-    numbers = front.constant(range(1, data.shape[axis] + 1), "int64")
-    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
-
-    def pick(strings: Any, places: Any) -> Any:
-        return np.insert(strings, 0, b"", axis).take(places, axis)
-
-    return front.host(pick, [data, gather(front, numbers, indices, 0, skip)], shape, data.dtype)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -136,6 +137,13 @@ def _between(site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DTy
     return np.minimum(values, np.float32(high), out=values)
 
 
+def _even(
+    front: Trace, site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DType
+) -> Value:
+    draw = partial(_between, site, shape, low, high, dtype)
+    return front.host(draw, [], shape, dtype, is_random=True)
+
+
 def _register_uniform(name: str, dtype: DType) -> None:
     def definition(
         front: Trace,
@@ -157,7 +165,7 @@ def _register_uniform(name: str, dtype: DType) -> None:
         limits = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
         if not float(limits.min) <= ends[0] <= ends[1] <= float(limits.max):
             raise BadValue(f"min and max are {ends}, but must be a range of {dtype}")
-        return front.host(lambda: _between(site, shape, ends[0], ends[1], dtype), [], shape, dtype)
+        return _even(front, site, shape, ends[0], ends[1], dtype)
 
     doc = f"Random {dtype}, evenly from `min` to `max`, or from `low` to `high`."
     kind = float if is_float(dtype) else int
@@ -195,14 +203,16 @@ def _unique(
 
     avoid = avoid or front.constant([], kind)
     real(avoid.dtype, "avoid")
-    return front.host(drawn, [avoid], shape, kind)
+    return front.host(drawn, [avoid], shape, kind, is_random=True)
 
 
 def _normal(front: Trace, site: Site, shape: tuple[int, ...], mean: float, std: float) -> Value:
     draw: Callable[..., Any] = site.random.standard_normal
-    return front.host(
-        lambda: draw(shape, FLOAT32) * np.float32(std) + np.float32(mean), [], shape, FLOAT32
-    )
+
+    def drawn() -> Any:
+        return draw(shape, FLOAT32) * np.float32(std) + np.float32(mean)
+
+    return front.host(drawn, [], shape, FLOAT32, is_random=True)
 
 
 @operator("GaussianFill", gradient=stops)
@@ -229,7 +239,7 @@ def _fan(shape: tuple[int, ...], axis: int) -> int:
 def _xavier(front: Trace, like: Value | None = None, *, site: Site, sizing: Sizing) -> Value:
     """Random float32, evenly within `sqrt(3 / n)` of 0, for `n` elements in an item of axis 0."""
     reach = math.sqrt(3 / _fan(shape := sizing.of(front, like), 0))
-    return front.host(lambda: _between(site, shape, -reach, reach, FLOAT32), [], shape, FLOAT32)
+    return _even(front, site, shape, -reach, reach, FLOAT32)
 
 
 @operator("MSRAFill", gradient=stops)

@@ -14,12 +14,13 @@ from demitasse.caffe2.operators.geometry import Window
 from demitasse.caffe2.runtime.backward import stops, through
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadValue
+from demitasse.graph.movement import pad
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.arguments import bounded, choice, integer
 from demitasse.ops.dtypes import FLOAT32, UINT8, floating
-from demitasse.ops.elementwise import pointwise
+from demitasse.ops.elementwise import parameter, pointwise
 from demitasse.ops.segments.functions import segment_reduce
 from demitasse.ops.segments.gather import gather
 from demitasse.ops.windows.resample import upsample
@@ -107,12 +108,9 @@ def _pad(
 ) -> Value:
     """Pad with `value`, or in the mode reflect or edge."""
     margins = _margins(x, window, mode)
-    pads = [margins.get(axis, (0, 0)) for axis in range(4)]
-    for size, pair in zip(x.shape, pads, strict=True):
-        _require_room(size, pair, mode)
-    options: Any = {"mode": mode} | ({"constant_values": value} if mode == "constant" else {})
-    shape = [size + sum(pair) for size, pair in zip(x.shape, pads, strict=True)]
-    return front.host(lambda x: np.pad(x, pads, **options), [x], shape, floating(x.dtype, "x"))
+    for axis, pair in margins.items():
+        _require_room(x.shape[axis], pair, mode)
+    return pad(front, x, margins, mode, parameter(front, value, "value", floating(x.dtype, "x")))
 
 
 @operator("PadImageGradient", "dx")

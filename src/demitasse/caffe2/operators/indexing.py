@@ -14,7 +14,6 @@ from demitasse.caffe2.operators.common import (
     matrix,
     one_integer,
     pullback,
-    take,
     with_rank,
 )
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice, stops, through
@@ -24,6 +23,7 @@ from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
+from demitasse.graph.movement import take
 from demitasse.ops.along import Put
 from demitasse.ops.arguments import axis_of, integer, plural
 from demitasse.ops.dense.top_k import top_k

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.caffe2.operators.common import cut_at, holding, take, with_rank
+from demitasse.caffe2.operators.common import cut_at, holding, with_rank
 from demitasse.caffe2.operators.lengths import checked, read_lengths, vector_of_integers
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import operator
@@ -20,6 +20,7 @@ from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
+from demitasse.graph.movement import take
 from demitasse.ops.arguments import axis_of, choice, integer
 from demitasse.ops.dtypes import INT64, floating, is_float, require_integers
 from demitasse.ops.elementwise import evaluated

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.caffe2.operators.common import matrix, take, with_rank
+from demitasse.caffe2.operators.common import matrix, with_rank
 from demitasse.caffe2.operators.segments import reduce_segments
 from demitasse.caffe2.runtime.backward import stops, through
 from demitasse.caffe2.runtime.schema import Site, operator, register
@@ -19,6 +19,7 @@ from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
+from demitasse.graph.movement import take
 from demitasse.ops.containers import Packing
 from demitasse.ops.dtypes import FLOAT32, UINT8, DType
 from demitasse.ops.elementwise import pointwise

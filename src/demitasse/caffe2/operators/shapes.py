@@ -26,12 +26,12 @@ from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import Site, operator
 from demitasse.errors import BadValue
+from demitasse.graph.movement import tile
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.ops.arguments import axis_of, integer
 from demitasse.ops.dense.axes import reduce_axes
 from demitasse.ops.dtypes import INT32, INT64
-from demitasse.ops.pieces import Join
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -55,12 +55,7 @@ def _concat(
             given = f"xs[{number}] has shape {xs[number].shape} and xs[0] has shape {xs[0].shape}"
             raise BadValue(f"{given}, so they cannot be joined along axis {along}")
     sizes, pieces = [shape[along] for shape in shapes], list(map(front.reshape, xs, shapes))
-    shape = _with(shapes[0], along, sum(sizes))
-    if sum(x.nbytes for x in xs) < 1 << 20 or xs[0].dtype.hasobject:
-        y = front.host(lambda *arrays: np.concatenate(arrays, along), pieces, shape, xs[0].dtype)
-    else:
-        (y,) = front.apply(Join(xs[0].dtype, along), pieces)
-    return y, front.constant(sizes, INT32 if max(sizes) < 2**31 else INT64)
+    return front.join(pieces, along), front.constant(sizes, INT32 if max(sizes) < 2**31 else INT64)
 
 
 def _split_gradient(backward: Backward) -> None:
@@ -262,8 +257,7 @@ def _tile(
 ) -> Value:
     """`x`, repeated along an axis."""
     count, along = _tiling(front, x, more, tiles, axis)
-    shape = _with(x.shape, along, x.shape[along] * count)
-    return front.host(lambda x: np.tile(x, _with([1] * x.ndim, along, count)), [x], shape, x.dtype)
+    return tile(front, x, along, count)
 
 
 @operator("TileGradient", "dx", inputs="dy tiles? axis?")

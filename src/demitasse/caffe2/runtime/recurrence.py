@@ -76,7 +76,7 @@ def item(items: Sequence[Any], number: int, name: str) -> Any:
     return items[number]
 
 
-def _net(given: Any, name: str) -> Any:
+def net_from(given: Any, name: str) -> Any:
     """Older nets hold their step nets as text."""
     if isinstance(given, caffe2_pb2.NetDef):
         return given
@@ -155,7 +155,7 @@ def forward(node: Node) -> Callable[[], None]:
     wiring = wiring._replace(link_window=wiring.link_window or (1,) * len(wiring.link_offset))
     links = wiring.together("link_internal link_external link_offset link_window")
     own = [*wiring.link_internal, wiring.timestep]
-    body = _Body(_net(wiring.step_net, "step_net"), node.workspace, own)
+    body = _Body(net_from(wiring.step_net, "step_net"), node.workspace, own)
     initial, aliases = wiring.initial(node.inputs), wiring.aliases()
     sources = {n: node.workspace.blob(n) for n in wiring.link_external if n not in initial}
     results = {name: node.workspace.create_blob(name) for name in wiring.alias_dst}
@@ -252,12 +252,12 @@ def backward(node: Node) -> Callable[[], None]:
     ]
     incoming = [link for link in links if link[1] and link[2]]
     outgoing = [link for link in links if link not in incoming]
-    made = [name for op in _net(wiring.step_net, "step_net").op for name in op.output]
+    made = [name for op in net_from(wiring.step_net, "step_net").op for name in op.output]
     noted = [
         n for n in [*made, *wiring.link_internal, wiring.timestep] if n not in node.proto.input
     ]
     own = [*noted, *wiring.backward_link_internal, *shares]
-    body = _Body(_net(wiring.backward_step_net, "backward_step_net"), node.workspace, own)
+    body = _Body(net_from(wiring.backward_step_net, "backward_step_net"), node.workspace, own)
     restored = [body.blobs[name] for name in set(noted) & body.reads]
     available = {*body.writes, *(name for name, _, _ in incoming)}
     outgoing, deferred = [link for link in outgoing if link[0] in available], []

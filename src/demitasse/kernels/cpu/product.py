@@ -17,8 +17,10 @@ from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I32, Form, Type
 from demitasse.jit.values import Int, Value, fma, where
+from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Stride, span, unravel
 from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.formula import Formula
 
 
 @dataclass(frozen=True)
@@ -76,9 +78,14 @@ class Accumulators:
         for total, row in zip(self._totals, rows, strict=True):
             total.value += row.load(self._form, mask)
 
-    def store(self, rows: Sequence[Pointer], mask: Value | None = None) -> None:
-        for total, row in zip(self._totals, rows, strict=True):
-            row.store(total.value, mask)
+    def store(
+        self,
+        rows: Sequence[Pointer],
+        mask: Value | None = None,
+        finish: Callable[[int, Value], Value] = lambda number, total: total,
+    ) -> None:
+        for number, (total, row) in enumerate(zip(self._totals, rows, strict=True)):
+            row.store(finish(number, total.value).spread(self._form), mask)
 
 
 class Matrices(NamedTuple):
@@ -92,14 +99,21 @@ class Matrices(NamedTuple):
 
 
 class Rows(NamedTuple):
-    """The rows of A and C, in lines of evenly spaced ones."""
+    """The rows of A, C and the extras that have any, in lines of evenly spaced ones."""
 
     cut: Cut
     per_line: Int
-    #: For each line, where it starts in A and in C.
+    #: For each line, where it starts in each of those arrays.
     lines: Pointer
-    a_step: Int
-    c_step: Int
+    steps: tuple[Int, ...]
+
+
+class Extra(NamedTuple):
+    """An operand of the formula that finishes each sum."""
+
+    matrices: Matrices
+    has_rows: bool
+    has_columns: bool
 
 
 class Depth(NamedTuple):
@@ -125,7 +139,7 @@ class Panels(NamedTuple):
 
 
 class Product(NamedTuple):
-    """`C = A @ B`, plus a bias or what C held."""
+    """`C = A @ B`, plus a bias or what C held; then any formula of that and of the extras."""
 
     tile: RegisterTile
     batch: tuple[Int, ...]
@@ -139,6 +153,8 @@ class Product(NamedTuple):
     bias: Matrices | None
     bias_along: Literal["rows", "columns"]
     adds: bool
+    finish: Formula | None
+    extras: tuple[Extra, ...]
 
 
 def multiply(k: Kernel, p: Product) -> None:
@@ -150,18 +166,20 @@ def multiply(k: Kernel, p: Product) -> None:
         with k.range(*items) as number, k.range(*blocks) as block:
             item = unravel(number, p.batch)
             c = p.c.at(item).bytes_on(numbers[1] * depth.part_step)
+            corners = [p.a.at(item), c, *(x.matrices.at(item) for x in p.extras if x.has_rows)]
             line, place = k.var(start // rows.per_line), k.var(start % rows.per_line)
             with k.range(start, stop, p.tile.rows) as row:
-                a_rows, c_rows = [], []
+                found: list[list[Pointer]] = [[] for _ in corners]
                 for i in range(p.tile.rows):  # Rows past the last repeat it.
-                    starts, at = rows.lines + 2 * line.value, place.value
-                    a_rows.append(p.a.at(item).bytes_on(starts[0] + at * rows.a_step))
-                    c_rows.append(c.bytes_on(starts[1] + at * rows.c_step))
+                    starts, at = rows.lines + len(corners) * line.value, place.value
+                    for n, corner in enumerate(corners):
+                        found[n].append(corner.bytes_on(starts[n] + at * rows.steps[n]))
                     at += (row + i + 1 < stop).to(at.type)
                     line.value += (at == rows.per_line).to(at.type)
                     place.value = where(at == rows.per_line, 0, at)
                 with k.range(*columns) as panel:
-                    spot = _Spot(item, block, block == blocks[0], row, panel, a_rows, c_rows)
+                    is_first, (a_rows, c_rows, *others) = block == blocks[0], found
+                    spot = _Spot(item, block, is_first, row, panel, a_rows, c_rows, others)
                     left = panels.columns - panel * p.tile.form.size
                     p.tile.fit(k, k.value(left), partial(_multiply_tile, k, p, spot))
 
@@ -174,6 +192,7 @@ class _Spot(NamedTuple):
     panel: Value
     a_rows: Sequence[Pointer]
     c_rows: Sequence[Pointer]
+    extra_rows: Sequence[Sequence[Pointer]]
 
 
 def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> None:
@@ -186,10 +205,9 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
         rows = [k.min(spot.row + i, p.rows.cut.total - 1) for i in range(tile.rows)]
         biases = [p.bias.at(spot.item)[row] for row in rows]
     totals = Accumulators(k, tile, [where(spot.block == 0, bias, 0) for bias in biases])
-    for c, line in itertools.product(
-        c_rows, range(0, tile.form.size * tile.type.size, k.target.cache_line)
-    ):
-        c.bytes_on(line).prefetch()
+    lines = range(0, tile.form.size * tile.type.size, k.target.cache_line)
+    for row, line in itertools.product(itertools.chain(spot.c_rows, *spot.extra_rows), lines):
+        (row + column).bytes_on(line).prefetch()
 
     b = p.b.at(spot.item).bytes_on(spot.panel * p.panels.b_step)
     with k.range(*depth.blocks.share(k, spot.block)) as number:
@@ -198,4 +216,32 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
         totals.add(a, depth.a_step, b.bytes_on(run[1]), depth.b_step, run[2], b_mask)
     with k.when(True if p.adds else ~spot.is_first):
         totals.add_rows(c_rows, mask)
-    totals.store(c_rows, mask)
+    if (formula := p.finish) is None:
+        totals.store(c_rows, mask)
+        return
+    with k.when(spot.block + 1 < depth.blocks.shares):
+        totals.store(c_rows, mask)
+    with k.otherwise():
+        extras = _extras(p, spot, lambda row: (row + column).load(tile.form, mask))
+        totals.store(c_rows, mask, lambda i, total: finished(k, formula, total, extras(i)))
+
+
+def _extras(
+    p: Product, spot: _Spot, load: Callable[[Pointer], Value]
+) -> Callable[[int], list[Value]]:
+    """Gives their values for a row of the tile. Those that all rows share are loaded once."""
+
+    def read(extra: Extra, row: Pointer) -> Value:
+        return load(row) if extra.has_columns else row.load()
+
+    shared = [read(x, x.matrices.at(spot.item)) for x in p.extras if not x.has_rows]
+
+    def at(number: int) -> list[Value]:
+        rows, values = iter(spot.extra_rows), iter(shared)
+        return [read(x, next(rows)[number]) if x.has_rows else next(values) for x in p.extras]
+
+    return at
+
+
+def finished(k: Kernel, formula: Formula, total: Value, extras: Sequence[Value]) -> Value:
+    return evaluate(k, formula, total.type, [total, *extras].__getitem__)

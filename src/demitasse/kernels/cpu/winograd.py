@@ -15,11 +15,12 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
-from demitasse.jit.types import Form
+from demitasse.jit.types import U64, Form
 from demitasse.jit.values import Int, Value, fma, is_nan
 from demitasse.kernels.cpu.operands import Fixed, unravel
-from demitasse.kernels.cpu.product import Accumulators, RegisterTile
+from demitasse.kernels.cpu.product import Accumulators, RegisterTile, finished
 from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.formula import Formula
 
 SIDE, PATCH = 4, 6
 POINTS = PATCH * PATCH
@@ -103,6 +104,18 @@ class Images(NamedTuple):
         return corner.bytes_on(i * self.steps[2] + j * self.steps[3])
 
 
+class Edges(NamedTuple):
+    """The rows and the columns of the input that exist. Any other pixel is read from `zeros`."""
+
+    starts: tuple[Int, Int]
+    sizes: tuple[Int, Int]
+    zeros: Pointer
+
+    def outside(self, k: Kernel, axis: int, square: Int) -> list[Value]:
+        first = k.value(SIDE * square - self.starts[axis])
+        return [(first + i).view(U64) >= k.value(self.sizes[axis], U64) for i in range(PATCH)]
+
+
 class Winograd(NamedTuple):
     """A third spatial axis is not transformed: each of its taps counts as more channels."""
 
@@ -111,8 +124,9 @@ class Winograd(NamedTuple):
     bands: Cut
     squares: tuple[Int, ...]
     panels: Cut
-    #: Padded to whole squares.
+    #: From the corner of its padding.
     x: Images
+    edges: Edges
     #: The input's channels, the taps across slices, and the bytes between those.
     slices: tuple[Int, Int, Int]
     weights: Weights
@@ -122,6 +136,9 @@ class Winograd(NamedTuple):
     filters: Pointer | None
     bias: Pointer | None
     y: Images
+    finish: Formula | None
+    #: The formula's other operands, and whether each has channels.
+    extras: tuple[tuple[Images, bool], ...]
     #: Of the result: its height, width and channels.
     sizes: tuple[Int, Int, Int]
     #: For each point: a band's input, a panel's products, and a chunk's weights.
@@ -175,17 +192,23 @@ def convolve_bands(k: Kernel, w: Winograd) -> None:
 def _transform_band(k: Kernel, w: Winograd, start: Value, stop: Value, inputs: Pointer) -> None:
     form, (channels, taps, tap_step) = Form(w.tile.form.lanes), w.slices
     with k.range(start, stop) as square:
-        corner = w.x.corner(unravel(square, w.squares))
-        with k.range(0, taps) as tap, k.range(0, channels, form.lanes) as channel:
-            channel = k.min(channel, channels - form.lanes)
-            source = corner.bytes_on(tap * tap_step) + channel
-            target = inputs + ((square - start) * taps + tap) * channels + channel
-            _transform(
-                _of_input,
-                PATCH,
-                lambda i, j: w.x.pixel(source, i, j).load(form),
-                lambda i, j, value: (target + (i * PATCH + j) * w.point_steps[0]).store(value),
-            )
+        place = unravel(square, w.squares)
+        rows, columns = (w.edges.outside(k, axis, place[2 + axis]) for axis in (0, 1))
+        with k.range(0, taps) as tap:
+            corner = w.x.corner(place).bytes_on(tap * tap_step)
+            pixels = {
+                (i, j): w.x.pixel(corner, i, j).unless(rows[i] | columns[j], w.edges.zeros)
+                for i, j in itertools.product(range(PATCH), repeat=2)
+            }
+            with k.range(0, channels, form.lanes) as channel:
+                channel = k.min(channel, channels - form.lanes)
+                target = inputs + ((square - start) * taps + tap) * channels + channel
+                _transform(
+                    _of_input,
+                    PATCH,
+                    lambda i, j: (pixels[i, j] + channel).load(form),
+                    lambda i, j, value: (target + (i * PATCH + j) * w.point_steps[0]).store(value),
+                )
 
 
 def _multiply_band(
@@ -232,6 +255,13 @@ def _finish_band(
             for i, j in itertools.product(range(SIDE), repeat=2):
                 with k.when((top + i < height) & (left + j < breadth)):
                     value = results[i, j] if bias is None else results[i, j] + bias
+                    if w.finish is not None:
+                        pixels = [(x.pixel(x.corner(place), i, j), wide) for x, wide in w.extras]
+                        extras = [
+                            (pixel + channel).load(form, mask) if wide else pixel.load()
+                            for pixel, wide in pixels
+                        ]
+                        value = finished(k, w.finish, value, extras).spread(form)
                     w.y.pixel(corner + channel, i, j).store(value, mask)
     with k.when(is_nan(zeros.value).any(), rarely=True):
         w.spoilt[0] = 1

@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from demitasse.errors import BadValue
+from demitasse.kernels.formula import Formula
 from demitasse.ops import products
 from demitasse.ops.arguments import flag, scalar
 from demitasse.ops.dtypes import DType, common, dtype_of, inexact, real, working
 from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
+from demitasse.ops.epilogues import Epilogue, finish_in_place
 from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments.functions import over_axes
@@ -128,14 +130,23 @@ class Einsum(NamedTuple):
         flops += len(inputs[2:]) * math.prod(sizes[label] for label in self.out)
         return Cost(flops, bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
 
-    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+    def plan(
+        self,
+        plan: Plan,
+        inputs: Arrays,
+        outputs: Sequence[Tensor],
+        finish: Formula | None = None,
+        extras: Arrays = (),
+    ) -> None:
         sizes, type = self._sizes(inputs), working(self.dtype, *(x.dtype for x in inputs))
         labels = [label for label, size in sizes.items() if size != 1]
         tensors = zip([*inputs[:2], *outputs], (self.a, self.b, self.out), strict=True)
         a, b, c = (Strided.of(tensor, axes, sizes).only(labels) for tensor, axes in tensors)
         bias = Strided.of(inputs[2], self.out[-1:], sizes).only(labels) if inputs[2:] else None
+        then = Epilogue.of(finish, extras, self.out, sizes)
         if 0 in sizes.values():
             copy(plan, sizes, bias or Strided.zeros(plan), c)
+            finish_in_place(plan, sizes, c, then)
             return
         # Lanes go along the result's innermost axis that only one factor has.
         lone = [label for label in c.order() if (label in a.strides) != (label in b.strides)]
@@ -150,7 +161,7 @@ class Einsum(NamedTuple):
         if is_far or not a.holds(type):
             order = [label for label in a.order() if label in c.strides]
             a = laid_out(plan, type, order + depth, sizes, a)
-        products.contract(plan, type, sizes, a, b, c, column, bias)
+        products.contract(plan, type, sizes, a, b, c, column, bias, then)
 
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]

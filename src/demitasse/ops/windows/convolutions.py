@@ -12,6 +12,7 @@ from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.stencil import Rule
 from demitasse.ops import products
+from demitasse.ops.epilogues import Epilogue, finish_in_place
 from demitasse.ops.plan import Plan, contiguous_strides
 from demitasse.ops.strided import Sizes, Strided, copy, laid_out, merged, padded, writable
 from demitasse.ops.windows import stencils, winograd
@@ -54,18 +55,22 @@ class Planner:
     sizes: Sizes
     may_transform: bool
 
-    def forward(self, x: Strided, w: Strided, bias: Strided | None, y: Strided) -> None:
+    def forward(
+        self, x: Strided, w: Strided, bias: Strided | None, y: Strided, then: Epilogue | None
+    ) -> None:
         plan, type, geometry, sizes = self.plan, self.type, self.geometry, self.sizes
         if self._is_depthwise(w):
-            self._slide(False, x, w, bias, y)
+            self._slide(False, x, w, bias, y, then)
         elif self._is_planar(w, x, y):
             self._multiply_planes(w, x, bias, y, "xy")
+            finish_in_place(plan, sizes, y, then)
         elif self._transforms(w, sizes):
-            winograd.convolve(plan, geometry, sizes, x, w, bias, y)
+            winograd.convolve(plan, geometry, sizes, x, w, bias, y, then)
         elif self._has_few_windows(w):
             self._multiply_columns(x, w, bias, y)
+            finish_in_place(plan, sizes, y, then)
         else:
-            products.contract(plan, type, sizes, self._windows(x), w, y, "o", bias)
+            products.contract(plan, type, sizes, self._windows(x), w, y, "o", bias, then)
 
     def adjoint(self, y: Strided, w: Strided, bias: Strided | None, x: Strided) -> None:
         turned = {**self.sizes, "i": self.sizes["o"], "o": self.sizes["i"]}
@@ -115,6 +120,8 @@ class Planner:
         terms = sizes["g"] * sizes["i"] * math.prod(axis.kernel for axis in self.geometry.axes)
         if _is_local(w) or not w.holds(self.type) or w.is_consecutive("o", sizes):
             return False
+        if self.plan.is_fixed(w.buffer):
+            return False
         is_small = pixels * terms * self.type.size <= 2 * target.l2_bytes
         extra = -pixels % target.lanes(self.type) + 64 * pixels / sizes["o"]
         return is_small and extra < 32
@@ -129,10 +136,19 @@ class Planner:
     # The ways
 
     def _slide(
-        self, adjoint: bool, given: Strided, w: Strided, bias: Strided | None, out: Strided
+        self,
+        adjoint: bool,
+        given: Strided,
+        w: Strided,
+        bias: Strided | None,
+        out: Strided,
+        then: Epilogue | None = None,
     ) -> None:
-        fields = [given, w, *([] if bias is None else [bias])]
-        finish = None if bias is None else f.operand(3) + f.operand(2)
+        formula, extras = then or (f.operand(0), [])
+        fields = [given, w, *extras, *([] if bias is None else [bias])]
+        total = f.operand(len(fields)) + (0 if bias is None else f.operand(len(fields) - 1))
+        places = {1 + number: f.operand(2 + number) for number in range(len(extras))}
+        finish = formula.replace({0: total} | places)
         rule = Rule(self.type, f.operand(0), weight=1, finish=finish)
         stencils.slide(self.plan, self.geometry, self.sizes, adjoint, rule, fields, [out])
 

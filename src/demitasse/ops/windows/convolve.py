@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from demitasse.kernels.formula import Formula
 from demitasse.ops.dense.movement import Transpose
 from demitasse.ops.dtypes import DType, dtype_of, real, working
+from demitasse.ops.epilogues import Epilogue, finish_in_place
 from demitasse.ops.operator import Array, Arrays, Front
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.segments.functions import over_axes
@@ -66,8 +68,16 @@ class Convolve(NamedTuple):
         flops = 2 * self.geometry.links(*self.counts) + additions
         return Cost(flops, bytes_of(*inputs), bytes_of(result), bytes_of(weights, inputs[2]))
 
-    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+    def plan(
+        self,
+        plan: Plan,
+        inputs: Arrays,
+        outputs: Sequence[Tensor],
+        finish: Formula | None = None,
+        extras: Arrays = (),
+    ) -> None:
         sizes, bias = self._sizes(), inputs[2]
+        then = Epilogue.of(finish, extras, self._labels(self.result), sizes)
         tensors = dict(zip([*self._given, self.result], [*inputs[:2], *outputs], strict=True))
         x, w, y = (Strided.of(tensors[role], self._labels(role), sizes) for role in ROLES)
         w = w.also({label: w.stride(label) for label in "gio"})
@@ -78,21 +88,24 @@ class Convolve(NamedTuple):
         # Padding is copied, so none is kept that would only be multiplied.
         geometry, starts = (self.geometry, {}) if is_empty else self.geometry.trimmed("ky")
         live = sizes | geometry.sizes()
-        if is_empty or any(live[label] < sizes[label] for label in result.strides):
+        is_partial = is_empty or any(live[label] < sizes[label] for label in result.strides)
+        if is_partial:
             copy(plan, sizes, bias or Strided.zeros(plan), result)
-        if is_empty:
-            return
+        is_fused = self.result == "y" and not is_partial
         w, y, bias = w.at(starts), y.at(starts), bias and bias.at(starts)
         type = working(
             self.dtype, *(tensor.dtype for tensor in tensors.values() if self.result == "w")
         )
         planner = Planner(plan, type, geometry, live, self.may_transform)
-        if self.result == "w":
+        if is_empty:
+            pass
+        elif self.result == "w":
             planner.weights(x, y, w)
         elif self.result == "y":
-            planner.forward(x, w, bias, y)
+            planner.forward(x, w, bias, y, then if is_fused else None)
         else:
             planner.adjoint(y, w, bias, x)
+        finish_in_place(plan, sizes, result, None if is_fused else then)
 
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
+
 from demitasse.jit.target import Target
 from demitasse.jit.types import F32, Type
 from demitasse.jit.values import known
@@ -11,9 +13,10 @@ from demitasse.kernels.cpu import winograd as kernels
 from demitasse.kernels.cpu.tasks import Cut
 from demitasse.kernels.cpu.winograd import POINTS, SIDE, Images
 from demitasse.ops import products
+from demitasse.ops.epilogues import Epilogue
 from demitasse.ops.plan import Plan
 from demitasse.ops.strided import Sizes, Strided, laid_out, padded, writable
-from demitasse.ops.windows.columns import windows
+from demitasse.ops.windows.columns import margins, windows
 from demitasse.ops.windows.geometry import Geometry
 
 #: The squares that share a pass over the weights, if those are transformed beforehand and if not.
@@ -48,12 +51,19 @@ def convolve(
     w: Strided,
     bias: Strided | None,
     y: Strided,
+    then: Epilogue | None = None,
 ) -> None:
     """If a result is not finite, the plain sum then makes them all again."""
     *outer, down, across = geometry.axes
-    whole = [axis._replace(count=-(-axis.count // SIDE) * SIDE) for axis in (down, across)]
-    ranges = dict(zip(geometry.spatial("x"), (a.reach for a in [*outer, *whole]), strict=True))
-    x = windows(geometry, padded(plan, F32, ["g", "n", *ranges, "i"], sizes, x, ranges))
+    order, given = ["g", "n", *geometry.spatial("x"), "i"], x
+
+    def copied() -> Strided:
+        return windows(geometry, padded(plan, F32, order, sizes, given, margins(geometry)))
+
+    # The kernel itself pads the last two axes.
+    is_usable = x.holds(F32) and x.is_consecutive("i", sizes)
+    is_usable &= not margins(geometry._replace(axes=tuple(outer)))
+    x = windows(geometry, x) if is_usable else copied()
     # Without a third axis, its labels are for one slice and one tap.
     (k0, k1, k2), spatial = (["", *geometry.spatial(side)][-3:] for side in "ky")
     sizes = {**sizes, "": 1}
@@ -62,7 +72,7 @@ def convolve(
     weights = kernels.Weights(packed.buffer, tuple(map(packed.stride, ["panel", "i", k1, k2])))
     width, count = tile.form.size, -(-sizes["o"] // tile.form.size)
 
-    squares = sizes["n"], sizes[spatial[0]], *(axis.count // SIDE for axis in whole)
+    squares = sizes["n"], sizes[spatial[0]], *(-(-a.count // SIDE) for a in (down, across))
     row_tiles = -(-math.prod(squares) // tile.rows)
     filter_bytes, cache = POINTS * width * F32.size, plan.target.l2_bytes
     is_fused = row_tiles * tile.rows <= _FEW_BANDS * _FUSED_BAND
@@ -84,25 +94,32 @@ def convolve(
     inputs, sums, terms = (-(-size // line) * line + line for size in each)
     work, filters = plan.private(F32, POINTS * (inputs + sums + terms * is_fused)), None
     if not is_fused:
-        filters, cut = plan.scratch(F32, count * POINTS * terms), Cut.of(count * channels, 32)
+        ahead = plan.ahead(packed.buffer)
+        filters, cut = ahead.scratch(F32, count * POINTS * terms), Cut.of(count * channels, 32)
         arguments = cut, tile, weights, channels, filters, terms
-        plan.launch(kernels.transform_weights, cut.tasks, *arguments)
+        ahead.launch(kernels.transform_weights, cut.tasks, *arguments)
 
-    spoilt = plan.flag()
+    def images(array: Strided) -> Images:
+        return Images(array.buffer, tuple(map(array.stride, ["n", *spatial])))
+
+    spoilt, zeros = plan.flag(), plan.constant(F32, np.zeros(sizes["i"]))
+    extras = [] if then is None else then.readable(plan, sizes, "o")
     with writable(plan, F32, "o", sizes, y) as out:
-        source, target = (Images(a.buffer, tuple(map(a.stride, ["n", *spatial]))) for a in (x, out))
         job = kernels.Winograd(
             tile=tile,
             bands=bands,
             squares=squares,
             panels=shares,
-            x=source,
+            x=images(x),
+            edges=kernels.Edges((down.before, across.before), (down.size, across.size), zeros),
             slices=(sizes["i"], sizes[k0], x.stride(k0)),
             weights=weights,
             chunks=chunks,
             filters=filters,
             bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,
-            y=target,
+            y=images(out),
+            finish=None if then is None else then.formula,
+            extras=tuple([(images(extra), "o" in extra.strides) for extra in extras]),
             sizes=(down.count, across.count, sizes["o"]),
             work=work,
             point_steps=(inputs, sums, terms),
@@ -110,4 +127,4 @@ def convolve(
         )
         plan.launch(kernels.convolve_bands, bands.tasks * shares.tasks, job)
         with plan.when(spoilt):
-            products.multiply(plan, sizes, x, panels, out, bias)
+            products.multiply(plan, sizes, copied() if is_usable else x, panels, out, bias, then)

@@ -1,0 +1,121 @@
+"""Caffe2 nets as they are found on disk: binary or text, under any names."""
+
+from __future__ import annotations
+
+import codecs
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime.lowering import lower
+from demitasse.errors import BadValue, Error
+from demitasse.graph.files import read_bytes
+from demitasse.graph.form import Graph, listing
+
+_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+
+
+def read_net(path: Path) -> Any:
+    data, problem = read_bytes(path), "it is damaged, cut off or of another kind"
+    with suppress(DecodeError):
+        net = caffe2_pb2.NetDef.FromString(data)
+        if net.op and all(op.type for op in net.op):
+            return net
+    with suppress(UnicodeError):
+        text = data.decode("utf-16" if data.startswith(_MARKS) else "utf-8-sig")
+        try:
+            net = text_format.Parse(text, caffe2_pb2.NetDef())
+            if net.op:
+                return net
+            problem = "it has no operators"
+        except RecursionError:
+            problem = "it is nested too deeply"
+        except (text_format.ParseError, ValueError) as error:
+            if text[:200].replace("\n", "").replace("\r", "").replace("\t", "").isprintable():
+                problem = f"as text it is cut off or wrong at {str(error)[:200]!r}"
+    raise BadValue(f"{path} is neither an ONNX model nor a Caffe2 net: {problem}")
+
+
+def _is_init(net: Any) -> bool:
+    """It reads nothing that it has not made."""
+    made: set[str] = set()
+    for op in net.op:
+        if not made.issuperset(op.input):
+            return False
+        made.update(op.output)
+    return True
+
+
+def _paired(net: Any, path: Path, init: Any, init_path: Path | None) -> Graph:
+    return lower(net, str(path), init, str(init_path))
+
+
+def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) -> Graph:
+    """Unless the init net is named, it is the one among the neighbours that fills this net."""
+    net = read_net(path)
+    init = None if init_path is None else read_net(init_path)
+    if _is_init(net) and all("Fill" in op.type for op in net.op):
+        hint = "the two are swapped" if init and not _is_init(init) else "name the predict net"
+        raise BadValue(f"{path} only fills blobs, so it is an init net: {hint}")
+    if init_path is not None:
+        return _paired(net, path, init, init_path)
+    nets, damaged = _read_all([each for each in neighbours if each != path])
+    return _with_its_init(net, path, nets, damaged)
+
+
+def read_folder(
+    folder: Path, paths: Sequence[Path], init_path: Path | None, expected: Sequence[Path]
+) -> Graph:
+    """Only of the `expected` files is it a fault not to be a net."""
+    nets, damaged = _read_all(paths)
+    damaged = {path: error for path, error in damaged.items() if path in expected}
+    predicting = [path for path, net in nets.items() if not _is_init(net)]
+    # A net is often there in both forms.
+    predicting = list({nets[path].SerializeToString(): path for path in predicting[::-1]}.values())
+    if not predicting and damaged:
+        raise next(iter(damaged.values()))
+    if len(predicting) != 1:
+        names = listing(sorted(path.name for path in predicting))
+        raise BadValue(f"{folder} must hold one predict net or ONNX model, but holds {names}")
+    (path,) = predicting
+    if init_path is not None:
+        return _paired(nets[path], path, read_net(init_path), init_path)
+    return _with_its_init(nets[path], path, nets, damaged)
+
+
+def _read_all(paths: Sequence[Path]) -> tuple[dict[Path, Any], dict[Path, Error]]:
+    nets, damaged = {}, {}
+    for path in paths:
+        try:
+            nets[path] = read_net(path)
+        except Error as error:
+            damaged[path] = error
+    return nets, damaged
+
+
+def _with_its_init(
+    net: Any, path: Path, nets: dict[Path, Any], damaged: dict[Path, Error]
+) -> Graph:
+    read = {name for op in net.op for name in op.input}
+    fitting = {
+        each: init
+        for each, init in nets.items()
+        if _is_init(init) and any(not read.isdisjoint(op.output) for op in init.op)
+    }
+    twins = [
+        each for each in [*fitting, *damaged] if each.stem == path.stem.replace("predict", "init")
+    ]
+    if len(twins) > 1:
+        twins = [each for each in twins if each.suffix == path.suffix]
+    choices = twins or list(fitting) or list(damaged)[:1]
+    if len(choices) > 1:
+        names = listing([each.name for each in choices])
+        raise BadValue(f"{path} has several init nets beside it, so one must be named: {names}")
+    if choices and choices[0] in damaged:
+        raise damaged[choices[0]]
+    return _paired(net, path, *((fitting[choices[0]], choices[0]) if choices else (None, None)))

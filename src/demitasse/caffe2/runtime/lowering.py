@@ -1,0 +1,176 @@
+"""Caffe2 nets as graphs: which blobs are inputs, weights and outputs, and what each node does."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demitasse.caffe2.runtime import nodes, recurrence
+from demitasse.caffe2.runtime.schema import schemas
+from demitasse.caffe2.runtime.workspaces import Workspace
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadType, BadValue
+from demitasse.graph import tracing
+from demitasse.graph.form import Graph, Node, blaming, listing, needed
+from demitasse.graph.trace import Unknown
+from demitasse.graph.tracing import MOST_NESTING, ModelTrace
+from demitasse.graph.values import Value
+
+#: Operators whose inputs after the first are learnt.
+_LAYERS = ("Conv", "FC", "LC", "SpatialBN", "InstanceNorm", "PRelu", "ElementwiseLinear")
+
+
+def operators_in(net: Any, depth: int = 0) -> Iterator[Any]:
+    """With those of its step nets."""
+    if depth > MOST_NESTING:
+        raise BadValue(f"nets are nested deeper than the limit of {MOST_NESTING}")
+    for op in net.op:
+        yield op
+        for argument in op.arg if op.type.startswith("RecurrentNetwork") else ():
+            if argument.name in ("step_net", "backward_step_net"):
+                given = argument.n if argument.HasField("n") else argument.s
+                yield from operators_in(recurrence.net_from(given, argument.name), depth + 1)
+
+
+def touches_files(op: Any) -> bool:
+    prints = op.type == "Print" and any(x.name == "to_file" and x.i for x in op.arg)
+    return prints or op.type in ("Save", "Load")
+
+
+def _is_layer(kind: str) -> bool:
+    return kind.startswith(_LAYERS) and "Gradient" not in kind
+
+
+def _define(node: nodes.Node, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
+    proto = node.proto
+    if not all(isinstance(x, Value) for x in inputs):
+        raise BadType("its inputs must be tensors")
+    if proto.type.startswith(("Conv", "FC")) and inputs[0].dtype != inputs[1].dtype:
+        raise BadType(f"{proto.input[0]!r} must have the dtype of the weights, {inputs[1].dtype}")
+    if node.schema.runner is None or proto.type == "Alias":
+        try:
+            results = node.schema.definition(front, *inputs, **node.keywords)
+        except Unknown:
+            pass
+        else:
+            return [results] if isinstance(results, Value) else list(results or ())
+    # It works on blobs, or in place. A recurrent net's last output is its scratch.
+    names = proto.output[: -1 if proto.type == "RecurrentNetwork" else None]
+    results = front.foreign(partial(_run_alone, proto, names), inputs)
+    return [*results, *[None] * (len(proto.output) - len(names))]
+
+
+def _run_alone(proto: Any, names: Sequence[str], *arrays: NumPyArray) -> list[NumPyArray]:
+    workspace = Workspace()
+    for name, array in zip(proto.input, arrays, strict=True):
+        workspace.feed_blob(name, array)
+    workspace.run_operator(proto)
+    if odd := [name for name in names if not workspace.blob(name).is_tensor()]:
+        raise BadType(f"{listing(odd)} must be a tensor")
+    return [workspace.fetch_blob(name) for name in names]
+
+
+def nodes_of(net: Any) -> list[Node]:
+    lowered = []
+    for position, op in enumerate(net.op):
+        inputs, outputs = tuple(op.input), tuple(op.output)
+        if not all(isinstance(text, str) for text in (op.type, op.name, *inputs, *outputs)):
+            raise BadValue(f"operator {position} has a name that is not UTF-8")
+        define = partial(_define, nodes.Node(op, net, position)) if op.type in schemas() else None
+        lowered.append(Node(op.type, op.name, inputs, outputs, define))
+    return lowered
+
+
+def read_first(lowered: Sequence[Node]) -> list[str]:
+    """The blobs that are read before they are written, in order."""
+    written, found = set[str](), dict[str, None]()
+    for node in lowered:
+        found |= dict.fromkeys(name for name in node.inputs if name not in written)
+        written.update(node.outputs)
+    return list(found)
+
+
+def _checked_nodes(net: Any) -> list[Node]:
+    if kinds := {op.type for op in operators_in(net) if touches_files(op)}:
+        raise BadValue(
+            f"a loaded net may not read or write files, as {listing(sorted(kinds))} would"
+        )
+    return nodes_of(net)
+
+
+def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
+    """The graph of a predict net, with the weights that any init net makes."""
+    with blaming(lambda: source):
+        lowered = _checked_nodes(net)
+        outputs = _outputs(net, lowered)
+    with blaming(lambda: init_source):
+        fillers = [] if init is None else _checked_nodes(init)
+    if missing := [node for node in fillers if node.define is None]:
+        return Graph(source, {}, {}, {}, [*missing, *lowered])
+    outside = read_first([*lowered, Node("", "", tuple(outputs), (), None)])
+    with blaming(lambda: init_source):
+        weights = _weights(fillers, outside)
+    with blaming(lambda: source):
+        filled = {name for node in fillers for name in node.outputs}
+        inputs = _inputs(net, lowered, outside, weights, filled, init_source if fillers else None)
+    weights = {name: array for name, array in weights.items() if name not in inputs}
+    return Graph(source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered)
+
+
+def _outputs(net: Any, lowered: Sequence[Node]) -> list[str]:
+    """Unless they are declared, the first outputs that nothing reads."""
+    if net.external_output:
+        known = {*net.external_input, *(name for node in lowered for name in node.outputs)}
+        if missing := [name for name in net.external_output if name not in known]:
+            raise BadValue(f"no operator makes the output {listing(missing)}")
+        return list(net.external_output)
+    unread: dict[str, None] = {}
+    for node in lowered:
+        for name in node.inputs if node.outputs else ():
+            unread.pop(name, None)
+        unread |= dict.fromkeys(node.outputs[: None if node.kind == "Split" else 1])
+    return list(unread)
+
+
+def _weights(fillers: Sequence[Node], wanted: Collection[str]) -> dict[str, NumPyArray]:
+    made = {name for node in fillers for name in node.outputs}
+    names = [name for name in wanted if name in made]
+    if missing := needed(fillers, names)[1]:
+        raise BadValue(f"an init net takes no inputs, but it reads {listing(sorted(missing))}")
+    front, values = tracing.trace(Graph("", {}, {}, {}, fillers), {}, names)
+    return {name: tracing.evaluate(front, x) for name, x in zip(names, values, strict=True)}
+
+
+def _inputs(
+    net: Any,
+    lowered: Sequence[Node],
+    outside: Sequence[str],
+    weights: Mapping[str, NumPyArray],
+    filled: Collection[str],
+    init_source: str | None,
+) -> list[str]:
+    """Those that the init net leaves out, or fills only so that the blob exists."""
+    learnt = {name for node in lowered if _is_layer(node.kind) for name in node.inputs[1:]}
+    written = {name for node in lowered for name in node.outputs}
+    absent = [name for name in outside if name not in weights]
+    in_place = {name for node in lowered for name in node.inputs if name in node.outputs}
+    if looped := [x for x in absent if x in written - in_place and x not in net.external_input]:
+        raise BadValue(f"it has a cycle: {listing(looped)} is read before it is written")
+    if init_source and (missing := [name for name in absent if name in learnt]):
+        raise BadValue(f"the weight {listing(missing)} is missing from {init_source}")
+
+    leading = {node.inputs[0] for node in lowered if node.inputs}
+
+    def is_dummy(name: str) -> bool:
+        array = weights[name]
+        is_blank = array.size <= 1 and not np.count_nonzero(array)
+        return is_blank and (name in leading or array.shape == (1, 1))
+
+    found = [x for x in outside if x in absent or (x not in learnt and is_dummy(x))]
+    found = found or [name for name in outside if name in leading and name not in learnt][:1]
+    # One that nothing reads or fills need not be given, but may be.
+    found += [name for name in net.external_input if name not in {*outside, *written, *filled}]
+    return [name for name in dict.fromkeys([*net.external_input, *found]) if name in found]

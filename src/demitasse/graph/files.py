@@ -1,0 +1,47 @@
+"""Reading the files of a model, with an error for each way in which they go missing."""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path
+
+from demitasse.errors import BadValue, TooLarge
+
+#: Protobuf can hold no more.
+_LARGEST_MESSAGE = 2**31 - 1
+_LFS_POINTER = b"version https://git-lfs"
+
+
+def size_of(path: Path) -> int:
+    """That of a file that holds something. A pipe or a device could hang a reader."""
+    try:
+        if not stat.S_ISREG((info := path.stat()).st_mode):
+            raise BadValue(f"{path} is not a regular file")
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except (OSError, UnicodeError) as error:
+        raise BadValue(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
+    if not start:
+        raise BadValue(f"{path} is empty")
+    if start == _LFS_POINTER:
+        raise BadValue(f"{path} is a Git LFS pointer: fetch the file itself with `git lfs pull`")
+    return info.st_size
+
+
+def read_bytes(path: Path, count: int = -1) -> bytes:
+    """All of a protobuf file, or its first bytes."""
+    if size_of(path) > _LARGEST_MESSAGE:
+        raise TooLarge(f"{path} is larger than protobuf's limit of 2 GiB")
+    with path.open("rb") as file:
+        return file.read(count)
+
+
+def is_beside(path: Path, model: Path) -> bool:
+    """Whether a file is within the folder of a model, once links are followed.
+
+    If the model is itself a link, as in a download cache, the folder that it leads to counts too.
+    """
+    found = Path(os.path.realpath(path))
+    homes = os.path.realpath(model.parent), os.path.dirname(os.path.realpath(model))
+    return any(found.is_relative_to(home) for home in homes)

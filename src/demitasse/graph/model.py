@@ -1,0 +1,146 @@
+"""`Model`: a graph that is compiled for each set of input shapes."""
+
+from __future__ import annotations
+
+import os
+from collections import OrderedDict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from demitasse.eager.arrays import NumPyArray, as_array
+from demitasse.errors import BadType, BadValue
+from demitasse.graph import passes, tracing
+from demitasse.graph.constants import Store
+from demitasse.graph.executable import Executable, Tracker
+from demitasse.graph.flow import Flow
+from demitasse.graph.form import Graph, blaming, listing, needed
+from demitasse.graph.steps import Stale
+from demitasse.jit import llvm
+from demitasse.ops.dtypes import real
+from demitasse.ops.spec import Spec
+
+#: How many sets of input shapes and of outputs a model stays compiled for.
+MOST_PLANS = 16
+
+
+class Model:
+    """A net that `load` has read. It may be run from several threads at once."""
+
+    __module__ = "demitasse"
+
+    def __init__(self, graph: Graph) -> None:
+        if missing := graph.unsupported():
+            counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
+            raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
+        self._graph, self._store = graph, Store()
+        self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
+        self._arenas: deque[NumPyArray] = deque(maxlen=os.cpu_count())
+        self._track: Tracker = iter
+
+    @property
+    def inputs(self) -> dict[str, Spec | None]:
+        """What `run` needs. A size, or a whole spec, is None if the file leaves it open."""
+        return dict(self._graph.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Spec | None]:
+        """What `run` gives unless it is asked for others."""
+        return dict(self._graph.outputs)
+
+    def __repr__(self) -> str:
+        ends = f"from {listing(self.inputs)} to {listing(self.outputs)}"
+        return f"<Model {self._graph.source!r} {ends}>"
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, NumPyArray]:
+        """New arrays, by name. The first run with each set of shapes plans and compiles.
+
+        Args:
+            inputs: An array for each input that the outputs need. One for a weight overrides it.
+            outputs: The names of any values in the net. By default, those of `self.outputs`.
+        """
+        with blaming(lambda: self._graph.source):
+            feeds, names = self._feeds(inputs), self._names(outputs)
+            key = names, *[(name, x.shape, x.dtype) for name, x in feeds.items()]
+            return dict(zip(names, self._results(key, feeds, names), strict=True))
+
+    def _results(
+        self, key: Hashable, feeds: dict[str, NumPyArray], names: Sequence[str]
+    ) -> list[NumPyArray]:
+        arrays = list(feeds.values())
+        if (known := self._plans.get(key)) is not None:
+            with suppress(KeyError):
+                self._plans.move_to_end(key)
+            with suppress(Stale):
+                return known.run(arrays, self._arenas)
+        # This lock is held across a fork. Under it, threads do not each pack the same weights.
+        with llvm.lock:
+            front, values = self._trace(feeds, names)
+            executable = self._compile(front, values)
+            if front.is_reusable:
+                self._plans[key] = executable
+                if len(self._plans) > MOST_PLANS:
+                    self._plans.popitem(last=False)
+        try:
+            return executable.run(arrays, self._arenas)
+        except Stale:  # A shape hangs on a random number, or on how a value was rounded.
+            return [front.compute(value).copy() for value in values]
+
+    def _trace(self, feeds: Mapping[str, NumPyArray], names: Sequence[str]) -> tuple[Any, Any]:
+        graph = self._graph
+        wanted = needed(graph.nodes, names)[1] - graph.weights.keys() - feeds.keys()
+        if unknown := [name for name in names if name in wanted and name not in graph.inputs]:
+            raise BadValue(f"it has no value called {listing(unknown)}")
+        if missing := sorted(wanted, key=[*graph.inputs, *wanted].index):
+            raise BadValue(f"no array was given for the input {listing(missing)}")
+        return tracing.trace(graph, feeds, names)
+
+    def _compile(self, front: Any, values: Any, apart: bool = False) -> Executable:
+        passes.optimize(flow := Flow(front, values, self._store))
+        return Executable(flow, apart, self._track)
+
+    def _names(self, outputs: Any) -> tuple[str, ...]:
+        if outputs is None:
+            return tuple(self._graph.outputs)
+        names = () if isinstance(outputs, str) or not np.iterable(outputs) else tuple(outputs)
+        if not names or not all(isinstance(name, str) and name for name in names):
+            raise BadType(f"outputs is {outputs!r}, but must be a list of names")
+        return tuple(dict.fromkeys(names))
+
+    def _feeds(self, inputs: Any) -> dict[str, NumPyArray]:
+        graph = self._graph
+        if not isinstance(inputs, Mapping):
+            kind = type(inputs).__name__
+            raise BadType(f"inputs is a {kind}, but must be a dict for {listing(graph.inputs)}")
+        if odd := [
+            name for name in inputs if name not in graph.inputs and name not in graph.weights
+        ]:
+            raise BadValue(f"it has no input {listing(odd)}: it takes {listing(graph.inputs)}")
+        return {
+            name: _checked(name, inputs[name], graph.inputs.get(name)) for name in sorted(inputs)
+        }
+
+
+def _checked(name: str, given: Any, spec: Spec | None) -> NumPyArray:
+    """A row-major array in native byte order. Python's numbers take the dtype that is declared."""
+    array = as_array(given, called := f"the input {name!r}")
+    if array.dtype.kind in "OSU":
+        if not all(isinstance(each, str | bytes) for each in array.flat):
+            raise BadType(f"{called} holds objects that are neither numbers nor strings")
+        dtype = np.dtype(object)
+    else:
+        dtype = real(array.dtype, called)
+    if spec is not None:
+        if dtype != spec.dtype:
+            is_plain = isinstance(given, list | tuple | int | float) and not hasattr(given, "dtype")
+            if not (is_plain and np.can_cast(dtype, spec.dtype, "same_kind")):
+                raise BadType(f"{called} has dtype {array.dtype}, but must have dtype {spec.dtype}")
+            array = np.array(given, dtype := spec.dtype)
+        sizes = zip(spec.shape, array.shape, strict=False)
+        if len(spec.shape) != array.ndim or any(want not in (size, None) for want, size in sizes):
+            raise BadValue(f"{called} has shape {array.shape}, but must have shape {spec.shape}")
+    return np.asarray(array, dtype, order="C")

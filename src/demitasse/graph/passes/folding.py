@@ -1,0 +1,146 @@
+"""Work that need not be done at every run, or at all."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from demitasse.eager.arrays import NumPyArray
+from demitasse.graph.constants import SMALL_BYTES
+from demitasse.graph.flow import Flow, operator_of, together
+from demitasse.graph.form import blaming, naming
+from demitasse.graph.steps import Foreign, Native, Step
+from demitasse.graph.values import Value
+from demitasse.jit.types import type_of
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.dtypes import FLOAT32, FLOAT64
+from demitasse.ops.epilogues import Pointwise
+from demitasse.ops.spec import Spec
+from demitasse.ops.windows.convolve import Convolve
+
+#: The longest chain of constants that are made only when asked for.
+_MOST_DEFERRED = 8
+
+
+def drop_dead(flow: Flow) -> None:
+    """Keep the steps that an output or a guard needs."""
+    wanted, kept = {value.slot for value in flow.outputs}, []
+    for step in reversed(flow.steps):
+        if not step.outputs or any(value.slot in wanted for value in step.outputs):
+            wanted.update(value.slot for value in step.inputs if value)
+            kept.append(step)
+    flow.steps = kept[::-1]
+
+
+def fold_constants(flow: Flow) -> None:
+    """Steps that read only constants give constants."""
+    flow.steps = [step for step in flow.steps if not _fold(flow, step)]
+
+
+def _fold(flow: Flow, step: Step) -> bool:
+    is_repeatable = not (isinstance(step, Foreign) or getattr(step, "is_random", False))
+    if not (is_repeatable and all(map(flow.is_constant, step.inputs))):
+        return False
+    sources = {x.slot: flow.constants[x.slot] for x in step.inputs if x}
+
+    def results() -> list[NumPyArray]:
+        slots: list[Any] = [None] * (max(x.slot for x in [*step.outputs, *step.inputs] if x) + 1)
+        for slot, constant in sources.items():
+            slots[slot] = constant.array()
+        with blaming(lambda: " and ".join(map(naming, step.nodes))):
+            step.prepared()(slots)
+        return [slots[output.slot] for output in step.outputs]
+
+    depth = 1 + max((constant.depth for constant in sources.values()), default=0)
+    is_large = len(step.outputs) == 1 and step.outputs[0].nbytes > SMALL_BYTES
+    if isinstance(step, Native) and is_large and depth <= _MOST_DEFERRED:
+        views = [x and (sources[x.slot], x.dtype, *x.elements[1:]) for x in step.inputs]
+        key: Any = type(step.op), step.op, *views
+        constants = [flow.store.derived(key, lambda: results()[0], depth)]
+    else:
+        constants = list(map(flow.store.given, results()))
+    flow.constants.update(zip([x.slot for x in step.outputs], constants, strict=True))
+    return True
+
+
+def fold_scales(flow: Flow) -> None:
+    """A scale and a shift for each channel go into the convolution before them."""
+    private, convolutions = flow.private(), dict[int, Native]()
+    for number, step in enumerate(flow.steps):
+        if isinstance(step, Native) and isinstance(step.op, Pointwise):
+            varying = {x.slot for x in step.inputs if not flow.is_constant(x)}
+            if len(varying) == 1 and (slot := varying.pop()) in private and slot in convolutions:
+                step = flow.steps[number] = _scaled(flow, convolutions[slot], step) or step
+        if isinstance(step, Native) and _takes_scales(flow, step):
+            convolutions[step.outputs[0].slot] = step
+
+
+def _weights_place(op: Convolve) -> int:
+    return int(op.result == "y")
+
+
+def _takes_scales(flow: Flow, step: Native) -> bool:
+    op = operator_of(step)
+    if not isinstance(op, Convolve) or op.dtype not in (FLOAT32, FLOAT64):
+        return False
+    is_shared = "y0" not in op.weight_labels
+    is_plain = op.result == "y" or (op.result == "x" and op.counts[1] == 1)
+    parameters = step.inputs[_weights_place(op)], step.inputs[2]
+    return is_shared and is_plain and all(map(flow.is_constant, parameters))
+
+
+def _degree(formula: Formula, x: Formula) -> int:
+    """0 if it does not depend on `x`, 1 if it is affine in `x`, and otherwise more."""
+    degrees = [_degree(argument, x) for argument in formula.arguments]
+    match formula.operation:
+        case "operand":
+            return int(formula == x)
+        case "add" | "subtract":
+            return max(degrees)
+        case "multiply":
+            return sum(degrees)
+        case "divide" if not degrees[1]:
+            return degrees[0]
+    return 2 * any(degrees)
+
+
+def _scaled(flow: Flow, convolution: Native, step: Native) -> Native | None:
+    op, after, (y,) = operator_of(convolution), operator_of(step), convolution.outputs
+    axis, type = y.ndim - 1 if op.geometry.channels_last else 1, type_of(y.dtype)
+    places = [number for number, each in enumerate(step.inputs) if each.slot == y.slot]
+    others = [each for each in step.inputs if each.slot != y.slot]
+    if (after.out, after.type) != (Spec(y.shape, y.dtype), type) or len(places) > 1:
+        return None
+    x, channels = f.operand(places[0]), y.shape[axis]
+    if _degree(after.formula, x) != 1 or any(each.size != each.shape[axis] for each in others):
+        return None
+
+    def constant(formula: Formula, first: Value, along: int) -> Value:
+        """The formula, with `first` for `x` and the channels along one of its axes."""
+        inputs = [
+            first
+            if each.slot == y.slot
+            else each.reshaped(tuple([each.size if n == along else 1 for n in range(first.ndim)]))
+            for each in step.inputs
+        ]
+        made = flow.step(Pointwise(formula, type, Spec(first.shape, y.dtype)), inputs, step.nodes)
+        _fold(flow, made)
+        return made.outputs[0]
+
+    inputs, labels = list(convolution.inputs), ("g", "o") if op.result == "y" else ("i",)
+    if labels not in op.weight_labels:
+        return None
+    if (slope := f.derivative(after.formula, x)) != f.ONE:
+        place = _weights_place(op)
+        inputs[place] = constant(x * slope, inputs[place], op.weight_labels.index(labels))
+    inputs[2] = constant(after.formula, inputs[2] or _zeros(flow, [channels], y), 0)
+    return Native(op, inputs, step.outputs, nodes=together(convolution, step))
+
+
+def _zeros(flow: Flow, shape: Sequence[int], like: Value) -> Value:
+    value = flow.new(shape, like.dtype)
+    flow.constants[value.slot] = flow.store.given(np.zeros(shape, like.dtype))
+    return value

@@ -1,0 +1,79 @@
+"""Joins that copy nothing, because their pieces are made in place."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from dataclasses import replace
+from typing import Any
+
+from demitasse.graph.flow import Flow, copying, operator_of
+from demitasse.graph.steps import Step
+from demitasse.graph.values import Value
+from demitasse.ops.dense.matmul import Einsum
+from demitasse.ops.dense.movement import Transpose
+from demitasse.ops.epilogues import Finished, Pointwise
+from demitasse.ops.pieces import Join
+from demitasse.ops.windows.convolve import Convolve
+from demitasse.ops.windows.pools import MaxPool
+from demitasse.ops.windows.resample import Resample
+
+#: These write to any strides.
+_PLACEABLE = Convolve, Einsum, Finished, Join, MaxPool, Pointwise, Resample, Transpose
+
+
+class _Homes:
+    """Slots that have become parts of others."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._homes: dict[int, Value] = {}
+        self._views: dict[int, list[Value]] = defaultdict(list)
+        for step in flow.steps:
+            for value in filter(None, step.inputs):
+                self._views[value.slot].append(value)
+        placeable = [step for step in flow.steps if isinstance(operator_of(step), _PLACEABLE)]
+        self._free = {x.slot for step in placeable for x in step.outputs}
+        self._free -= {value.slot for value in flow.outputs}
+
+    def of(self, value: Any) -> Any:
+        return (
+            value.through(self._homes[value.slot]) if value and value.slot in self._homes else value
+        )
+
+    def move(self, slot: int, home: Value) -> bool:
+        if is_possible := slot in self._free and all(x.through(home) for x in self._views[slot]):
+            self._homes[slot] = home
+            self._free.remove(slot)
+        return is_possible
+
+
+def share_joins(flow: Flow) -> None:
+    """Steps then write to views, so no pass can follow this one."""
+    homes, copies = _Homes(flow), dict[int, list[Step]]()
+    # The last join first, since in a dense block each earlier one is a part of it.
+    for number, step in reversed(list(enumerate(flow.steps))):
+        if not isinstance(op := operator_of(step), Join):
+            continue
+        (whole,), pieces, copies[number] = step.outputs, step.inputs, []
+        ends = list(itertools.accumulate([x.shape[op.axis] for x in pieces], initial=0))
+        parts = [whole.narrowed(op.axis, *pair) for pair in itertools.pairwise(ends)]
+        span = replace(homes.of(pieces[0]), shape=whole.shape, is_view=True)
+        pairs = list(zip(pieces, parts, strict=True))
+        is_there = whole.size and all(_is_at(homes.of(x), part.through(span)) for x, part in pairs)
+        if is_there and homes.move(whole.slot, span):
+            continue
+        for piece, part in pairs:
+            is_movable = flow.is_whole(piece) and piece.dtype == whole.dtype and piece.size
+            if not (is_movable and homes.move(piece.slot, homes.of(part))):
+                copies[number].append(copying(piece, part, step.nodes))
+    flow.steps = [
+        each._replace(
+            inputs=list(map(homes.of, each.inputs)), outputs=list(map(homes.of, each.outputs))
+        )
+        for number, step in enumerate(flow.steps)
+        for each in copies.get(number, [step])
+    ]
+
+
+def _is_at(value: Value, place: Value | None) -> bool:
+    return place is not None and (value.elements, value.dtype) == (place.elements, place.dtype)

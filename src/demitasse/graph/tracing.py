@@ -1,0 +1,192 @@
+"""`ModelTrace`: a trace of a whole graph, in steps that the passes can work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue, TooLarge
+from demitasse.graph.form import Graph, Node, blaming, naming, needed
+from demitasse.graph.steps import Foreign, Guard, Step
+from demitasse.graph.trace import Trace, Unknown
+from demitasse.graph.values import Value
+from demitasse.kernels.cpu.operands import POSITION
+from demitasse.ops.dense.movement import Transpose
+from demitasse.ops.epilogues import Pointwise
+from demitasse.ops.operator import Arrays, Operator
+from demitasse.ops.segments.contract import Contract, Source
+from demitasse.ops.spec import Spec
+
+#: Limits on what a small file may ask for. Loops and functions count as they are unrolled.
+MOST_AXES, MOST_STEPS, MOST_NESTING = 32, 100_000, 16
+#: For the arrays that follow from a file alone, beyond a few times the bytes that it holds.
+MOST_DECLARED_BYTES = 4 << 30
+
+
+class ModelTrace(Trace):
+    def __init__(self, held_bytes: int = 0) -> None:
+        super().__init__()
+        #: The step that fills each slot, and the slots that do not depend on the inputs.
+        self._makers: dict[int, Step] = {}
+        self._fixed: set[int] = set()
+        self._room, self._work = MOST_DECLARED_BYTES + 4 * held_bytes, 0
+        self._within: list[Node] = []
+
+    def _new(self, shape: Any, dtype: Any, array: Any = None) -> Value:
+        value = super()._new(shape, dtype, array)
+        if value.ndim > MOST_AXES:
+            raise BadValue(f"an array has {value.ndim} axes, but the limit is {MOST_AXES}")
+        return value
+
+    def _add(self, step: Step) -> None:
+        self.count_work()
+        step = step._replace(nodes=tuple(self._within[:1]))
+        is_fixed = all(map(self.is_fixed, filter(None, step.inputs)))
+        for output in step.outputs:
+            self._makers[output.slot] = step
+            if is_fixed:
+                self.declare(output.nbytes)
+                if not (isinstance(step, Foreign) or getattr(step, "is_random", False)):
+                    self._fixed.add(output.slot)
+        super()._add(step)
+
+    def count_work(self) -> None:
+        self._work += 1
+        if self._work > MOST_STEPS:
+            raise TooLarge(f"the model takes more than the limit of {MOST_STEPS:,} steps")
+
+    def declare(self, size: int) -> None:
+        """Count bytes that will be allocated on the word of the file."""
+        self._room -= size
+        if self._room < 0:
+            limit = f"{MOST_DECLARED_BYTES >> 30} GiB"
+            raise TooLarge(
+                f"its constants would take {size:,} bytes more, past the limit of {limit}"
+            )
+
+    def is_fixed(self, value: Value) -> bool:
+        return value.slot in self._constants or value.slot in self._fixed
+
+    def compute(self, value: Value) -> NumPyArray:
+        """The values for the inputs at hand, by running the steps one by one."""
+        pending, slots = [value.slot], self._slots
+        while pending:
+            if slots[slot := pending[-1]] is not None:
+                pending.pop()
+            elif (step := self._makers.get(slot)) is None:
+                raise Unknown
+            elif missing := [x.slot for x in step.inputs if x and slots[x.slot] is None]:
+                pending += missing
+            else:
+                step.prepared()(slots)
+        return value.among(slots)
+
+    def read(self, value: Value) -> NumPyArray:
+        if 0 in value.strides:
+            self.declare(value.nbytes)
+        array = self.compute(value)
+        if array.dtype.hasobject:
+            self.is_reusable &= self.is_fixed(value)
+        elif not self.is_fixed(value):
+            self._add(Guard((value,), array.tobytes()))
+        return array
+
+    def foreign(
+        self, function: Callable[..., Sequence[Any]], inputs: Sequence[Value]
+    ) -> list[Value]:
+        """The results of a function of arrays, whose shapes may depend on any values."""
+        results = [np.asarray(x, order="C") for x in function(*map(self.compute, inputs))]
+        outputs = [self._new(array.shape, array.dtype, array) for array in results]
+        self._add(Foreign(function, inputs, outputs))
+        return outputs
+
+    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Value]:
+        if isinstance(op, Contract) and _is_pointwise(op, inputs):
+            return super().apply(Pointwise(op.formula, op.type, op.out), inputs[: len(op.sources)])
+        return super().apply(op, inputs)
+
+    def copy(self, array: Value) -> Value:
+        if array.dtype.hasobject:
+            return super().copy(array)
+        return self.apply(Transpose(tuple(range(array.ndim))), [array])[0]
+
+    def _joins_natively(self, pieces: Sequence[Value]) -> bool:
+        """But sizes and the like are not worth a kernel."""
+        return not all(self.is_fixed(x) and x.size <= 64 for x in pieces)
+
+    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+        """The passes count on each slot being written once."""
+        raise Unknown
+
+    # Graphs
+
+    @contextmanager
+    def within(self, node: Node, inputs: Sequence[Any]) -> Iterator[None]:
+        def culprit() -> str:
+            pairs = zip(node.inputs, inputs, strict=True)
+            given = [f"{name!r}, {x.dtype} {x.shape}" for name, x in pairs if isinstance(x, Value)]
+            return naming(node) + f" of {'; '.join(given[:4])}" * bool(given)
+
+        self._within.append(node)
+        try:
+            with blaming(culprit):
+                self.count_work()
+                if len(self._within) > MOST_NESTING:
+                    raise BadValue(f"graphs are nested deeper than the limit of {MOST_NESTING}")
+                yield
+        finally:
+            self._within.pop()
+
+    def follow(self, nodes: Sequence[Node], values: MutableMapping[str, Any]) -> None:
+        """Add the outputs of some nodes to the values that have names."""
+        for node in nodes:
+            inputs = [values[name] if name else None for name in node.inputs]
+            with self.within(node, inputs):
+                if node.define is None:
+                    raise BadValue("the operator is not supported")
+                results = node.define(self, *inputs)
+                if any(node.outputs[len(results) :]):
+                    raise BadValue(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+            values.update(zip(node.outputs, results, strict=False))
+
+
+def _is_pointwise(op: Contract, inputs: Arrays) -> bool:
+    ragged, count = op.ragged, len(op.sources)
+    return (
+        (op.reducer, ragged.span, ragged.links, ragged.shape) == (None, 0, (), op.out.shape)
+        and set(op.sources) <= {Source(POSITION)}
+        and not any(inputs[count:])
+        and all(x.ndim == len(ragged.shape) for x in inputs[:count])
+    )
+
+
+def begin(
+    graph: Graph, feeds: Mapping[str, NumPyArray | Spec]
+) -> tuple[ModelTrace, dict[str, Any]]:
+    """A trace, with a value for each feed and weight."""
+    front = ModelTrace(sum(array.nbytes for array in graph.weights.values()))
+    fed = {name: front.input(given) for name, given in feeds.items()}
+    return front, {name: front.constant(x) for name, x in graph.weights.items()} | fed
+
+
+def trace(
+    graph: Graph, feeds: Mapping[str, NumPyArray], outputs: Sequence[str]
+) -> tuple[ModelTrace, list[Value]]:
+    front, values = begin(graph, feeds)
+    front.follow(needed(graph.nodes, outputs)[0], values)
+    for name in outputs:
+        if not isinstance(values[name], Value):
+            raise BadValue(f"the output {name!r} is not a tensor")
+    return front, [values[name] for name in outputs]
+
+
+def evaluate(front: ModelTrace, value: Value) -> NumPyArray:
+    """A row-major array, with errors blamed on the node that makes it."""
+    maker = front._makers.get(value.slot)
+    with blaming(partial(naming, *maker.nodes) if maker and maker.nodes else lambda: "an output"):
+        return np.asarray(front.read(value), order="C")
