@@ -55,8 +55,8 @@ class ModelTrace(Trace):
                     self._fixed.add(output.slot)
         super()._add(step)
 
-    def count_work(self) -> None:
-        self._work += 1
+    def count_work(self, steps: int = 1) -> None:
+        self._work += steps
         if self._work > MOST_STEPS:
             raise TooLarge(f"the model takes more than the limit of {MOST_STEPS:,} steps")
 

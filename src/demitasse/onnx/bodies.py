@@ -1,0 +1,62 @@
+"""Lowered nodes, and the graphs that are the bodies of branches, loops and functions."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue
+from demitasse.graph.form import Node
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.onnx.registry import Definition, Tensors
+from demitasse.onnx.signatures import Signature
+
+
+class Body(NamedTuple):
+    inputs: Sequence[str]
+    outputs: Sequence[str]
+    weights: Mapping[str, NumPyArray]
+    nodes: Sequence[Node]
+    #: The names that it takes from the graphs around it.
+    captures: Sequence[str]
+    #: The spec of each output, or None.
+    declared: Sequence[Any]
+
+
+class Closure(NamedTuple):
+    """A body with what it captures."""
+
+    body: Body
+    outer: Mapping[str, Any]
+
+    def __call__(self, front: ModelTrace, *inputs: Any) -> list[Any]:
+        body = self.body
+        if len(inputs) != len(body.inputs):
+            raise BadValue(f"its body takes {len(body.inputs)} inputs, but gets {len(inputs)}")
+        values = {**self.outer, **{name: front.constant(x) for name, x in body.weights.items()}}
+        values.update(zip(body.inputs, inputs, strict=True))
+        front.count_work()
+        front.follow(body.nodes, values)
+        return [values[name] for name in body.outputs]
+
+
+class Call(NamedTuple):
+    """What a node does. Its inputs are followed by what the bodies among its attributes capture."""
+
+    definition: Definition
+    signature: Signature
+    attributes: Mapping[str, Any]
+    captures: Sequence[str]
+
+    def __call__(self, front: ModelTrace, *values: Any) -> Sequence[Any]:
+        inputs = values[: len(values) - len(self.captures)]
+        self.signature.check_values(inputs)
+        outer = dict(zip(self.captures, values[len(inputs) :], strict=True))
+        attributes = {
+            name: Closure(each, outer) if isinstance(each, Body) else each
+            for name, each in self.attributes.items()
+        }
+        results = self.definition(front, *inputs, **attributes)
+        return [results] if isinstance(results, Value | Tensors) else list(results)

@@ -1,0 +1,195 @@
+"""ONNX models as graphs. The result holds none of the model's messages, so those can be freed."""
+
+from __future__ import annotations
+
+import heapq
+import inspect
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from onnx import AttributeProto, defs, helper
+
+from demitasse.errors import BadType, BadValue, TooLarge
+from demitasse.graph.form import Graph, Node, blaming, listing, naming
+from demitasse.graph.tracing import MOST_NESTING, MOST_STEPS, ModelTrace
+from demitasse.onnx import operators
+from demitasse.onnx.bodies import Body, Call, Closure
+from demitasse.onnx.registry import Definition, Site
+from demitasse.onnx.signatures import signature_of
+from demitasse.onnx.tensors import TensorReader, spec_from
+
+
+def lower(model: Any, source: str, path: Path | None = None) -> Graph:
+    """`path` is that of the model's file, beside which any external data lies."""
+    with blaming(lambda: source):
+        if not (model.HasField("graph") and model.opset_import):
+            raise BadValue("it is cut off or is no ONNX model: it lacks a graph or an opset")
+        lowering = _Lowering(model, path)
+        body = lowering.body(model.graph, _Scope(_opsets(model), {}, 0))
+        if body.captures:
+            missing = listing(body.captures)
+            raise BadValue(f"the weight or input {missing} is missing, and no node makes it")
+        fed = [each for each in model.graph.input if each.name not in body.weights]
+        inputs = {each.name: _input_spec(each) for each in fed}
+        outputs = dict(zip(body.outputs, body.declared, strict=True))
+        return Graph(source, inputs, outputs, body.weights, [*body.nodes, *lowering.lacking])
+
+
+def _input_spec(info: Any) -> Any:
+    with blaming(lambda: f"the input {info.name!r}"):
+        if info.type.WhichOneof("value") not in ("tensor_type", None):
+            raise BadType("only tensors are supported as inputs")
+        return spec_from(info)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(holder: Any) -> dict[str, int]:
+    opsets = {_domain(each.domain): each.version for each in holder.opset_import}
+    if (version := opsets.get("", 0)) > (newest := defs.onnx_opset_version()):
+        raise BadValue(f"it uses opset {version}, but this onnx package stops at {newest}")
+    return opsets
+
+
+@cache
+def _keywords(definition: Definition) -> Collection[str]:
+    return inspect.signature(definition).parameters.keys()
+
+
+class _Scope(NamedTuple):
+    opsets: Mapping[str, int]
+    #: The attributes of the function that it is in.
+    arguments: Mapping[str, Any]
+    depth: int
+
+
+class _Lowering:
+    def __init__(self, model: Any, path: Path | None) -> None:
+        self._array, self._count = TensorReader(path), 0
+        self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        #: Stand-ins for the unsupported nodes within bodies, so that all are listed at once.
+        self.lacking: list[Node] = []
+
+    def body(self, graph: Any, scope: _Scope) -> Body:
+        if graph.sparse_initializer:
+            raise BadValue("sparse weights are not supported")
+        weights = {}
+        for tensor in graph.initializer:
+            with blaming(lambda tensor=tensor: f"the weight {tensor.name!r}"):  # type: ignore[misc]
+                weights[tensor.name] = self._array(tensor)
+        inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
+        body = self._connected(graph.node, inputs, outputs, weights, scope)
+        return body._replace(declared=list(map(spec_from, graph.output)))
+
+    def _connected(
+        self, protos: Any, inputs: list[str], outputs: list[str], weights: Any, scope: _Scope
+    ) -> Body:
+        if scope.depth > MOST_NESTING:
+            raise BadValue(f"graphs are nested deeper than the limit of {MOST_NESTING}")
+        nodes, given = [self._node(proto, scope) for proto in protos], {*inputs, *weights}
+        if not all(isinstance(name, str) and name for name in (*given, *outputs)):
+            raise BadValue("an input, an output or a weight has no name, or one that is not UTF-8")
+        if scope.depth:
+            self.lacking += [Node(x.kind, x.name, (), (), None) for x in nodes if not x.define]
+        known = {"", *given, *(name for node in nodes for name in node.outputs)}
+        read = [*(name for node in nodes for name in node.inputs), *outputs]
+        captures = [name for name in dict.fromkeys(read) if name not in known]
+        return Body(inputs, outputs, weights, _in_order(nodes, given), captures, [])
+
+    def _node(self, proto: Any, scope: _Scope) -> Node:
+        self._count += 1
+        if self._count > MOST_STEPS:
+            raise TooLarge(f"it has more than the limit of {MOST_STEPS:,} nodes")
+        domain, inputs, outputs = _domain(proto.domain), list(proto.input), list(proto.output)
+        texts = domain, proto.op_type, proto.name, *inputs, *outputs
+        if not all(isinstance(text, str) for text in texts):
+            raise BadValue("a node has a name that is not UTF-8")
+        while inputs and not inputs[-1]:
+            inputs.pop()
+        kind = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        node = Node(kind, proto.name, tuple(inputs), tuple(outputs), None)
+        given = {
+            each.name: scope.arguments[each.ref_attr_name] if each.ref_attr_name else each
+            for each in proto.attribute
+            if not each.ref_attr_name or each.ref_attr_name in scope.arguments
+        }
+        with blaming(lambda: naming(node)):
+            if function := self._functions.get((domain, proto.op_type, proto.overload)):
+                return self._inlined(node, function, given, scope)
+            opset = scope.opsets.get(domain, 0)
+            definition = operators.OPERATORS.get(kind)
+            signature = signature_of(proto.op_type, domain, opset) if definition else None
+            if definition is None or signature is None:
+                return node
+            signature.check_node(inputs, len(outputs), given.items())
+            takes = _keywords(definition)
+            if odd := [name for name in given if name not in takes]:
+                return node._replace(kind=f"{kind} with {' and '.join(odd)}")
+            given = {name: x for name, x in signature.defaults.items() if name in takes} | given
+            attributes = {name: self._attribute(each, scope) for name, each in given.items()}
+        if "site" in takes:
+            attributes["site"] = Site(signature.version, len(outputs))
+        bodies = [each for each in attributes.values() if isinstance(each, Body)]
+        captures = list(dict.fromkeys(name for body in bodies for name in body.captures))
+        call = Call(definition, signature, attributes, captures)
+        return node._replace(inputs=(*inputs, *captures), define=call)
+
+    def _inlined(self, node: Node, function: Any, given: Any, scope: _Scope) -> Node:
+        arguments = {each.name: each for each in function.attribute_proto} | given
+        inner = _Scope({**scope.opsets, **_opsets(function)}, arguments, scope.depth + 1)
+        body = self._connected(function.node, [*function.input], [*function.output], {}, inner)
+        if body.captures:
+            raise BadValue(f"its function reads {listing(body.captures)}, which nothing makes")
+        return node._replace(define=partial(_call_function, body))
+
+    def _attribute(self, attribute: Any, scope: _Scope) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.GRAPH:
+                return self.body(value, scope._replace(depth=scope.depth + 1))
+            case AttributeProto.TENSOR:
+                return self._array(value)
+            case AttributeProto.STRING:
+                return value.decode()
+            case AttributeProto.STRINGS:
+                return [each.decode() for each in value]
+        return value
+
+
+def _call_function(body: Body, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
+    return Closure(body, {})(front, *inputs, *[None] * (len(body.inputs) - len(inputs)))
+
+
+def _in_order(nodes: Sequence[Node], given: Collection[str]) -> list[Node]:
+    """Each node after those that it reads, and otherwise as in the file."""
+    makers: dict[str, int] = {}
+    for number, node in enumerate(nodes):
+        for name in filter(None, node.outputs):
+            if name in makers or name in given:
+                raise BadValue(f"{name!r} is made twice, the second time by {naming(node)}")
+            makers[name] = number
+    waiting = [{makers[name] for name in node.inputs if name in makers} for node in nodes]
+    readers = defaultdict(list)
+    for number, sources in enumerate(waiting):
+        for source in sources:
+            readers[source].append(number)
+    ready, order = [number for number, sources in enumerate(waiting) if not sources], []
+    while ready:
+        order.append(nodes[done := heapq.heappop(ready)])
+        for number in readers[done]:
+            waiting[number].remove(done)
+            if not waiting[number]:
+                heapq.heappush(ready, number)
+    if len(order) < len(nodes):
+        # Going back from any node that still waits ends in a cycle.
+        number, seen = next(n for n, sources in enumerate(waiting) if sources), set()
+        while number not in seen:
+            seen.add(number)
+            number = min(waiting[number])
+        raise BadValue(f"it has a cycle through {naming(nodes[number])}")
+    return order

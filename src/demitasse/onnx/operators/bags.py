@@ -1,0 +1,1 @@
+def as_bags(*a): return None

@@ -1,0 +1,137 @@
+"""Functions of the elements of several arrays, which broadcast."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.onnx.operators.common import BOOL, converted, exact, mapped, number
+from demitasse.onnx.registry import operator
+from demitasse.ops.arguments import choice
+from demitasse.ops.dense.activations import leaky_relu
+from demitasse.ops.dtypes import is_float
+
+
+def _equal(a: Formula, b: Formula) -> Formula:
+    return f.where(f.same(a, b), f.where(f.is_nan(a), 0, 1), 0)
+
+
+def _greater(a: Formula, b: Formula, otherwise: f.Term = 0) -> Formula:
+    return f.where(f.greater(a, b), 1, otherwise)
+
+
+_ARITHMETIC: dict[str, tuple[Any, Any]] = {
+    "Add": (Formula.__add__, np.add),
+    "And": (Formula.__mul__, np.logical_and),
+    "BitwiseAnd": (None, np.bitwise_and),
+    "BitwiseOr": (None, np.bitwise_or),
+    "BitwiseXor": (None, np.bitwise_xor),
+    "Max": (f.maximum, np.maximum),
+    "Min": (f.minimum, np.minimum),
+    "Mul": (Formula.__mul__, np.multiply),
+    "Or": (f.maximum, np.logical_or),
+    "PRelu": (leaky_relu, None),
+    "Sub": (Formula.__sub__, np.subtract),
+    "Xor": (lambda a, b: abs(a - b), np.logical_xor),
+}
+_COMPARISONS: dict[str, tuple[Any, Any]] = {
+    "Equal": (_equal, np.equal),
+    "Greater": (_greater, np.greater),
+    "GreaterOrEqual": (lambda a, b: _greater(a, b, _equal(a, b)), np.greater_equal),
+    "Less": (lambda a, b: _greater(b, a), np.less),
+    "LessOrEqual": (lambda a, b: _greater(b, a, _equal(a, b)), np.less_equal),
+}
+
+
+def _reduced(ways: tuple[Any, Any], dtype: Any, front: ModelTrace, *inputs: Value) -> Value:
+    return functools.reduce(lambda a, b: mapped(front, *ways, [a, b], dtype), inputs)
+
+
+for _table, _dtype in (_ARITHMETIC, None), (_COMPARISONS, BOOL):
+    for _kind, _ways in _table.items():
+        operator(_kind)(functools.partial(_reduced, _ways, _dtype))
+
+
+def _total(front: ModelTrace, first: Value, *others: Value) -> Value:
+    return _reduced(_ARITHMETIC["Add"], exact(first), front, first, *others)
+
+
+@operator("Sum")
+def _sum(front: ModelTrace, *inputs: Value) -> Value:
+    return converted(front, _total(front, *inputs), inputs[0].dtype)
+
+
+@operator("Mean")
+def _mean(front: ModelTrace, *inputs: Value) -> Value:
+    terms = [_total(front, *inputs), front.constant(len(inputs), exact(inputs[0]))]
+    return mapped(front, Formula.__truediv__, None, terms, inputs[0].dtype)
+
+
+def _dividing(function: Callable[..., Any]) -> Callable[..., Any]:
+    def checked(a: Any, b: Any) -> Any:
+        if a.size and not b.all():
+            raise BadValue("an integer is divided by 0")
+        return function(a, b)
+
+    return checked
+
+
+@operator("Div")
+def _div(front: ModelTrace, a: Value, b: Value) -> Value:
+    """A quotient of integers is rounded towards 0."""
+    if is_float(a.dtype):
+        return mapped(front, Formula.__truediv__, np.divide, [a, b])
+    return mapped(front, None, _dividing(lambda a, b: (a - np.fmod(a, b)) // b), [a, b])
+
+
+@operator("Mod")
+def _mod(front: ModelTrace, a: Value, b: Value, *, fmod: int) -> Value:
+    function = np.fmod if fmod else np.mod
+    return mapped(front, None, function if is_float(a.dtype) else _dividing(function), [a, b])
+
+
+@operator("BitShift")
+def _bit_shift(front: ModelTrace, x: Value, by: Value, *, direction: str) -> Value:
+    is_left = choice(direction, "direction", ("LEFT", "RIGHT")) == "LEFT"
+    return mapped(front, None, np.left_shift if is_left else np.right_shift, [x, by])
+
+
+def _power(exponent: float, x: Formula) -> Formula:
+    if exponent in (1, 2, 3, 4):
+        return functools.reduce(Formula.__mul__, [x] * int(exponent))
+    size = abs(x) ** exponent
+    if exponent % 1:
+        return f.where(f.greater(f.ZERO, x), f.where(f.is_finite(x), math.nan, size), size)
+    return f.where(f.greater(f.ZERO, x), -size, size) if exponent % 2 else size
+
+
+def _any_power(x: Any, exponent: Any) -> Any:
+    if x.dtype.kind in "iu" and exponent.dtype.kind in "iu":
+        powers = np.power(x, np.abs(exponent).astype(np.uint64), dtype=np.uint64, casting="unsafe")
+        return np.where((exponent < 0) & (np.abs(x) != 1), 0, powers.astype(x.dtype))
+    return np.power(x.astype(float), exponent.astype(float))
+
+
+@operator("Pow")
+def _pow(front: ModelTrace, x: Value, exponent: Value) -> Value:
+    is_one = exponent.size == 1 and exponent.ndim <= x.ndim and front.is_fixed(exponent)
+    if is_float(x.dtype) and is_one and 0 < abs(by := number(front, exponent, "Y")) <= 16:
+        return mapped(front, functools.partial(_power, by), None, [x])
+    return mapped(front, None, _any_power, [x, exponent])
+
+
+@operator("Where")
+def where(front: ModelTrace, condition: Value, yes: Value, no: Value) -> Value:
+    def formula(condition: Formula, yes: Formula, no: Formula) -> Formula:
+        return f.where(f.greater(condition, 0), yes, no)
+
+    return mapped(front, formula, np.where, [condition, yes, no], yes.dtype)

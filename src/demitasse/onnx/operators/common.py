@@ -1,0 +1,134 @@
+"""What many definitions need."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.graph.movement import resized
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.arguments import axis_of
+from demitasse.ops.dtypes import INT64, DType, dtype_of, working
+from demitasse.ops.elementwise import broadcast_shapes, pointwise
+
+#: An input, or the attribute that older opsets had in its place.
+Integers: TypeAlias = Value | Sequence[int]
+BOOL = np.dtype(bool)
+#: Constants of up to this many elements, such as shapes, are not worth compiling for.
+_FEW = 256
+
+
+def numbers(front: ModelTrace, given: Any) -> list[Any]:
+    """Values that decide shapes. If they change between runs, the model is planned again."""
+    return list(np.ravel(front.read(given) if isinstance(given, Value) else given).tolist())
+
+
+def number(front: ModelTrace, given: Any, name: str) -> Any:
+    return numbers(front, single(front, given, name) if isinstance(given, Value) else given)[0]
+
+
+def single(front: ModelTrace, x: Value, name: str) -> Value:
+    if x.size != 1:
+        raise BadValue(f"{name} has shape {x.shape}, but must hold one value")
+    return front.reshape(x, ())
+
+
+def axis_in(x: Value, axis: int) -> int:
+    return axis_of(axis, x.ndim, "the input")
+
+
+def axes_among(rank: int, axes: Sequence[int]) -> list[int]:
+    found = [axis_of(axis, rank, "the array") for axis in axes]
+    if len(set(found)) < len(found):
+        raise BadValue(f"the axes {list(axes)} repeat")
+    return found
+
+
+def at_least(x: Value, rank: int) -> Value:
+    if x.ndim < rank:
+        raise BadValue(f"an input has shape {x.shape}, but must have at least {rank} axes")
+    return x
+
+
+def shaped(x: Value, shape: Sequence[int], name: str) -> Value:
+    if x.shape != tuple(shape):
+        raise BadValue(f"{name} has shape {x.shape}, but must have shape {tuple(shape)}")
+    return x
+
+
+def exact(x: Value) -> DType:
+    return dtype_of(working(x.dtype))
+
+
+def filled(front: ModelTrace, value: Any, shape: Sequence[int], dtype: Any) -> Value:
+    """A view of one element, which counts against the limit as if it were all there."""
+    result = front.constant(value, dtype).broadcast(shape)
+    front.declare(result.nbytes)
+    return result
+
+
+def along(front: ModelTrace, x: Value, axis: int, rank: int) -> Value:
+    """All the elements on one axis of many."""
+    return front.reshape(x, resized((1,) * rank, axis, x.size))
+
+
+def counting(front: ModelTrace, count: int, axis: int = 0, rank: int = 1) -> Value:
+    """0 up to `count`."""
+    return along(front, front.host(lambda: np.arange(count), [], [count], INT64), axis, rank)
+
+
+def flipped(x: Value, axis: int) -> Value:
+    return x.sliced(axis, slice(None, None, -1))
+
+
+def stacked(front: ModelTrace, pieces: Sequence[Value], axis: int) -> Value:
+    return front.join([front.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
+
+
+def is_slight(front: ModelTrace, inputs: Sequence[Value], shape: Sequence[int]) -> bool:
+    """Whether NumPy should do it, once: it makes few elements from few constants."""
+    sizes = math.prod(shape), *(x.size for x in inputs)
+    return max(sizes) <= _FEW and all(map(front.is_fixed, inputs))
+
+
+def mapped(
+    front: ModelTrace,
+    formula: Callable[..., Formula] | None,
+    function: Callable[..., Any] | None,
+    inputs: Sequence[Value],
+    dtype: DType | None = None,
+) -> Value:
+    """Element by element, by a formula or by the NumPy function that equals it."""
+    arrays = {f"input {place}": x for place, x in enumerate(inputs)}
+    shape = broadcast_shapes({name: x.shape for name, x in arrays.items()})
+    dtype = inputs[0].dtype if dtype is None else dtype
+    is_text = any(x.dtype.hasobject for x in inputs)
+    if function and (formula is None or is_text or is_slight(front, inputs, shape)):
+        return front.host(function, inputs, shape, dtype, math.prod(shape))
+    assert formula is not None
+    result: Value = pointwise(front, formula, arrays, dtype)
+    return result
+
+
+def converted(front: ModelTrace, x: Value, dtype: DType) -> Value:
+    """For floats, and for integers that the dtype can hold."""
+    return x if x.dtype == dtype else mapped(front, lambda x: x, np.asarray, [x], dtype)
+
+
+def from_the_start(front: ModelTrace, indices: Value, size: int) -> Value:
+    """Indices that count from the end made positive. Any out of range are left to be reported."""
+
+    def formula(i: Formula, size: Formula) -> Formula:
+        return f.where(f.greater(f.ZERO, i), f.where(f.greater(-size, i), i, i + size), i)
+
+    def function(i: Any, size: Any) -> Any:
+        return np.where((-size <= i) & (i < 0), i + size, i)
+
+    return mapped(front, formula, function, [indices, front.constant(size, INT64)], INT64)

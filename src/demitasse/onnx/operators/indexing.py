@@ -1,0 +1,146 @@
+"""Gathers and scatters. Negative indices count from the end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadIndex, BadValue
+from demitasse.graph.movement import take
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.onnx.operators.common import (
+    at_least,
+    axes_among,
+    axis_in,
+    counting,
+    from_the_start,
+    is_slight,
+    mapped,
+    number,
+    shaped,
+)
+from demitasse.onnx.registry import operator
+from demitasse.ops.arguments import choice
+from demitasse.ops.dtypes import INT64
+from demitasse.ops.integers import CheckRange, Link
+
+_MERGES = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+@operator("Gather")
+def _gather(front: ModelTrace, data: Value, indices: Value, *, axis: int) -> Value:
+    size = data.shape[axis := axis_in(data, axis)]
+    if indices.ndim == 0 and front.is_fixed(indices):
+        if not -size <= (place := number(front, indices, "indices")) < size:
+            raise BadIndex(f"the index is {place}, but axis {axis} has size {size}")
+        return data.picked(axis, place)
+    shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
+    if is_slight(front, [data, indices], shape):
+        return front.host(lambda x, i: x.take(i, axis), [data, indices], shape, data.dtype)
+    return take(front, data, from_the_start(front, indices, size), axis)
+
+
+def within(front: ModelTrace, indices: Value, size: int) -> Value:
+    """Indices from the start of an axis, checked whenever they are used."""
+    indices = from_the_start(front, indices, size)
+    front.apply(CheckRange(Link("indices", size, None, f"the axis has size {size}")), [indices])
+    return indices
+
+
+def _flat(front: ModelTrace, places: Sequence[Value], sizes: Sequence[int]) -> Value:
+    """Row-major positions, from places on each axis that broadcast."""
+    total = front.constant(0, INT64)
+    for each, size in zip(places, sizes, strict=True):
+        terms = [total, front.constant(size, INT64), each]
+        total = mapped(front, lambda a, n, b: a * n + b, lambda a, n, b: a * n + b, terms)
+    return total
+
+
+def _element_positions(front: ModelTrace, data: Value, indices: Value, axis: int) -> Value:
+    axis = axis_in(data, axis)
+    pairs = enumerate(zip(indices.shape, data.shape, strict=False))
+    if indices.ndim != data.ndim or any(a > b for n, (a, b) in pairs if n != axis):
+        raise BadValue(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
+    places = [counting(front, size, n, data.ndim) for n, size in enumerate(indices.shape)]
+    places[axis] = within(front, indices, data.shape[axis])
+    return _flat(front, places, data.shape)
+
+
+@operator("GatherElements")
+def gather_elements(front: ModelTrace, data: Value, indices: Value, *, axis: int) -> Value:
+    positions = _element_positions(front, data, indices, axis)
+    return take(front, front.reshape(data, [data.size]), positions)
+
+
+def _slices(front: ModelTrace, data: Value, indices: Value, batch: int) -> tuple[Value, Value]:
+    """The data with the axes that are indexed as one, and positions on that."""
+    rank = at_least(indices, 1).ndim - 1
+    depth = batch + indices.shape[-1]
+    if not 0 <= batch <= rank or depth > data.ndim or data.shape[:batch] != indices.shape[:batch]:
+        raise BadValue(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
+    places = [counting(front, size, n, rank) for n, size in enumerate(data.shape[:batch])]
+    places += [
+        within(front, indices.picked(rank, n), size)
+        for n, size in enumerate(data.shape[batch:depth])
+    ]
+    rows = front.reshape(data, (math.prod(data.shape[:depth]), *data.shape[depth:]))
+    return rows, _flat(front, places, data.shape[:depth]).broadcast(indices.shape[:-1])
+
+
+@operator("GatherND")
+def _gather_nd(front: ModelTrace, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return take(front, *_slices(front, data, indices, batch_dims))
+
+
+def _scattered(front: ModelTrace, rows: Value, positions: Value, updates: Value, how: str) -> Value:
+    merge: Any = _MERGES.get(choice(how, "reduction", ("none", *_MERGES)))
+    shaped(updates, (*positions.shape, *rows.shape[1:]), "updates")
+
+    def scatter(rows: Any, positions: Any, updates: Any) -> Any:
+        result = rows.copy()
+        if merge:
+            merge.at(result, positions, updates)
+        else:
+            result[positions] = updates
+        return result
+
+    return front.host(scatter, [rows, positions, updates], rows.shape, rows.dtype)
+
+
+@operator("Scatter", "ScatterElements")
+def _scatter_elements(
+    front: ModelTrace, data: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+) -> Value:
+    positions, flat = _element_positions(front, data, indices, axis), front.reshape(data, [data.size])
+    return front.reshape(_scattered(front, flat, positions, updates, reduction), data.shape)
+
+
+@operator("ScatterND")
+def _scatter_nd(
+    front: ModelTrace, data: Value, indices: Value, updates: Value, *, reduction: str = "none"
+) -> Value:
+    result = _scattered(front, *_slices(front, data, indices, 0), updates, reduction)
+    return front.reshape(result, data.shape)
+
+
+@operator("ReverseSequence")
+def reverse_sequence(
+    front: ModelTrace, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
+) -> Value:
+    if sorted(axes := axes_among(x.ndim, [batch_axis, time_axis])) != [0, 1]:
+        raise BadValue("batch_axis and time_axis must be the first two axes")
+    order = [*axes, *range(2, x.ndim)]
+    batch, steps, *rest = (x := x.permuted(order)).shape
+
+    def sources(lengths: Any) -> Any:
+        if ((lengths < 0) | (lengths > steps)).any():
+            raise BadValue(f"the lengths must be from 0 to {steps}")
+        times, ends = np.arange(steps), lengths[:, None]
+        return np.where(times < ends, ends - 1 - times, times) + np.arange(batch)[:, None] * steps
+
+    positions = front.host(sources, [shaped(lengths, [batch], "lengths")], (batch, steps), INT64)
+    return take(front, front.reshape(x, (batch * steps, *rest)), positions).permuted(order)

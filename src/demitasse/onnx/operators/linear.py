@@ -1,0 +1,103 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import TypeAlias
+
+from demitasse.errors import BadValue
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.onnx.operators.reductions import reduced
+from demitasse.onnx.registry import operator
+from demitasse.ops.dense.matmul import Einsum, gemm, matmul
+from demitasse.ops.dtypes import is_float
+from demitasse.ops.elementwise import broadcast_shapes, pointwise
+
+_Labelled: TypeAlias = tuple[Value, Sequence[str]]
+_TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
+
+operator("MatMul")(matmul)
+
+
+@operator("Gemm")
+def _gemm(
+    front: ModelTrace,
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float,
+    beta: float,
+    transA: int,
+    transB: int,
+    broadcast: int = 1,
+) -> Value:
+    scales = [int(x) if not is_float(a.dtype) and x % 1 == 0 else x for x in (alpha, beta)]
+    turned = {"trans_a": bool(transA), "trans_b": bool(transB)}
+    if c and is_float(a.dtype) and a.ndim == b.ndim == 2 and alpha == beta == 1:
+        if c.shape == (b.shape[not transB],):
+            labels = tuple("km" if transA else "mk"), tuple("nk" if transB else "kn"), ("m", "n")
+            return front.apply(Einsum(*labels, a.dtype), (a, b, c))[0]
+    result: Value = gemm(front, a, b, c, alpha=scales[0], beta=scales[1], **turned)
+    return result if result.dtype == a.dtype else pointwise(front, lambda x: x, {"y": result}, a.dtype)
+
+
+def _labels(term: str, rank: int | None, dots: int) -> list[str]:
+    """The axes under an ellipsis are numbered from the last. With no rank there are `dots`."""
+    if not (match := _TERM.fullmatch(term)):
+        raise BadValue(f"{term!r} is no term of an equation")
+    head, ellipsis, tail = match.groups()
+    count = (dots if ellipsis else 0) if rank is None else rank - len(head + tail)
+    if count < 0 or (count and not ellipsis):
+        raise BadValue(f"{term!r} does not fit an input of {rank} axes")
+    return [*head, *(f".{n}" for n in reversed(range(count))), *tail]
+
+
+def _distinct(x: Value, labels: Sequence[str], sizes: dict[str, int]) -> _Labelled:
+    """A repeated label takes the diagonal, and an axis of size 1 broadcasts."""
+    x, strides = x.broadcast([sizes[label] for label in labels]), Counter[str]()
+    for label, stride in zip(labels, x.strides, strict=True):
+        strides[label] += stride
+    shape = tuple([sizes[label] for label in strides])
+    return replace(x, shape=shape, strides=tuple(strides.values())), list(strides)
+
+
+def _only(front: ModelTrace, term: _Labelled, kept: Collection[str]) -> _Labelled:
+    """Summed over its other labels."""
+    x, labels = term
+    if not (axes := [axis for axis, label in enumerate(labels) if label not in kept]):
+        return term
+    shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
+    return front.reshape(reduced("sum", front, x, axes), shape), [x for x in labels if x in kept]
+
+
+@operator("Einsum")
+def _einsum(front: ModelTrace, *inputs: Value, equation: str) -> Value:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    if len(texts := left.split(",")) != len(inputs):
+        raise BadValue(f"{equation!r} does not fit {len(inputs)} inputs")
+    labels = [_labels(text, x.ndim, 0) for text, x in zip(texts, inputs, strict=True)]
+    sizes, counts = dict[str, int](), Counter(label for each in labels for label in each)
+    for x, each in zip(inputs, labels, strict=True):
+        for label, size in zip(each, x.shape, strict=True):
+            (sizes[label],) = broadcast_shapes({label: (size,), "another": (sizes.get(label, 1),)})
+    once = "".join(sorted(label for label, n in counts.items() if n == 1 and label.isalpha()))
+    out = _labels(right if arrow else f"...{once}", None, sum(x[0] == "." for x in sizes))
+    if len(set(out)) < len(out) or not set(out) <= sizes.keys():
+        raise BadValue(f"in {equation!r}, the result repeats a label or has a new one")
+    total, *terms = (_distinct(x, each, sizes) for x, each in zip(inputs, labels, strict=True))
+    while terms:
+        term, *terms = terms
+        later = {*out, *(label for _, each in terms for label in each)}
+        (a, rows), (b, columns) = (
+            _only(front, one, {*later, *other[1]}) for one, other in ((total, term), (term, total))
+        )
+        kept = [label for label in dict.fromkeys([*rows, *columns]) if label in later]
+        op = Einsum(tuple(rows), tuple(columns), tuple(kept), a.dtype)
+        total = front.apply(op, (a, b))[0], kept
+    result, order = _only(front, total, out)
+    return result.permuted([order.index(label) for label in out])

@@ -1,0 +1,56 @@
+"""Classification losses."""
+
+from __future__ import annotations
+
+from demitasse.graph.movement import resized, take
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped
+from demitasse.onnx.operators.reductions import softmax
+from demitasse.onnx.registry import operator
+from demitasse.ops.along import Take
+from demitasse.ops.arguments import choice
+from demitasse.ops.dense.axes import summed
+
+
+@operator("NegativeLogLikelihoodLoss")
+def _likelihood(
+    front: ModelTrace,
+    x: Value,
+    target: Value,
+    weight: Value | None = None,
+    *,
+    reduction: str,
+    ignore_index: int | None = None,
+) -> Value:
+    choice(reduction, "reduction", ("none", "sum", "mean"))
+    classes = at_least(x, 2).shape[1:2]
+    shaped(target, resized(x.shape, 1), "the target")
+    weight = shaped(weight or front.constant(1, x.dtype).broadcast(classes), classes, "weight")
+    # This checks the targets, and gives the ignored ones a weight of 0.
+    shares = take(front, weight, target, 0, ignore_index)
+    (chosen,) = front.apply(Take(1, x.dtype), [x, front.reshape(target, resized(x.shape, 1, 1))])
+    terms = [front.reshape(chosen, target.shape), shares]
+    losses = mapped(front, lambda x, w: f.where(f.same(w, 0), 0, -x * w), None, terms, exact(x))
+    if reduction == "none":
+        return converted(front, losses, x.dtype)
+    total, count = (summed(front, lambda x: x, {"x": each}, (), exact(x)) for each in (losses, shares))
+    if reduction == "sum":
+        return converted(front, total, x.dtype)
+    return mapped(front, lambda total, count: total / count, None, [total, count], x.dtype)
+
+
+@operator("SoftmaxCrossEntropyLoss")
+def _cross_entropy(
+    front: ModelTrace,
+    scores: Value,
+    labels: Value,
+    weights: Value | None = None,
+    *,
+    reduction: str,
+    ignore_index: int | None = None,
+) -> list[Value]:
+    logs = softmax(front, at_least(scores, 2), 1, log=True)
+    loss = _likelihood(front, logs, labels, weights, reduction=reduction, ignore_index=ignore_index)
+    return [loss, logs]

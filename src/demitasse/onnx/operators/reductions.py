@@ -1,0 +1,159 @@
+"""Reductions over axes, and softmax."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.graph.movement import resized
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.onnx.operators.common import (
+    BOOL,
+    Integers,
+    axes_among,
+    axis_in,
+    converted,
+    counting,
+    exact,
+    flipped,
+    is_slight,
+    mapped,
+    number,
+    numbers,
+)
+from demitasse.onnx.registry import Site, operator
+from demitasse.ops.dense.axes import reduce_axes, summed, without_axes
+from demitasse.ops.dtypes import FLOAT64, INT64, is_float
+from demitasse.ops.segments.functions import over_axes
+from demitasse.ops.segments.grouping import Grouping
+from demitasse.ops.segments.softmax import Softmax
+
+_UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+
+
+def _of_nothing(reduce: str, dtype: Any) -> Any:
+    if reduce in ("max", "min") and not is_float(dtype):
+        return reduce == "min" if dtype == BOOL else getattr(np.iinfo(dtype), {"max": "min", "min": "max"}[reduce])
+    infinities = {"max": -math.inf, "min": math.inf, "logsumexp": -math.inf}
+    return ({"sum": 0, "prod": 1, "mean": math.nan} | infinities)[reduce]
+
+
+def reduced(reduce: str, front: ModelTrace, x: Value, axes: Sequence[int]) -> Value:
+    shape = without_axes(x.shape, axes)
+    if reduce not in _UFUNCS and not is_float(x.dtype):
+        result = reduced(reduce, front, converted(front, x, FLOAT64), axes)
+        return mapped(front, None, np.asarray, [result], x.dtype)
+    if not x.size:
+        return front.constant(_of_nothing(reduce, x.dtype), x.dtype).broadcast(shape)
+    if reduce in _UFUNCS and is_slight(front, [x], shape) and not is_float(x.dtype):
+        return front.host(partial(_UFUNCS[reduce].reduce, axis=tuple(axes)), [x], shape, x.dtype)
+    total: Value = reduce_axes(front, x, reduce, axes)
+    return total
+
+
+def _sum_of(
+    term: Callable[..., Formula],
+    finish: Callable[..., Formula] | None,
+    front: ModelTrace,
+    x: Value,
+    axes: Sequence[int],
+) -> Value:
+    dtype = x.dtype if finish is None else exact(x) if is_float(x.dtype) else FLOAT64
+    shape = without_axes(x.shape, axes)
+    total = summed(front, term, {"x": x}, shape, dtype) if x.size else front.constant(0, dtype).broadcast(shape)
+    return mapped(front, finish, None, [total], x.dtype) if finish else total
+
+
+def _reduce(
+    how: Callable[..., Value],
+    front: ModelTrace,
+    x: Value,
+    axes: Integers | None = None,
+    *,
+    keepdims: int,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    given = [] if axes is None else numbers(front, axes)
+    chosen = axes_among(x.ndim, given if given or noop_with_empty_axes else range(x.ndim))
+    kept = [size for axis, size in enumerate(x.shape) if axis not in chosen]
+    result = how(front, x, chosen)
+    return result if keepdims else front.reshape(result, kept)
+
+
+for _kind, _how in {
+    "L1": partial(_sum_of, abs, None),
+    "L2": partial(_sum_of, lambda x: x * x, f.sqrt),
+    "LogSum": partial(_sum_of, lambda x: x, f.log),
+    "SumSquare": partial(_sum_of, lambda x: x * x, None),
+    **{x: partial(reduced, x.lower()) for x in ("LogSumExp", "Max", "Mean", "Min", "Prod", "Sum")},
+}.items():
+    operator(f"Reduce{_kind}")(partial(_reduce, _how))
+
+
+def _position(
+    reduce: str, front: ModelTrace, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
+) -> Value:
+    if not (size := x.shape[axis := axis_in(x, axis)]):
+        raise BadValue(f"axis {axis} is empty")
+    source = flipped(x, axis) if select_last_index else x
+    (found,) = front.apply(over_axes(reduce, axis, 1), (source, *[None] * 5))
+    if select_last_index:
+        found = mapped(front, Formula.__sub__, None, [front.constant(size - 1, INT64), found])
+    return front.reshape(found, resized(x.shape, axis, *[1] * bool(keepdims)))
+
+
+operator("ArgMax")(partial(_position, "argmax"))
+operator("ArgMin")(partial(_position, "argmin"))
+
+
+def softmax(front: ModelTrace, x: Value, axis: int, log: bool) -> Value:
+    op = Softmax(Grouping("even", 1), axis, log=log, name="the input")
+    return front.apply(op, (x, None, None, None))[0]
+
+
+def _hardmax(front: ModelTrace, x: Value, axis: int) -> Value:
+    best = _position("argmax", front, x, axis=axis, keepdims=1)
+    places = [best, counting(front, x.shape[axis], axis, x.ndim)]
+    is_best = mapped(front, lambda a, b: f.where(f.same(a, b), 1, 0), None, places, BOOL)
+    return converted(front, is_best, x.dtype)
+
+
+def _normalized(how: Callable[..., Value], front: ModelTrace, x: Value, *, axis: int, site: Site) -> Value:
+    """Before opset 13, all the axes from `axis` on count as one."""
+    axis = axis_in(x, axis)
+    if site.version >= 13:
+        return how(front, x, axis)
+    rows = front.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return front.reshape(how(front, rows, axis), x.shape)
+
+
+operator("Softmax")(partial(_normalized, partial(softmax, log=False)))
+operator("LogSoftmax")(partial(_normalized, partial(softmax, log=True)))
+operator("Hardmax")(partial(_normalized, _hardmax))
+
+
+def _running(
+    ufunc: Any, front: ModelTrace, x: Value, axis: Value, *, exclusive: int, reverse: int
+) -> Value:
+    along = axis_in(x, number(front, axis, "axis"))
+
+    def accumulate(x: Any) -> Any:
+        totals = ufunc.accumulate(x, along, exact(x))
+        if not (exclusive and x.size):
+            return totals
+        return np.insert(np.delete(totals, -1, along), 0, ufunc.identity, along)
+
+    result = front.host(accumulate, [flipped(x, along) if reverse else x], x.shape, x.dtype, x.size)
+    return flipped(result, along) if reverse else result
+
+
+operator("CumSum")(partial(_running, np.add))
+operator("CumProd")(partial(_running, np.multiply))

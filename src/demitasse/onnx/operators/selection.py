@@ -1,0 +1,84 @@
+"""Operators that choose elements by their values."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from demitasse.eager.functions import non_max_suppression
+from demitasse.errors import BadValue
+from demitasse.graph.movement import take
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.onnx.operators.common import axis_in, number, shaped
+from demitasse.onnx.registry import operator
+from demitasse.ops.dense.top_k import top_k
+from demitasse.ops.dtypes import INT64
+
+
+@operator("TopK")
+def _top_k(
+    front: ModelTrace, x: Value, k: Any, *, axis: int, largest: int = 1, sorted: int = 1
+) -> tuple[Value, Value]:
+    return top_k(front, x, number(front, k, "k"), axis=axis, largest=bool(largest))
+
+
+@operator("NonZero")
+def _non_zero(front: ModelTrace, x: Value) -> list[Value]:
+    return front.foreign(lambda x: [np.argwhere(x).T.astype(INT64)], [x])
+
+
+@operator("Compress")
+def _compress(front: ModelTrace, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x = front.reshape(x, [x.size]) if axis is None else x
+    (kept,) = front.foreign(lambda c: [np.flatnonzero(c)], [shaped(condition, [condition.size], "condition")])
+    return take(front, x, kept, axis_in(x, axis or 0))
+
+
+@operator("Unique")
+def _unique(front: ModelTrace, x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
+    x = front.reshape(x, [x.size]) if axis is None else x
+    along = axis_in(x, axis or 0)
+
+    def find(x: Any) -> list[Any]:
+        _, first, inverse, counts = np.unique(x, True, True, True, along if x.ndim > 1 else None)
+        order = np.arange(len(first)) if sorted else np.argsort(first)
+        found = first[order], np.argsort(order)[inverse.ravel()], counts[order]
+        return [each.astype(INT64) for each in found]
+
+    first, inverse, counts = front.foreign(find, [x])
+    return [take(front, x, first, along), first, inverse, counts]
+
+
+@operator("NonMaxSuppression")
+def _suppress(
+    front: ModelTrace,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    least: Value | None = None,
+    *,
+    center_point_box: int,
+) -> list[Value]:
+    if scores.ndim != 3:
+        raise BadValue(f"scores has shape {scores.shape}, but must have 3 axes")
+    shaped(boxes, (scores.shape[0], scores.shape[2], 4), "boxes")
+    count = max(number(front, most, "max_output_boxes_per_class"), 0) if most else 0
+    threshold = number(front, overlap, "iou_threshold") if overlap else 0
+    floor = number(front, least, "score_threshold") if least else None
+
+    def select(boxes: Any, scores: Any) -> list[Any]:
+        if center_point_box:
+            centres, halves = boxes[..., :2], boxes[..., 2:] / 2
+            boxes = np.concatenate([centres - halves, centres + halves], -1)
+        rows = []
+        for image, kind in np.ndindex(scores.shape[:2]):
+            each = scores[image, kind]
+            places = np.arange(len(each)) if floor is None else np.flatnonzero(each > floor)
+            kept = non_max_suppression(boxes[image, places], each[places], count, iou_threshold=threshold)
+            rows += [(image, kind, place) for place in places[kept]]
+        return [np.array(rows, INT64).reshape(-1, 3)]
+
+    return front.foreign(select, [boxes, scores])

@@ -1,0 +1,178 @@
+"""Functions of each element of one array."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.onnx.operators.common import BOOL, exact, mapped, single
+from demitasse.onnx.registry import operator
+from demitasse.ops.arguments import choice
+from demitasse.ops.dense import activations
+from demitasse.ops.dtypes import is_float
+
+
+def rounded(x: Formula) -> Formula:
+    """To the nearest whole number, and of two to the even one."""
+    low = f.floor(x)
+    odd = low - f.floor(low * 0.5) * 2
+    return f.where(f.greater(x - low, 0.5), low + 1, f.where(f.same(x - low, 0.5), low + odd, low))
+
+
+def _erf(x: Formula) -> Formula:
+    """Near 0 the distribution function would lose digits, so there it is a series."""
+    series = f.ZERO
+    for n in reversed(range(7)):
+        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
+    return f.where(f.greater(abs(x), 0.125), f.normal_cdf(x * math.sqrt(2)) * 2 - 1, series * x)
+
+
+def _sinh(x: Formula) -> Formula:
+    root = f.exp(abs(x) * 0.5)  # Its square may overflow where half of that does not.
+    small = (f.expm1(x) - f.expm1(-x)) * 0.5
+    return f.where(f.greater(abs(x), 20), f.sign(x) * (root * 0.5) * root, small)
+
+
+def _cosh(x: Formula) -> Formula:
+    root = f.exp(abs(x) * 0.5)
+    return root * 0.5 * root + 0.5 / (root * root)
+
+
+_PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None]] = {
+    "Abs": (abs, np.abs),
+    "Acos": (None, np.arccos),
+    "Acosh": (None, np.arccosh),
+    "Asin": (None, np.arcsin),
+    "Asinh": (None, np.arcsinh),
+    "Atan": (None, np.arctan),
+    "Atanh": (None, np.arctanh),
+    "BitwiseNot": (None, np.invert),
+    "Ceil": (lambda x: -f.floor(-x), np.ceil),
+    "Cos": (f.cos, np.cos),
+    "Cosh": (_cosh, np.cosh),
+    "Erf": (_erf, None),
+    "Exp": (f.exp, np.exp),
+    "Expm1": (f.expm1, np.expm1),
+    "Floor": (f.floor, np.floor),
+    "HardSwish": (lambda x: x * f.clip(x * (1 / 6) + 0.5, 0, 1), None),
+    "Log": (f.log, np.log),
+    "Log1p": (f.log1p, np.log1p),
+    "Mish": (activations.mish, None),
+    "Neg": (Formula.__neg__, np.negative),
+    "Not": (lambda x: f.ONE - x, np.logical_not),
+    "Reciprocal": (lambda x: 1 / x, np.reciprocal),
+    "Relu": (activations.relu, None),
+    "Round": (rounded, np.rint),
+    "Sigmoid": (f.sigmoid, None),
+    "Sign": (f.sign, np.sign),
+    "Sin": (f.sin, np.sin),
+    "Sinh": (_sinh, np.sinh),
+    "Softplus": (f.softplus, None),
+    "Softsign": (activations.softsign, None),
+    "Sqrt": (f.sqrt, np.sqrt),
+    "Tan": (lambda x: f.sin(x) / f.cos(x), np.tan),
+    "Tanh": (f.tanh, np.tanh),
+}
+
+
+def _plain(kind: str, front: ModelTrace, x: Value) -> Value:
+    if kind == "Erf" and not is_float(x.dtype):
+        return mapped(front, None, np.vectorize(math.erf, otypes=[float]), [x])
+    return mapped(front, *_PLAIN[kind], [x])
+
+
+for _kind in _PLAIN:
+    operator(_kind)(partial(_plain, _kind))
+
+
+def _tuned(front: ModelTrace, formula: Callable[..., Formula], x: Value, *settings: float) -> Value:
+    dtype = exact(x) if is_float(x.dtype) else float
+    return mapped(front, formula, None, [x, *(front.constant(each, dtype) for each in settings)])
+
+
+@operator("LeakyRelu")
+def _leaky_relu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
+    return _tuned(front, activations.leaky_relu, x, alpha)
+
+
+@operator("Elu")
+def _elu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
+    return _tuned(front, activations.elu, x, alpha)
+
+
+@operator("Selu")
+def _selu(front: ModelTrace, x: Value, *, alpha: float, gamma: float) -> Value:
+    return _tuned(front, lambda x, a, g: activations.elu(x, a) * g, x, alpha, gamma)
+
+
+@operator("Celu")
+def _celu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
+    return _tuned(front, lambda x, a: f.where(f.greater(x, 0), x, f.expm1(x / a) * a), x, alpha)
+
+
+@operator("ThresholdedRelu")
+def _thresholded_relu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
+    return _tuned(front, lambda x, least: f.where(f.greater(x, least), x, 0), x, alpha)
+
+
+@operator("HardSigmoid")
+def _hard_sigmoid(front: ModelTrace, x: Value, *, alpha: float, beta: float) -> Value:
+    return _tuned(front, activations.hard_sigmoid, x, alpha, beta)
+
+
+@operator("Swish")
+def _swish(front: ModelTrace, x: Value, *, alpha: float) -> Value:
+    if alpha == 1:
+        return _tuned(front, activations.swish, x)
+    return _tuned(front, lambda x, a: x * f.sigmoid(x * a), x, alpha)
+
+
+@operator("Gelu")
+def _gelu(front: ModelTrace, x: Value, *, approximate: str) -> Value:
+    is_exact = choice(approximate, "approximate", ("none", "tanh")) == "none"
+    return _tuned(front, activations.gelu if is_exact else activations.gelu_by_tanh, x)
+
+
+@operator("Shrink")
+def _shrink(front: ModelTrace, x: Value, *, bias: float, lambd: float) -> Value:
+    def formula(x: Formula, bias: Formula, edge: Formula) -> Formula:
+        return f.where(f.greater(-edge, x), x + bias, f.where(f.greater(x, edge), x - bias, 0))
+
+    return _tuned(front, formula, x, bias, lambd)
+
+
+@operator("Clip")
+def _clip(front: ModelTrace, x: Value, min: Any = None, max: Any = None) -> Value:
+    """If the bounds cross, `max` wins."""
+    for name, bound, formula, function in (
+        ("min", min, lambda x, low: f.where(f.greater(low, x), low, x), np.maximum),
+        ("max", max, lambda x, high: f.where(f.greater(x, high), high, x), np.minimum),
+    ):
+        if bound is not None:
+            bound = bound if isinstance(bound, Value) else front.constant(bound, exact(x))
+            x = mapped(front, formula, function, [x, single(front, bound, name)])
+    return x
+
+
+@operator("IsNaN")
+def _is_nan(front: ModelTrace, x: Value) -> Value:
+    return mapped(front, lambda x: f.where(f.is_nan(x), 1, 0), np.isnan, [x], BOOL)
+
+
+@operator("IsInf")
+def _is_inf(front: ModelTrace, x: Value, *, detect_negative: int, detect_positive: int) -> Value:
+    def formula(x: Formula) -> Formula:
+        positive = f.where(f.same(x, math.inf), bool(detect_positive), 0)
+        return f.where(f.same(x, -math.inf), bool(detect_negative), positive)
+
+    if not (detect_negative or detect_positive):
+        return front.constant(False).broadcast(x.shape)
+    return mapped(front, formula, None, [x], BOOL)

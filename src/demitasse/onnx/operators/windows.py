@@ -1,0 +1,175 @@
+"""Convolution and pooling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadValue
+from demitasse.graph.movement import pad
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.onnx.operators.common import along, at_least, counting, mapped, numbers
+from demitasse.onnx.registry import Site, operator
+from demitasse.ops.arguments import choice, per_axis
+from demitasse.ops.dtypes import INT64
+from demitasse.ops.windows import columns, functions, pools
+
+_AUTO_PADS = {"NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
+
+
+def _padding(auto_pad: str, pads: Sequence[int] | None, rank: int) -> Any:
+    if named := _AUTO_PADS[choice(auto_pad or "NOTSET", "auto_pad", tuple(_AUTO_PADS))]:
+        return named
+    if len(pads := pads or [0] * 2 * rank) != 2 * rank:
+        raise BadValue(f"pads is {pads}, but must have two entries for each of {rank} axes")
+    return list(zip(pads[:rank], pads[rank:], strict=True))
+
+
+def _rank(x: Value, weight: Value, kernel: Sequence[int] | None) -> int:
+    if at_least(x, 3).ndim != weight.ndim or (kernel and tuple(kernel) != weight.shape[2:]):
+        raise BadValue(f"the weights do not fit the input, or the kernel_shape {kernel}")
+    return x.ndim - 2
+
+
+@operator("Conv")
+def _conv(
+    front: ModelTrace,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Any = 1,
+    kernel_shape: Any = None,
+    pads: Any = None,
+    strides: Any = 1,
+) -> Any:
+    padding = _padding(auto_pad, pads, _rank(x, weight, kernel_shape))
+    window = {"stride": strides, "padding": padding, "dilation": dilations}
+    return functions.conv(front, x, weight, bias, groups=group, **window)
+
+
+@operator("ConvTranspose")
+def _conv_transpose(
+    front: ModelTrace,
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str,
+    group: int,
+    dilations: Any = 1,
+    kernel_shape: Any = None,
+    output_padding: Any = 0,
+    output_shape: Any = None,
+    pads: Any = None,
+    strides: Any = 1,
+) -> Any:
+    padding = _padding(auto_pad, pads, rank := _rank(x, weight, kernel_shape))
+    strides, dilations = per_axis(strides, "strides", rank, 1), per_axis(dilations, "dilations", rank, 1)
+    extras = per_axis(output_padding, "output_padding", rank, 0)
+    axes = list(zip(x.shape[2:], weight.shape[2:], strides, dilations, strict=True))
+    natural = [(size - 1) * stride + (taps - 1) * step + 1 for size, taps, stride, step in axes]
+    if output_shape or padding in ("same", "same_lower"):
+        wanted = output_shape[-rank:] if output_shape else [a[0] * a[2] for a in axes]
+        totals = [a + b - c for a, b, c in zip(natural, extras, wanted, strict=True)]
+        firsts = [max(total + (padding != "same"), 0) // 2 for total in totals]
+        padding = [(first, total - first) for first, total in zip(firsts, totals, strict=True)]
+    padding = [(0, 0)] * rank if padding == "valid" else padding
+    # What lies beyond the last window holds only the bias.
+    ends = [after - extra for (_, after), extra in zip(padding, extras, strict=True)]
+    options: dict[str, Any] = {"stride": strides, "dilation": dilations, "groups": group}
+    options["padding"] = [(pair[0], max(end, 0)) for pair, end in zip(padding, ends, strict=True)]
+    beyond = [max(-end, 0) for end in ends]
+    if all(more < stride for more, stride in zip(beyond, strides, strict=True)):
+        return functions.conv_transpose(front, x, weight, bias, output_padding=beyond, **options)
+    y = functions.conv_transpose(front, x, weight, **options)
+    margins = {axis: (0, more) for axis, more in enumerate(beyond, 2)}
+    y = pad(front, y, margins, "constant", front.constant(0, y.dtype))
+    return mapped(front, lambda a, b: a + b, None, [y, along(front, bias, 1, y.ndim)]) if bias else y
+
+
+def _pool(
+    pool: Any,
+    front: ModelTrace,
+    x: Value,
+    *,
+    auto_pad: str,
+    kernel_shape: Sequence[int],
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Any = 1,
+    p: float = 2,
+    pads: Any = None,
+    storage_order: int = 0,
+    strides: Any = 1,
+    site: Site,
+) -> Any:
+    padding = _padding(auto_pad, pads, at_least(x, 3).ndim - 2)
+    window = {"stride": strides, "padding": padding, "dilation": dilations}
+    window["ceil_mode"] = bool(ceil_mode) and not isinstance(padding, str)
+    if pool is pools.avg_pool:
+        return pool(front, x, kernel_shape, count_include_pad=bool(count_include_pad), **window)
+    if pool is pools.lp_pool:
+        return pool(front, x, kernel_shape, p=p, **window)
+    y = pool(front, x, kernel_shape, **window)
+    if site.output_count < 2:
+        return y
+    places, image = pool(front, x, kernel_shape, return_indices=True, **window)[1], x.shape[2:]
+    if storage_order:
+
+        def by_columns(places: Any) -> Any:
+            return np.ravel_multi_index(np.unravel_index(places, image), image, order="F")
+
+        places = mapped(front, None, by_columns, [places])
+    planes = front.reshape(counting(front, math.prod(x.shape[:2])), x.shape[:2] + (1,) * len(image))
+    terms = [planes, front.constant(math.prod(image), INT64), places]
+    return y, mapped(front, lambda plane, area, place: plane * area + place, None, terms)
+
+
+def _global_pool(pool: Any, front: ModelTrace, x: Value) -> Any:
+    return pool(front, x, at_least(x, 3).shape[2:])
+
+
+for _kind, _function in ("Average", pools.avg_pool), ("Max", pools.max_pool), ("Lp", pools.lp_pool):
+    operator(f"{_kind}Pool")(partial(_pool, _function))
+    operator(f"Global{_kind}Pool")(partial(_global_pool, _function))
+
+
+@operator("GlobalLpPool")
+def _global_lp_pool(front: ModelTrace, x: Value, *, p: float) -> Any:
+    return _global_pool(partial(pools.lp_pool, p=p), front, x)
+
+
+@operator("Col2Im")
+def _col2im(
+    front: ModelTrace,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Any = 1,
+    pads: Any = None,
+    strides: Any = 1,
+) -> Any:
+    rank = len(image := numbers(front, image_shape))
+    kernel, strides, dilations = (
+        per_axis(each, name, rank, 1)
+        for name, each in [
+            ("block_shape", numbers(front, block_shape)),
+            ("strides", strides),
+            ("dilations", dilations),
+        ]
+    )
+    padding = _padding("NOTSET", pads, rank)
+    axes = zip(image, padding, kernel, strides, dilations, strict=True)
+    counts = [(size + sum(pair) - (k - 1) * d - 1) // s + 1 for size, pair, k, s, d in axes]
+    shape = at_least(x, 3).shape[0], x.shape[1] // math.prod(kernel), *kernel, *counts
+    window = {"stride": strides, "padding": padding, "dilation": dilations}
+    return columns.col2im(front, front.reshape(x, shape), image, **window)

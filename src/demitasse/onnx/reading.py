@@ -1,0 +1,21 @@
+"""ONNX files."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from demitasse.errors import BadValue
+from demitasse.graph.files import read_bytes
+from demitasse.graph.form import Graph
+from demitasse.onnx.lowering import lower
+
+
+def read_model(path: Path) -> Graph:
+    try:
+        model = ModelProto.FromString(read_bytes(path))
+    except (DecodeError, UnicodeError):
+        raise BadValue(f"{path} is cut off, is nested too deeply, or is no ONNX model") from None
+    return lower(model, str(path), path)

@@ -1,0 +1,37 @@
+"""The table of ONNX operators.
+
+A definition takes a `ModelTrace`, the inputs (None for one left out), and the attributes by
+keyword, with the defaults of the model's opset. An attribute that later opsets made an input keeps
+the place of that input, so one definition serves both. A keyword `site` gets the node's `Site`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from demitasse.graph.values import Value
+
+Definition: TypeAlias = Callable[..., Any]
+_D = TypeVar("_D", bound=Definition)
+
+#: By name, with any domain and a dot before it.
+OPERATORS: dict[str, Definition] = {}
+
+
+class Site(NamedTuple):
+    #: The opset in which the operator last changed.
+    version: int
+    output_count: int
+
+
+class Tensors(tuple[Value, ...]):
+    """An ONNX sequence. Its length is known while tracing, so it leaves no step behind."""
+
+
+def operator(*names: str) -> Callable[[_D], _D]:
+    def register(definition: _D) -> _D:
+        OPERATORS.update(dict.fromkeys(names, definition))
+        return definition
+
+    return register

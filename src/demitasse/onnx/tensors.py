@@ -1,0 +1,90 @@
+"""Arrays and specs from ONNX's messages."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, numpy_helper
+
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadType, BadValue, TooLarge
+from demitasse.graph.files import is_beside, size_of
+from demitasse.graph.tracing import MOST_AXES
+from demitasse.ops.dtypes import DType, as_dtype
+from demitasse.ops.spec import Spec
+
+#: From ONNX's names to NumPy's.
+TYPE_NAMES = {"float": "float32", "double": "float64", "string": "object"} | {
+    name: name
+    for name in ["float16", "bfloat16", "bool"]
+    + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+}
+
+
+def dtype_from(code: int) -> DType:
+    name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+    if name not in TYPE_NAMES:
+        raise BadType(f"the element type {name} is not supported")
+    return as_dtype(TYPE_NAMES[name], "dtype")
+
+
+def spec_from(info: Any) -> Spec | None:
+    """None unless it declares a tensor's element type and rank."""
+    tensor = info.type.tensor_type
+    dtype = dtype_from(tensor.elem_type) if tensor.elem_type else None
+    if dtype is None or not tensor.HasField("shape"):
+        return None
+    sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
+    return Spec([size if size >= 0 else None for size in sizes], dtype)
+
+
+class TensorReader:
+    """External data comes from the folder of the model's file, if it has one."""
+
+    def __init__(self, model: Path | None) -> None:
+        self._model = model
+        self._external: dict[tuple[Path, int, int], NumPyArray] = {}
+        #: How many bytes of each file no tensor has claimed.
+        self._left: dict[Path, int] = {}
+
+    def __call__(self, tensor: Any) -> NumPyArray:
+        dtype, shape = dtype_from(tensor.data_type), tuple(tensor.dims)
+        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+            raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data = self._read(tensor, math.prod(shape) * dtype.itemsize)
+        elif tensor.HasField("raw_data"):
+            data = np.frombuffer(tensor.raw_data, np.uint8)
+        else:
+            return np.asarray(numpy_helper.to_array(tensor), dtype, order="C")
+        if dtype.hasobject:
+            raise BadValue("strings cannot be stored as raw data")
+        if data.size != math.prod(shape) * dtype.itemsize:
+            raise BadValue(f"it holds {data.size:,} bytes, but is declared as {dtype} {shape}")
+        array: NumPyArray = data != 0 if dtype == bool else data.view(dtype)
+        return (array if np.little_endian else array.byteswap()).reshape(shape)
+
+    def _read(self, tensor: Any, size: int) -> NumPyArray:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        if self._model is None:
+            raise BadValue("its data is external, so the model must be loaded from its file")
+        location, offset = entries.get("location", ""), int(entries.get("offset", 0))
+        path = self._model.parent / location
+        if "\0" in location or Path(location).anchor or not is_beside(path, self._model):
+            raise BadValue(f"its data is at {location!r}, outside the folder of the model")
+        held = size_of(path) if size else offset
+        if int(entries.get("length", size)) != size:
+            raise BadValue(f"it holds {int(entries['length']):,} bytes, but its shape takes {size:,}")
+        if not 0 <= offset <= held - size:
+            raise BadValue(f"{path} is cut off: it lacks the {size:,} bytes from {offset:,} on")
+        if not size:
+            return np.empty(0, np.uint8)
+        if (key := (path := path.resolve(), offset, size)) not in self._external:
+            self._left[path] = self._left.get(path, 2 * held) - size
+            if self._left[path] < 0:
+                raise TooLarge(f"the tensors in {path} overlap, and take over twice its size")
+            self._external[key] = np.fromfile(path, np.uint8, size, offset=offset)
+        return self._external[key]
