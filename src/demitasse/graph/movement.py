@@ -59,7 +59,11 @@ def _pad_axis(
     if mode != "constant" and not size:
         raise BadValue(f"an axis of size 0 cannot be padded in mode {mode}")
     if mode in ("constant", "edge"):
-        ends = [fill] * 2 if mode == "constant" else [x.narrowed(axis, n, n + 1) for n in (0, size - 1)]
+        ends = (
+            [fill] * 2
+            if mode == "constant"
+            else [x.narrowed(axis, n, n + 1) for n in (0, size - 1)]
+        )
         first, last = (
             end.broadcast(resized(x.shape, axis, count))
             for end, count in zip(ends, (before, after), strict=True)

@@ -112,6 +112,13 @@ class Value:
         shape, strides = ((*x[:axis], *x[axis + 1 :]) for x in (self.shape, self.strides))
         return self._viewed(shape, strides, range(self.shape[axis])[place] * self.strides[axis])
 
+    def followed_by(self, other: Value, axis: int) -> Value | None:
+        """Both as one view, if the other starts where this one ends."""
+        shape = (*self.shape[:axis], self.shape[axis] + other.shape[axis], *self.shape[axis + 1 :])
+        both = self._viewed(shape, self.strides)
+        is_next = both.narrowed(axis, self.shape[axis], shape[axis]).elements == other.elements
+        return both if is_next and self.size and other.size else None
+
     def permuted(self, axes: Sequence[int]) -> Value:
         if sorted(axes) != list(range(self.ndim)):
             raise BadValue(f"{tuple(axes)} is no order of the axes of shape {self.shape}")

@@ -23,7 +23,7 @@ class _Prepared(base.BackendRep):
         self._results: Any = base.namedtupledict("Outputs", outputs)
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
-        """The outputs, by place or by name, from a dict of inputs, a list of all, or the only one."""
+        """The outputs, by place or by name. Give a dict of inputs, a list, or the only one."""
         if not isinstance(inputs, Mapping):
             arrays = inputs if isinstance(inputs, list | tuple) else [inputs]
             if len(arrays) != len(names := self._model.inputs):
@@ -66,12 +66,12 @@ class Backend(base.Backend):
             if len(inputs) != len(names):
                 raise BadValue(f"the node takes {listing(names)}, but got {len(inputs)} arrays")
             inputs = dict(zip(names, map(np.asarray, inputs), strict=True))
-        ends = (
+        given, results = (
             [helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(side) if name]
             for side in (names, node.output)
         )
         version = kwargs.get("opset_version", defs.onnx_opset_version())
-        graph = helper.make_graph([node], node.op_type, *ends)
+        graph = helper.make_graph([node], node.op_type, given, results)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid(node.domain, version)])
         return cls.prepare(model, device).run(inputs)
 

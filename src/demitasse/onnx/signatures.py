@@ -59,7 +59,8 @@ class Signature:
             elif (kind := f"tensor({_ONNX_NAMES.get(value.dtype.name)})") not in allowed:
                 raise BadType(f"its input {name} cannot be a {kind}")
             elif not (self._is_mixed and option == _OPTIONS.Variadic):
-                if (first := chosen.setdefault(variable, (name, kind)))[1] != kind:
+                first = chosen.setdefault(variable, (name, kind))
+                if first[1] != kind:
                     raise BadType(f"its input {first[0]} is a {first[1]}, but {name} is a {kind}")
 
 

@@ -22,10 +22,13 @@ TYPE_NAMES = {"float": "float32", "double": "float64", "string": "object"} | {
     for name in ["float16", "bfloat16", "bool"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 }
+FLOAT_CODES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 
 
 def dtype_from(code: int) -> DType:
-    name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+    name = (
+        TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
+    )
     if name not in TYPE_NAMES:
         raise BadType(f"the element type {name} is not supported")
     return as_dtype(TYPE_NAMES[name], "dtype")
@@ -64,7 +67,7 @@ class TensorReader:
             raise BadValue("strings cannot be stored as raw data")
         if data.size != math.prod(shape) * dtype.itemsize:
             raise BadValue(f"it holds {data.size:,} bytes, but is declared as {dtype} {shape}")
-        array: NumPyArray = data != 0 if dtype == bool else data.view(dtype)
+        array: NumPyArray = data != 0 if dtype.kind == "b" else data.view(dtype)
         return (array if np.little_endian else array.byteswap()).reshape(shape)
 
     def _read(self, tensor: Any, size: int) -> NumPyArray:
@@ -77,7 +80,9 @@ class TensorReader:
             raise BadValue(f"its data is at {location!r}, outside the folder of the model")
         held = size_of(path) if size else offset
         if int(entries.get("length", size)) != size:
-            raise BadValue(f"it holds {int(entries['length']):,} bytes, but its shape takes {size:,}")
+            raise BadValue(
+                f"it holds {int(entries['length']):,} bytes, but its shape takes {size:,}"
+            )
         if not 0 <= offset <= held - size:
             raise BadValue(f"{path} is cut off: it lacks the {size:,} bytes from {offset:,} on")
         if not size:

@@ -18,11 +18,11 @@ from demitasse.caffe2.operators.updating import Step
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.graph.movement import take
 from demitasse.ops import update_rules as rules
 from demitasse.ops.dtypes import floating, require_integers
 from demitasse.ops.elementwise import evaluated

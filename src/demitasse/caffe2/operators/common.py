@@ -6,15 +6,12 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import numpy as np
-
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.ops.arguments import choice, plural
-from demitasse.ops.dtypes import floating, real, require_integers
+from demitasse.ops.dtypes import floating, require_integers
 from demitasse.ops.operator import Front
-from demitasse.ops.segments.gather import gather
 from demitasse.ops.tape import Tape
 
 

@@ -19,11 +19,11 @@ from demitasse.caffe2.operators.common import (
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice, stops, through
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.graph.movement import take
 from demitasse.ops.along import Put
 from demitasse.ops.arguments import axis_of, integer, plural
 from demitasse.ops.dense.top_k import top_k

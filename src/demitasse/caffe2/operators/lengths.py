@@ -14,10 +14,10 @@ from demitasse.caffe2.runtime.backward import stops, through
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
-from demitasse.graph.movement import take
 from demitasse.ops.along import Put
 from demitasse.ops.arguments import integer
 from demitasse.ops.dtypes import FLOAT32, INT32, INT64, require_integers

@@ -17,10 +17,10 @@ from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
-from demitasse.graph.movement import take
 from demitasse.ops.arguments import axis_of, choice, integer
 from demitasse.ops.dtypes import INT64, floating, is_float, require_integers
 from demitasse.ops.elementwise import evaluated

@@ -16,10 +16,10 @@ from demitasse.caffe2.operators.segments import reduce_segments
 from demitasse.caffe2.runtime.backward import stops, through
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadType, BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
-from demitasse.graph.movement import take
 from demitasse.ops.containers import Packing
 from demitasse.ops.dtypes import FLOAT32, UINT8, DType
 from demitasse.ops.elementwise import pointwise

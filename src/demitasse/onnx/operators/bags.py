@@ -1,1 +1,145 @@
-def as_bags(*a): return None
+"""The loops that PyTorch's two exporters write for `EmbeddingBag`, as one segment reduction.
+
+As in PyTorch, the offsets must then rise from 0, and an empty bag gives zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from demitasse.graph.movement import take
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.kernels.formula import Formula
+from demitasse.onnx.bodies import Closure
+from demitasse.onnx.operators.common import along, from_the_start, mapped
+from demitasse.onnx.patterns import (
+    Found,
+    Pattern,
+    Scope,
+    argument,
+    branch,
+    either,
+    holds,
+    node,
+    number,
+    outer,
+)
+from demitasse.onnx.registry import Tensors
+from demitasse.onnx.tensors import FLOAT_CODES
+from demitasse.ops.dtypes import INT64, is_float
+from demitasse.ops.segments.functions import segment_reduce
+
+
+def _on_axis(kind: str, x: Pattern, axis: int, **attributes: Any) -> Pattern:
+    """Later opsets have the axes as an input."""
+    as_input = node(kind, x, number(axis), **attributes)
+    return either(as_input, node(kind, x, axes=[axis], **attributes))
+
+
+def _scripted() -> Sequence[Pattern]:
+    """The outputs of the body that the TorchScript exporter writes."""
+    start, end = (
+        _on_axis("Unsqueeze", node("Gather", outer(name), argument(0), axis=0), 0)
+        for name in ("starts", "ends")
+    )
+    indices, weights = (
+        node("Slice", outer(x), start, end, number(0)) for x in ("indices", "weights")
+    )
+    rows = node("Gather", outer("table"), indices, axis=0)
+    rows = either(rows, node("Mul", rows, _on_axis("Unsqueeze", weights, 1)))
+    ways = {x.lower(): _on_axis(f"Reduce{x}", rows, 0, keepdims=0) for x in ("Sum", "Mean", "Max")}
+    return either(number(1), argument(1)), either(**ways)
+
+
+def _exported() -> Sequence[Pattern]:
+    """Those that `torch.export` leads to. It counts the bags itself, and treats the last apart."""
+    place = node("Reshape", bag := argument(3), number(-1))
+    after, beyond = node("Add", place, number(1)), node("Add", place, number(2))
+    start, end = (
+        node("Slice", outer("offsets"), *pair) for pair in ((place, after), (after, beyond))
+    )
+    rows, rest = (node("Slice", outer("rows"), start, stop) for stop in (end, outer("size")))
+    is_last, left = node("Equal", bag, outer("last")), node("Sub", outer("size"), start)
+    total = _on_axis("ReduceSum", rows, 0, keepdims=1)
+    count = either(*(node("Cast", left, to=code) for code in FLOAT_CODES))
+    last_mean = branch(node("Greater", left, number(0)), node("Div", total, count), total)
+    reduced = either(
+        sum=total,
+        mean=branch(is_last, last_mean, _on_axis("ReduceMean", rows, 0, keepdims=1)),
+        max=_on_axis("ReduceMax", branch(is_last, rest, rows), 0, keepdims=1),
+    )
+    row, following = (
+        branch(node("Equal", start, end), outer("zeros"), reduced),
+        node("Add", bag, number(1)),
+    )
+    return (
+        node("Less", following, outer("count")),
+        node("SequenceInsert", argument(2), row),
+        following,
+    )
+
+
+_SCRIPTED, _EXPORTED = _scripted(), _exported()
+
+
+def _match(front: ModelTrace, body: Closure, patterns: Sequence[Pattern], inputs: int) -> Found:
+    scope, found, outputs = Scope(front, body.body, body), Found(), body.body.outputs
+    if (len(body.body.inputs), len(outputs)) != (inputs, len(patterns)):
+        return {}
+    pairs = zip(patterns, outputs, strict=True)
+    return found if all(pattern(scope, name, found) for pattern, name in pairs) else {}
+
+
+def _from_script(front: ModelTrace, count: Value, body: Closure) -> Sequence[Any]:
+    if not (found := _match(front, body, _SCRIPTED, 2)):
+        return []
+    starts, ends, table, indices = map(found.__getitem__, ("starts", "ends", "table", "indices"))
+    weights = found.get("weights")
+    if not (starts.ndim == indices.ndim == 1 and table.ndim == 2 and is_float(table.dtype)):
+        return []
+    if weights and (weights.shape, weights.dtype) != (indices.shape, table.dtype):
+        return []
+    offsets = replace(starts, shape=(ends.size + 1,), is_view=True)
+    is_shifted = ends.elements == offsets.narrowed(0, 1, offsets.size).elements
+    if not (is_shifted and ends.size and holds(front, count, ends.size)):
+        return []
+    rows = take(front, table, from_the_start(front, indices, table.shape[0]))
+    if weights:
+        rows = mapped(front, Formula.__mul__, None, [rows, along(front, weights, 0, 2)])
+    return [segment_reduce(front, rows, found["choice"], offsets=offsets)]
+
+
+def _from_export(front: ModelTrace, carried: Sequence[Any], body: Closure) -> Sequence[Any]:
+    items, first = carried
+    if items != Tensors() or not (isinstance(first, Value) and holds(front, first, 0)):
+        return []
+    if not (found := _match(front, body, _EXPORTED, 4)):
+        return []
+    rows, offsets, zeros = found["rows"], found["offsets"], found["zeros"]
+    if rows.ndim != 2 or offsets.ndim != 1 or not is_float(rows.dtype):
+        return []
+    if zeros.shape != (1, rows.shape[1]) or not front.is_fixed(zeros) or front.read(zeros).any():
+        return []
+    # With `include_last_offset`, the size has been appended to offsets that end with it.
+    counts = [n for n in (offsets.size - 1, offsets.size - 2) if holds(front, found["count"], n)]
+    if not (counts and (count := counts[0]) > 0):
+        return []
+    wanted = {"last": count - 1, "size": rows.shape[0]}
+    if not all(holds(front, found[name], n) for name, n in wanted.items() if name in found):
+        return []
+    bags = segment_reduce(front, rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
+    return Tensors(bags.narrowed(0, n, n + 1) for n in range(count)), front.constant(count, INT64)
+
+
+def as_bags(
+    front: ModelTrace, count: Value | None, going: Any, carried: Sequence[Any], body: Closure
+) -> Sequence[Any]:
+    """The outputs of the loop, or none if it is not such a one."""
+    if going is None or not holds(front, going, 1):
+        return []
+    if count is None:
+        return _from_export(front, carried, body) if len(carried) == 2 else []
+    return [] if carried else _from_script(front, count, body)

@@ -33,7 +33,9 @@ def _cast(front: ModelTrace, x: Value, dtype: DType) -> Value:
 
 # `saturate` and `round_mode` concern only 8-bit floats.
 @operator("Cast")
-def _cast_to(front: ModelTrace, x: Value, *, to: int, saturate: int = 1, round_mode: str = "") -> Value:
+def _cast_to(
+    front: ModelTrace, x: Value, *, to: int, saturate: int = 1, round_mode: str = ""
+) -> Value:
     return _cast(front, x, dtype_from(to))
 
 
@@ -77,7 +79,9 @@ def _quantize(
 
     terms = [x, _spread(front, scale, x, axis, block_size)]
     dtype = dtype_from(precision) if precision else scale.dtype
-    steps = mapped(front, Formula.__truediv__, None, terms, dtype if is_float(dtype) else np.dtype(float))
+    steps = mapped(
+        front, Formula.__truediv__, None, terms, dtype if is_float(dtype) else np.dtype(float)
+    )
     zero = _spread(front, zero, x, axis, block_size * (zero.ndim > 0))
     return mapped(front, formula, None, [steps, zero], zero.dtype)
 
@@ -102,6 +106,6 @@ def _dequantize(
 @operator("DynamicQuantizeLinear")
 def _quantize_to_fit(front: ModelTrace, x: Value) -> list[Value]:
     ends = front.host(lambda x: [x.min(initial=0), x.max(initial=0)], [x], [2], x.dtype)
-    scale = front.host(lambda ends: (np.ptp(ends) or 1) / np.float32(255), [ends], (), x.dtype)
+    scale = front.host(lambda ends: np.ptp(ends) / np.float32(255) or 1, [ends], (), x.dtype)
     zero = front.host(lambda ends, step: np.rint(-ends[0] / step), [ends, scale], (), UINT8)
     return [_quantize(front, x, scale, zero), scale, zero]

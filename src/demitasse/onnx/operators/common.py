@@ -89,7 +89,9 @@ def flipped(x: Value, axis: int) -> Value:
 
 
 def stacked(front: ModelTrace, pieces: Sequence[Value], axis: int) -> Value:
-    return front.join([front.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
+    return front.join(
+        [front.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis
+    )
 
 
 def is_slight(front: ModelTrace, inputs: Sequence[Value], shape: Sequence[int]) -> bool:

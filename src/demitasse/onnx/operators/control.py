@@ -72,7 +72,9 @@ def _scan(
         raise BadValue("it needs opset 9 or later, and inputs to scan")
     kept = len(inputs) - num_scan_inputs
     states, scanned, specs = inputs[:kept], inputs[kept:], body.body.declared[kept:]
-    axes = [axis_in(*pair) for pair in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)]
+    axes = [
+        axis_in(*pair) for pair in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
+    ]
     walks = list(zip(scanned, axes, scan_input_directions or [0] * len(scanned), strict=True))
     if len(lengths := {x.shape[axis] for x, axis, _ in walks}) > 1:
         raise BadValue(f"the scanned inputs differ in length: {sorted(lengths)}")
@@ -83,7 +85,9 @@ def _scan(
         states = tuple(results[:kept])
         steps.append(results[kept:])
     zeros = [0] * len(specs)
-    ways = enumerate(zip(specs, scan_output_axes or zeros, scan_output_directions or zeros, strict=True))
+    ways = enumerate(
+        zip(specs, scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
+    )
     return [
         *states,
         *(

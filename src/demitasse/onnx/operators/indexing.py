@@ -25,10 +25,10 @@ from demitasse.onnx.operators.common import (
 )
 from demitasse.onnx.registry import operator
 from demitasse.ops.arguments import choice
-from demitasse.ops.dtypes import INT64
+from demitasse.ops.dtypes import INT64, is_float
 from demitasse.ops.integers import CheckRange, Link
 
-_MERGES = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_MERGES = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @operator("Gather")
@@ -101,11 +101,15 @@ def _scattered(front: ModelTrace, rows: Value, positions: Value, updates: Value,
     shaped(updates, (*positions.shape, *rows.shape[1:]), "updates")
 
     def scatter(rows: Any, positions: Any, updates: Any) -> Any:
-        result = rows.copy()
+        result = rows.astype(float if how == "mean" and is_float(rows.dtype) else rows.dtype)
         if merge:
             merge.at(result, positions, updates)
         else:
             result[positions] = updates
+        if how == "mean":
+            counts = 1 + np.bincount(positions.ravel(), minlength=len(rows))
+            divide = np.divide if is_float(rows.dtype) else np.floor_divide
+            return divide(result.T, counts).T
         return result
 
     return front.host(scatter, [rows, positions, updates], rows.shape, rows.dtype)
@@ -113,9 +117,18 @@ def _scattered(front: ModelTrace, rows: Value, positions: Value, updates: Value,
 
 @operator("Scatter", "ScatterElements")
 def _scatter_elements(
-    front: ModelTrace, data: Value, indices: Value, updates: Value, *, axis: int, reduction: str = "none"
+    front: ModelTrace,
+    data: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int,
+    reduction: str = "none",
 ) -> Value:
-    positions, flat = _element_positions(front, data, indices, axis), front.reshape(data, [data.size])
+    positions, flat = (
+        _element_positions(front, data, indices, axis),
+        front.reshape(data, [data.size]),
+    )
     return front.reshape(_scattered(front, flat, positions, updates, reduction), data.shape)
 
 

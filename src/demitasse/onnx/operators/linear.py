@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from demitasse.errors import BadValue
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.onnx.operators.common import at_least
 from demitasse.onnx.operators.reductions import reduced
-from demitasse.onnx.registry import operator
+from demitasse.onnx.registry import Site, operator
 from demitasse.ops.dense.matmul import Einsum, gemm, matmul
 from demitasse.ops.dtypes import is_float
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
@@ -35,15 +37,27 @@ def _gemm(
     transA: int,
     transB: int,
     broadcast: int = 1,
+    site: Site,
 ) -> Value:
+    if a.ndim != 2 and site.version >= 29:
+        a = a.permuted([*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]) if transA and a.ndim > 1 else a
+        shape = *at_least(a, 1).shape[:-1], at_least(b, 2).shape[not transB]
+        rows = math.prod(shape[:-1])
+        c = front.reshape(c.broadcast(shape), (rows, shape[-1])) if c and c.ndim > 1 else c
+        options: Any = {"alpha": alpha, "beta": beta, "transA": 0, "transB": transB, "site": site}
+        return front.reshape(
+            _gemm(front, front.reshape(a, (rows, a.shape[-1])), b, c, **options), shape
+        )
     scales = [int(x) if not is_float(a.dtype) and x % 1 == 0 else x for x in (alpha, beta)]
     turned = {"trans_a": bool(transA), "trans_b": bool(transB)}
-    if c and is_float(a.dtype) and a.ndim == b.ndim == 2 and alpha == beta == 1:
-        if c.shape == (b.shape[not transB],):
-            labels = tuple("km" if transA else "mk"), tuple("nk" if transB else "kn"), ("m", "n")
-            return front.apply(Einsum(*labels, a.dtype), (a, b, c))[0]
+    is_layer = is_float(a.dtype) and a.ndim == b.ndim == 2 and alpha == beta == 1
+    if is_layer and c and c.shape == (b.shape[not transB],):
+        labels = tuple("km" if transA else "mk"), tuple("nk" if transB else "kn"), ("m", "n")
+        return front.apply(Einsum(*labels, a.dtype), (a, b, c))[0]
     result: Value = gemm(front, a, b, c, alpha=scales[0], beta=scales[1], **turned)
-    return result if result.dtype == a.dtype else pointwise(front, lambda x: x, {"y": result}, a.dtype)
+    return (
+        result if result.dtype == a.dtype else pointwise(front, lambda x: x, {"y": result}, a.dtype)
+    )
 
 
 def _labels(term: str, rank: int | None, dots: int) -> list[str]:

@@ -7,7 +7,7 @@ from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped
-from demitasse.onnx.operators.reductions import softmax
+from demitasse.onnx.operators.reductions import log_softmax
 from demitasse.onnx.registry import operator
 from demitasse.ops.along import Take
 from demitasse.ops.arguments import choice
@@ -35,7 +35,9 @@ def _likelihood(
     losses = mapped(front, lambda x, w: f.where(f.same(w, 0), 0, -x * w), None, terms, exact(x))
     if reduction == "none":
         return converted(front, losses, x.dtype)
-    total, count = (summed(front, lambda x: x, {"x": each}, (), exact(x)) for each in (losses, shares))
+    total, count = (
+        summed(front, lambda x: x, {"x": each}, (), exact(x)) for each in (losses, shares)
+    )
     if reduction == "sum":
         return converted(front, total, x.dtype)
     return mapped(front, lambda total, count: total / count, None, [total, count], x.dtype)
@@ -51,6 +53,6 @@ def _cross_entropy(
     reduction: str,
     ignore_index: int | None = None,
 ) -> list[Value]:
-    logs = softmax(front, at_least(scores, 2), 1, log=True)
+    logs = log_softmax(front, at_least(scores, 2), 1)
     loss = _likelihood(front, logs, labels, weights, reduction=reduction, ignore_index=ignore_index)
     return [loss, logs]

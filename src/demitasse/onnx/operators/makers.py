@@ -57,7 +57,9 @@ def _constant_of_shape(front: ModelTrace, shape: Value, *, value: Any = None) ->
 
 
 @operator("Range")
-def _range(front: ModelTrace, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def _range(
+    front: ModelTrace, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
+) -> Value:
     first, stop, step = (number(front, x, "an input") for x in (start, limit, delta))
     if not step:
         raise BadValue("delta is 0")
@@ -92,7 +94,10 @@ def _one_hot(
     if indices.dtype != INT64:
         indices = mapped(front, None, np.asarray, [indices], INT64)
     indices = from_the_start(front, indices, count) if site.version >= 11 else indices
-    places = [front.reshape(indices, (*shape[:axis], 1, *shape[axis:])), counting(front, count, axis, len(shape) + 1)]
+    places = [
+        front.reshape(indices, (*shape[:axis], 1, *shape[axis:])),
+        counting(front, count, axis, len(shape) + 1),
+    ]
     is_hot = mapped(front, lambda a, b: f.where(f.same(a, b), 1, 0), np.equal, places, BOOL)
     off, on = (front.reshape(values, [2]).picked(0, n) for n in (0, 1))
     return where(front, is_hot, on, off)
@@ -149,7 +154,9 @@ def _dropout(
 ) -> list[Value]:
     if not (training and number(front, training, "training_mode")):
         return [x, front.constant(1, BOOL if site.version >= 10 else x.dtype).broadcast(x.shape)]
-    share = bounded(0.5 if ratio is None else float(number(front, ratio, "ratio")), "ratio", 0, below=1)
+    share = bounded(
+        0.5 if ratio is None else float(number(front, ratio, "ratio")), "ratio", 0, below=1
+    )
     draws = _drawn(front, "uniform", (0, 1), x.shape, float, seed)
     mask = mapped(front, None, lambda draws: draws >= share, [draws], BOOL)
     terms = [x, mask, front.constant(1 / (1 - share), exact(x))]

@@ -6,8 +6,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from demitasse.errors import BadValue
-from demitasse.graph.movement import pad
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
@@ -62,7 +60,13 @@ def _batch_norm(
     if training_mode or (site.version < 14 and site.output_count > 1):
         statistics = list(moments(front, x, scale.shape))
         running = [
-            evaluated(front, lambda a, b, m: (a - b) * m + b, a=old, b=front.reshape(new, old.shape), m=momentum)
+            evaluated(
+                front,
+                lambda a, b, m: (a - b) * m + b,
+                a=old,
+                b=front.reshape(new, old.shape),
+                m=momentum,
+            )
             for old, new in zip((mean, var), statistics, strict=True)
         ]
     inverse = inverse_deviation(front, converted(front, statistics[1], exact(x)), epsilon)
@@ -77,11 +81,17 @@ def _standardized(
     """The result, the mean and one over the deviation."""
     mean, variance = moments(front, x, without_axes(x.shape, axes))
     inverse = inverse_deviation(front, variance, epsilon)
-    return [shaped(normalize(front, x, mean, inverse, scale, bias), x.shape, "the result"), mean, inverse]
+    return [
+        shaped(normalize(front, x, mean, inverse, scale, bias), x.shape, "the result"),
+        mean,
+        inverse,
+    ]
 
 
 @operator("InstanceNormalization")
-def _instance_norm(front: ModelTrace, x: Value, scale: Value, bias: Value, *, epsilon: float) -> Any:
+def _instance_norm(
+    front: ModelTrace, x: Value, scale: Value, bias: Value, *, epsilon: float
+) -> Any:
     scale, bias = _by_channel(front, x, scale=scale, B=bias)
     return _standardized(front, x, range(2, x.ndim), scale, bias, epsilon)[0]
 
@@ -154,7 +164,9 @@ def _lp_norm(front: ModelTrace, x: Value, *, axis: int, p: int) -> Value:
 @operator("LRN")
 def _lrn(front: ModelTrace, x: Value, *, alpha: float, beta: float, bias: float, size: int) -> Any:
     if integer(size, "size", 1) % 2:
-        return local_response_norm(front, x, size // 2, bias=bias, alpha=alpha / size, beta=beta, axis=1)
+        return local_response_norm(
+            front, x, size // 2, bias=bias, alpha=alpha / size, beta=beta, axis=1
+        )
     # An even window has one channel more after its centre than before.
     lines = at_least(x, 2).shape[0], 1, x.shape[1], math.prod(x.shape[2:])
     squares = front.reshape(mapped(front, lambda x: x * x, None, [x], exact(x)), lines)

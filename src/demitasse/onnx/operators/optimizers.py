@@ -54,7 +54,9 @@ def _adagrad(
     norm_coefficient: float,
 ) -> list[Value]:
     def rule(x: Formula, grad: Formula, squares: Formula, rate: Formula) -> list[Formula]:
-        direction, squares = update_rules.adagrad(grad + x * norm_coefficient, squares, f.term(epsilon))
+        direction, squares = update_rules.adagrad(
+            grad + x * norm_coefficient, squares, f.term(epsilon)
+        )
         return [x - rate * direction, squares]
 
     rate = _scheduled(front, lambda rate, step: rate / (1 + step * decay_factor), rate, step)
@@ -73,7 +75,9 @@ def _adam(
     norm_coefficient: float,
     norm_coefficient_post: float,
 ) -> list[Value]:
-    def rule(x: Formula, grad: Formula, mean: Formula, squares: Formula, rate: Formula) -> list[Formula]:
+    def rule(
+        x: Formula, grad: Formula, mean: Formula, squares: Formula, rate: Formula
+    ) -> list[Formula]:
         settings = map(f.term, (epsilon, alpha, 1 - alpha, 1, beta, 1 - beta, 1))
         direction, *state = update_rules.adam(grad + x * norm_coefficient, mean, squares, *settings)
         return [(x - rate * direction) * (1 - norm_coefficient_post), *state]
@@ -97,7 +101,9 @@ def _momentum(
 ) -> list[Value]:
     looks_ahead = choice(mode, "mode", ("standard", "nesterov")) == "nesterov"
 
-    def rule(x: Formula, grad: Formula, speed: Formula, rate: Formula, share: Formula) -> list[Formula]:
+    def rule(
+        x: Formula, grad: Formula, speed: Formula, rate: Formula, share: Formula
+    ) -> list[Formula]:
         grad += x * norm_coefficient
         speed = speed * alpha + grad * share
         return [x - rate * (grad + speed * alpha if looks_ahead else speed), speed]

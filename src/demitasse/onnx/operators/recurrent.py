@@ -64,7 +64,9 @@ class _Cell(NamedTuple):
         return [x.narrowed(axis, start, start + size) for start in range(0, x.shape[axis], size)]
 
     def _gate(self, number: int, x: Formula) -> Formula:
-        return self.activations[number](x if self.clip is None else f.clip(x, -self.clip, self.clip))
+        return self.activations[number](
+            x if self.clip is None else f.clip(x, -self.clip, self.clip)
+        )
 
     def _product(self, h: Value, start: int, stop: int, *others: Value) -> Value:
         """The recurrent share of some gates, with other shares added."""
@@ -144,9 +146,15 @@ def _recurrent(
     (steps, batch, width), size = (x := x.permuted(swap)).shape, hidden_size or r.shape[2]
     shaped(w, (count, gates * size, width), "W"), shaped(r, (count, gates * size, size), "R")
     zero = front.constant(0, x.dtype)
-    bias = shaped(bias, (count, 2 * gates * size), "B") if bias else zero.broadcast((count, 2 * gates * size))
+    bias = (
+        shaped(bias, (count, 2 * gates * size), "B")
+        if bias
+        else zero.broadcast((count, 2 * gates * size))
+    )
     firsts = [
-        shaped(each.permuted(swap), (count, batch, size), "a first state") if each else zero.broadcast((count, batch, size))
+        shaped(each.permuted(swap), (count, batch, size), "a first state")
+        if each
+        else zero.broadcast((count, batch, size))
         for each in [first_h, first_c][: 1 + (gates == 4)]
     ]
     functions = _activations(activations or [*usual] * count, activation_alpha, activation_beta)
@@ -163,13 +171,21 @@ def _recurrent(
         states, outputs = [each.picked(0, n) for each in firsts], []
         for time in range(steps)[::order]:
             old, states = states, step(cell, shares.picked(0, time), *states)
-            outputs.append(where(front, active.picked(0, time), states[0], zero) if active else states[0])
+            outputs.append(
+                where(front, active.picked(0, time), states[0], zero) if active else states[0]
+            )
             if active:
-                states = [where(front, active.picked(0, time), *pair) for pair in zip(states, old, strict=True)]
+                states = [
+                    where(front, active.picked(0, time), *pair)
+                    for pair in zip(states, old, strict=True)
+                ]
         results.append([stacked(front, outputs[::order], 0), *states])
     every, *lasts = zip(*results, strict=True)
     y = stacked(front, every, 1)
-    return [y.permuted([2, 0, 1, 3]) if layout else y, *(stacked(front, x, 0).permuted(swap) for x in lasts)]
+    return [
+        y.permuted([2, 0, 1, 3]) if layout else y,
+        *(stacked(front, x, 0).permuted(swap) for x in lasts),
+    ]
 
 
 operator("RNN")(partial(_recurrent, (_Cell.rnn, 1, ["tanh"])))

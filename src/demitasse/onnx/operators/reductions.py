@@ -30,18 +30,21 @@ from demitasse.onnx.operators.common import (
     numbers,
 )
 from demitasse.onnx.registry import Site, operator
+from demitasse.ops.dense.arithmetic import softmax
 from demitasse.ops.dense.axes import reduce_axes, summed, without_axes
 from demitasse.ops.dtypes import FLOAT64, INT64, is_float
 from demitasse.ops.segments.functions import over_axes
-from demitasse.ops.segments.grouping import Grouping
-from demitasse.ops.segments.softmax import Softmax
 
 _UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _of_nothing(reduce: str, dtype: Any) -> Any:
     if reduce in ("max", "min") and not is_float(dtype):
-        return reduce == "min" if dtype == BOOL else getattr(np.iinfo(dtype), {"max": "min", "min": "max"}[reduce])
+        return (
+            reduce == "min"
+            if dtype == BOOL
+            else getattr(np.iinfo(dtype), {"max": "min", "min": "max"}[reduce])
+        )
     infinities = {"max": -math.inf, "min": math.inf, "logsumexp": -math.inf}
     return ({"sum": 0, "prod": 1, "mean": math.nan} | infinities)[reduce]
 
@@ -68,7 +71,11 @@ def _sum_of(
 ) -> Value:
     dtype = x.dtype if finish is None else exact(x) if is_float(x.dtype) else FLOAT64
     shape = without_axes(x.shape, axes)
-    total = summed(front, term, {"x": x}, shape, dtype) if x.size else front.constant(0, dtype).broadcast(shape)
+    total = (
+        summed(front, term, {"x": x}, shape, dtype)
+        if x.size
+        else front.constant(0, dtype).broadcast(shape)
+    )
     return mapped(front, finish, None, [total], x.dtype) if finish else total
 
 
@@ -99,7 +106,13 @@ for _kind, _how in {
 
 
 def _position(
-    reduce: str, front: ModelTrace, x: Value, *, axis: int, keepdims: int, select_last_index: int = 0
+    reduce: str,
+    front: ModelTrace,
+    x: Value,
+    *,
+    axis: int,
+    keepdims: int,
+    select_last_index: int = 0,
 ) -> Value:
     if not (size := x.shape[axis := axis_in(x, axis)]):
         raise BadValue(f"axis {axis} is empty")
@@ -114,9 +127,20 @@ operator("ArgMax")(partial(_position, "argmax"))
 operator("ArgMin")(partial(_position, "argmin"))
 
 
-def softmax(front: ModelTrace, x: Value, axis: int, log: bool) -> Value:
-    op = Softmax(Grouping("even", 1), axis, log=log, name="the input")
-    return front.apply(op, (x, None, None, None))[0]
+def log_softmax(front: ModelTrace, x: Value, axis: int) -> Value:
+    """The largest element's 1 stays out of the sum, so that a log near 0 keeps its digits."""
+    if not x.size:
+        return x
+    arrays = {"x": x, "peak": (peak := reduced("max", front, x, [axis]))}
+    rest, ties = (
+        summed(front, term, arrays, peak.shape, exact(x))
+        for term in (
+            lambda x, peak: f.where(f.same(x, peak), 0, f.exp(x - peak)),
+            lambda x, peak: f.where(f.same(x, peak), 1, 0),
+        )
+    )
+    logs = mapped(front, lambda rest, ties: f.log1p(ties - 1 + rest), None, [rest, ties])
+    return mapped(front, lambda x, peak, log: x - peak - log, None, [x, peak, logs])
 
 
 def _hardmax(front: ModelTrace, x: Value, axis: int) -> Value:
@@ -126,7 +150,9 @@ def _hardmax(front: ModelTrace, x: Value, axis: int) -> Value:
     return converted(front, is_best, x.dtype)
 
 
-def _normalized(how: Callable[..., Value], front: ModelTrace, x: Value, *, axis: int, site: Site) -> Value:
+def _normalized(
+    how: Callable[..., Value], front: ModelTrace, x: Value, *, axis: int, site: Site
+) -> Value:
     """Before opset 13, all the axes from `axis` on count as one."""
     axis = axis_in(x, axis)
     if site.version >= 13:
@@ -135,8 +161,8 @@ def _normalized(how: Callable[..., Value], front: ModelTrace, x: Value, *, axis:
     return front.reshape(how(front, rows, axis), x.shape)
 
 
-operator("Softmax")(partial(_normalized, partial(softmax, log=False)))
-operator("LogSoftmax")(partial(_normalized, partial(softmax, log=True)))
+operator("Softmax")(partial(_normalized, softmax))
+operator("LogSoftmax")(partial(_normalized, log_softmax))
 operator("Hardmax")(partial(_normalized, _hardmax))
 
 

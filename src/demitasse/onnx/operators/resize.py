@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import astuple, dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,17 +13,17 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
 from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import along, axes_among, converted, exact, mapped, numbers
 from demitasse.onnx.operators.unary import rounded
 from demitasse.onnx.registry import Site, operator
-from demitasse.kernels import formula as f
 from demitasse.ops.arguments import choice
 from demitasse.ops.dtypes import FLOAT64, INT64, is_float
 from demitasse.ops.segments.functions import embedding_bag
 from demitasse.ops.windows.resample import upsample
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
     "round_prefer_ceil": lambda at: np.floor(at + 0.5),
     "floor": np.floor,
@@ -30,7 +31,8 @@ _ROUNDINGS = {
 }
 
 
-class _Axis(NamedTuple):
+@dataclass(frozen=True)
+class _Axis:
     size: int
     count: int
     scale: float
@@ -40,7 +42,7 @@ class _Axis(NamedTuple):
 
     def places(self, rule: str) -> Any:
         """Where each result lies in the input."""
-        size, count, scale, start, end = self
+        size, count, scale, start, end = astuple(self)
         at, length = np.arange(count, dtype=float), size * scale
         centred = (at + 0.5) / scale - 0.5
         match rule:
@@ -55,9 +57,9 @@ class _Axis(NamedTuple):
             case "asymmetric":
                 return at / scale
             case "align_corners":
-                return at * (size - 1) / (length - 1) if count > 1 else at
+                return at * (size - 1) / (count - 1) if count > 1 else at
             case "tf_crop_and_resize":
-                share = at / (length - 1) if count > 1 else at + 0.5
+                share = at / (count - 1) if count > 1 else at + 0.5
                 return (start + share * (end - start)) * (size - 1)
         raise BadValue(f"the coordinate_transformation_mode {rule!r} is unknown")
 
@@ -92,7 +94,9 @@ def _targets(
 ) -> list[tuple[int, float]]:
     """The size of the result and the scale, on each axis that is resized."""
     if bool(scales) == bool(counts) or len(scales or counts) != len(sizes):
-        raise BadValue(f"it needs either scales or sizes, with an entry for each of {len(sizes)} axes")
+        raise BadValue(
+            f"it needs either scales or sizes, with an entry for each of {len(sizes)} axes"
+        )
     if not all(0 < each < math.inf for each in (*(scales or counts), *sizes)):
         raise BadValue(f"axes of sizes {list(sizes)} cannot be resized by or to {scales or counts}")
     if scales:  # The product is rounded as the scale was, so that 0.7 of 10 is 7.
@@ -111,7 +115,9 @@ def _whole_factors(axes: Sequence[_Axis], places: Sequence[Any], mode: str) -> l
         return None
     for axis, factor, at in zip(axes, factors, places, strict=True):
         steps = np.arange(axis.size * factor)
-        if not np.array_equal(at, steps // factor if mode == "nearest" else (steps + 0.5) / factor - 0.5):
+        if not np.array_equal(
+            at, steps // factor if mode == "nearest" else (steps + 0.5) / factor - 0.5
+        ):
             return None
     return factors[2:]
 
@@ -135,12 +141,17 @@ def _resize(
     nearest_mode: str = "",
     site: Site,
 ) -> Value:
-    rule, mode = coordinate_transformation_mode, choice(mode, "mode", ("nearest", "linear", "cubic"))
+    rule, mode = (
+        coordinate_transformation_mode,
+        choice(mode, "mode", ("nearest", "linear", "cubic")),
+    )
     chosen = axes_among(x.ndim, axes or range(x.ndim))
     if site.version < 11 and roi:
         roi, scales = None, roi
     given = ([] if each is None else numbers(front, each) for each in (scales, sizes))
-    targets = _targets([x.shape[n] for n in chosen], next(given), next(given), keep_aspect_ratio_policy)
+    targets = _targets(
+        [x.shape[n] for n in chosen], next(given), next(given), keep_aspect_ratio_policy
+    )
     crops = rule == "tf_crop_and_resize"
     box = numbers(front, roi) if roi and crops else [0] * len(chosen) + [1] * len(chosen)
     if len(box) != 2 * len(chosen) or not all(map(math.isfinite, box)):
@@ -150,7 +161,10 @@ def _resize(
         every[n] = _Axis(x.shape[n], *target, start, end)
     front.declare(64 * sum(axis.count for axis in every))
     is_kept = [axis == _Axis(axis.size, axis.size, 1) for axis in every]
-    places = [each.places("asymmetric" if kept else rule) for each, kept in zip(every, is_kept, strict=True)]
+    places = [
+        each.places("asymmetric" if kept else rule)
+        for each, kept in zip(every, is_kept, strict=True)
+    ]
     inside = [(at >= 0) & (at <= axis.size - 1) for axis, at in zip(every, places, strict=True)]
     if mode == "nearest":
         for n, axis in enumerate(every):
@@ -162,7 +176,9 @@ def _resize(
         result: Value = upsample(front, x, factors, mode=mode)
         return result
     y = x if mode == "nearest" or is_float(x.dtype) else converted(front, x, FLOAT64)
-    kernel = _Filter(cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside))
+    kernel = _Filter(
+        cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside)
+    )
     for n in sorted((n for n in chosen if not is_kept[n]), key=lambda n: every[n].scale):
         if mode == "nearest":
             y = take(front, y, front.constant(places[n], INT64), n)

@@ -32,7 +32,9 @@ def _non_zero(front: ModelTrace, x: Value) -> list[Value]:
 @operator("Compress")
 def _compress(front: ModelTrace, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     x = front.reshape(x, [x.size]) if axis is None else x
-    (kept,) = front.foreign(lambda c: [np.flatnonzero(c)], [shaped(condition, [condition.size], "condition")])
+    (kept,) = front.foreign(
+        lambda c: [np.flatnonzero(c)], [shaped(condition, [condition.size], "condition")]
+    )
     return take(front, x, kept, axis_in(x, axis or 0))
 
 
@@ -77,7 +79,9 @@ def _suppress(
         for image, kind in np.ndindex(scores.shape[:2]):
             each = scores[image, kind]
             places = np.arange(len(each)) if floor is None else np.flatnonzero(each > floor)
-            kept = non_max_suppression(boxes[image, places], each[places], count, iou_threshold=threshold)
+            kept = non_max_suppression(
+                boxes[image, places], each[places], count, iou_threshold=threshold
+            )
             rows += [(image, kind, place) for place in places[kept]]
         return [np.array(rows, INT64).reshape(-1, 3)]
 

@@ -54,7 +54,12 @@ def _concat(front: ModelTrace, items: Tensors, *, axis: int, new_axis: int) -> V
     if not items:
         raise BadValue("the sequence is empty")
     axis = axis_of(axis, items[0].ndim + bool(new_axis), "the result")
-    return stacked(front, items, axis) if new_axis else front.join(items, axis)
+    if new_axis:
+        return stacked(front, items, axis)
+    whole: Value | None = items[0]
+    for item in items[1:]:
+        whole = whole.followed_by(item, axis) if whole and whole.ndim == item.ndim else None
+    return whole or front.join(items, axis)
 
 
 @operator("SplitToSequence")

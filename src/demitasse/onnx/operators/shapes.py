@@ -160,8 +160,11 @@ def _pad(
         value = front.constant("" if x.dtype.hasobject else value or 0, x.dtype)
     margins = {}
     for axis, before, after in zip(chosen, sizes, sizes[len(chosen) :], strict=False):
-        x = front.narrow(x, axis, max(-before, 0), x.shape[axis] + min(after, 0))
-        margins[axis] = max(before, 0), max(after, 0)
+        if (total := before + (size := x.shape[axis]) + after) < 0:
+            raise BadValue(f"pads of {before} and {after} cut more than the {size} of axis {axis}")
+        x = x.narrowed(axis, max(-before, 0), max(size + min(after, 0), 0))
+        before = min(max(before, 0), total)
+        margins[axis] = before, total - before - x.shape[axis]
     return pad(front, x, margins, mode, single(front, value, "the value"))
 
 

@@ -31,7 +31,9 @@ def _erf(x: Formula) -> Formula:
     """Near 0 the distribution function would lose digits, so there it is a series."""
     series = f.ZERO
     for n in reversed(range(7)):
-        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (2 * n + 1)
+        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (
+            2 * n + 1
+        )
     return f.where(f.greater(abs(x), 0.125), f.normal_cdf(x * math.sqrt(2)) * 2 - 1, series * x)
 
 

@@ -72,7 +72,10 @@ def _conv_transpose(
     strides: Any = 1,
 ) -> Any:
     padding = _padding(auto_pad, pads, rank := _rank(x, weight, kernel_shape))
-    strides, dilations = per_axis(strides, "strides", rank, 1), per_axis(dilations, "dilations", rank, 1)
+    strides, dilations = (
+        per_axis(strides, "strides", rank, 1),
+        per_axis(dilations, "dilations", rank, 1),
+    )
     extras = per_axis(output_padding, "output_padding", rank, 0)
     axes = list(zip(x.shape[2:], weight.shape[2:], strides, dilations, strict=True))
     natural = [(size - 1) * stride + (taps - 1) * step + 1 for size, taps, stride, step in axes]
@@ -92,7 +95,9 @@ def _conv_transpose(
     y = functions.conv_transpose(front, x, weight, **options)
     margins = {axis: (0, more) for axis, more in enumerate(beyond, 2)}
     y = pad(front, y, margins, "constant", front.constant(0, y.dtype))
-    return mapped(front, lambda a, b: a + b, None, [y, along(front, bias, 1, y.ndim)]) if bias else y
+    return (
+        mapped(front, lambda a, b: a + b, None, [y, along(front, bias, 1, y.ndim)]) if bias else y
+    )
 
 
 def _pool(

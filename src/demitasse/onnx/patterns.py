@@ -1,0 +1,109 @@
+"""Patterns of nodes in a body, to recognise what an exporter has spelt out."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from demitasse.graph.form import Node
+from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.values import Value
+from demitasse.onnx.bodies import Body, Call, Closure
+
+#: What the variables of a pattern stand for.
+Found: TypeAlias = dict[str, Any]
+#: Given a scope and a name in it, whether that matches. It adds to what has been found.
+Pattern: TypeAlias = Callable[["Scope", str, Found], bool]
+
+
+class Scope:
+    """Tells what makes each name: a node, an array from outside, or an input by its number."""
+
+    def __init__(self, front: ModelTrace, body: Body, outside: Closure | Scope) -> None:
+        self.front, self._outside = front, outside
+        self._makers: dict[str, Any] = {
+            node.outputs[0]: node for node in body.nodes if node.outputs
+        }
+        self._makers |= body.weights
+        if isinstance(outside, Closure):
+            self._makers |= {name: number for number, name in enumerate(body.inputs)}
+
+    def maker(self, name: str) -> tuple[Scope, Any]:
+        while isinstance(made := self._makers.get(name), Node) and made.kind == "Identity":
+            name = made.inputs[0]
+        if made is None and isinstance(self._outside, Scope):
+            return self._outside.maker(name)
+        if made is None and isinstance(self._outside, Closure):
+            return self, self._outside.outer.get(name)
+        if isinstance(made, Node) and made.kind == "Constant" and made.define:
+            return self, made.define(self.front)[0]
+        return self, made if isinstance(made, Node | int | None) else self.front.constant(made)
+
+
+def node(kind: str, *inputs: Pattern, **attributes: Any) -> Pattern:
+    """An attribute that is left out counts as None. One that is a body takes a pattern."""
+
+    def matches(scope: Scope, name: str, found: Found) -> bool:
+        scope, made = scope.maker(name)
+        if not (isinstance(made, Node) and made.kind == kind and isinstance(made.define, Call)):
+            return False
+        if len(made.inputs) - len(made.define.captures) != len(inputs):
+            return False
+        for key, wanted in attributes.items():
+            if isinstance(given := made.define.attributes.get(key), Body):
+                inner = Scope(scope.front, given, scope)
+                if len(given.outputs) != 1 or not wanted(inner, given.outputs[0], found):
+                    return False
+            elif given != wanted:
+                return False
+        return all(each(scope, x, found) for each, x in zip(inputs, made.inputs, strict=False))
+
+    return matches
+
+
+def branch(condition: Pattern, yes: Pattern, no: Pattern) -> Pattern:
+    return node("If", condition, then_branch=yes, else_branch=no)
+
+
+def argument(number: int) -> Pattern:
+    return lambda scope, name, found: scope.maker(name)[1] == number
+
+
+def outer(variable: str) -> Pattern:
+    """An array that is the same in every turn."""
+
+    def matches(scope: Scope, name: str, found: Found) -> bool:
+        made = scope.maker(name)[1]
+        return (
+            isinstance(made, Value) and found.setdefault(variable, made).elements == made.elements
+        )
+
+    return matches
+
+
+def number(value: int) -> Pattern:
+    """A constant that holds it once, perhaps cast."""
+
+    def matches(scope: Scope, name: str, found: Found) -> bool:
+        made = scope.maker(name)[1]
+        return isinstance(made, Value) and holds(scope.front, made, value)
+
+    casts = node("Cast", matches), node("CastLike", matches, lambda *_: True)
+    return either(matches, *casts)
+
+
+def holds(front: ModelTrace, x: Value, value: int) -> bool:
+    return x.size == 1 and front.is_fixed(x) and bool(front.read(x).item() == value)
+
+
+def either(*patterns: Pattern, **named: Pattern) -> Pattern:
+    """The name of the one that matches is found as `choice`."""
+
+    def matches(scope: Scope, name: str, found: Found) -> bool:
+        for choice, pattern in [*((None, each) for each in patterns), *named.items()]:
+            if pattern(scope, name, tried := dict(found)):
+                found.update(tried, **({"choice": choice} if choice else {}))
+                return True
+        return False
+
+    return matches
