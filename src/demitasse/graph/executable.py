@@ -26,8 +26,12 @@ from demitasse.ops.plan import Plan
 
 #: The first bases of a run's chains: address 0, and its arena. Slots outside that follow.
 _ABSOLUTE, _ARENA = 0, 1
-#: Wraps the steps as they are planned, to show progress.
-Tracker = Callable[[Sequence[Any]], Iterable[Any]]
+#: Given the items of some long work and its name, yields them and shows progress.
+Tracker = Callable[[Sequence[Any], str], Iterable[Any]]
+
+
+def silently(items: Sequence[Any], doing: str) -> Iterable[Any]:
+    return items
 
 
 class Stage(NamedTuple):
@@ -43,7 +47,7 @@ class Stage(NamedTuple):
 class Executable:
     """Only slots that Python sees are arrays. The rest lie in an arena, where they take turns."""
 
-    def __init__(self, flow: Flow, apart: bool = False, track: Tracker = iter) -> None:
+    def __init__(self, flow: Flow, apart: bool = False, track: Tracker = silently) -> None:
         """With `apart`, each step is a stage of its own."""
         self._outputs, self._whole, steps = flow.outputs, flow.slots, flow.steps
         seen = {x.slot for step in steps if not isinstance(step, Native) for x in _used(step)}
@@ -66,7 +70,7 @@ class Executable:
         #: Keeps alive what the links point to.
         self._constants, self._kept = flow.constants, list[Any]()
         self._plans: dict[int, Plan] = {}
-        actions = [self._action(flow, step) for step in track(steps)]
+        actions = [self._action(flow, step) for step in track(steps, "Compiling")]
         self.stages: list[Stage] = []
         stage_of: dict[int, Stage] = {}
         for numbers in _groups([isinstance(x, Link) and not apart for x in actions]):

@@ -14,7 +14,7 @@ from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadType, BadValue
 from demitasse.graph import passes, tracing
 from demitasse.graph.constants import Store
-from demitasse.graph.executable import Executable, Tracker
+from demitasse.graph.executable import Executable, Tracker, silently
 from demitasse.graph.flow import Flow
 from demitasse.graph.form import Graph, blaming, listing, needed
 from demitasse.graph.steps import Stale
@@ -31,14 +31,14 @@ class Model:
 
     __module__ = "demitasse"
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, _track: Tracker = silently) -> None:
         if missing := graph.unsupported():
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
             raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
         self._graph, self._store = graph, Store()
         self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
         self._arenas: deque[NumPyArray] = deque(maxlen=os.cpu_count())
-        self._track: Tracker = iter
+        self._track = _track
 
     @property
     def inputs(self) -> dict[str, Spec | None]:

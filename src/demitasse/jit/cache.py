@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import re
 import stat
 import sys
 import warnings
@@ -32,6 +33,16 @@ def directory() -> Path:
     import platformdirs
 
     return Path(platformdirs.user_cache_dir("demitasse", appauthor=False))
+
+
+def entries() -> dict[Path, int]:
+    """The size of each file that the cache has written, abandoned drafts among them."""
+    found = {}
+    for path in directory().glob("*"):
+        if re.fullmatch(r"[0-9a-f]{40}\.(o|[0-9a-f]{16}\.tmp)", path.name):
+            with suppress(FileNotFoundError):
+                found[path] = path.lstat().st_size
+    return found
 
 
 @cache

@@ -4,16 +4,31 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.lowering import nodes_of, operators_in, read_first
 from demitasse.caffe2.runtime.nets import CreatedNet
+from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
+from demitasse.errors import Error
+from demitasse.graph.form import Graph, Node
+from demitasse.graph.model import Model
+
+
+def _is_pure(op: Any) -> bool:
+    """Whether all that it does is make its outputs."""
+    has_runner = op.type not in schemas() or schemas()[op.type].runner is not None
+    return bool(op.output) and (not has_runner or op.type in ("Alias", "RecurrentNetwork"))
 
 
 class Predictor:
-    """Runs `init_net` once, and `predict_net` at each call. Several threads take turns."""
+    """Runs `init_net` once, and `predict_net` at each call. Several threads take turns.
+
+    The net is compiled as a whole, unless it keeps state between runs or has other effects.
+    """
 
     def __init__(self, init_net: Any, predict_net: Any) -> None:
         proto = message_from(caffe2_pb2.NetDef, predict_net)
@@ -22,6 +37,18 @@ class Predictor:
         for name in proto.external_input:
             self._workspace.create_blob(name)
         self._net = CreatedNet(proto, self._workspace)
+        nodes, outputs = nodes_of(proto), tuple(proto.external_output)
+        self._reads = read_first([*nodes, Node("", "", outputs, (), None)])
+        #: Blobs that one run leaves for the next, unless they are fed. Then all that were fed.
+        self._carried = {name for node in nodes for name in node.outputs} & {*self._reads}
+        self._fed: set[str] = set()
+        held = {
+            name: blob.value for name, blob in self._workspace.blobs.items() if blob.is_tensor()
+        }
+        weights = {name: held[name] for name in self._reads if name in held}
+        inputs = dict.fromkeys(name for name in self._reads if name not in held)
+        graph = Graph(proto.name, inputs, dict.fromkeys(outputs), weights, nodes)
+        self._model = Model(graph) if outputs and all(map(_is_pure, operators_in(proto))) else None
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
         """The external outputs. A list gives the first external inputs, and a dict any by name."""
@@ -34,5 +61,15 @@ class Predictor:
         with self._lock:
             for blob, value in zip(blobs, inputs.values(), strict=True):
                 blob.feed(value)
+            self._fed.update(names := {blob.name for blob in blobs})
+            if self._model and self._carried <= names:
+                feeds = {
+                    name: self._workspace.blob(name).value
+                    for name in self._reads
+                    if name in self._fed
+                }
+                with suppress(Error):  # The net may yet run, or else says more of why it cannot.
+                    results = self._model.run(feeds)
+                    return [results[name] for name in proto.external_output]
             self._net.run()
             return [self._workspace.fetch_blob(name) for name in proto.external_output]

@@ -1,0 +1,35 @@
+"""`demitasse info` and `demitasse cache clear`."""
+
+from __future__ import annotations
+
+from demitasse import __version__
+from demitasse.cli import options, terminal
+from demitasse.jit import cache
+from demitasse.jit.pool import get_num_threads
+from demitasse.jit.target import cpu_target
+
+
+def info(as_json: options.Json = False) -> None:
+    """Show the CPU target, the number of threads and the kernel cache."""
+    sizes, folder = cache.entries(), str(cache.directory())
+    held = {"folder": folder, "entries": len(sizes), "bytes": sum(sizes.values())}
+    facts = {"version": __version__, "cpu_target": cpu_target(), "threads": get_num_threads()}
+    if as_json:
+        terminal.say_json({**facts, "cache": held})
+        return
+    values = [
+        *map(str, facts.values()),
+        f"{folder} ({len(sizes):,} entries, {held['bytes']:,} bytes)",
+    ]
+    rows = zip(["Version", "CPU target", "Threads", "Cache"], values, strict=True)
+    terminal.say_table(list(rows), "<<")
+
+
+def clear(as_json: options.Json = False) -> None:
+    """Delete the compiled kernels. Other files in their folder stay."""
+    for path in (sizes := cache.entries()):
+        path.unlink(missing_ok=True)
+    if as_json:
+        terminal.say_json({"entries": len(sizes), "bytes": sum(sizes.values())})
+    else:
+        terminal.say(f"Deleted {len(sizes):,} entries from {cache.directory()}")

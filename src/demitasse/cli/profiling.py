@@ -1,0 +1,88 @@
+"""`demitasse profile`."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from typer import Option
+
+from demitasse.cli import files, images, options, terminal
+from demitasse.eager.arrays import NumPyArray
+from demitasse.eager.execution import room_for
+from demitasse.errors import BadValue
+from demitasse.graph import profiling
+from demitasse.graph.form import blaming
+from demitasse.graph.model import Model
+from demitasse.loading import read_graph
+from demitasse.ops.dtypes import is_float
+
+
+def _made_up(name: str, spec: Any) -> NumPyArray:
+    if spec is None or None in spec.shape:
+        raise BadValue(f"the shape of the input {name!r} is open: give a file for it, or --shape")
+    with blaming(lambda: f"the input {name!r}"):
+        room_for([(spec.shape, np.dtype(float))])
+    if not is_float(spec.dtype):
+        return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
+    return np.asarray(np.random.default_rng(0).random(spec.shape, np.float32), spec.dtype)
+
+
+def profile(
+    model: options.ModelPath,
+    inputs: options.Inputs = None,
+    init: options.Init = None,
+    shape: options.Shapes = None,
+    fetch: options.Fetch = None,
+    runs: Annotated[int, Option(min=1, help="How many runs to take the median of.")] = 20,
+    trace: Annotated[Path | None, Option(help="Write a trace for Chrome or Perfetto.")] = None,
+    as_json: options.Json = False,
+) -> None:
+    """Time each node, or each group that was fused. Inputs that are not given are made up."""
+    with terminal.progress("Loading") as track:
+        net = Model(graph := read_graph(model, init), track)
+        arrays, _, sources = files.read_inputs(graph, inputs or [], images.Coding())
+        files.check_target(trace, [model, init, *sources])
+        specs = options.specs_of(graph, shape or [])
+        arrays |= {x: _made_up(x, specs.get(x)) for x in graph.inputs if x not in arrays}
+        timings, whole = profiling.profile(net, arrays, fetch or None, runs)
+    steps: list[dict[str, Any]] = [
+        {
+            "nodes": [node.label for node in nodes],
+            "operators": [node.kind for node in nodes],
+            "seconds": seconds,
+            "flops": flops,
+        }
+        for nodes, flops, seconds in timings
+    ]
+    names = [("+".join(x["operators"]) or "(copy)", "".join(x["nodes"][:1])) for x in steps]
+    if trace:
+        starts = itertools.accumulate([each.seconds * 1e6 for each in timings], initial=0)
+        events = [
+            {"name": kind, "ph": "X", "ts": start, "dur": step["seconds"] * 1e6, "args": step}
+            | {"pid": 0, "tid": 0}
+            for (kind, _), step, start in zip(names, steps, starts, strict=False)
+        ]
+        with files.replacing(trace) as file:
+            file.write(json.dumps({"traceEvents": events}).encode())
+    flops, total = sum(x.flops for x in timings), sum(x.seconds for x in timings)
+    if as_json:
+        terminal.say_json({"seconds": whole, "flops": flops, "steps": steps})
+        return
+    rows = [
+        [
+            name,
+            kind,
+            f"{x.seconds * 1e3:.3f}",
+            f"{x.seconds / total:.1%}",
+            f"{x.flops / x.seconds / 1e9:.1f}",
+        ]
+        for (kind, name), x in zip(names, timings, strict=True)
+    ]
+    terminal.say_table([["Node", "Operators", "ms", "Share", "GFLOP/s"], *rows], "<<>>>")
+    terminal.say(
+        "", f"A whole run takes {whole * 1e3:.3f} ms, at {flops / whole / 1e9:.1f} GFLOP/s."
+    )

@@ -1,0 +1,50 @@
+"""How long each step of a compiled model takes."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from demitasse.errors import BadValue
+from demitasse.graph.form import Node, blaming
+from demitasse.graph.model import Model
+from demitasse.graph.steps import Stale
+
+
+class Timing(NamedTuple):
+    #: Those that were fused into it. A copy that a pass has added has none.
+    nodes: Sequence[Node]
+    flops: int
+    seconds: float
+
+
+def profile(
+    model: Model, inputs: Mapping[str, Any], outputs: Sequence[str] | None, runs: int
+) -> tuple[list[Timing], float]:
+    """The median time of each step when it is called alone, and that of a usual run."""
+    model.run(inputs, outputs)
+    feeds, wholes, parts = model._feeds(inputs), [], []
+    with blaming(lambda: model._graph.source):
+        executable = model._compile(*model._trace(feeds, model._names(outputs)), apart=True)
+    marks: list[float] = []
+    for _ in model._track(range(runs), "Timing"):
+        start = time.perf_counter()
+        model.run(inputs, outputs)
+        marks[:] = [time.perf_counter()]
+        wholes.append(marks[0] - start)
+        try:
+            executable.run(
+                [*feeds.values()], model._arenas, lambda _: marks.append(time.perf_counter())
+            )
+        except Stale:
+            raise BadValue(f"{model._graph.source} takes other steps in each run") from None
+        parts.append([end - begin for begin, end in itertools.pairwise(marks)])
+    steps = [stage.steps[0] for stage in executable.stages]
+    timings = [
+        Timing(step.nodes, step.cost().flops or 0, statistics.median(times))
+        for step, times in zip(steps, zip(*parts, strict=True), strict=True)
+    ]
+    return timings, statistics.median(wholes)
