@@ -32,24 +32,26 @@ def revise(
     indices: Array | None = None,
     segments: Array | None = None,
     results: Mapping[str, Array] | None = None,
+    limit: Array | None = None,
 ) -> None:
     """Set the targets to `function(*targets, *others)`.
 
     The first target is a matrix, and so is each other array, with sizes of 1 to broadcast, or it
     has shape (). With `indices`, the other arrays have a row for each, and repeated ones are
     applied in turn. With `segments` too, the first of the others has a row for each segment.
-    `results` are further targets, which have a row for each index.
+    `results` are further targets, which have a row for each index. `limit` is an int64 of shape
+    (): only so many of the indices are applied, though all are checked.
     """
     tables, targets = len(targets), {**targets, **(results or {})}
     names = (*targets, *others)
     formulas = tuple(function(*map(f.operand, range(len(names)))))
-    inputs = [*targets.values(), *others.values(), indices, segments]
+    inputs = [*targets.values(), *others.values(), limit, indices, segments]
     front.update(Revise(formulas, names, tables), inputs, list(targets))
 
 
 @dataclass(frozen=True)
 class Revise(Movement):
-    """Inputs: an array for each name, the indices, and the segment of each position."""
+    """Inputs: an array for each name, the limit, the indices, and the segment of each position."""
 
     formulas: tuple[Formula, ...]
     names: tuple[str, ...]
@@ -90,7 +92,7 @@ class Revise(Movement):
         return Cost(flops, total(touched, bytes_of(*inputs[count:])), touched, bytes_of(inputs[0]))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        *tensors, indices, segments = inputs
+        *tensors, limit, indices, segments = inputs
 
         def checked(name: str, tensor: Tensor, number: int) -> Linked:
             rows = tensors[number].shape[0]
@@ -107,6 +109,7 @@ class Revise(Movement):
             indices and checked("indices", indices, 0).lookup,
             segments and checked("segments", segments, len(self.formulas)).buffer,
             may_repeat=True,
+            limit=limit and limit.buffer,
         )
 
 
@@ -119,6 +122,7 @@ def revise_rows(
     segments: Buffer | None = None,
     *,
     may_repeat: bool = False,
+    limit: Buffer | None = None,
 ) -> None:
     """`shape` is that of the rows which change. Operands have leading axes of it, and a place."""
     if 0 in shape:
@@ -161,6 +165,6 @@ def revise_rows(
     rows, owners = Cut.of(math.prod(row_sizes), TASK_ELEMENTS // (size + 8)), None
     if indices and may_repeat:  # Every owner reads all the indices, so narrow rows get few.
         owners = 1 << min(rows.tasks, max(size // 8, 2), 16).bit_length() - 1
-    step = update.Update(tuple(located), indices, segments, owners)
+    step = update.Update(tuple(located), indices, segments, owners, limit)
     tasks = (owners or rows.tasks) * columns.tasks
     plan.launch(update.update_rows, tasks, space, rows, columns, rule, step)

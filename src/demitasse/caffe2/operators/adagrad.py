@@ -93,7 +93,7 @@ def _in_rows(
     return outputs
 
 
-@operator("SparseAdagrad RowWiseSparseAdagrad", _STATE, in_place=_STATE)
+@operator("SparseAdagrad RowWiseSparseAdagrad", _STATE, in_place=_STATE, per_row="indices grad")
 def _sparse(
     front: Trace,
     param: Value,
@@ -166,6 +166,8 @@ def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
         _STATE + " dweights" * is_weighted,
         inputs=f"{_STATE} {'weights' * is_weighted} indices grad lr lengths",
         in_place=_STATE,
+        per_row="weights indices dweights",
+        per_segment="grad",
         doc=doc,
     )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from demitasse.caffe2.operators.common import (
     with_rank,
 )
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice, stops, through
+from demitasse.caffe2.runtime.padding import rows_given
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
@@ -80,7 +82,7 @@ def _gather_gradient(backward: Backward) -> None:
         backward.found[0] = GradientSlice(*backward.blobs("indices dy"))
 
 
-@operator("Gather", gradient=_gather_gradient)
+@operator("Gather", gradient=_gather_gradient, per_row="indices y")
 def _gather(
     front: Trace,
     data: Value,
@@ -170,18 +172,19 @@ def _rows_for(front: Trace, data: Value, indices: Value, name: str, slices: Valu
     return holding(front, slices, (indices.size, math.prod(data.shape[1:])), name)
 
 
-@operator("ScatterAssign", "data", in_place="data")
+@operator("ScatterAssign", "data", in_place="data", per_row="indices slices")
 def _assign(front: Trace, data: Value, indices: Value, slices: Value) -> Value:
     """`data[indices] = slices`, in place. Of repeated indices the last wins."""
     with_rank(data, "data", 1)
     if slices.dtype != data.dtype:
         raise BadType(f"slices has dtype {slices.dtype}, but data has dtype {data.dtype}")
     rows = {"slices": _rows_for(front, data, indices, "slices", slices)}
-    revise(front, lambda old, new: [new], {"data": matrix(front, data)}, rows, indices)
+    table = {"data": matrix(front, data)}
+    revise(front, lambda old, new: [new], table, rows, indices, limit=rows_given(front))
     return data
 
 
-@operator("ScatterWeightedSum", "data", in_place="data")
+@operator("ScatterWeightedSum", "data", in_place="data", per_row="indices pairs")
 def _scatter_sum(front: Trace, data: Value, weight: Value, indices: Value, *pairs: Value) -> Value:
     """In place: scale `data[i]` by `weight` for each index, then add slices, each by its weight."""
     with_rank(data, "data", 1)
@@ -190,10 +193,11 @@ def _scatter_sum(front: Trace, data: Value, weight: Value, indices: Value, *pair
     terms = [
         (_rows_for(front, data, indices, "slices", x), w) for x, w in weighted_terms(front, pairs)
     ]
+    update = partial(revise, front, targets=table, indices=indices, limit=rows_given(front))
     if front.read(weight) != 1:
-        revise(front, lambda x, w: [x * w], table, {"weight": weight}, indices)
+        update(lambda x, w: [x * w], others={"weight": weight})
     for slices, scale in terms:
-        revise(front, lambda x, y, w: [x + y * w], table, {"slices": slices, "w": scale}, indices)
+        update(lambda x, y, w: [x + y * w], others={"slices": slices, "w": scale})
     return data
 
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import alike, integers_in, take, with_rank
 from demitasse.caffe2.runtime.backward import stops, through
+from demitasse.caffe2.runtime.padding import PaddedTrace
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
@@ -31,6 +32,8 @@ from demitasse.ops.segments.top_k import segment_top_k
 
 def rows_in(front: Trace, lengths: Value, like: Value | None = None) -> int:
     """The total of the lengths, or where they are not at hand the rows of an array like them."""
+    if isinstance(front, PaddedTrace) and like is not None:  # If they differ, the replay says so.
+        return like.shape[0]
     try:
         return front.count(CountRows(Grouping("lengths")), [lengths])
     except Unknown:

@@ -31,9 +31,12 @@ Definition = Callable[..., list[Value]]
 
 
 def _both(
-    dense: str, sparse: str, inputs: str, state: str, more: str = ""
+    dense: str, sparse: str, inputs: str, state: str, more: str = "", *, sums_grad: bool = False
 ) -> Callable[[Definition], Definition]:
-    """Register the forms of a definition that takes `indices`, or None, after the front."""
+    """Register the forms of a definition that takes `indices`, or None, after the front.
+
+    One that `sums_grad` over all its rows cannot have them padded.
+    """
 
     def decorate(definition: Definition) -> Definition:
         names = inputs.split()
@@ -48,9 +51,10 @@ def _both(
             return definition(front, xs[place], *xs[:place], *xs[place + 1 :], **keywords)
 
         outputs = more.format(state) or state
+        per_row = "" if sums_grad else "indices grad direction"
         register(dense, whole, outputs, inputs=inputs.replace("indices", ""))
         for name in sparse.split():
-            register(name, in_rows, outputs, inputs=inputs, in_place=state)
+            register(name, in_rows, outputs, inputs=inputs, in_place=state, per_row=per_row)
         return definition
 
     return decorate
@@ -233,7 +237,14 @@ def _ftrl(
     return [param, nz]
 
 
-@_both("Wngrad", "SparseWngrad", "param b indices grad lr", "param b", "{} effective_lr? update?")
+@_both(
+    "Wngrad",
+    "SparseWngrad",
+    "param b indices grad lr",
+    "param b",
+    "{} effective_lr? update?",
+    sums_grad=True,
+)
 def _wngrad(
     front: Trace, indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: Site
 ) -> list[Value]:
@@ -253,7 +264,13 @@ def _wngrad(
     return outputs
 
 
-@_both("Storm", "SparseStorm", "param moment total grad indices lr", "param moment total")
+@_both(
+    "Storm",
+    "SparseStorm",
+    "param moment total grad indices lr",
+    "param moment total",
+    sums_grad=True,
+)
 def _storm(
     front: Trace,
     indices: Value | None,

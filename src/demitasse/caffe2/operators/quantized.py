@@ -87,7 +87,8 @@ def _register_bag(bits: int, reducer: str) -> None:
 
     doc = f"`SparseLengths{reducer}` of a table of fused {bits}-bit rows."
     name = f"SparseLengths{reducer}Fused{bits}BitRowwise"
-    register(name, definition, inputs=names, doc=doc, gradient=stops)
+    ragged = {"per_row": "weights indices", "per_segment": "y"}
+    register(name, definition, inputs=names, doc=doc, gradient=stops, **ragged)
 
 
 for _bits, _is_compact in (8, False), (8, True), (4, False), (2, False):
@@ -97,7 +98,7 @@ for _pair in itertools.product([8, 4, 2], ["Sum", "Mean", "WeightedSum"]):
     _register_bag(*_pair)
 
 
-@operator("GatherFused8BitRowwise", gradient=stops)
+@operator("GatherFused8BitRowwise", gradient=stops, per_row="indices y")
 def _gather(front: Trace, data: Value, indices: Value) -> Value:
     """Rows of a fused 8-bit table, as float32."""
     with_rank(data, "data", 2, 2)

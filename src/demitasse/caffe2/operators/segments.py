@@ -138,7 +138,10 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
     start, weights = "Sparse" * is_sparse + prefix, "weights " * (reducer == "WeightedSum")
     name, inputs = start + reducer, f"data {weights}{'indices ' * is_sparse}{family.bounds}"
     plain = "data y dy ids" if "Range" in prefix else f"{weights}dy {family.bounds}"
-    gradients = _LENGTHS_GRADIENTS.get(name, {})
+    gradients, ragged = _LENGTHS_GRADIENTS.get(name, {}), {}
+    if family.bounds == "lengths":
+        per_row = f"{'indices' if is_sparse else 'data'} weights ddata dweights"
+        ragged = {"per_row": per_row, "per_segment": "y dy"}
     for kind, names in ({reducer: plain} | gradients).items():
         if kind != "Max" or "Range" in prefix:
             both = "WeightedSumWithMainInput" in kind
@@ -148,6 +151,7 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
                 "ddata dweights" if both else "ddata",
                 inputs=names,
                 doc=f"The gradient of `{name}`, with a row for each row that it reduces.",
+                **ragged,
             )
     choices = [(f"{start}{kind}Gradient", names) for kind, names in gradients.items()]
     rows, what = "data[indices]" if is_sparse else "data", reducer.replace("dS", "d s").lower()
@@ -158,6 +162,7 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
         doc=f"The {what} of the rows `{rows}` in each segment, given by {family.given}.",
         gradient=partial(_emit, choices or [(f"{prefix}{reducer}Gradient", plain)]),
         defaults={"grad_on_weights": False} if weights and gradients else {},
+        **ragged,
     )
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from demitasse.caffe2.operators.common import holding, with_rank
+from demitasse.caffe2.runtime.padding import rows_given
 from demitasse.caffe2.runtime.schema import Site
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
@@ -71,4 +72,5 @@ class Step:
                 self.others[name] = self.front.constant(number, "f8" if is_double else "f4")
 
     def run(self, rule: Callable[..., Sequence[Formula]], segments: Value | None = None) -> None:
-        revise(self.front, rule, self.tables, self.others, self.indices, segments, self.results)
+        operands = self.tables, self.others, self.indices, segments, self.results
+        revise(self.front, rule, *operands, limit=rows_given(self.front))

@@ -12,6 +12,7 @@ import numpy as np
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError, log
+from demitasse.caffe2.runtime.padding import PaddedTrace, Padding
 from demitasse.caffe2.runtime.schema import Site, schemas, unknown
 from demitasse.errors import BadType, BadValue, Error
 from demitasse.graph.steps import Stale
@@ -56,6 +57,7 @@ class Node:
             self.schema.check_arity(proto)
             self.keywords = self.schema.keywords(proto, Site(proto, device))
         self._replays: dict[Any, Replay] = {}
+        self._padding = Padding.of(self.schema, proto, self.keywords)
 
     def error(self, cause: object) -> NetError:
         kind = self.proto.type + (f" {self.proto.name!r}" if self.proto.name else "")
@@ -75,13 +77,16 @@ class Node:
         except _REFUSALS as cause:
             raise self.error(cause) from _origin(cause)
 
-    def trace(self, inputs: Sequence[Any]) -> tuple[Trace, list[Value]]:
+    def trace(self, inputs: Sequence[Any], front: Trace | None = None) -> tuple[Trace, list[Value]]:
         """Apply the definition to arrays, or to specs."""
-        front = Trace()
+        front = front or Trace()
         for number, given in enumerate(inputs):
             if not isinstance(given, np.ndarray | Spec):
                 raise BadType(f"{self.schema.inputs.name(number)} must be a tensor")
-        results = self.schema.definition(front, *map(front.input, inputs), **self.keywords)
+        values = list(map(front.input, inputs))
+        if isinstance(front, PaddedTrace):
+            front.rows = values.pop()
+        results = self.schema.definition(front, *values, **self.keywords)
         outputs = [results] if isinstance(results, Value) else list(results or ())
         if len(outputs) < (wanted := len(self.proto.output)):
             raise BadValue(f"it has {wanted} outputs, but with these inputs gives {len(outputs)}")
@@ -114,7 +119,7 @@ class Node:
                 key = replay = None
             while True:
                 try:
-                    results = (replay or self._prepare(key, arrays))(arrays)
+                    results = replay(arrays) if replay else self._unprepared(key, arrays)
                     break
                 except Stale:
                     replay = None
@@ -126,16 +131,21 @@ class Node:
             else:
                 blob.value = result
 
-    def _prepare(self, key: Any, arrays: list[Any]) -> Replay:
-        front, outputs = self.trace(arrays)
+    def _unprepared(self, key: Any, arrays: list[Any]) -> list[Any]:
+        if self._padding and (results := self._padding.run(key, arrays, self._prepare)):
+            return results
+        replay = self._prepare(arrays, front := Trace())
+        if len(self._replays) >= _REPLAYS:
+            self._replays.clear()
+        if front.is_reusable:
+            self._replays[key] = replay
+        return replay(arrays)
+
+    def _prepare(self, arrays: list[Any], front: Trace) -> Replay:
+        _, outputs = self.trace(arrays, front)
         for number in self.unwanted:
             outputs[number] = front.constant(0)
         # The first slots are those of the inputs.
         pairs = zip(outputs, self.outputs, strict=True)
         kept = [self.inputs[value.slot : value.slot + 1] == [blob] for value, blob in pairs]
-        replay = front.finish(outputs, kept)
-        if len(self._replays) >= _REPLAYS:
-            self._replays.clear()
-        if front.is_reusable:
-            self._replays[key] = replay
-        return replay
+        return front.finish(outputs, kept)

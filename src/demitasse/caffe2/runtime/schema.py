@@ -107,6 +107,11 @@ class Schema:
     shapes_only: str = ""
     #: Outputs that must be the blob of the input with the same name.
     in_place: str = ""
+    #: Inputs and outputs with a row for each index, or for each row that `lengths` counts. A node
+    #: may pad them (`padding.py`), so no result may depend on how many there are.
+    per_row: str = ""
+    #: Those with a row for each of the `lengths`.
+    per_segment: str = ""
     #: The defaults of arguments, for a definition that takes `**arguments`.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     #: Given a node, makes the function that runs it, where a trace cannot.

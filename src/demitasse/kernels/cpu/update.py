@@ -72,12 +72,14 @@ class Update(NamedTuple):
     segments: Pointer | None
     #: If indices may repeat, a power of two: a task takes all that leave one remainder by it.
     owners: Int | None
+    #: With `owners`, it may hold the number of positions to stop at.
+    limit: Pointer | None = None
 
 
 def update_rows(
     k: Kernel, space: Space, rows: Cut, columns: Cut, rule: Rule, update: Update
 ) -> None:
-    operands, indices, segments, owners = update
+    operands, indices, segments, owners, limit = update
     type, lanes, items = rule.type, space.tile.lanes, math.prod(space.batch)
     known: dict[Formula, Value] = {}
     places: dict[str, Int] = dict.fromkeys([POSITION, TABLE, SEGMENT], 0)
@@ -147,7 +149,8 @@ def update_rows(
             with k.range(*rows.share(k, number)) as position:
                 visit(position, k.min(position + _AHEAD, rows.total - 1), share)
         else:
-            _each_owned(k, indices, rows.total, owners, number, partial(visit, share=share))
+            count = rows.total if limit is None else k.min(limit[0], rows.total)
+            _each_owned(k, indices, count, owners, number, partial(visit, share=share))
 
 
 def _each_owned(

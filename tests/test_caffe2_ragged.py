@@ -1,0 +1,134 @@
+"""Nodes whose row count changes at every run: they pad their inputs, and keep their bits."""
+
+import numpy as np
+import pytest
+from caffe2.python import core, workspace
+
+from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.schema import schemas
+
+PADDED = sorted(name for name, schema in schemas().items() if schema.per_row)
+TABLE, BAGS = 50, 6
+
+
+def operator_of(kind):
+    """Its blobs have the names of the schema."""
+    schema = schemas()[kind]
+    inputs = [x for x in schema.inputs.spelling if "?" not in x]
+    inputs = " ".join(inputs).replace("pairs...", "slices lr").split()
+    return core.CreateOperator(kind, inputs, schema.outputs.names)
+
+
+def inputs_of(kind, rows, width):
+    random = np.random.default_rng(rows)
+
+    def floats(*shape):
+        return random.uniform(0.5, 1, shape).astype(np.float32)
+
+    lengths = np.bincount(random.integers(1, BAGS, rows), minlength=BAGS).astype(np.int32)
+    given = {name: floats(TABLE, width) for name in ("param", "moment1", "squares", "steps")}
+    for name in "moment", "moment2":
+        given[name] = floats(TABLE) if kind.startswith("RowWise") else floats(TABLE, width)
+    given |= {"lengths": lengths, "indices": random.integers(0, TABLE, rows)}
+    given |= {"data": floats(rows if kind.startswith("Lengths") else TABLE, width)}
+    given |= {"grad": floats(BAGS if "Fused" in kind else rows, width), "weights": floats(rows)}
+    given |= {"y": floats(BAGS, width), "dy": floats(BAGS, width), "slices": floats(rows, width)}
+    given |= {"lr": floats(1), "weight": np.float32([0.5]), "iter": np.int64([3])}
+    given["nz"] = floats(TABLE, width, 2)
+    if "BitRowwise" in kind:
+        workspace.FeedBlob("table", floats(TABLE, 8 * width))
+        bits = kind.partition("BitRowwise")[0][-1]
+        quantize = f"FloatToFused{bits}BitRowwiseQuantized"
+        workspace.RunOperatorOnce(core.CreateOperator(quantize, "table", "table"))
+        given["data"] = workspace.FetchBlob("table")
+    return given
+
+
+def created(*ops):
+    net = core.Net("ragged")
+    net.Proto().op.extend(ops)
+    workspace.CreateNet(net, input_blobs=[name for op in ops for name in op.input])
+    return net
+
+
+def assert_as_exact(net, given):
+    """A net that is run once is always prepared for its exact shapes."""
+    names, found = [name for op in net.Proto().op for name in [*op.input, *op.output]], []
+    for run in workspace.RunNet, workspace.RunNetOnce:
+        workspace.blobs.update(given)
+        run(net)
+        found.append([(x.shape, x.dtype, x.tobytes()) for x in map(workspace.FetchBlob, names)])
+    assert found[0] == found[1]
+
+
+@pytest.fixture
+def traces(monkeypatch):
+    """The nodes that were traced, once for each time."""
+    seen, trace = [], Node.trace
+    monkeypatch.setattr(Node, "trace", lambda self, *x: seen.append(self) or trace(self, *x))
+    return seen
+
+
+@pytest.mark.parametrize("width", [1, 20])
+@pytest.mark.parametrize("kind", PADDED)
+def test_many_row_counts_share_a_replay_and_keep_their_bits(kind, width, traces):
+    net = created(operator_of(kind))
+    for rows in 1030, 1029, 1025, 1088, 1051, 1087, 1026:
+        assert_as_exact(net, inputs_of(kind, rows, width))
+    assert traces.count(traces[0]) == 3
+    for rows in 1, 0, 7, 8:
+        assert_as_exact(net, inputs_of(kind, rows, width))
+
+
+@pytest.mark.parametrize("update", ["SparseAdagrad", "SparseMomentumSGDUpdate"])
+def test_a_padded_gradient_feeds_a_padded_update(update):
+    inputs = ["dy", "lengths", "indices"]
+    gradient = core.CreateOperator("SparseLengthsIndicesInGradientMeanGradient", inputs, "grad")
+    net = created(gradient, operator_of(update))
+    for rows in 40, 41, 42, 43, 20000, 20001, 45:
+        assert_as_exact(net, inputs_of(update, rows, 4))
+
+
+@pytest.mark.parametrize(
+    ("kind", "change", "message"),
+    [
+        ("SparseAdagrad", {"indices": np.int64([0] * 12 + [TABLE])}, r"indices\[12\] is 50"),
+        ("SparseAdagrad", {"grad": np.ones((14, 4), "f")}, r"grad has shape \(14, 4\)"),
+        ("SparseAdagrad", {"lr": "text"}, "lr must be a tensor"),
+        ("SparseLengthsSum", {"lengths": np.int32([5, 9])}, "add up to 14, but indices has 13"),
+        ("SparseLengthsSum", {"lengths": np.int32([14, -1])}, r"lengths\[1\] is -1"),
+        ("SparseLengthsSumGradient", {"lengths": np.int32([5, 9])}, r"dy has shape \(6, 4\)"),
+        ("SparseAdagradFusedWithSparseLengthsSumGradient", {"indices": np.int64([0])}, "lengths"),
+    ],
+)
+def test_an_error_speaks_of_the_given_shapes_and_changes_nothing(kind, change, message):
+    net = created(operator_of(kind))
+    for rows in 9, 10, 11, 12:
+        assert_as_exact(net, inputs_of(kind, rows, 4))
+    workspace.blobs.update(given := inputs_of(kind, 13, 4) | change)
+    with pytest.raises(RuntimeError, match=message):
+        workspace.RunNet(net)
+    for name in "param", "moment":
+        np.testing.assert_array_equal(workspace.FetchBlob(name), given[name])
+    assert_as_exact(net, inputs_of(kind, 14, 4))
+
+
+@pytest.mark.parametrize(
+    ("data", "shape", "arguments"),
+    [
+        (np.arange(12.0).reshape(3, 4), (-1,), {"axis": 1}),
+        (np.arange(12.0).reshape(3, 4), (-1, 2), {}),
+        (np.zeros((0, 4)), (-1,), {}),
+    ],
+)
+def test_other_gathers_keep_their_shapes(data, shape, arguments):
+    net = created(core.CreateOperator("Gather", ["data", "indices"], "y", **arguments))
+    for rows in range(2, 14, 2):
+        assert_as_exact(net, {"data": data, "indices": np.arange(rows).reshape(shape) % 3})
+
+
+def test_a_gradient_goes_by_the_lengths_even_if_the_indices_differ():
+    kind = "SparseLengthsIndicesInGradientSumGradient"
+    net = created(operator_of(kind))
+    for rows in range(9, 15):
+        assert_as_exact(net, inputs_of(kind, rows, 4) | {"indices": np.zeros(rows + 1, int)})
