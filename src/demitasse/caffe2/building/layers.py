@@ -43,14 +43,13 @@ def fc(
     float16_compute: bool = False,
     **kwargs: Any,
 ) -> Any:
-    """`FC`, with parameters `{blob_out}_w` and `{blob_out}_b`."""
+    """`FC`, with parameters `{blob_out}_w` and `{blob_out}_b`. `freeze_bias` trains no bias."""
     out = blob_out or model.net.NextName()
     w = _parameter(
         model, out + "_w", [dim_out, dim_in], _WEIGHT, weight_init or _XAVIER, WeightInitializer
     )
-    b = _parameter(model, out + "_b", [dim_out], _BIAS, bias_init or _ZEROS, BiasInitializer)
-    if kwargs.get("freeze_bias") and b in model.params:
-        model.params.remove(b)
+    tags = [_BIAS, _COMPUTED] if kwargs.get("freeze_bias") else _BIAS
+    b = _parameter(model, out + "_b", [dim_out], tags, bias_init or _ZEROS, BiasInitializer)
     return model.net.FC([blob_in, w, b], out, **kwargs)
 
 

@@ -3,7 +3,8 @@
 Each adds `lr * grad / (sqrt(moment) + epsilon)` to `param`, so `lr` is negative in training.
 `weight_decay * param` is first added to the gradient. A `RowWise` one keeps one `moment` for each
 row. A `Fused` one takes the gradient of a `SparseLengths` operator's result, and never stores that
-of its rows. The sparse ones check every index first, and apply repeated ones in turn.
+of its rows. The sparse ones check every index first, and apply repeated ones in turn. `param`
+and `moment` keep their dtypes, float16 included.
 """
 
 from __future__ import annotations
@@ -136,6 +137,7 @@ def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
     def fused(front: Trace, *inputs: Value, settings: Settings, site: Site) -> list[Value]:
         param, moment, *weights, indices, grad, lr, lengths = inputs
         step, segments = Step(front, site, param, indices), _segments(front, lengths, indices.size)
+        step.require_rows("grad", grad, 1)
         grad = holding(front, grad, (lengths.size, step.width), "grad")
         if reducer == "Mean":
             counts = front.host(

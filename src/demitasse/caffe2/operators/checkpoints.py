@@ -6,10 +6,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from google.protobuf.message import DecodeError
+
+from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import minidb
 from demitasse.caffe2.runtime.arguments import Strings
 from demitasse.caffe2.runtime.backward import stops
@@ -19,6 +23,8 @@ from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
 from demitasse.ops.arguments import choice
+
+_WHOLE = 2**62
 
 
 class Place(NamedTuple):
@@ -44,15 +50,28 @@ def _one_each(names: list[str], count: int, what: str) -> list[str]:
     return names
 
 
+def _chunk(name: str, options: Any, size: int) -> int:
+    """The first of the options to match the name decides, and else `chunk_size`."""
+    try:
+        for each in caffe2_pb2.SerializationOptions.FromString(options).options:
+            if re.fullmatch(each.blob_name_regex or "(?s).*", name):
+                return _WHOLE if each.chunk_size == -1 else max(each.chunk_size, 0) or minidb.CHUNK
+    except (DecodeError, TypeError):
+        raise BadValue("options must be a SerializationOptions") from None
+    except re.error as error:
+        raise BadValue(f"blob_name_regex is {error.pattern!r}: {error}") from None
+    return size if size > 0 else minidb.CHUNK if size else _WHOLE
+
+
 def _saving(node: Node) -> Callable[[], None]:
     place, overrides, size = map(
         node.keywords.__getitem__, ("place", "blob_name_overrides", "chunk_size")
     )
     path, names = place.path(node, place.db), overrides or map(place.stripped, node.proto.input)
     keys = _one_each(list(names), len(node.inputs), "the names to save under")
-    chunk = size if size > 0 else minidb.CHUNK if size else 2**62
+    chunks = {key: _chunk(key, node.keywords["options"] or b"", size) for key in keys}
     return lambda: minidb.save(
-        path, {key: blob.value for key, blob in zip(keys, node.inputs, strict=True)}, chunk
+        path, {key: blob.value for key, blob in zip(keys, node.inputs, strict=True)}, chunks
     )
 
 
@@ -63,6 +82,7 @@ def _save(
     place: Place,
     blob_name_overrides: Strings = (),
     chunk_size: int = -1,
+    options: Any = None,
 ) -> None:
     """Write tensors, strings and mutexes. An earlier file stays whole until this one is."""
 

@@ -170,12 +170,12 @@ def _adam(
     step, by_row = Step(front, site, param, indices), site.proto.type.startswith("RowWise")
     outputs = [step.table("param", param, 0), step.table("moment1", moment1, 1)]
     outputs.append(step.table("moment2", moment2, 2, by_row))
+    step.grad(grad)
     outputs += [step.new_result("direction", grad)] if site.outputs > 3 else []
     rectified = settings.enableRAdam and site.proto.type == "SparseAdam"
     count = holding(front, count, (), "iter")
     factors = front.host(lambda count: settings.at(count, rectified), [count], [3], "float64")
     eps, unbias1, unbias2 = (front.narrow(factors, 0, n, n + 1) for n in range(3))
-    step.grad(grad)
     step.numbers(lr=lr, width=step.width, eps=eps)
     step.numbers(keep1=settings.beta1, take1=1 - settings.beta1, unbias1=unbias1)
     step.numbers(keep2=settings.beta2, take2=1 - settings.beta2, unbias2=unbias2)
@@ -231,7 +231,10 @@ def _ftrl(
     param, nz = step.table("param", param, 0), step.owned(nz, 1)
     pairs = holding(front, nz, (step.rows, step.width, 2), "nz")
     step.tables.update(n=pairs.picked(2, 0), z=pairs.picked(2, 1))
-    step.grad(grad)
+    if grad.ndim == 1:  # Caffe2 takes a flat gradient for this update alone.
+        step.grad(holding(front, grad, (step.positions, step.width), "grad"), step.positions)
+    else:
+        step.grad(grad)
     step.numbers(**settings._asdict() | dict(zip(["alpha"], alpha, strict=False)))
     step.run(rules.ftrl)
     return [param, nz]
@@ -257,8 +260,8 @@ def _wngrad(
     total = _squares(front, grad, "grad")
     b = front.host(lambda b, total: b + total / (b + floor), [b, total], inputs[1].shape, b.dtype)
     outputs = [step.table("param", param, 0), b, rate]
-    outputs += [step.new_result("update", grad)] if site.outputs > 3 else []
     step.grad(grad)
+    outputs += [step.new_result("update", grad)] if site.outputs > 3 else []
     step.numbers(rate=rate)
     step.run(lambda w, *x: [w + x[-2] * x[-1], x[-2] * x[-1]][: 1 + len(step.results)])
     return outputs

@@ -8,9 +8,11 @@ from collections.abc import Callable, Sequence
 from demitasse.caffe2.operators.common import holding, with_rank
 from demitasse.caffe2.runtime.padding import rows_given
 from demitasse.caffe2.runtime.schema import Site
+from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels.formula import Formula
+from demitasse.ops.arguments import plural
 from demitasse.ops.dtypes import floating, working
 from demitasse.ops.revise import revise
 
@@ -48,15 +50,27 @@ class Step:
         """An array like the gradient, which is overwritten. Results follow the tables."""
         floating(x.dtype, name)
         self.results[name] = holding(self.front, x, (self.positions, self.width), name)
+        self.require_rows(name, x)
         return x
 
     def new_result(self, name: str, like: Value) -> Value:
         return self.result(name, self.front.empty(like.shape, self.dtype))
 
     def grad(self, grad: Value, rows: int | None = None) -> None:
+        """It has a row for each index, or else so many `rows` along its first axis."""
         floating(grad.dtype, "grad")
         shape = (self.positions if rows is None else rows, self.width)
         self.others["grad"] = holding(self.front, grad, shape, "grad")
+        self.require_rows("grad", grad, None if rows is None else 1)
+
+    def require_rows(self, name: str, x: Value, axes: int | None = None) -> None:
+        """After its first axes, by default those of the indices, `x` is as wide as `param`."""
+        if self.indices is None or not x.size:
+            return
+        axes = self.indices.ndim if axes is None else axes
+        if math.prod(x.shape[axes:]) != self.width:
+            wanted = f"{plural(self.width, 'element')} from axis {axes} on, as a row of param has"
+            raise BadValue(f"{name} has shape {x.shape}, but must have {wanted}")
 
     def column(self, name: str, x: Value) -> None:
         """A number for each index."""

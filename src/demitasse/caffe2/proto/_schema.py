@@ -60,6 +60,10 @@ _MESSAGES = {
         1 string name; 2 string type; 3 TensorProto tensor; 4 bytes content;
         5 QTensorProto qtensor; 6 int32 content_num_chunks; 7 int32 content_chunk_id""",
     "DBReaderProto": "1 string name; 2 string source; 3 string db_type; 4 string key",
+    "BlobSerializationOptions": """
+        1 string blob_name_regex; 2 int64 chunk_size;
+        3 BlobSerializationOptions.FloatFormat float_format""",
+    "SerializationOptions": "1 BlobSerializationOptions[] options",
 }
 
 _DEVICES = "CPU CUDA MKLDNN OPENGL OPENCL IDEEP HIP FPGA ORT XLA MLC COMPILE_TIME_MAX_DEVICE_TYPES"
@@ -70,6 +74,7 @@ _ENUMS = {
         UNDEFINED FLOAT INT32 BYTE STRING BOOL UINT8 INT8 UINT16 INT16 INT64 - FLOAT16 DOUBLE
         ZERO_COLLISION_HASH REBATCHING_BUFFER""",
     "TensorProto.SerializationFormat": "FMT_PROTOBUF FMT_BFLOAT16",
+    "BlobSerializationOptions.FloatFormat": "FLOAT_DEFAULT FLOAT_PROTOBUF FLOAT_BFLOAT16",
     "DeviceTypeProto": " ".join(f"PROTO_{name}" for name in _DEVICES.split()),
     "LegacyPadding": "NOTSET VALID SAME CAFFE_LEGACY_POOLING",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar
@@ -29,7 +30,10 @@ def _constant(model: Any, name: str, size: int, value: float) -> Any:
 
 
 class RNNCell:
-    """A subclass gives `get_state_names_override` and `apply_override`, which adds one step."""
+    """A subclass gives `get_state_names_override` and `apply_override`, which adds one step.
+
+    That runs in the name scope of the cell, and need not take `extra_inputs`.
+    """
 
     def __init__(
         self, name: str | None = None, forward_only: bool = False, initializer: Any = None
@@ -48,7 +52,10 @@ class RNNCell:
         initial_states: Sequence[Any] | None = None,
         outputs_with_grads: Iterable[int] | None = None,
     ) -> tuple[Any, Any]:
-        """The output at all steps; and for each state, its value at all steps and at the last."""
+        """The output at all steps; and for each state, its value at all steps and at the last.
+
+        `outputs_with_grads` counts the latter. By default it has those that the output is made of.
+        """
         initial_states = self._initial(model, initial_states)
         sequence = self.prepare_input(model, resolved(inputs))
         step = ModelHelper(self.name, init_params=model.init_params, param_model=model)
@@ -59,9 +66,11 @@ class RNNCell:
                 f"there are {len(priors)} states, but {len(initial_states)} first values"
             )
         states = self._apply(step, row, resolved(seq_lengths), priors, timestep, None)
-        step.net.AddExternalOutput(*(x for x in states if x not in step.net.external_outputs))
+        step.net.AddExternalOutput(
+            *(x for x in dict.fromkeys(states) if x not in step.net.external_outputs)
+        )
         if outputs_with_grads is None:
-            outputs_with_grads = [2 * self.get_output_state_index()]
+            outputs_with_grads = [2 * number for number in self._output_states()]
         results = recurrent_net(
             model.net,
             step.net,
@@ -91,8 +100,19 @@ class RNNCell:
         states = self._apply(model, row, resolved(seq_lengths), states, resolved(timestep), None)
         return self._prepare_output(model, states), states
 
-    def _apply(self, *step: Any) -> Any:
-        return self.apply_override(*step)
+    def _apply(
+        self,
+        model: Any,
+        input_t: Any,
+        seq_lengths: Any,
+        states: Any,
+        timestep: Any,
+        extra_inputs: Any = None,
+    ) -> Any:
+        takes_extra = "extra_inputs" in inspect.signature(self.apply_override).parameters
+        extra = {"extra_inputs": extra_inputs} if takes_extra else {}
+        with within(self.name):
+            return self.apply_override(model, input_t, seq_lengths, states, timestep, **extra)
 
     def apply_override(
         self,
@@ -121,6 +141,10 @@ class RNNCell:
 
     def get_output_dim(self) -> int:
         raise NotImplementedError("this cell does not define get_output_dim")
+
+    def _output_states(self) -> list[int]:
+        """The numbers of the states that the output is made of."""
+        return [self.get_output_state_index()]
 
     def _prepare_output(self, model: Any, states: Any) -> Any:
         return states[self.get_output_state_index()]
@@ -161,29 +185,26 @@ class _Layer(RNNCell):
         self.memory_optimization, self.drop_states = memory_optimization, drop_states
 
     def _fc(self, model: Any, x: Any, name: str, size: int, width: int | None = None) -> Any:
-        return brew.fc(model, x, self.scope(name), size, width or self.gates_size, axis=2)
-
-    def _add(self, model: Any, kind: str, inputs: Any, name: str, **arguments: Any) -> Any:
-        return getattr(model.net, kind)(inputs, self.scope(name), **arguments)
+        return brew.fc(model, x, name, size, width or self.gates_size, axis=2)
 
     def _recurrent(self, model: Any, hidden: Any, extra_inputs: Any, name: str) -> Any:
         size = self.hidden_size + sum(size for _, size in extra_inputs or ())
         if extra_inputs:
             parts = [hidden, *(blob for blob, _ in extra_inputs)]
-            hidden = brew.concat(model, parts, self.scope("gates_concatenated_input_t"), axis=2)
+            hidden = brew.concat(model, parts, "gates_concatenated_input_t", axis=2)
         return self._fc(model, hidden, name, size)
 
     def _unit(self, unit: Any, inputs: Any, lengths: Any, timestep: Any, names: Any) -> Any:
         return unit(
             [*inputs, *([] if lengths is None else [lengths]), timestep],
-            list(map(self.scope, names)),
+            list(names),
             forget_bias=self.forget_bias,
             drop_states=self.drop_states,
             sequence_lengths=lengths is not None,
         )
 
     def prepare_input(self, model: Any, input_blob: Any) -> Any:
-        return self._fc(model, input_blob, "i2h", self.input_size)
+        return self._fc(model, input_blob, self.scope("i2h"), self.input_size)
 
     def get_input_params(self) -> dict[str, str]:
         return {"weights": self.scope("i2h_w"), "biases": self.scope("i2h_b")}
@@ -215,24 +236,25 @@ class BasicRNNCell(_Layer):
         extra_inputs: Any = None,
     ) -> Any:
         gates = self._recurrent(model, states[0], extra_inputs, "gates_t")
-        gates, kind = model.net.Sum([gates, input_t], gates), self.activation.title()
+        gates = model.net.Sum([gates, input_t], gates)
+        activate = getattr(model.net, self.activation.title())
         if seq_lengths is None:
-            return (self._add(model, kind, gates, "hidden_t"),)
+            return (activate(gates, "hidden_t"),)
 
-        def masked(x: Any, comparison: str, name: str, output: str) -> Any:
-            mask = self._add(model, comparison, [seq_lengths, timestep], f"{name}_b", broadcast=1)
-            mask = self._add(model, "Cast", mask, name, to="float")
+        def masked(x: Any, compare: Any, name: str, output: str) -> Any:
+            mask = compare([seq_lengths, timestep], f"{name}_b", broadcast=1)
+            mask = model.net.Cast(mask, name, to="float")
             factors = [x, model.net.StopGradient(mask, mask)]
-            return self._add(model, "Mul", factors, output, broadcast=1, axis=1)
+            return model.net.Mul(factors, output, broadcast=1, axis=1)
 
-        hidden = self._add(model, kind, gates, "activation_t")
+        hidden = activate(gates, "activation_t")
         if self.drop_states:
-            return (masked(hidden, "GT", "valid", "hidden_t"),)
+            return (masked(hidden, model.net.GT, "valid", "hidden_t"),)
         terms = [
-            masked(hidden, "GT", "valid", "new_t"),
-            masked(states[0], "LE", "invalid", "old_t"),
+            masked(hidden, model.net.GT, "valid", "new_t"),
+            masked(states[0], model.net.LE, "invalid", "old_t"),
         ]
-        return (self._add(model, "Add", terms, "hidden_t"),)
+        return (model.net.Add(terms, "hidden_t"),)
 
 
 class LSTMCell(_Layer):
@@ -258,8 +280,7 @@ class LSTMCell(_Layer):
     ) -> Any:
         gates = self._gates_of(model, input_t, states[0], extra_inputs)
         if self._is_normalized:
-            name = self.scope("gates_t_norm")
-            gates = brew.layer_norm(model, gates, name, self.gates_size, axis=-1)[0]
+            gates = brew.layer_norm(model, gates, "gates_t_norm", self.gates_size, axis=-1)[0]
         return self._unit(
             model.net.LSTMUnit, [*states, gates], seq_lengths, timestep, self._outputs
         )
@@ -280,11 +301,11 @@ class MILSTMCell(LSTMCell):
     def _gates_of(self, model: Any, input_t: Any, hidden: Any, extra_inputs: Any) -> Any:
         h = self._recurrent(model, hidden, extra_inputs, "prev_t")
         starts = {"alpha": 1.0, "beta1": 1.0, "beta2": 1.0, "b": 0.0}
-        params = [_constant(model, self.scope(k), self.gates_size, v) for k, v in starts.items()]
-        factor = self._add(model, "ElementwiseLinear", [input_t, *params[:2]], "factor_t", axis=2)
-        product = self._add(model, "Mul", [factor, h], "product_t")
-        offset = self._add(model, "ElementwiseLinear", [input_t, *params[2:]], "offset_t", axis=2)
-        return self._add(model, "Sum", [product, offset], "gates_t")
+        params = [_constant(model, k, self.gates_size, v) for k, v in starts.items()]
+        factor = model.net.ElementwiseLinear([input_t, *params[:2]], "factor_t", axis=2)
+        product = model.net.Mul([factor, h], "product_t")
+        offset = model.net.ElementwiseLinear([input_t, *params[2:]], "offset_t", axis=2)
+        return model.net.Sum([product, offset], "gates_t")
 
 
 class LayerNormMILSTMCell(MILSTMCell):
@@ -312,20 +333,20 @@ class GRUCell(_Layer):
         if extra_inputs:
             raise BadValue("a GRU cell takes no extra inputs")
         (hidden,), size, names = states, self.hidden_size, ("reset", "update", "output")
-        rows = model.net.Split(input_t, [self.scope(f"input_t_{name}") for name in names], axis=2)
+        rows = model.net.Split(input_t, [f"input_t_{name}" for name in names], axis=2)
 
         def through(x: Any, name: str) -> Any:
             return self._fc(model, x, f"{name}_gate_t", size, size)
 
         gates = [through(hidden, name) for name in names[:2]]
         gates = [model.net.Sum([gate, row], gate) for gate, row in zip(gates, rows, strict=False)]
-        reset = self._add(model, "Sigmoid", gates[0], "reset_gate_t_sigmoid")
+        reset = model.net.Sigmoid(gates[0], "reset_gate_t_sigmoid")
         if self.linear_before_reset:
-            last = self._add(model, "Mul", [reset, through(hidden, "output")], "output_gate_t_mul")
+            last = model.net.Mul([reset, through(hidden, "output")], "output_gate_t_mul")
         else:
-            last = through(self._add(model, "Mul", [reset, hidden], "reset_hidden_t"), "output")
-        gates.append(self._add(model, "Sum", [last, rows[2]], "output_gate_t_summed"))
-        joined = brew.concat(model, gates, self.scope("gates_t"), axis=2)
+            last = through(model.net.Mul([reset, hidden], "reset_hidden_t"), "output")
+        gates.append(model.net.Sum([last, rows[2]], "output_gate_t_summed"))
+        joined = brew.concat(model, gates, "gates_t", axis=2)
         return (
             self._unit(model.net.GRUUnit, [hidden, joined], seq_lengths, timestep, ["hidden_t"]),
         )

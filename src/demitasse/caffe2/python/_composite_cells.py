@@ -44,8 +44,11 @@ class DropoutCell(RNNCell):
     def get_output_dim(self) -> int:
         return self.internal_cell.get_output_dim()
 
-    def _apply(self, *step: Any) -> Any:
-        return self.internal_cell._apply(*step)
+    def _apply(self, *step: Any, **named: Any) -> Any:
+        return self.internal_cell._apply(*step, **named)
+
+    def _output_states(self) -> list[int]:
+        return self.internal_cell._output_states()
 
     def _dropped(self, model: Any, x: Any) -> Any:
         if not self.dropout_ratio or self.forward_only:
@@ -118,7 +121,7 @@ class MultiRNNCell(RNNCell):
     def get_output_dim(self) -> int:
         return self.cells[-1].get_output_dim()
 
-    def apply_override(
+    def _apply(
         self,
         model: Any,
         input_t: Any,
@@ -139,6 +142,10 @@ class MultiRNNCell(RNNCell):
                         output = model.net.Sum([output, input_t], "residual_output")
                     input_t = output
         return results
+
+    def _output_states(self) -> list[int]:
+        layers = self.output_connected_layers
+        return [self._starts[n] + state for n in layers for state in self.cells[n]._output_states()]
 
     def _sum(self, model: Any, outputs: list[Any], name: str) -> Any:
         return model.net.Sum(outputs, self.scope(name)) if outputs[1:] else outputs[0]
@@ -208,7 +215,7 @@ class AttentionCell(RNNCell):
             self.coverage_weights = self._projection(model, "coverage_weights")
         return self.decoder_cell.prepare_input(model, input_blob)
 
-    def apply_override(
+    def _apply(
         self,
         model: Any,
         input_t: Any,
@@ -260,6 +267,9 @@ class AttentionCell(RNNCell):
 
     def get_output_state_index(self) -> int:
         return self.decoder_cell.get_output_state_index()
+
+    def _output_states(self) -> list[int]:
+        return [*self.decoder_cell._output_states(), self._count]
 
     def _beside(self, model: Any, output: Any, context: Any) -> Any:
         with within(self.name):
@@ -339,6 +349,10 @@ class UnrolledCell(RNNCell):
         )
         rows = [net.NextBlob(f"{sequence}_timestep_{time}") for time in range(self.T)]
         net.Split(sequence, rows, axis=0)
+        if initial_states is None:  # Those that are learnt have no axes for time and batch.
+            sizes = net.Shape(rows[0], axes=[0, 1])
+            zeros = net.ConstantFill(sizes, value=0.0, input_as_shape=1, extra_shape=[1])
+            states = [net.Add([state, net.StopGradient(zeros)]) for state in states]
         for time, row in enumerate(rows):
             with ParameterSharing({f"timestep_{time}": ""}), NameScope(f"timestep_{time}"):
                 clock = model.param_init_net.ConstantFill(
@@ -351,7 +365,8 @@ class UnrolledCell(RNNCell):
         for values in zip(*history, strict=True):
             names = [values[0] + "_concat", values[0] + "_concat_info"]
             outputs += [net.Concat(list(values), names, axis=0)[0], values[-1]]
-        default = [2 * self.cell.get_output_state_index()]
-        for number in sorted(set(range(len(outputs))) - set(outputs_with_grads or default)):
+        if outputs_with_grads is None:
+            outputs_with_grads = [2 * number for number in self.cell._output_states()]
+        for number in sorted(set(range(len(outputs))) - set(outputs_with_grads)):
             net.ZeroGradient(outputs[number], [])
         return self.cell._prepare_output_sequence(model, outputs), outputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from demitasse.caffe2.building.autodiff import GradientRegistry
 from demitasse.caffe2.building.net import Net
@@ -14,6 +14,14 @@ from demitasse.caffe2.runtime.arguments import make_argument
 from demitasse.errors import BadValue
 
 __all__ = ["recurrent_net", "retrieve_step_blobs", "set_rnn_executor_config"]
+
+
+class _State(NamedTuple):
+    """The step's blobs for its value and its next value, and the stem of its results' names."""
+
+    before: str
+    after: str
+    label: str
 
 
 def _columns(prefix: str, names: str, rows: Sequence[Sequence[Any]]) -> dict[str, list[Any]]:
@@ -31,6 +39,42 @@ def _backward(step: Any, nexts: Iterable[str]) -> tuple[Any, dict[str, str]]:
         if grad is not None:
             grads[name] = str(grad)
     return caffe2_pb2.NetDef(name=f"{step.name}_backward", op=ops, type="simple"), grads
+
+
+def _separated(
+    given: Any, links: Mapping[str, str], inputs: Sequence[str]
+) -> tuple[Any, list[_State]]:
+    """The step with any copies that it needs, so that each link is to a blob of its own.
+
+    A state's value must only be read, and its next value be made by an operator for it alone.
+    """
+    (step := caffe2_pb2.NetDef()).CopyFrom(given)
+    written = {name for op in step.op for name in op.output}
+    outside = {*step.external_input, *inputs, *links}
+    names, states = written | outside, list[_State]()
+
+    def fresh(name: str) -> str:
+        while name in names:
+            name += "_"
+        names.add(name)
+        return name
+
+    def copy(source: str, target: str) -> Any:
+        return caffe2_pb2.OperatorDef(type="Copy", input=[source], output=[target])
+
+    for prior, value in links.items():
+        if value not in written | outside:
+            raise BadValue(f"the link from {prior!r} is to {value!r}, which is not in the step net")
+        before, after, label = prior, value, value
+        if prior in written:
+            step.op.insert(0, copy(before := fresh(f"{prior}_given"), prior))
+            step.external_input[:] = [before if x == prior else x for x in step.external_input]
+        is_taken = any(state.label == value for state in states)
+        if is_taken or value in outside:
+            step.op.append(copy(value, after := fresh(f"{prior}_next")))
+            label = after if is_taken else value
+        states.append(_State(before, after, label))
+    return step, states
 
 
 def recurrent_net(
@@ -52,7 +96,8 @@ def recurrent_net(
         cell_net: One step. Its other external inputs are the same at every step.
         inputs: One pair: the step's blob for a row of the sequence, and the sequence.
         initial_cell_inputs: For each state, the step's blob for it and its first value.
-        links: From each of those blobs of the step to the one with its next value.
+        links: From each of those blobs of the step to the one with its next value, which may be
+            any blob of the step.
         timestep: The step's blob for the number of the step.
         scope: The prefix of the names that are made.
         outputs_with_grads: The numbers of the results that may have gradients.
@@ -61,17 +106,20 @@ def recurrent_net(
     """
     if len(inputs) != 1:
         raise BadValue(f"a recurrent net takes one sequence, not {len(inputs)}")
-    scope, step = net.NextName() if scope is None else scope, cell_net.Proto()
+    scope = net.NextName() if scope is None else scope
     row, sequence = map(str, inputs[0])
     clock, nexts = str(timestep or "timestep"), {str(k): str(v) for k, v in links.items()}
     priors = [str(prior) for prior, _ in initial_cell_inputs]
     if set(priors) != set(nexts):
         raise BadValue(f"the states are {priors}, but the links are from {list(nexts)}")
-    states = [(prior, nexts[prior], f"{scope}/{prior}_states") for prior in priors]
-    shared = [name for name in step.external_input if name not in (row, clock, *priors)]
+    shared = [x for x in cell_net.Proto().external_input if x not in (row, clock, *priors)]
+    step, found = _separated(cell_net.Proto(), {x: nexts[x] for x in priors}, [row, clock])
+    buffers = {f"{scope}/{x}_states": state for x, state in zip(priors, found, strict=True)}
+    states = [(state.before, state.after, buffer) for buffer, state in buffers.items()]
     blobs = [sequence, *(first for _, first in initial_cell_inputs), *shared]
     forth = [link for a, b, state in states for link in [(a, state, 0), (b, state, 1)]]
-    aliases = [(s, b + end, n) for _, b, s in states for end, n in [("_all", 1), ("_last", -1)]]
+    ends = ("_all", 1), ("_last", -1)
+    aliases = [(name, state.label + end, n) for name, state in buffers.items() for end, n in ends]
     arguments: dict[str, Any] = {
         **_columns("alias_", "src dst offset", aliases),
         **_columns("link_", "internal external offset", [*forth, (row, sequence, 0)]),
@@ -81,9 +129,7 @@ def recurrent_net(
         "timestep": clock,
     }
     if not forward_only:
-        if len(set(nexts.values())) < len(nexts):
-            raise BadValue("two states have one next value; a Copy would tell them apart")
-        backward, grads = _backward(step, nexts.values())
+        backward, grads = _backward(step, [state.after for state in found])
         back = [(f"{b}_grad", f"{state}_grad", 1) for _, b, state in states]
         sinks = [*((a, state) for a, _, state in states), (row, sequence)]
         back += [(grads[name], f"{buffer}_grad", 0) for name, buffer in sinks if name in grads]

@@ -64,9 +64,9 @@ def _write(file: BinaryIO, records: list[tuple[bytes, Callable[[], Any]]]) -> No
         file.writelines([sizes, key, value, counted, check.to_bytes(4, "little")])
 
 
-def save(path: Path, blobs: Mapping[str, Any], chunk: int = CHUNK) -> None:
+def save(path: Path, blobs: Mapping[str, Any], chunks: Mapping[str, int]) -> None:
     """The file is replaced at once, and only when the new one is whole on the disk."""
-    records = [each for name, value in blobs.items() for each in _records(name, value, chunk)]
+    records = [each for name, x in blobs.items() for each in _records(name, x, chunks[name])]
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():
         raise BadValue(f"cannot save to {path}, which is not a regular file")

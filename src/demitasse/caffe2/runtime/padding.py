@@ -22,6 +22,8 @@ from demitasse.ops.dtypes import INT32, INT64
 
 #: A node is prepared for this many exact shapes first, as most never see more.
 _PATIENCE = 2
+#: Shapes that come again so many times running have settled, and need no padding.
+_SETTLED = 3
 #: How many padded shapes it stays prepared for.
 _REPLAYS = 64
 #: To copy or to work on more spare bytes than these takes longer than to prepare.
@@ -82,7 +84,7 @@ class Padding:
         )
         self._indices, self._lengths = _numbers(*inputs, "indices"), _numbers(*inputs, "lengths")
         self._replays: dict[Any, Replay] = {}
-        self._calls = 0
+        self._calls = self._repeats = 0
         self._last: Any = None
 
     @classmethod
@@ -103,11 +105,12 @@ class Padding:
             return None
         if not (rows := self._count(arrays)):
             return None
-        # Shapes that come twice running may have settled.
-        last, self._last = self._last, (key, rows)
-        if last == (key, rows) or (padded := self._padded(arrays, rows)) is None:
+        self._repeats = self._repeats + 1 if self._last == (key, rows) else 0
+        self._last = key, rows
+        if self._repeats >= _SETTLED or (padded := self._padded(arrays, rows)) is None:
             return None
-        key = tuple([(array.shape, array.dtype) for array in padded])
+        # Where only the lengths tell the number of rows, the shapes do not.
+        key = _capacity(rows), *[(array.shape, array.dtype) for array in padded]
         try:
             if (replay := self._replays.get(key)) is None:
                 replay = prepare(padded, front := PaddedTrace())

@@ -145,6 +145,11 @@ class _Body:
         except NetError as error:
             raise BadValue(f"at step {time}: {error}") from None
 
+    def unshare(self) -> None:
+        """An alias ends with its step, or the next would write over what this one left."""
+        for blob in self.blobs.values():
+            blob.is_shared = False
+
     def clear(self) -> None:
         for blob in self.blobs.values():
             blob.value, blob.is_shared = None, False
@@ -169,6 +174,7 @@ def forward(node: Node) -> Callable[[], None]:
             buffers[name][:count] = blob.value
         kept: deque[dict[str, Any]] = deque(maxlen=None if wiring.backward_step_net else 2)
         for time in range(len(sequence)):
+            body.unshare()
             body.blobs[wiring.timestep].value, written = np.array([time], np.int32), []
             for name, source, offset, size in links:
                 blob = body.blobs[name]
@@ -177,8 +183,8 @@ def forward(node: Node) -> Callable[[], None]:
                 written += [(blob, blob.value)] * blob.is_shared
             body.run(time)
             for blob, window in written:
-                if not blob.is_shared:  # On the way, it held something that did not fit.
-                    window[...] = _fitted(blob, window)
+                # An alias or another size may have moved it. If not, NumPy copies nothing.
+                window[...] = _fitted(blob, window)
             kept.append({name: blob.value for name, blob in body.blobs.items()})
         body.clear()
         whole = [(name, name, 0) for name in results if name in initial]
@@ -281,6 +287,7 @@ def backward(node: Node) -> Callable[[], None]:
         for each in deferred:
             each.pairs.clear()
         for time, values in zip(reversed(range(steps.length)), reversed(steps.blobs), strict=True):
+            body.unshare()
             for blob in restored:
                 blob.value = values.get(blob.name)
             for name, state, offset in incoming:
