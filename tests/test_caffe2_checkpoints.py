@@ -128,3 +128,40 @@ def test_a_full_disk_or_a_kill_leaves_the_earlier_file(path, is_killed):
     else:
         assert f"cannot save to {path}" in ended.stderr
         assert list(path.parent.iterdir()) == [path]
+
+
+def options_of(*rules):
+    return caffe2_pb2.SerializationOptions(
+        options=[caffe2_pb2.BlobSerializationOptions(**rule) for rule in rules]
+    )
+
+
+def test_the_first_option_to_match_a_name_sets_its_chunks(path):
+    given = dict.fromkeys(["a", "ab", "b", "c"], np.arange(10, dtype=np.float32) / 3)
+    workspace.blobs.update(given)
+    options = options_of(
+        {"blob_name_regex": "a", "chunk_size": 4},
+        {"blob_name_regex": "a.*", "chunk_size": -1},
+        {"blob_name_regex": "b", "float_format": "FLOAT_BFLOAT16"},
+    )
+    run("Save", path, list(given), options=options, chunk_size=5)
+    assert b" ".join(records(path.read_bytes())) == b"a#%0 a#%1 a#%2 ab#%0 b#%0 c#%0 c#%1"
+    workspace.ResetWorkspace()
+    run("Load", path, load_all=1)
+    for name, value in given.items():
+        np.testing.assert_array_equal(workspace.FetchBlob(name), value)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (options_of({"blob_name_regex": "("}), r"blob_name_regex is '\('"),
+        (b"\xff", "must be a SerializationOptions"),
+        (7, "must be a SerializationOptions"),
+    ],
+)
+def test_bad_options_write_nothing(path, options, message):
+    workspace.FeedBlob("a", np.float32([1]))
+    with pytest.raises(RuntimeError, match=message):
+        run("Save", path, ["a"], options=options)
+    assert not list(path.parent.iterdir())

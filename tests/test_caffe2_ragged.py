@@ -75,7 +75,7 @@ def test_many_row_counts_share_a_replay_and_keep_their_bits(kind, width, traces)
     net = created(operator_of(kind))
     for rows in 1030, 1029, 1025, 1088, 1051, 1087, 1026:
         assert_as_exact(net, inputs_of(kind, rows, width))
-    assert traces.count(traces[0]) == 3
+    assert max(map(traces.count, traces)) == 3
     for rows in 1, 0, 7, 8:
         assert_as_exact(net, inputs_of(kind, rows, width))
 
@@ -132,3 +132,21 @@ def test_a_gradient_goes_by_the_lengths_even_if_the_indices_differ():
     net = created(operator_of(kind))
     for rows in range(9, 15):
         assert_as_exact(net, inputs_of(kind, rows, 4) | {"indices": np.zeros(rows + 1, int)})
+
+
+@pytest.mark.parametrize("kind", ["SparseLengthsSumGradient", "SparseAdagrad"])
+def test_counts_that_wander_between_sizes_stop_being_traced(kind, traces):
+    net = created(operator_of(kind))
+    for rows in [*range(9, 40, 3), *range(39, 8, -1), *range(9, 40, 5)]:
+        workspace.blobs.update(inputs_of(kind, rows, 4))
+        workspace.RunNet(net)
+    assert len(traces) == 2 + len([16, 24, 32, 40])
+
+
+def test_a_count_that_has_settled_is_no_longer_padded(traces):
+    net = created(operator_of("SparseLengthsSum"))
+    for rows in 9, 10, *[11] * 10:
+        workspace.blobs.update(inputs_of("SparseLengthsSum", rows, 4))
+        workspace.RunNet(net)
+    assert len(traces) == 4
+    assert workspace.FetchBlob("y").shape == (BAGS, 4)

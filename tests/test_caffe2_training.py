@@ -14,6 +14,8 @@ from caffe2_cases import CASES
 from caffe2_training import TRAININGS, followed
 from record_caffe2 import RECORDING, operator_of
 
+from demitasse.caffe2.runtime.schema import schemas
+
 RECORDED = json.loads(RECORDING.read_text())
 SPARSE = [
     name
@@ -50,6 +52,49 @@ def test_a_bad_last_index_changes_nothing(name, index):
         workspace.RunOperatorOnce(operator_of(case))
     for blob, value in given.items():
         np.testing.assert_array_equal(workspace.FetchBlob(blob), value)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_transposed_gradient_changes_nothing(name):
+    case = CASES[name]
+    given = dict(zip(case.names, case.inputs, strict=True))
+    place = case.names[schemas()[case.kind].inputs.names.index("grad")]
+    given[place] = grad = given[place].reshape(-1, len(given[place]))
+    assert grad.shape[0] != grad.shape[1]
+    workspace.blobs.update(given)
+    with pytest.raises(RuntimeError, match=r"grad has shape .* as a row of param has"):
+        workspace.RunOperatorOnce(operator_of(case))
+    for blob, value in given.items():
+        np.testing.assert_array_equal(workspace.FetchBlob(blob), value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "state", "ids", "grad"),
+    [
+        ("SparseAdagrad", (5, 3), [[0, 1]], (1, 2, 3)),
+        ("SparseAdagrad", (5, 3), [0, 1], (2, 1, 3)),
+        ("SparseFtrl", (5, 3, 2), [0, 1], (6,)),
+    ],
+)
+def test_a_gradient_may_have_the_shapes_that_caffe2_takes(kind, state, ids, grad):
+    found = []
+    for indices, shape in (ids, grad), ([0, 1], (2, 3)):
+        given = {"w": floats(5, 3), "h": np.ones(state, np.float32), "ids": np.int32(indices)}
+        given |= {"grad": floats(2, 3).reshape(shape), "lr": np.float32([0.5])}
+        workspace.blobs.update(given)
+        workspace.RunOperatorOnce(core.CreateOperator(kind, list(given), ["w", "h"]))
+        found.append(workspace.FetchBlob("w"))
+    np.testing.assert_array_equal(*found)
+    assert (found[0] != floats(5, 3)).any(1).tolist() == [True, True, False, False, False]
+
+
+def test_a_float16_table_stays_float16():
+    given = {"w": np.ones((2, 2), np.float16), "h": np.zeros((2, 2), np.float16)}
+    given |= {"ids": np.int32([1]), "grad": np.float32([[2, -4]]), "lr": np.float32([-0.5])}
+    workspace.blobs.update(given)
+    workspace.RunOperatorOnce(core.CreateOperator("SparseAdagrad", list(given), ["w", "h"]))
+    for name, expected in ("w", [[1, 1], [0.5, 1.5]]), ("h", [[0, 0], [4, 16]]):
+        np.testing.assert_array_equal(workspace.FetchBlob(name), np.float16(expected), strict=True)
 
 
 def test_many_repeated_indices_are_applied_in_turn():

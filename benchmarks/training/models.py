@@ -1,4 +1,4 @@
-"""The models, for whichever `caffe2` is imported. Each comes with batches to take in turn."""
+"""The models, for whichever `caffe2` is imported. Each comes with a stream of batches."""
 
 import itertools
 from functools import partial
@@ -61,7 +61,7 @@ def _dlrm(bags, random, batch):
     stream = caffe2_recommender.batches(random, batch, bags=bags, **tables)
     model, _ = caffe2_recommender.build(width=32, hidden=256, **tables)
     # With ragged bags, the number of indices changes at every step.
-    return model, list(itertools.islice(stream, 200))
+    return model, stream
 
 
 def _lstm(random, batch, length=50, width=256):
@@ -73,26 +73,38 @@ def _lstm(random, batch, length=50, width=256):
     return model, [{"x": _floats(random, length, batch, width), "lengths": lengths}]
 
 
+def _ragged_lstm(random, batch, longest=50, width=256):
+    def stream():
+        while True:
+            lengths = random.randint(1, random.randint(longest) + 2, batch).astype(np.int32)
+            yield {"x": _floats(random, lengths.max(), batch, width), "lengths": lengths}
+
+    return _lstm(random, batch, longest, width)[0], stream()
+
+
 _MODELS = {
     "LeNet": _lenet,
     "ResNet-50": _resnet,
     "LSTM": _lstm,
+    "LSTM, changing lengths": _ragged_lstm,
     "DLRM, even bags": partial(_dlrm, (20, 21)),
     "DLRM, ragged bags": partial(_dlrm, (1, 41)),
 }
 
 
-def _step(net, batches, repeat):
-    for name, value in batches[repeat % len(batches)].items():
+def _step(net, batch):
+    for name, value in batch.items():
         workspace.FeedBlob(name, value)
     workspace.RunNet(net)
     return [workspace.FetchBlob("loss").reshape(1)]
 
 
-def ways(case):
+def trainer(case, count):
+    """A function that takes a step on a batch, up to `count` batches, and the stream of others."""
     workspace.ResetWorkspace()
     random = np.random.RandomState(0)
-    model, batches = _MODELS[case.group](random, case.batch)
+    model, stream = _MODELS[case.group](random, case.batch)
+    batches = list(itertools.islice(stream, count))
     workspace.RunNetOnce(model.param_init_net)
     for param in sorted(map(str, model.params)):
         if len(shape := workspace.FetchBlob(param).shape) > 1:
@@ -100,7 +112,11 @@ def ways(case):
                 param, _floats(random, *shape) / np.float32(np.prod(shape[1:]) ** 0.5)
             )
     workspace.CreateNet(model.net, input_blobs=list(batches[0]))
-    step = partial(_step, model.net.Name(), batches)
+    return partial(_step, model.net.Name()), batches, stream
+
+
+def ways(case):
+    step, batches, _ = trainer(case, 200)
     for repeat in range(len(batches) // 4):  # Some sizes need a kernel of their own.
-        step(-1 - repeat)
-    return {"default": step}
+        step(batches[-1 - repeat])
+    return {"default": lambda repeat: step(batches[repeat % len(batches)])}
