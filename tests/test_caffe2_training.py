@@ -58,9 +58,12 @@ def test_a_bad_last_index_changes_nothing(name, index):
 def test_a_transposed_gradient_changes_nothing(name):
     case = CASES[name]
     given = dict(zip(case.names, case.inputs, strict=True))
-    place = case.names[schemas()[case.kind].inputs.names.index("grad")]
-    given[place] = grad = given[place].reshape(-1, len(given[place]))
-    assert grad.shape[0] != grad.shape[1]
+    roles = dict(zip(schemas()[case.kind].inputs.names, case.names, strict=False))
+    for role in {"indices", "weights", "grad", "lengths"} & set(roles):
+        given[roles[role]] = np.concatenate([given[roles[role]]] * 2)  # So that it is not square.
+    workspace.blobs.update(given)
+    workspace.RunOperatorOnce(operator_of(case))
+    given[roles["grad"]] = given[roles["grad"]].T
     workspace.blobs.update(given)
     with pytest.raises(RuntimeError, match=r"grad has shape .* as a row of param has"):
         workspace.RunOperatorOnce(operator_of(case))
