@@ -67,6 +67,19 @@ def test_a_subclass_of_a_built_in_cell_has_one_prefix_and_gets_extra_inputs():
     assert cell.sizes == [3]
 
 
+def test_names_given_to_an_inner_cell_keep_the_scope_of_the_outer():
+    class Outer(Plain):
+        def apply_override(self, model, input_t, seq_lengths, states, timestep):
+            model.net.Sqr(input_t, "row")
+            model.net.Sqr(states[0], "state")
+            return Plain("inner")._apply(model, "row", None, ["state"], timestep)
+
+    model = model_helper.ModelHelper()
+    assert Outer("outer").apply(model, "x", None, ["p"], "time")[0] == "outer/inner/h"
+    fc, total = model.net.Proto().op[2:4]
+    assert (fc.input[0], total.input[1]) == ("outer/state", "outer/row")
+
+
 def attending(cell):
     encoded = core.BlobReference("encoded")
     return rnn_cell.AttentionCell(3, encoded, None, cell, 3, 0, None, False, name="attention")
@@ -97,7 +110,7 @@ def test_a_frozen_bias_is_saved_with_the_model_but_not_trained():
     ids=["residual", "attention", "both", "dropout", "nested"],
 )
 @pytest.mark.parametrize("is_unrolled", [False, True])
-def test_by_default_the_whole_output_has_its_gradient(make, is_unrolled, caplog):
+def test_by_default_the_whole_output_has_its_gradient(make, is_unrolled):
     model, cell = model_helper.ModelHelper(), make()
     firsts = {f"first{n}": floats(1, 2, 3) for n in range(len(cell.get_state_names()))}
     whole = rnn_cell.UnrolledCell(cell, 3) if is_unrolled else cell

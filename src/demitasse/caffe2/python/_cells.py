@@ -109,10 +109,13 @@ class RNNCell:
         timestep: Any,
         extra_inputs: Any = None,
     ) -> Any:
+        """A cell of one's own may call this on another, with names from its own scope."""
+        row, lengths, time, *priors = map(resolved, [input_t, seq_lengths, timestep, *states])
+        extra_inputs = extra_inputs and [(resolved(x), size) for x, size in extra_inputs]
         takes_extra = "extra_inputs" in inspect.signature(self.apply_override).parameters
         extra = {"extra_inputs": extra_inputs} if takes_extra else {}
         with within(self.name):
-            return self.apply_override(model, input_t, seq_lengths, states, timestep, **extra)
+            return self.apply_override(model, row, lengths, priors, time, **extra)
 
     def apply_override(
         self,
