@@ -1,8 +1,15 @@
 """Nodes whose row count changes at every run: they pad their inputs, and keep their bits."""
 
+import itertools
+import runpy
+import subprocess
+import sys
+from functools import partial
+
 import numpy as np
 import pytest
-from caffe2.python import core, workspace
+from caffe2.python import core, model_helper, optimizer, workspace
+from caffe2_training import EXAMPLES
 
 from demitasse.caffe2.runtime.nodes import Node
 from demitasse.caffe2.runtime.schema import schemas
@@ -143,10 +150,101 @@ def test_counts_that_wander_between_sizes_stop_being_traced(kind, traces):
     assert len(traces) == 2 + len([16, 24, 32, 40])
 
 
+def test_a_count_that_repeats_by_chance_is_not_traced_again(traces):
+    net = created(operator_of("SparseLengthsSum"))
+    for rows in 9, 10, *[11] * 6, *[12] * 6:
+        workspace.blobs.update(inputs_of("SparseLengthsSum", rows, 4))
+        workspace.RunNet(net)
+    assert len(traces) == 3
+
+
 def test_a_count_that_has_settled_is_no_longer_padded(traces):
     net = created(operator_of("SparseLengthsSum"))
-    for rows in 9, 10, *[11] * 10:
+    for rows in 9, 10, *[11] * 30:
         workspace.blobs.update(inputs_of("SparseLengthsSum", rows, 4))
         workspace.RunNet(net)
     assert len(traces) == 4
     assert workspace.FetchBlob("y").shape == (BAGS, 4)
+
+
+def assert_trains_as_exact_without_tracing(model, batches, traces):
+    """The first 60 batches meet every range of counts."""
+    model.param_init_net.set_rand_seed(0)
+    found, counts = [], []
+    for run in workspace.RunNet, workspace.RunNetOnce:
+        workspace.ResetWorkspace()
+        workspace.RunNetOnce(model.param_init_net)
+        workspace.CreateNet(model.net, input_blobs=list(batches[0]))
+        for number, batch in enumerate(batches):
+            if number == 60:
+                traces.clear()
+            workspace.blobs.update(batch)
+            run(model.net)
+        counts.append(len(traces))
+        found.append({name: workspace.FetchBlob(name) for name in workspace.Blobs()})
+    assert counts[0] == 0 < counts[1]
+    np.testing.assert_equal(*found)
+
+
+def test_the_recommender_trains_on_ragged_bags_without_tracing(traces):
+    script = runpy.run_path(str(EXAMPLES / "caffe2_recommender.py"))
+    stream = partial(script["batches"], np.random.RandomState(0), size=6)
+    batches = list(itertools.islice(stream(), 80))
+    batches[2:6] = [next(stream(bags=(n, n + 1))) for n in range(1, 5)]
+    assert len({len(batch["items0"]) for batch in batches[60:]}) > 5
+    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, traces)
+
+
+@pytest.mark.parametrize(
+    ("builder", "options"),
+    [
+        ("sgd", {}),
+        ("sgd", {"momentum": 0.9}),
+        ("adagrad", {"rowWise": True}),
+        ("adam", {}),
+        ("adadelta", {}),
+    ],
+)
+def test_each_kind_of_bag_and_optimizer_trains_without_tracing(builder, options, traces):
+    model = model_helper.ModelHelper()
+    tables = [model.param_init_net.XavierFill([], name, shape=[TABLE, 4]) for name in "abc"]
+    for table in tables:
+        model.AddParameter(table)
+    bags = [
+        model.net.SparseLengthsMean([tables[0], "indices", "lengths"]),
+        model.net.SparseLengthsWeightedSum([tables[1], "weights", "indices", "lengths"]),
+        model.net.LengthsSum([model.net.Gather([tables[2], "indices"]), "lengths"]),
+    ]
+    model.AddGradientOperators([model.net.Sum(bags).Sqr().AveragedLoss()])
+    getattr(optimizer, f"build_{builder}")(model, 0.1, **options)
+    given = [inputs_of("", rows, 4) for rows in [*range(9, 129, 2), *range(10, 129, 6)]]
+    batches = [{name: x[name] for name in ("indices", "lengths", "weights")} for x in given]
+    assert_trains_as_exact_without_tracing(model, batches, traces)
+
+
+GROWTH = """
+import gc, itertools, tracemalloc
+import numpy as np
+import demitasse.caffe2
+demitasse.caffe2.install()
+from caffe2_recommender import batches, build, workspace
+model, stream = build()[0], batches(np.random.RandomState(0), size=6)
+every_size = [next(batches(np.random.RandomState(0), 6, bags=(n, n + 1))) for n in range(1, 5)]
+workspace.RunNetOnce(model.param_init_net)
+workspace.CreateNet(model.net, input_blobs=list(every_size[0]))
+spans = [[*itertools.islice(stream, steps), *every_size] for steps in (20, 20, 1000)]
+for span in spans:
+    for batch in span:
+        workspace.blobs.update(batch)
+        workspace.RunNet(model.net)
+    gc.collect()
+    print(tracemalloc.get_traced_memory()[0])
+    tracemalloc.start()
+"""
+
+
+def test_memory_is_flat_over_a_thousand_ragged_steps():
+    command = [sys.executable, "-B", "-c", GROWTH]
+    ended = subprocess.run(command, cwd=EXAMPLES, capture_output=True, check=True)
+    _, before, after = map(int, ended.stdout.split())
+    assert 0 < after < before + 16_000

@@ -22,8 +22,8 @@ from demitasse.ops.dtypes import INT32, INT64
 
 #: A node is prepared for this many exact shapes first, as most never see more.
 _PATIENCE = 2
-#: Shapes that come again so many times running have settled, and need no padding.
-_SETTLED = 3
+#: Shapes that come again so many times running, which chance will not do, need no more padding.
+_SETTLED = 16
 #: How many padded shapes it stays prepared for.
 _REPLAYS = 64
 #: To copy or to work on more spare bytes than these takes longer than to prepare.
