@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -266,6 +267,18 @@ def test_memory_is_flat_over_a_thousand_steps(name):
     ended = subprocess.run(command, cwd=RECORDING.parent, capture_output=True, check=True)
     before, after = map(int, ended.stdout.split())
     assert after - before < 16_000
+
+
+@pytest.mark.parametrize("name", ["adam", "lstm"])
+def test_a_reset_frees_the_parameters_at_once(name):
+    model, batches = TRAININGS[name]()
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.blobs.update(batches[0])
+    workspace.CreateNet(model.net)
+    workspace.RunNet(model.net, 2)
+    arrays = [weakref.ref(workspace.C.Workspace.current.blob(x).value) for x in model.params]
+    workspace.ResetWorkspace()
+    assert [array() is None for array in arrays] == [True] * len(model.params)
 
 
 def test_a_parameter_can_have_its_own_optimizer_and_the_rate_can_be_injected():

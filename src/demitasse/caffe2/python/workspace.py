@@ -140,6 +140,8 @@ def ResetWorkspace(root_folder: str | None = None) -> bool:
     if root_folder is not None:
         os.makedirs(root_folder, exist_ok=True)
     folder = RootFolder() if root_folder is None else os.fspath(root_folder)
+    # Nets refer back to their workspace, so its blobs would wait for the garbage collector.
+    Workspace.current.nets.clear()
     Workspace.current = _workspaces[_current[0]] = Workspace(root_folder=folder)
     return True
 
