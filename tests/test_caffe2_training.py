@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -13,6 +14,8 @@ from caffe2.python.predictor import mobile_exporter
 from caffe2_cases import CASES
 from caffe2_training import TRAININGS, followed
 from record_caffe2 import RECORDING, operator_of
+
+from demitasse.caffe2.runtime.schema import schemas
 
 RECORDED = json.loads(RECORDING.read_text())
 SPARSE = [
@@ -50,6 +53,52 @@ def test_a_bad_last_index_changes_nothing(name, index):
         workspace.RunOperatorOnce(operator_of(case))
     for blob, value in given.items():
         np.testing.assert_array_equal(workspace.FetchBlob(blob), value)
+
+
+@pytest.mark.parametrize("name", SPARSE)
+def test_a_transposed_gradient_changes_nothing(name):
+    case = CASES[name]
+    given = dict(zip(case.names, case.inputs, strict=True))
+    roles = dict(zip(schemas()[case.kind].inputs.names, case.names, strict=False))
+    for role in {"indices", "weights", "grad", "lengths"} & set(roles):
+        given[roles[role]] = np.concatenate([given[roles[role]]] * 2)  # So that it is not square.
+    workspace.blobs.update(given)
+    workspace.RunOperatorOnce(operator_of(case))
+    given[roles["grad"]] = given[roles["grad"]].T
+    workspace.blobs.update(given)
+    with pytest.raises(RuntimeError, match=r"grad has shape .* as a row of param has"):
+        workspace.RunOperatorOnce(operator_of(case))
+    for blob, value in given.items():
+        np.testing.assert_array_equal(workspace.FetchBlob(blob), value)
+
+
+@pytest.mark.parametrize(
+    ("kind", "state", "ids", "grad"),
+    [
+        ("SparseAdagrad", (5, 3), [[0, 1]], (1, 2, 3)),
+        ("SparseAdagrad", (5, 3), [0, 1], (2, 1, 3)),
+        ("SparseFtrl", (5, 3, 2), [0, 1], (6,)),
+    ],
+)
+def test_a_gradient_may_have_the_shapes_that_caffe2_takes(kind, state, ids, grad):
+    found = []
+    for indices, shape in (ids, grad), ([0, 1], (2, 3)):
+        given = {"w": floats(5, 3), "h": np.ones(state, np.float32), "ids": np.int32(indices)}
+        given |= {"grad": floats(2, 3).reshape(shape), "lr": np.float32([0.5])}
+        workspace.blobs.update(given)
+        workspace.RunOperatorOnce(core.CreateOperator(kind, list(given), ["w", "h"]))
+        found.append(workspace.FetchBlob("w"))
+    np.testing.assert_array_equal(*found)
+    assert (found[0] != floats(5, 3)).any(1).tolist() == [True, True, False, False, False]
+
+
+def test_a_float16_table_stays_float16():
+    given = {"w": np.ones((2, 2), np.float16), "h": np.zeros((2, 2), np.float16)}
+    given |= {"ids": np.int32([1]), "grad": np.float32([[2, -4]]), "lr": np.float32([-0.5])}
+    workspace.blobs.update(given)
+    workspace.RunOperatorOnce(core.CreateOperator("SparseAdagrad", list(given), ["w", "h"]))
+    for name, expected in ("w", [[1, 1], [0.5, 1.5]]), ("h", [[0, 0], [4, 16]]):
+        np.testing.assert_array_equal(workspace.FetchBlob(name), np.float16(expected), strict=True)
 
 
 def test_many_repeated_indices_are_applied_in_turn():
@@ -218,6 +267,18 @@ def test_memory_is_flat_over_a_thousand_steps(name):
     ended = subprocess.run(command, cwd=RECORDING.parent, capture_output=True, check=True)
     before, after = map(int, ended.stdout.split())
     assert after - before < 16_000
+
+
+@pytest.mark.parametrize("name", ["adam", "lstm"])
+def test_a_reset_frees_the_parameters_at_once(name):
+    model, batches = TRAININGS[name]()
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.blobs.update(batches[0])
+    workspace.CreateNet(model.net)
+    workspace.RunNet(model.net, 2)
+    arrays = [weakref.ref(workspace.C.Workspace.current.blob(x).value) for x in model.params]
+    workspace.ResetWorkspace()
+    assert [array() is None for array in arrays] == [True] * len(model.params)
 
 
 def test_a_parameter_can_have_its_own_optimizer_and_the_rate_can_be_injected():
