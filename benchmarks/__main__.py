@@ -11,7 +11,7 @@ import demitasse as dm
 from benchmarks import latency
 from benchmarks.harness import OURS, Contest
 
-SUITES = ("segments", "windows", "dense", "caffe2", "training")
+SUITES = ("segments", "windows", "dense", "caffe2", "training", "models", "predictors")
 
 
 def run_suite(name, options):
@@ -25,7 +25,7 @@ def run_suite(name, options):
     print(f"{dm.cpu_target()}, {dm.get_num_threads()} threads\n")
     contest, groups = Contest(suite.__name__, [OURS, *suite.PEERS], pythons), defaultdict(list)
     for case in cases:
-        timings = contest.run(case)
+        timings = contest.run(suite.prepare(case) if hasattr(suite, "prepare") else case)
         ours = timings.pop(OURS).seconds
         peer = min(timings, key=lambda library: timings[library].seconds)
         ratio = timings[peer].seconds / ours

@@ -2,7 +2,8 @@
 
 A suite is a package with a `cases(seed, full)` function and a module for each library. Such a
 module has `ways(case)`, which gives that library's ways of doing the work: for each name, a
-function of a repeat number that does it once and returns a tuple of results.
+function of a repeat number that does it once and returns a tuple of results. If the package has
+`prepare(case)`, that runs first, and gives the case that the libraries get.
 """
 
 import importlib

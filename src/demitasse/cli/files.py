@@ -39,7 +39,7 @@ def _stored(path: Path) -> Any:
 def read_inputs(
     graph: Graph, texts: Sequence[str], coding: Coding
 ) -> tuple[dict[str, NumPyArray], Coding, list[Path]]:
-    """The arrays, the coding of the last image, and the files. Unnamed ones go to inputs in turn."""
+    """The arrays, the coding of the last image, and the files. Unnamed ones fill inputs in turn."""
     arrays, loose, paths, used = dict[str, NumPyArray](), [], [], coding
 
     def give(name: str, path: Path, array: Any) -> None:

@@ -112,7 +112,7 @@ class Coding:
         image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
         if size:
             image = pil.ImageOps.fit(image, (int(size[1]), int(size[2] or size[1])))
-        values = (np.atleast_3d(image)[None, ..., places] - mean) * scale
+        values: NumPyArray = (np.atleast_3d(image)[None, ..., places] - mean) * scale
         if self.dtype.kind in "iu":
             values = np.rint(values).clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         return (values if self._is_channels_last() else values.transpose(0, 3, 1, 2)).astype(

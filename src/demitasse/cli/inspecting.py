@@ -65,9 +65,8 @@ def inspect(
     say_table([["Node", "Operator", "Result", "FLOPs", "Parameter bytes"], *rows], "<<<>>")
     say("", *(f"Input {name}: {described(spec)}" for name, spec in inputs.items()))
     say(*(f"Output {name}: {described(spec)}" for name, spec in outputs.items()))
-    say(
-        f"{len(facts):,} nodes, {'at least ' * (not is_whole)}{flops:,} FLOPs, {held:,} parameter bytes"
-    )
+    cost = "at least " * (not is_whole) + f"{flops:,} FLOPs"
+    say(f"{len(facts):,} nodes, {cost}, {held:,} parameter bytes")
     if any(spec is None or None in spec.shape for spec in inputs.values()):
         say("Give --shape for each open input to see every shape.")
     if unsupported:

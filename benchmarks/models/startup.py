@@ -1,0 +1,53 @@
+"""From the start of a process to ResNet-50's first result, and the peak of its memory. Needs Linux.
+
+python -m benchmarks.models.startup
+"""
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+
+from benchmarks import models
+
+_PROGRAM = """
+import importlib, re, sys
+sys.modules["openvino_telemetry"] = None
+from benchmarks.models import Case
+ways = importlib.import_module("benchmarks.models.with_" + sys.argv[1]).ways
+(run,) = ways(Case("ResNet-50", int(sys.argv[2]), sys.argv[3])).values()
+run(0)
+print(flush=True)
+for repeat in range(5):
+    run(repeat)
+print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def _measure(library, case, cache):
+    environment = os.environ | {"DEMITASSE_CACHE_DIR": cache, "ORT_DISABLE_TELEMETRY": "1"}
+    command = [sys.executable, "-c", _PROGRAM, library, str(case.batch), case.folder]
+    start = time.perf_counter()
+    with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
+        process.stdout.readline()
+        return time.perf_counter() - start, int(process.stdout.read()) * 1024 / 1e6
+
+
+def main():
+    print("| Library | Batch | First result | Peak memory |\n|---|--:|--:|--:|")
+    for batch in 1, 8:
+        case, rounds = models.prepare(models.Case("ResNet-50", batch)), []
+        libraries = {"Demitasse, empty cache": "demitasse", "Demitasse, warm cache": "demitasse"}
+        libraries |= {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                rounds.append([_measure(library, case, cache) for library in libraries.values()])
+        for name, results in zip(libraries, zip(*rounds, strict=True), strict=True):
+            seconds, megabytes = map(statistics.median, zip(*results, strict=True))
+            print(f"| {name} | {batch} | {seconds:.2f} s | {megabytes:.0f} MB |", flush=True)
+
+
+if __name__ == "__main__":
+    main()
