@@ -11,12 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.caffe2.operators.common import cut_at, holding, take, with_rank
+from demitasse.caffe2.operators.common import cut_at, holding, with_rank
 from demitasse.caffe2.operators.lengths import checked, read_lengths, vector_of_integers
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f

@@ -11,11 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.caffe2.operators.common import matrix, take, with_rank
+from demitasse.caffe2.operators.common import matrix, with_rank
 from demitasse.caffe2.operators.segments import reduce_segments
 from demitasse.caffe2.runtime.backward import stops, through
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadType, BadValue
+from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
@@ -87,7 +88,8 @@ def _register_bag(bits: int, reducer: str) -> None:
 
     doc = f"`SparseLengths{reducer}` of a table of fused {bits}-bit rows."
     name = f"SparseLengths{reducer}Fused{bits}BitRowwise"
-    register(name, definition, inputs=names, doc=doc, gradient=stops)
+    ragged = {"per_row": "weights indices", "per_segment": "y"}
+    register(name, definition, inputs=names, doc=doc, gradient=stops, **ragged)
 
 
 for _bits, _is_compact in (8, False), (8, True), (4, False), (2, False):
@@ -97,7 +99,7 @@ for _pair in itertools.product([8, 4, 2], ["Sum", "Mean", "WeightedSum"]):
     _register_bag(*_pair)
 
 
-@operator("GatherFused8BitRowwise", gradient=stops)
+@operator("GatherFused8BitRowwise", gradient=stops, per_row="indices y")
 def _gather(front: Trace, data: Value, indices: Value) -> Value:
     """Rows of a fused 8-bit table, as float32."""
     with_rank(data, "data", 2, 2)

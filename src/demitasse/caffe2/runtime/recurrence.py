@@ -76,7 +76,7 @@ def item(items: Sequence[Any], number: int, name: str) -> Any:
     return items[number]
 
 
-def _net(given: Any, name: str) -> Any:
+def net_from(given: Any, name: str) -> Any:
     """Older nets hold their step nets as text."""
     if isinstance(given, caffe2_pb2.NetDef):
         return given
@@ -145,6 +145,11 @@ class _Body:
         except NetError as error:
             raise BadValue(f"at step {time}: {error}") from None
 
+    def unshare(self) -> None:
+        """An alias ends with its step, or the next would write over what this one left."""
+        for blob in self.blobs.values():
+            blob.is_shared = False
+
     def clear(self) -> None:
         for blob in self.blobs.values():
             blob.value, blob.is_shared = None, False
@@ -155,7 +160,7 @@ def forward(node: Node) -> Callable[[], None]:
     wiring = wiring._replace(link_window=wiring.link_window or (1,) * len(wiring.link_offset))
     links = wiring.together("link_internal link_external link_offset link_window")
     own = [*wiring.link_internal, wiring.timestep]
-    body = _Body(_net(wiring.step_net, "step_net"), node.workspace, own)
+    body = _Body(net_from(wiring.step_net, "step_net"), node.workspace, own)
     initial, aliases = wiring.initial(node.inputs), wiring.aliases()
     sources = {n: node.workspace.blob(n) for n in wiring.link_external if n not in initial}
     results = {name: node.workspace.create_blob(name) for name in wiring.alias_dst}
@@ -169,6 +174,7 @@ def forward(node: Node) -> Callable[[], None]:
             buffers[name][:count] = blob.value
         kept: deque[dict[str, Any]] = deque(maxlen=None if wiring.backward_step_net else 2)
         for time in range(len(sequence)):
+            body.unshare()
             body.blobs[wiring.timestep].value, written = np.array([time], np.int32), []
             for name, source, offset, size in links:
                 blob = body.blobs[name]
@@ -177,8 +183,8 @@ def forward(node: Node) -> Callable[[], None]:
                 written += [(blob, blob.value)] * blob.is_shared
             body.run(time)
             for blob, window in written:
-                if not blob.is_shared:  # On the way, it held something that did not fit.
-                    window[...] = _fitted(blob, window)
+                # An alias or another size may have moved it. If not, NumPy copies nothing.
+                window[...] = _fitted(blob, window)
             kept.append({name: blob.value for name, blob in body.blobs.items()})
         body.clear()
         whole = [(name, name, 0) for name in results if name in initial]
@@ -252,12 +258,12 @@ def backward(node: Node) -> Callable[[], None]:
     ]
     incoming = [link for link in links if link[1] and link[2]]
     outgoing = [link for link in links if link not in incoming]
-    made = [name for op in _net(wiring.step_net, "step_net").op for name in op.output]
+    made = [name for op in net_from(wiring.step_net, "step_net").op for name in op.output]
     noted = [
         n for n in [*made, *wiring.link_internal, wiring.timestep] if n not in node.proto.input
     ]
     own = [*noted, *wiring.backward_link_internal, *shares]
-    body = _Body(_net(wiring.backward_step_net, "backward_step_net"), node.workspace, own)
+    body = _Body(net_from(wiring.backward_step_net, "backward_step_net"), node.workspace, own)
     restored = [body.blobs[name] for name in set(noted) & body.reads]
     available = {*body.writes, *(name for name, _, _ in incoming)}
     outgoing, deferred = [link for link in outgoing if link[0] in available], []
@@ -281,6 +287,7 @@ def backward(node: Node) -> Callable[[], None]:
         for each in deferred:
             each.pairs.clear()
         for time, values in zip(reversed(range(steps.length)), reversed(steps.blobs), strict=True):
+            body.unshare()
             for blob in restored:
                 blob.value = values.get(blob.name)
             for name, state, offset in incoming:
