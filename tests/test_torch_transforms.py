@@ -93,9 +93,21 @@ def test_the_registered_operator_itself_under_function_transforms():
     torch.testing.assert_close(got, expected)
 
 
+def test_a_pullback_that_outlives_its_transform():
+    result, pullback = torch.func.vjp(lambda x: dt.segment_reduce(x, ids=IDS), X)
+    assert_same(pullback(result), result[IDS])
+
+
+def test_functionalize():
+    got = torch.func.functionalize(lambda x: dt.reduce_front(x.clone().mul_(2)))(X)
+    assert_same(got, dt.reduce_front(X * 2))
+
+
 def test_a_tangent_is_refused_and_not_dropped():
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
         dt.reduce_front(forward_ad.make_dual(X, X))
+    with pytest.raises(NotImplementedError, match="jvp"):
+        torch.func.jvp(dt.reduce_front, (X,), (X,))
 
 
 def samples(x):
@@ -271,6 +283,18 @@ def test_a_sparse_gradient_in_a_compiled_net():
     )
     assert got.is_sparse
     assert_same(got, expected)
+
+
+def test_frames_that_the_compiler_has_given_up_on():
+    """It goes on to compile whatever they call, which must not reach the kernels' own Python."""
+
+    def net(x, reduce):
+        return dt.segment_reduce(x, reduce, ids=IDS, num_segments=4)
+
+    compiled = torch.compile(net, backend="eager")
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for reduce in "sum", "mean", "max", "min", "prod", "var", "logsumexp", "count":
+            assert_same(compiled(X, reduce), net(X, reduce))
 
 
 def test_bad_values_in_a_compiled_net():

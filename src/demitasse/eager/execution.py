@@ -135,7 +135,7 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
 
 def prepare(op: Operator, inputs: Sequence[Any], updates: bool = False) -> Call:
     """For inputs that have a `shape`, `strides` and `dtype`, and need have no values yet."""
-    layouts = [each and (each.shape, each.strides, each.dtype) for each in inputs]
+    layouts = [None if x is None else (x.shape, x.strides, x.dtype) for x in inputs]
     key: list[Any] = [type(op), op, False, updates, *layouts]
     return _prepare(*key)
 

@@ -5,6 +5,7 @@ On the CPU, NumPy reads JAX's memory in place.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,8 +15,9 @@ from jax.experimental.buffer_callback import buffer_callback
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
+from demitasse.eager import replays
+from demitasse.eager.arrays import address_of
 from demitasse.eager.calls import Call
-from demitasse.eager.front import NUMPY
 from demitasse.errors import BadValue, speaking_as
 
 
@@ -29,8 +31,13 @@ def compute(call: Call, arrays: Sequence[Any]) -> list[Any]:
     for name, array in zip(call.names, arrays, strict=True):
         for device in array.devices() if isinstance(array, jax.Array) else ():
             _check_supported(call, name, device.platform)
-    results = call.results(NUMPY, [None if x is None else np.asarray(x) for x in arrays])
+    results = _results(call, [None if x is None else np.asarray(x) for x in arrays])
     return [jax.device_put(result, may_alias=True) for result in results]
+
+
+def _results(call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
+    addresses = [0 if x is None else address_of(x) for x in arrays]
+    return replays.results(call, [*map(replays.layout_of, arrays)], addresses, lambda: arrays)
 
 
 def stage(call: Call, arrays: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
@@ -44,9 +51,9 @@ def stage(call: Call, arrays: Sequence[Any], specs: Sequence[Any]) -> list[Any]:
         outputs = [np.asarray(output) for output in outputs]
         batch = outputs[0].shape[: outputs[0].ndim - len(specs[0].shape)]
         values = [None if x is None else np.asarray(x) for x in inputs]
-        for at in np.ndindex(batch):
+        for at in itertools.product(*map(range, batch)):
             sample = [_sample(x, at) for x in values] if batch else values
-            for output, result in zip(outputs, call.results(NUMPY, sample), strict=True):
+            for output, result in zip(outputs, _results(call, sample), strict=True):
                 output[at] = result
 
     first = _ON_CPU.bind(

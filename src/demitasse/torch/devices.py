@@ -1,26 +1,26 @@
 """All that depends on where a tensor lies: its address, the front that runs on it, its results.
 
-On the CPU, a tensor is read in place as a NumPy array, and a result's memory becomes a tensor's.
+On the CPU, a tensor is read in place, by its address, and a result's memory becomes a tensor's.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from demitasse.eager import replays
 from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.calls import Call
-from demitasse.eager.front import NUMPY
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue, Error
 from demitasse.torch.dtypes import TO_NUMPY, numpy_dtype
 
 _BFLOAT16 = TO_NUMPY[torch.bfloat16]
-_TYPE_STRINGS = {theirs: ours.str for theirs, ours in TO_NUMPY.items()}
 
 
 def check_supported(tensor: Tensor, name: str) -> None:
@@ -32,51 +32,73 @@ def check_supported(tensor: Tensor, name: str) -> None:
 
 
 def compute(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+    layouts: list[Any] = []
+    addresses, owners = [], list(tensors)
     try:
-        arrays = [*map(_array, tensors, call.names)]
+        for number, tensor in enumerate(tensors):
+            layout, address = None, 0
+            if tensor is not None:
+                name = call.names[number]
+                check_supported(tensor, name)
+                if tensor.is_neg():
+                    tensor = owners[number] = tensor.resolve_neg()
+                layout, address = _locate(tensor, name)
+            layouts.append(layout)
+            addresses.append(address)
     except Error as error:
         error.operator = call.definition.name
         raise
-    return [*map(adopt, call.results(NUMPY, arrays))]
+
+    def arrays() -> list[NumPyArray | None]:
+        return [*map(_array, owners, layouts, addresses)]
+
+    return [*map(adopt, replays.results(call, layouts, addresses, arrays))]
+
+
+@lru_cache(maxsize=4096)
+def _layout(shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, name: str) -> Any:
+    """The shape, the strides in bytes and the dtype for NumPy; then how many bytes they span."""
+    element, size = numpy_dtype(dtype, name), dtype.itemsize
+    strides = tuple([step * size for step in steps])
+    reach = size + sum([(n - 1) * stride for n, stride in zip(shape, strides, strict=True)])
+    return (tuple(shape), strides, element), 0 if 0 in shape else reach
+
+
+def _locate(tensor: Tensor, name: str) -> tuple[Any, int]:
+    layout, reach = _layout(tensor.shape, tensor.stride(), tensor.dtype, name)
+    try:
+        storage, address = tensor.untyped_storage(), tensor.data_ptr()
+        # Sharded training frees the storage of a parameter and leaves its shape.
+        is_held = address and address + reach <= storage.data_ptr() + storage.nbytes()
+    except RuntimeError as error:
+        raise BadType(f"{name} cannot be read as an array: {error}") from None
+    if reach and not is_held:
+        raise BadValue(f"{name} has shape {layout[0]}, but its storage does not hold that much")
+    return layout, address
 
 
 class _Memory:
     """Shows a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing it for good."""
 
-    __slots__ = ("__array_interface__", "owner")
-    __array_interface__: dict[str, Any]
-    owner: Tensor
+    def __init__(self, owner: Tensor, layout: Any, address: int) -> None:
+        self.owner, (shape, strides, dtype) = owner, layout
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": shape,
+            "strides": strides,
+            "typestr": dtype.str,
+        }
 
 
-def _array(tensor: Tensor | None, name: str) -> NumPyArray | None:
+def _array(tensor: Tensor | None, layout: Any, address: int) -> NumPyArray | None:
     if tensor is None:
         return None
-    check_supported(tensor, name)
-    if tensor.is_neg():
-        tensor = tensor.resolve_neg()
-    shape, dtype, address = tuple(tensor.shape), tensor.dtype, tensor.data_ptr()
-    if dtype not in _TYPE_STRINGS or 0 in shape:
-        return np.empty(shape, numpy_dtype(dtype, name))
-    size, offset = dtype.itemsize, tensor.storage_offset()
-    if tensor.is_contiguous():
-        strides, reach = None, tensor.nbytes
-    else:
-        strides = tuple([stride * size for stride in tensor.stride()])
-        reach = size + sum([(n - 1) * stride for n, stride in zip(shape, strides, strict=True)])
-    # Sharded training frees the storage of a parameter and leaves its shape.
-    if not address or tensor.untyped_storage().nbytes() < offset * size + reach:
-        raise BadValue(f"{name} has shape {shape}, but its storage does not hold that much")
-    memory = _Memory()
-    memory.owner = tensor
-    memory.__array_interface__ = {
-        "version": 3,
-        "data": (address, False),
-        "shape": shape,
-        "strides": strides,
-        "typestr": _TYPE_STRINGS[dtype],
-    }
-    array = np.asarray(memory)
-    return array.view(_BFLOAT16) if dtype is torch.bfloat16 else array
+    shape, _, dtype = layout
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    array: NumPyArray = np.asarray(_Memory(tensor, layout, address)).view(dtype)
+    return array
 
 
 def adopt(result: Any) -> Tensor:
@@ -96,5 +118,6 @@ def sparse_rows(grad: Tensor) -> SparseRows:
     if grad.sparse_dim() != 1:
         raise BadValue(f"grad has {grad.sparse_dim()} sparse axes, but only its first may be")
     grad = grad.coalesce()
-    rows, values = _array(grad.indices()[0], "grad"), _array(grad.values(), "grad")
+    check_supported(grad.values(), "grad")
+    rows, values = (_array(x, *_locate(x, "grad")) for x in (grad.indices()[0], grad.values()))
     return SparseRows(rows, values, tuple(grad.shape))

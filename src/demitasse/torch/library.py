@@ -88,8 +88,6 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     """The results of a call, recorded for whatever is differentiating or tracing it."""
     if torch.compiler.is_dynamo_compiling():
         return _dispatch(call, tensors)
-    if state.is_transformed():
-        return _Transformed.apply(_dispatch_checked, call, *tensors)  # type: ignore[no-any-return]
     binding: Any = call.definition
     if state.is_watched(tensors) or (binding.casts and torch.is_autocast_enabled("cpu")):
         return _dispatch_checked(call, tensors)
@@ -160,42 +158,23 @@ def _autocast(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
         return _dispatch(call, cast)
 
 
-def _remember(ctx: Any, call: Call, tensors: Sequence[Any]) -> None:
-    ctx.call = call
-    ctx.save_for_backward(*tensors)
-    ctx.set_materialize_grads(False)
-
-
-def _backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted = ctx.needs_input_grad
-    if all(grad is None for grad in grads):
-        return (None,) * len(wanted)
-    call = ctx.call.derivative(len(grads), wanted[2:])
-    dense = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
-    found = iter(invoke(call, [*ctx.saved_tensors, *dense]))
-    return tuple([next(found) if want else None for want in wanted])
-
-
 class _Recorded(torch.autograd.Function):
+    """Its backward step is a call like any other, so it can be traced and differentiated too."""
+
     @staticmethod
     def forward(ctx: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        _remember(ctx, call, tensors)
-        return tuple(run(call, tensors))
-
-    backward = staticmethod(_backward)
-
-
-class _Transformed(torch.autograd.Function):
-    """The same in the form that `torch.func` needs, which costs several times as much a call."""
-
-    generate_vmap_rule = True
-
-    @staticmethod
-    def forward(run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        # Only the dispatcher can unwrap the tensors that a transform leaves behind when it ends.
+        ctx.call, ctx.invoke = call, _dispatch_checked if run is _dispatch_outwards else invoke
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
         return tuple(run(call, tensors))
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        _remember(ctx, inputs[1], inputs[2:])
-
-    backward = staticmethod(_backward)
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        wanted = ctx.needs_input_grad
+        if all(grad is None for grad in grads):
+            return (None,) * len(wanted)
+        call = ctx.call.derivative(len(grads), wanted[2:])
+        dense = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
+        found = iter(ctx.invoke(call, [*ctx.saved_tensors, *dense]))
+        return tuple([next(found) if want else None for want in wanted])

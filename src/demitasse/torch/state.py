@@ -23,9 +23,10 @@ below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 
 
 def is_watched(tensors: Sequence[Tensor | None]) -> bool:
-    """Whether a subclass, a mode, a tracer or the profiler would see a dispatched call."""
+    """Whether a subclass, mode, transform, tracer or profiler would see a dispatched call."""
     return bool(
         not _ORDINARY.issuperset(map(type, tensors))
+        or is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._get_tracing_state()
@@ -35,7 +36,7 @@ def is_watched(tensors: Sequence[Tensor | None]) -> bool:
 
 def can_read(*tensors: Tensor) -> bool:
     """Whether their values can be read in Python, with no harm to a trace."""
-    return not (torch.compiler.is_compiling() or is_transformed() or is_watched(tensors))
+    return not (torch.compiler.is_compiling() or is_watched(tensors))
 
 
 def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
