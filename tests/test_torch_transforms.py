@@ -137,6 +137,20 @@ def test_vmap(name, everything):
     torch.testing.assert_close(gradients(got, stacked), gradients(expected, stacked))
 
 
+@pytest.mark.parametrize("axes", [(0, 1), (0, None), (None, 0)])
+def test_vmap_of_one_tensor_along_two_axes(axes):
+    x = upstream(torch.empty(3, 3))
+    torch.testing.assert_close(*(torch.vmap(f, axes)(x, x) for f in (dt.matmul, torch.matmul)))
+
+
+def test_vmap_of_no_samples():
+    assert torch.vmap(lambda x: dt.segment_reduce(x, lengths=[1, 5]))(X[None][:0]).shape == (
+        0,
+        2,
+        2,
+    )
+
+
 def test_gradients_for_each_sample():
     def loss(table, ids):
         return dt.segment_reduce(table, "max", ids=ids, num_segments=4).square().sum()

@@ -1,4 +1,4 @@
-"""What a call costs on tiny input: from NumPy, through each binding, and the difference."""
+"""What a call costs on tiny input: from NumPy, and how much more through each binding."""
 
 import statistics
 import timeit
@@ -53,6 +53,8 @@ def row(name, arguments):
 
     function, tensors = getattr(dt, name), converted(arguments, torch.tensor)
     plain = microseconds(lambda: function(**tensors))
+    registered = getattr(torch.ops.demitasse, name).default  # What a compiled net calls.
+    dispatched = microseconds(lambda: registered(**tensors))
     leaf = tensors[first].requires_grad_()
     recorded = microseconds(lambda: function(**tensors))
     result, grad = function(**tensors), torch.tensor(out)
@@ -62,7 +64,7 @@ def row(name, arguments):
     pulled -= microseconds(lambda: torch.autograd.grad(view, leaf, leaf, retain_graph=True))
 
     cells = [f"{forward:.0f}", f"{plain - forward:+.0f}", f"{recorded - forward:+.0f}"]
-    cells += [f"{backward:.0f}", f"{pulled - backward:+.0f}", ""]
+    cells += [f"{dispatched - forward:+.0f}", f"{backward:.0f}", f"{pulled - backward:+.0f}", ""]
     if hasattr(dj, name):
         jitted = jax.jit(lambda arrays: getattr(dj, name)(**arguments | arrays))
         arrays = {k: jax.device_put(v) for k, v in arguments.items() if isinstance(v, np.ndarray)}
@@ -71,7 +73,8 @@ def row(name, arguments):
 
 
 def report():
-    columns = "NumPy", "PyTorch", "with `requires_grad`", "NumPy backward", "PyTorch", "`jax.jit`"
+    columns = "NumPy", "PyTorch", "With `requires_grad`", "`torch.ops`"
+    columns += "NumPy backward", "PyTorch backward", "`jax.jit`"
     print(f"\n| µs a call | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
     for title, call in CALLS.items():
         print(f"| {title} | {' | '.join(row(*call))} |", flush=True)

@@ -48,8 +48,8 @@ class _Replay(NamedTuple):
     constants: list[Array]
 
     def run(self, addresses: list[int]) -> list[Array]:
+        """From those of the inputs, and then 0."""
         made: list[Array] = []
-        addresses.append(0)
         for call, places, expected in self.steps:
             given = [addresses[number] + offset for number, offset in places]
             outputs = execution.launch(call, given, _unreadable)
@@ -82,7 +82,7 @@ def results(
     key = call.definition, call.packing, call.wrt, *call.names, *options, *layouts
     if (replay := _replays.get(key)) is not None:
         try:
-            return replay.run(addresses + [0 if x is None else address_of(x) for x in held])
+            return replay.run([*addresses, *map(address_or_0, held), 0])
         except (_Unrepeatable, Error):
             pass  # The call itself finds its new sizes, or words its error.
     given = arrays()
@@ -93,6 +93,10 @@ def results(
         if len(_replays) > _MOST_REPLAYS:
             _replays.popitem(last=False)
     return found
+
+
+def address_or_0(array: Array | None) -> int:
+    return 0 if array is None else address_of(array)
 
 
 def layout_of(array: Array | None) -> Hashable:

@@ -16,7 +16,6 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from demitasse.eager import replays
-from demitasse.eager.arrays import address_of
 from demitasse.eager.calls import Call
 from demitasse.errors import BadValue, speaking_as
 
@@ -36,7 +35,7 @@ def compute(call: Call, arrays: Sequence[Any]) -> list[Any]:
 
 
 def _results(call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-    addresses = [0 if x is None else address_of(x) for x in arrays]
+    addresses = [*map(replays.address_or_0, arrays)]
     return replays.results(call, [*map(replays.layout_of, arrays)], addresses, lambda: arrays)
 
 

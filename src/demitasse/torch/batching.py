@@ -17,28 +17,37 @@ from demitasse.torch.dtypes import TO_TORCH, spec_of
 Run = Callable[[Call, Sequence[Any]], Sequence[Tensor]]
 
 
+def batch_first(value: Any, axis: Any, mapped: list[Tensor]) -> Any:
+    """Nested arguments, with each mapped tensor as a new view, which is also put in `mapped`."""
+    if axis is None:
+        return value
+    if isinstance(value, Tensor):
+        mapped.append(value.movedim(axis, 0))
+        return mapped[-1]
+    return [batch_first(*pair, mapped) for pair in zip(value, axis, strict=True)]
+
+
 def batched(
-    run: Run, call: Call, tensors: Sequence[Any], axes: Sequence[int | None], size: int
+    run: Run, call: Call, tensors: Sequence[Any], mapped: Sequence[bool], size: int
 ) -> list[Tensor]:
-    """The results, with the batch as their first axis. `axes` has the batch's in each tensor."""
-    tensors = [x if a is None else x.movedim(a, 0) for x, a in zip(tensors, axes, strict=True)]
+    """The results have the batch as their first axis, as the tensors that are `mapped` do."""
     with speaking_as(call.definition.name):
-        samples = [
+        samples: list[Any] = [
             x if x is None else spec_of(x, n) for x, n in zip(tensors, call.names, strict=True)
         ]
         samples = [
-            spec if spec is None or axis is None else Spec(spec.shape[1:], spec.dtype)
-            for spec, axis in zip(samples, axes, strict=True)
+            Spec(spec.shape[1:], spec.dtype) if is_mapped else spec
+            for spec, is_mapped in zip(samples, mapped, strict=True)
         ]
         specs = call.specs(samples)  # So that an error speaks of one sample's shapes.
         if size == 0:
             shapes = [[0, *(n or 0 for n in spec.shape)] for spec in specs]
             pairs = zip(shapes, specs, strict=True)
             return [tensors[0].new_empty(shape, dtype=TO_TORCH[s.dtype]) for shape, s in pairs]
-        is_only_first = not call.wrt and all(axis is None for axis in axes[1:])
+        is_only_first = not call.wrt and not any(mapped[1:])
         if is_only_first and (results := _together(run, call, tensors)) is not None:
             return results
-        rows = [[x] * size if a is None else x.unbind() for x, a in zip(tensors, axes, strict=True)]
+        rows = [x.unbind() if m else [x] * size for x, m in zip(tensors, mapped, strict=True)]
         each = [run(call, sample) for sample in zip(*rows, strict=True)]
         return [_stacked(results) for results in zip(*each, strict=True)]
 

@@ -53,9 +53,9 @@ def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Te
     names: list[str] = []
     options, tensors, packing = dict(arguments), [], None
     for name in binding.arrays:
-        value = options.get(name)
-        if value is None:
+        if name not in options:
             continue
+        value = options[name]
         if type(value) is QuantizedRows and not names and binding.name in TAKE_QUANTIZED:
             packing, value = Packing(value.bits, value.width), as_tensor(value.data, name)
         if isinstance(value, Tensor):

@@ -16,7 +16,7 @@ from torch import Tensor
 from demitasse.eager.calls import Call, Definition
 from demitasse.errors import Error, speaking_as
 from demitasse.torch import devices, state
-from demitasse.torch.batching import Run, batched
+from demitasse.torch.batching import Run, batch_first, batched
 from demitasse.torch.dtypes import TO_TORCH, numpy_options, spec_of
 from demitasse.torch.schemas import Schema
 
@@ -52,21 +52,18 @@ class Binding(Definition):
             lists = [each if isinstance(each, list) else [each] for each in args]
             if state.needs_autograd([x for each in lists for x in each if isinstance(x, Tensor)]):
                 call, tensors = decode(args, kwargs)
-                if state.is_transformed():
-                    return pack(
-                        state.apply_at_this_level(_Recorded, _dispatch_outwards, call, *tensors)
-                    )
-                return pack(_Recorded.apply(_dispatch_below_autograd, call, *tensors))
+                if not state.is_transformed():
+                    return pack(_record(_dispatch_below_autograd, call, *tensors))
+                with state.at_one_level():
+                    return pack(_record(_dispatch_outwards, call, *tensors))
             with state.below_autograd():
                 return op(*args, **kwargs)
 
         def vmap(info: Any, dims: Any, *args: Any, **kwargs: Any) -> Any:
-            call, tensors = decode(args, kwargs)
-            pairs = zip(args, dims, strict=True)
-            found = [zip(x, d, strict=True) if isinstance(x, list) else [(x, d)] for x, d in pairs]
-            axis_of = {id(x): axis for each in found for x, axis in each}
-            axes = [axis_of[id(x)] for x in tensors]
-            return pack(batched(_dispatch, call, tensors, axes, info.batch_size)), 0
+            mapped: list[Tensor] = []
+            call, tensors = decode(batch_first(args, dims, mapped), kwargs)
+            is_mapped = [any(x is each for each in mapped) for x in tensors]
+            return pack(batched(_dispatch, call, tensors, is_mapped, info.batch_size)), 0
 
         _LIBRARY.impl(name, kernel(_compute), "CompositeExplicitAutograd")
         torch.library.register_fake(op, kernel(_fake), lib=_LIBRARY)
@@ -95,7 +92,7 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
         with speaking_as(binding.name):
             call.options = numpy_options(call.options)
     if state.needs_autograd(tensors):
-        return _Recorded.apply(_compute, call, *tensors)  # type: ignore[no-any-return]
+        return _record(_compute, call, *tensors)
     return _compute(call, tensors)
 
 
@@ -163,8 +160,7 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
-        # Only the dispatcher can unwrap the tensors that a transform leaves behind when it ends.
-        ctx.call, ctx.invoke = call, _dispatch_checked if run is _dispatch_outwards else invoke
+        ctx.call = call
         ctx.save_for_backward(*tensors)
         ctx.set_materialize_grads(False)
         return tuple(run(call, tensors))
@@ -172,9 +168,14 @@ class _Recorded(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
-        if all(grad is None for grad in grads):
+        tensors, is_zero = [*ctx.saved_tensors], True
+        for grad in grads:
+            tensors.append(grad.to_dense() if grad is not None and grad.is_sparse else grad)
+            is_zero = is_zero and grad is None
+        if is_zero:
             return (None,) * len(wanted)
-        call = ctx.call.derivative(len(grads), wanted[2:])
-        dense = [grad.to_dense() if grad is not None and grad.is_sparse else grad for grad in grads]
-        found = iter(ctx.invoke(call, [*ctx.saved_tensors, *dense]))
+        found = iter(invoke(ctx.call.derivative(len(grads), wanted[2:]), tensors))
         return tuple([next(found) if want else None for want in wanted])
+
+
+_record = state.plain_apply(_Recorded)

@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 
 R = TypeVar("R")
 
-_ORDINARY = frozenset([Tensor, torch.nn.Parameter, type(None)])
+_ORDINARY = Tensor, torch.nn.Parameter
+_is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
 #: Whether a transform of `torch.func` is running.
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
@@ -24,9 +25,12 @@ below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 
 def is_watched(tensors: Sequence[Tensor | None]) -> bool:
     """Whether a subclass, mode, transform, tracer or profiler would see a dispatched call."""
+    for tensor in tensors:
+        # A transform's wrapper can outlive it, and only the dispatcher takes that off.
+        if tensor is not None and (type(tensor) not in _ORDINARY or _is_wrapper(tensor)):
+            return True
     return bool(
-        not _ORDINARY.issuperset(map(type, tensors))
-        or is_transformed()
+        is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._get_tracing_state()
@@ -51,10 +55,14 @@ def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
     )
 
 
-def apply_at_this_level(function: Any, *args: Any) -> Any:
-    """Apply an autograd function in a kernel that a transform of `torch.func` has reached."""
-    with torch._functorch.utils.enable_single_level_autograd_function():
-        return super(torch.autograd.Function, function).apply(*args)
+def plain_apply(function: Any) -> Callable[..., Sequence[Tensor]]:
+    """An autograd function's `apply`, less the Python with which it looks after transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+def at_one_level() -> Any:
+    """A context that allows `plain_apply` in a kernel that a transform has reached."""
+    return torch._functorch.utils.enable_single_level_autograd_function()
 
 
 @contextmanager
