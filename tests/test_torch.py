@@ -155,6 +155,11 @@ def test_a_lazily_negated_tensor():
     assert dt.reduce_front(torch.complex(X, X).conj().imag).tolist() == [-30, -36]
 
 
+def test_a_gradient_that_is_lazily_zero():
+    x = X.clone().requires_grad_()
+    assert_same(gradients(dt.reduce_front(x).sgn(), x), X * 0)
+
+
 def test_lists_arrays_and_segments_are_constants():
     x = X.clone().requires_grad_()
     expected = dt.segment_reduce(x, "max", ids=IDS)

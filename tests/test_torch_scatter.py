@@ -283,6 +283,8 @@ def test_compile_and_vmap(name):
     function, src, others = TRACED[name], source(4, 2), (INDEX, tensor([0, 1, 4]))
     got = torch.compile(function, fullgraph=True, backend="aot_eager")(src, *others)
     assert_agree(got, function(src, *others), src)
+    with torch.device("meta"):  # The default device plays no part.
+        assert_same(function(src, *others), got)
     mapped = torch.vmap(lambda x: function(x, *others))(torch.stack([-src, src]))
     torch.testing.assert_close([each[1] for each in flat(mapped)], flat(got))
 

@@ -17,6 +17,8 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWar
 needs_compiler = pytest.mark.skipif(
     not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="Inductor needs a C++ compiler"
 )
+#: A cached graph would outlive a change to our rules.
+INDUCTOR = {"fx_graph_cache": False, "compile_threads": 1}
 SECOND_ORDER = [*list(CALLS)[:8], "conv", "conv_transpose", "depthwise_conv", "matmul"]
 
 
@@ -233,7 +235,7 @@ def test_inductor_takes_every_operator():
     def net(given):
         return [function(given[name]) for name, (function, _) in calls.items()]
 
-    got, expected = torch.compile(net, fullgraph=True)(given), net(given)
+    got, expected = torch.compile(net, fullgraph=True, options=INDUCTOR)(given), net(given)
     assert_same(
         [got, gradients(got, given, allow_unused=True, materialize_grads=True)],
         [expected, gradients(expected, given, allow_unused=True, materialize_grads=True)],
@@ -248,7 +250,7 @@ def test_inductor_beside_its_own_kernels():
 
     images = upstream(torch.empty(2, 3, 4, 4)).contiguous(memory_format=torch.channels_last)
     given = *graph(5, 11), images.requires_grad_()
-    got, expected = torch.compile(net, fullgraph=True)(*given), net(*given)
+    got, expected = torch.compile(net, fullgraph=True, options=INDUCTOR)(*given), net(*given)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(gradients(got, given), gradients(expected, given))
 
@@ -309,6 +311,22 @@ def test_frames_that_the_compiler_has_given_up_on():
     with torch._dynamo.config.patch(recompile_limit=1):
         for reduce in "sum", "mean", "max", "min", "prod", "var", "logsumexp", "count":
             assert_same(compiled(X, reduce), net(X, reduce))
+
+
+# PyTorch warns itself of this whenever it resumes after a break.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
+def test_graph_breaks_leave_our_own_code_uncompiled():
+    """The compiler would warn of what it met there."""
+
+    def step(table):
+        bags = dt.segment_reduce(table, indices=IDS, ids=IDS, sparse_grad=True)
+        (grad,) = torch.autograd.grad(bags, table, bags)
+        dt.optim.sgd(table, grad, lr=0.5)
+
+    got, expected = (X.clone().requires_grad_() for _ in range(2))
+    torch.compile(step, backend="aot_eager")(got)
+    step(expected)
+    assert_same(got, expected)
 
 
 def test_bad_values_in_a_compiled_net():

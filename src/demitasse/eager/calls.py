@@ -10,7 +10,6 @@ import inspect
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from demitasse.eager.front import NUMPY
@@ -70,7 +69,10 @@ class Call:
     def derivative(self, results: int, wanted: Iterable[bool]) -> Call:
         """The call that takes these arrays, then a gradient for each result."""
         wrt = tuple(itertools.compress(self.names, wanted))
-        names = _with_grads(tuple(self.names), results)
+        names = [*self.names]
+        known = len(names) - names.index("grads[0]") if self.wrt else 0
+        for number in range(known, known + results):
+            names.append(f"grads[{number}]")
         return Call(self.definition, self.options, names, self.packing, (*self.wrt, wrt))
 
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
@@ -120,12 +122,6 @@ class Call:
             used, found = used + len(results), tape.backward(outer, seeds, names)
             tape, results = outer, [found[name] for name in names]
         return results
-
-
-@lru_cache(maxsize=256)
-def _with_grads(names: tuple[str, ...], more: int) -> tuple[str, ...]:
-    known = sum([name.startswith("grads[") for name in names])
-    return *names, *[f"grads[{known + number}]" for number in range(more)]
 
 
 def seed(front: Front, result: Array, grad: Any, name: str) -> Array:

@@ -68,7 +68,7 @@ _replays: OrderedDict[Hashable, _Replay] = OrderedDict()
 
 
 def results(
-    call: Call, layouts: Sequence[Hashable], addresses: list[int], arrays: Callable[[], Arrays]
+    call: Call, layouts: Sequence[Hashable], addresses: Sequence[int], arrays: Callable[[], Arrays]
 ) -> Sequence[Any]:
     """`call.results` of NumPy arrays, which `arrays` is asked for only if there is no replay.
 

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import starmap
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.calls import Call
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue, Error
+from demitasse.torch import state
 from demitasse.torch.dtypes import TO_NUMPY, numpy_dtype
 
 _BFLOAT16 = TO_NUMPY[torch.bfloat16]
@@ -32,27 +34,14 @@ def check_supported(tensor: Tensor, name: str) -> None:
 
 
 def compute(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
-    layouts: list[Any] = []
-    addresses, owners = [], list(tensors)
     try:
-        for number, tensor in enumerate(tensors):
-            layout, address = None, 0
-            if tensor is not None:
-                name = call.names[number]
-                check_supported(tensor, name)
-                if tensor.is_neg():
-                    tensor = owners[number] = tensor.resolve_neg()
-                layout, address = _locate(tensor, name)
-            layouts.append(layout)
-            addresses.append(address)
+        located = [*map(_locate, tensors, call.names)]
     except Error as error:
         error.operator = call.definition.name
         raise
-
-    def arrays() -> list[NumPyArray | None]:
-        return [*map(_array, owners, layouts, addresses)]
-
-    return [*map(adopt, replays.results(call, layouts, addresses, arrays))]
+    _, layouts, addresses = zip(*located, strict=True) if located else ((), (), ())
+    results = replays.results(call, layouts, addresses, lambda: [*starmap(_array, located)])
+    return [*map(adopt, results)]
 
 
 @lru_cache(maxsize=4096)
@@ -64,7 +53,13 @@ def _layout(shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, name
     return (tuple(shape), strides, element), 0 if 0 in shape else reach
 
 
-def _locate(tensor: Tensor, name: str) -> tuple[Any, int]:
+def _locate(tensor: Tensor | None, name: str) -> tuple[Tensor | None, Any, int]:
+    """A tensor whose memory holds these values, its layout and its address."""
+    if tensor is None:
+        return None, None, 0
+    check_supported(tensor, name)
+    if tensor.is_neg():
+        tensor = tensor.resolve_neg()
     layout, reach = _layout(tensor.shape, tensor.stride(), tensor.dtype, name)
     try:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
@@ -73,8 +68,10 @@ def _locate(tensor: Tensor, name: str) -> tuple[Any, int]:
     except RuntimeError as error:
         raise BadType(f"{name} cannot be read as an array: {error}") from None
     if reach and not is_held:
+        if state.is_lazy_zero(tensor):
+            return _locate(tensor.clone(), name)
         raise BadValue(f"{name} has shape {layout[0]}, but its storage does not hold that much")
-    return layout, address
+    return tensor, layout, address
 
 
 class _Memory:
@@ -118,6 +115,5 @@ def sparse_rows(grad: Tensor) -> SparseRows:
     if grad.sparse_dim() != 1:
         raise BadValue(f"grad has {grad.sparse_dim()} sparse axes, but only its first may be")
     grad = grad.coalesce()
-    check_supported(grad.values(), "grad")
-    rows, values = (_array(x, *_locate(x, "grad")) for x in (grad.indices()[0], grad.values()))
+    rows, values = (_array(*_locate(x, "grad")) for x in (grad.indices()[0], grad.values()))
     return SparseRows(rows, values, tuple(grad.shape))

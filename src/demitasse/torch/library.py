@@ -21,7 +21,6 @@ from demitasse.torch.dtypes import TO_TORCH, numpy_options, spec_of
 from demitasse.torch.schemas import Schema
 
 _LIBRARY = torch.library.Library("demitasse", "DEF")
-_compute = state.untraced(devices.compute)
 
 #: Under autocast these take its dtype, and the loss takes float32, as PyTorch's own do. The others
 #: keep the dtypes that they are given.
@@ -46,8 +45,9 @@ class Binding(Definition):
         decode, pack = partial(self.schema.decode, backward), partial(self._packed, backward)
 
         def kernel(run: Run) -> Callable[..., Any]:
-            return lambda *args, **kwargs: pack(run(*decode(args, kwargs)))
+            return state.untraced(lambda *args, **kwargs: pack(run(*decode(args, kwargs))))
 
+        @state.untraced
         def autograd(*args: Any, **kwargs: Any) -> Any:
             lists = [each if isinstance(each, list) else [each] for each in args]
             if state.needs_autograd([x for each in lists for x in each if isinstance(x, Tensor)]):
@@ -59,13 +59,14 @@ class Binding(Definition):
             with state.below_autograd():
                 return op(*args, **kwargs)
 
+        @state.untraced
         def vmap(info: Any, dims: Any, *args: Any, **kwargs: Any) -> Any:
             mapped: list[Tensor] = []
             call, tensors = decode(batch_first(args, dims, mapped), kwargs)
             is_mapped = [any(x is each for each in mapped) for x in tensors]
             return pack(batched(_dispatch, call, tensors, is_mapped, info.batch_size)), 0
 
-        _LIBRARY.impl(name, kernel(_compute), "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, kernel(devices.compute), "CompositeExplicitAutograd")
         torch.library.register_fake(op, kernel(_fake), lib=_LIBRARY)
         if self.schema.returns != "()":
             _LIBRARY.impl(name, autograd, "Autograd")
@@ -81,6 +82,7 @@ class Binding(Definition):
         return results[0] if len(results) == 1 else tuple(results) or None
 
 
+@state.untraced
 def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     """The results of a call, recorded for whatever is differentiating or tracing it."""
     if torch.compiler.is_dynamo_compiling():
@@ -92,8 +94,8 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
         with speaking_as(binding.name):
             call.options = numpy_options(call.options)
     if state.needs_autograd(tensors):
-        return _record(_compute, call, *tensors)
-    return _compute(call, tensors)
+        return _record(devices.compute, call, *tensors)
+    return devices.compute(call, tensors)
 
 
 def _dispatch(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
@@ -166,6 +168,7 @@ class _Recorded(torch.autograd.Function):
         return tuple(run(call, tensors))
 
     @staticmethod
+    @state.untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         wanted = ctx.needs_input_grad
         tensors, is_zero = [*ctx.saved_tensors], True

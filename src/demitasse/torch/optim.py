@@ -11,13 +11,20 @@ from torch import Tensor
 from demitasse import optim as _numpy
 from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import speaking_as
-from demitasse.torch import devices
+from demitasse.torch import devices, state
 from demitasse.torch.front import separate
 from demitasse.torch.library import Binding, invoke
 
 __all__ = ["adagrad", "adam", "rowwise_adagrad", "sgd"]
 
 _P = ParamSpec("_P")
+
+
+@state.untraced
+def _sparse_step(binding: Binding, arguments: dict[str, Any]) -> None:
+    with speaking_as(binding.name):
+        rows = devices.sparse_rows(arguments["grad"])
+    devices.compute(*separate(binding, arguments | {"grad": rows}))
 
 
 def _bind(public: Callable[_P, Any]) -> Callable[_P, None]:
@@ -27,9 +34,7 @@ def _bind(public: Callable[_P, Any]) -> Callable[_P, None]:
         arguments = binding.named(args, kwargs)
         with torch.no_grad():
             if isinstance(grad := arguments.get("grad"), Tensor) and grad.is_sparse:
-                with speaking_as(binding.name):
-                    arguments["grad"] = devices.sparse_rows(grad)
-                devices.compute(*separate(binding, arguments))
+                _sparse_step(binding, arguments)
             else:
                 invoke(*separate(binding, arguments))
         if not torch.compiler.is_compiling():  # So that autograd notices a stale graph.

@@ -28,7 +28,8 @@ class QuantizedRows(NamedTuple):
         """The whole table as float32."""
         from demitasse.torch.functions import embedding_bag
 
-        return embedding_bag(self, torch.arange(self.data.shape[0])[:, None], "sum")
+        rows = torch.arange(self.data.shape[0], device=self.data.device)
+        return embedding_bag(self, rows[:, None], "sum")
 
 
 QuantizedRows.__module__ = "demitasse.torch"

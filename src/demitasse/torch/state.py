@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -12,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _ORDINARY = Tensor, torch.nn.Parameter
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
@@ -71,11 +69,18 @@ def with_both_gradient_modes() -> Iterator[None]:
         yield
 
 
-def untraced(function: Callable[..., R]) -> Callable[..., R]:
-    """As `torch.compiler.disable`, without the second that it takes to import the compiler."""
-    disabled = functools.cache(lambda: torch.compiler.disable(function))
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Some of PyTorch's gradients are zeros that have no memory."""
+    return tensor._is_zerotensor()
 
-    def guarded(*args: Any) -> R:
-        return (disabled() if "torch._dynamo" in sys.modules else function)(*args)
 
-    return guarded
+def untraced(function: F) -> F:
+    """After a graph break, the compiler starts afresh on each function that is called. Not this.
+
+    Unlike `torch.compiler.disable`, this does not import the compiler, costs nothing a call, and
+    lets the function be a part of its caller's graph.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    return function

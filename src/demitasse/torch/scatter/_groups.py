@@ -97,9 +97,10 @@ def flat_ids(index: Tensor, size: int) -> Tensor:
     """From `[outer, entries, inner]` ids below `size`, positions in `[outer, size, inner]`."""
     outer, _, inner = index.shape
     # Looking its stride up checks each id, which could otherwise stray into the next line.
-    strides = torch.full([1], inner).expand(size)
+    strides = index.new_full([1], inner, dtype=torch.int64).expand(size)
     strides = segment_broadcast(strides, ids=index.reshape(-1)).reshape(index.shape)
-    firsts = torch.arange(outer)[:, None, None] * (size * inner) + torch.arange(inner)
+    lines, columns = (torch.arange(count, device=index.device) for count in (outer, inner))
+    firsts = lines[:, None, None] * (size * inner) + columns
     return (index * strides + firsts).reshape(-1)
 
 
@@ -125,7 +126,8 @@ def flat_offsets(name: str, indptr: Tensor, batch: tuple[int, ...], rows: int) -
         checked(name, _check_pointers, indptr, rows)
     lines = math.prod(batch)
     pointers = indptr.expand(*batch, -1).reshape(lines, indptr.shape[-1])
-    starts = torch.nn.functional.pad(pointers, (1, 0)) + torch.arange(lines)[:, None] * rows
+    firsts = torch.arange(lines, device=indptr.device)[:, None] * rows
+    starts = torch.nn.functional.pad(pointers, (1, 0)) + firsts
     return torch.cat([starts.reshape(-1), starts.new_full([1], lines * rows)])
 
 
