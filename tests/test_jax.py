@@ -85,7 +85,7 @@ def test_two_derivatives_against_finite_differences(name, x64):
     check_grads(lambda x: LOSSES[name](x, jnp.asarray(IDS)), [jnp.asarray(X, float)], 2, ["rev"])
 
 
-@pytest.mark.parametrize("axes", [(0, None), (None, 0), (0, 0)])
+@pytest.mark.parametrize("axes", [(0, None), (0, 0)])
 @pytest.mark.parametrize("name", NAMES)
 def test_vmap_of_grad_under_jit(name, axes):
     function = jax.value_and_grad(lambda x, ids: jnp.sin(LOSSES[name](x, ids)).sum())

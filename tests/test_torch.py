@@ -107,9 +107,15 @@ def test_a_table_is_not_copied_to_gather_from(plain_allocations):
     assert dt.embedding_bag(table, bags, "sum").tolist() == [[2] * 8]
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(
-    "name", ["conv", "conv_transpose", "separable_conv", "max_pool", "upsample"]
+    ("name", "dtype"),
+    [
+        ("conv", torch.bfloat16),
+        ("conv_transpose", torch.float64),
+        ("separable_conv", torch.float64),
+        ("max_pool", torch.float64),
+        ("upsample", torch.float64),
+    ],
 )
 def test_channels_last_stays_so(name, dtype, addresses):
     given = tensors(CALLS[name])

@@ -14,9 +14,7 @@ import demitasse.torch as dt
 X, IDS = torch.arange(12.0).sin().reshape(6, 2), torch.tensor([2, 0, 2, 3, 0, 2])
 #: PyTorch calls its own deprecated functions when it loads its compiler, or its forward mode.
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
-needs_compiler = pytest.mark.skipif(
-    not any(map(shutil.which, ["g++", "clang++", "cl"])), reason="Inductor needs a C++ compiler"
-)
+HAS_COMPILER = any(map(shutil.which, ["g++", "clang++", "cl"]))
 #: A cached graph would outlive a change to our rules.
 INDUCTOR = {"fx_graph_cache": False, "compile_threads": 1}
 SECOND_ORDER = [*list(CALLS)[:8], "conv", "conv_transpose", "depthwise_conv", "matmul"]
@@ -195,14 +193,6 @@ def test_autocast_computes_a_loss_in_float32():
         assert dt.weighted_cross_entropy(X.bfloat16(), X.bfloat16()).dtype == torch.float32
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_compile(name):
-    function, given = split(name, tensors(CALLS[name], grad=True))
-    got = torch.compile(function, fullgraph=True, backend="aot_eager")(given)
-    expected = function(given)
-    assert_same([got, gradients(got, given)], [expected, gradients(expected, given)])
-
-
 def attention(x, weight, sources, targets):
     rows = dt.matmul(x, weight)
     scores = dt.segment_broadcast(rows[:, 0], ids=sources).tanh()
@@ -227,22 +217,19 @@ def test_one_compiled_graph_serves_all_sizes():
             assert_same([got, gradients(got, given)], [expected, gradients(expected, given)])
 
 
-@needs_compiler
-def test_inductor_takes_every_operator():
+def test_every_operator_compiles():
     calls = {name: split(name, tensors(CALLS[name], grad=True)) for name in CALLS}
     given = {name: arrays for name, (_, arrays) in calls.items()}
 
     def net(given):
         return [function(given[name]) for name, (function, _) in calls.items()]
 
-    got, expected = torch.compile(net, fullgraph=True, options=INDUCTOR)(given), net(given)
-    assert_same(
-        [got, gradients(got, given, allow_unused=True, materialize_grads=True)],
-        [expected, gradients(expected, given, allow_unused=True, materialize_grads=True)],
-    )
+    backend = {"options": INDUCTOR} if HAS_COMPILER else {"backend": "aot_eager"}
+    results = torch.compile(net, fullgraph=True, **backend)(given), net(given)
+    assert_same(*([x, gradients(x, given, materialize_grads=True)] for x in results))
 
 
-@needs_compiler
+@pytest.mark.skipif(not HAS_COMPILER, reason="Inductor needs a C++ compiler")
 def test_inductor_beside_its_own_kernels():
     def net(x, weight, sources, targets, images):
         pooled = dt.max_pool(dt.conv(images, weight[..., None, None]).relu(), 2)
