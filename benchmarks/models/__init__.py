@@ -17,11 +17,12 @@ OTHERS = "EfficientNet-B0", "DenseNet-121", "U-Net", "DLRM"
 class Case(NamedTuple):
     name: str
     batch: int
+    variant: str = ""
     #: Where its files are, once it is prepared.
     folder: str = ""
 
     def __str__(self):
-        return f"{self.name}, batch {self.batch}"
+        return f"{self.name}, batch {self.batch}" + f", {self.variant}" * bool(self.variant)
 
     @property
     def group(self):

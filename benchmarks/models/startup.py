@@ -17,7 +17,7 @@ import importlib, re, sys
 sys.modules["openvino_telemetry"] = None
 from benchmarks.models import Case
 ways = importlib.import_module("benchmarks.models.with_" + sys.argv[1]).ways
-(run,) = ways(Case("ResNet-50", int(sys.argv[2]), sys.argv[3])).values()
+(run,) = ways(Case("ResNet-50", int(sys.argv[2]), folder=sys.argv[3])).values()
 run(0)
 print(flush=True)
 for repeat in range(5):

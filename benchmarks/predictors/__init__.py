@@ -17,4 +17,6 @@ def prepare(case):
 
 
 def cases(seed, full):
-    return models.cases(seed, full=False)
+    """In full, also against a net that is rewritten for Caffe2's oneDNN device."""
+    for variant in ["", "IDEEP"][: 1 + full]:
+        yield from (case._replace(variant=variant) for case in models.cases(seed, full=False))

@@ -8,6 +8,9 @@ from onnx import helper, numpy_helper
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.core import CreateOperator
 
+#: The value of `legacy_pad` with which pooling keeps a last, partial window.
+_ROUNDS_UP = 3
+
 
 def _operator(node, constants):
     given = {each.name: helper.get_attribute_value(each) for each in node.attribute}
@@ -17,7 +20,7 @@ def _operator(node, constants):
         options = dict(zip(("kernel", "stride", "pad"), options.values(), strict=True))
         options |= {"group": given["group"]} if kind == "Conv" else {}
         if given.get("ceil_mode"):
-            options["legacy_pad"] = caffe2_pb2.CAFFE_LEGACY_POOLING
+            options["legacy_pad"] = _ROUNDS_UP
     elif kind == "GlobalAveragePool":
         kind, options = "AveragePool", {"global_pooling": 1}
     elif kind == "Clip":

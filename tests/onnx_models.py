@@ -1,0 +1,42 @@
+"""Small ONNX models, written in ONNX's text form."""
+
+import numpy as np
+import onnx
+from onnx import numpy_helper
+
+import demitasse as dm
+from demitasse.onnx.lowering import lower
+
+
+def floats(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def parsed(text, opset=18, **weights):
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>\n'
+    model = onnx.parser.parse_model(header + text)
+    model.graph.initializer.extend(
+        numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items()
+    )
+    return model
+
+
+def compiled(text, opset=18, **weights):
+    return dm.Model(lower(parsed(text, opset, **weights), "net"))
+
+
+def saved(folder, text, opset=18, **weights):
+    onnx.save(parsed(text, opset, **weights), path := folder / "net.onnx")
+    return path
+
+
+def steps_of(model):
+    """The kinds of step in the plan that ran last."""
+    stages = next(reversed(model._plans.values())).stages
+    return [type(getattr(step, "op", step)).__name__ for x in stages for step in x.steps]
+
+
+def assert_close(ours, theirs, tolerance=1e-5):
+    assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
+    largest = np.abs(theirs[np.isfinite(theirs)].astype(float)).max(initial=0)
+    np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * largest)

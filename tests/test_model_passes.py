@@ -1,0 +1,151 @@
+"""Each pass alone: what it leaves, and that the results stay."""
+
+from collections import deque
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+from onnx_models import assert_close, compiled, floats, parsed, steps_of
+
+from demitasse.graph import passes, tracing
+from demitasse.graph.constants import Store
+from demitasse.graph.executable import Executable
+from demitasse.graph.flow import Flow
+from demitasse.graph.memory import Life, arrange
+from demitasse.onnx.lowering import lower
+
+X = floats(2, 4, 6, 6)
+WEIGHTS = {"w": floats(4, 4, 3, 3), "b": floats(4), "s": floats(4, seed=1), "c": floats(4, 1, 1)}
+WEIGHTS |= {"v": floats(4) ** 2 + 1, "m": floats(6, 6)}
+CONV = "Conv<pads=[1,1,1,1]>"
+
+
+def kinds(flow):
+    return [type(getattr(step, "op", step)).__name__ for step in flow.steps]
+
+
+def after(nodes, *rewrites, outputs="float[] y"):
+    """The flow after some passes, whose results are checked against ONNX's reference."""
+    model = parsed(f"g (float[2,4,6,6] x) => ({outputs}) {{ {nodes} }}", **WEIGHTS)
+    graph = lower(model, "net")
+    flow = Flow(*tracing.trace(graph, {"x": X}, list(graph.outputs)), Store())
+    for rewrite in rewrites:
+        rewrite(flow)
+        passes.drop_dead(flow)
+    expected = ReferenceEvaluator(model).run(None, {"x": X})
+    for ours, theirs in zip(Executable(flow).run([X], deque()), expected, strict=True):
+        assert_close(ours, theirs)
+    return flow
+
+
+def test_dead_steps_go():
+    nodes = "t = Exp(x) s2 = Shape(t) y = Reshape(x, s2)"
+    assert (kinds(after(nodes)), kinds(after(nodes, passes.drop_dead))) == (["Pointwise"], [])
+
+
+def test_constants_fold():
+    nodes = "e = Tanh(m) p = MatMul(e, m) y = Mul(x, p)"
+    assert len(after(nodes).steps) == 3
+    assert kinds(after(nodes, passes.fold_constants)) == ["Pointwise"]
+
+
+def test_random_numbers_do_not_fold():
+    model = compiled("g () => (float[] y) { y = RandomNormal<shape=[4000], mean=3.0, seed=1.0>() }")
+    first, second = (model.run({})["y"] for _ in range(2))
+    assert abs(first.mean() - 3) < 0.1
+    assert abs(np.corrcoef(first, second)[0, 1]) < 0.1
+
+
+@pytest.mark.parametrize("conv", [f"{CONV}(x, w)", f"{CONV}(x, w, b)", "ConvTranspose(x, w, b)"])
+def test_batch_norm_and_scales_fold_into_a_convolution(conv):
+    nodes = f"t = {conv} n = BatchNormalization(t, s, b, b, v) k = Mul(n, c) y = Sub(c, k)"
+    assert kinds(after(nodes, passes.fold_constants, passes.fold_scales)) == ["Convolve"]
+
+
+@pytest.mark.parametrize("rest", ["y = Mul(t, m)", "y = Div(c, t)", "k = Mul(t, c) y = Add(k, t)"])
+def test_other_factors_do_not(rest):
+    flow = after(f"t = {CONV}(x, w) {rest}", passes.fold_constants, passes.fold_scales)
+    assert kinds(flow)[:2] == ["Convolve", "Pointwise"]
+
+
+def test_formulas_merge_unless_a_result_is_wanted():
+    nodes = "a = Sigmoid(x) k = Mul(a, x) y = Add(k, c)"
+    assert len(after(nodes, passes.merge_pointwise).steps) == 1
+    assert len(after(nodes, passes.merge_pointwise, outputs="float[] y, float[] a").steps) == 2
+
+
+@pytest.mark.parametrize("product", [f"{CONV}(x, w, b)", "MatMul(x, m)"])
+def test_a_residual_and_an_activation_fuse_into_the_store(product):
+    nodes = f"t = {product} r = Add(t, x) y = Relu(r)"
+    assert kinds(after(nodes, passes.merge_pointwise, passes.fuse_stores)) == ["Finished"]
+
+
+def test_channels_go_last_and_come_back_only_at_the_edge():
+    nodes = f"t = {CONV}(x, w) p = MaxPool<kernel_shape=[2,2]>(t) r = Relu(p) y = Conv(r, w)"
+    flow = after(nodes, passes.channels_last, passes.own_outputs)
+    assert kinds(flow) == ["Convolve", "MaxPool", "Pointwise", "Convolve", "Transpose"]
+    assert [step.outputs[0].shape[-1] for step in flow.steps] == [4, 4, 4, 4, 3]
+
+
+def test_a_reshape_of_moved_channels_restores_them():
+    flow = after(f"t = {CONV}(x, w) k = Flatten(t) y = Softmax(k)", passes.channels_last)
+    assert kinds(flow) == ["Convolve", "Transpose", "Softmax"]
+
+
+def test_joined_pieces_are_made_in_place():
+    nodes = "a = Exp(x) k = Neg(x) j = Concat<axis=1>(a, k) t = Abs(x)"
+    flow = after(
+        f"{nodes} u = Concat<axis=1>(a, k, t, x) p = Tanh(j) y = Tanh(u)",
+        passes.share_joins,
+        outputs="float[] y, float[] p",
+    )
+    assert kinds(flow).count("Transpose") == 1
+    assert "Join" not in kinds(flow)
+
+
+def test_outputs_own_their_memory():
+    model = compiled(
+        "g (float[3] x) => (float[] x, float[] a, float[] b, float[] w) { a = Neg(x) b = Identity(a) }",
+        w=floats(3),
+    )
+    results = list(model.run({"x": (x := floats(3, seed=1))}).values())
+    for n, array in enumerate(results):
+        assert not any(np.shares_memory(array, other) for other in [x, *results[:n]])
+        array[:] = 0
+    assert model.run({"x": x})["w"].tolist() == floats(3).tolist()
+
+
+def test_buffers_overlap_only_if_their_lives_do_not():
+    rng = np.random.default_rng(0)
+    starts = rng.integers(0, 100, 200).tolist()
+    lives = {
+        n: Life(int(rng.integers(1, 5000)), x, x + int(rng.integers(6)))
+        for n, x in enumerate(starts)
+    }
+    offsets, total = arrange(lives)
+    for step in range(106):
+        held = sorted((offsets[n], x.size) for n, x in lives.items() if x.first <= step <= x.last)
+        assert all(
+            a + size <= b for (a, size), (b, _) in zip(held, [*held[1:], (total, 0)], strict=False)
+        )
+    assert total < sum(x.size for x in lives.values()) / 5
+
+
+def test_weights_are_packed_once_for_all_batch_sizes():
+    model = compiled(
+        "g (float[N,64,8,8] x) => (float[] y) { y = Conv(x, w) }", w=floats(64, 64, 1, 1)
+    )
+    for batch in 2, 3:
+        model.run({"x": floats(batch, 64, 8, 8)})
+    first, second = ({id(array) for _, array in plan._kept} for plan in model._plans.values())
+    assert first == second
+    assert id(model._graph.weights["w"]) not in first
+
+
+def test_all_together_on_each_target(each_target):
+    nodes = f"""t = {CONV}(x, w) n = BatchNormalization(t, s, b, b, v) a = Add(n, x) r = Relu(a)
+        k = {CONV}(r, w, b) j = Concat<axis=1>(r, k) y = GlobalAveragePool(j)"""
+    assert kinds(after(nodes, passes.optimize)) == ["Finished", "Convolve", "Resample"]
+    model = compiled(f"g (float[] x) => (float[] y) {{ {nodes} }}", **WEIGHTS)
+    model.run({"x": X})
+    assert steps_of(model) == ["Finished", "Convolve", "Resample"]
