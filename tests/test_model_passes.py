@@ -62,7 +62,7 @@ def test_batch_norm_and_scales_fold_into_a_convolution(conv):
     assert kinds(after(nodes, passes.fold_constants, passes.fold_scales)) == ["Convolve"]
 
 
-@pytest.mark.parametrize("rest", ["y = Mul(t, m)", "y = Div(c, t)", "k = Mul(t, c) y = Add(k, t)"])
+@pytest.mark.parametrize("rest", ["y = Mul(t, m)", "y = Mul(t, t)", "k = Mul(t, c) y = Add(k, t)"])
 def test_other_factors_do_not(rest):
     flow = after(f"t = {CONV}(x, w) {rest}", passes.fold_constants, passes.fold_scales)
     assert kinds(flow)[:2] == ["Convolve", "Pointwise"]

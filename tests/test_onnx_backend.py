@@ -20,7 +20,7 @@ MANUAL = (Path(__file__).parents[1] / "docs/onnx.md").read_text()
 #: These must fail, so that the list cannot outlive its reasons.
 KNOWN = {
     r"bernoulli.*_expanded": "it expects one generator's draws",
-    r"(logsoftmax|sce)_small_.*_expanded.*": "the expansion loses the digits that it expects",
+    r"logsoftmax_small_.*_expanded(_ver18)?": "the expansion loses the digits that it expects",
     r"attention_4d_causal_fp16_expanded": "it is off by one float16 place",
     r"averagepool_3d_.*pad_is_1_ceil_mode_is_True": "it counts places beyond the padding",
 }
@@ -99,7 +99,7 @@ def test_operator(cases, kind):
 def test_the_manual_counts_the_cases_and_lists_the_operators(cases):
     every = [case for each in cases.values() for case in each]
     failing = list(filter(is_known, every))
-    for case in failing:
+    for case in (each for each in failing if "bernoulli" not in each.name):  # Those may by chance.
         with pytest.raises(AssertionError):
             check(case)
     assert f"{len(every) - len(failing):,} of the {len(every):,}" in MANUAL

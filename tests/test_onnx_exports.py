@@ -108,7 +108,7 @@ def test_recurrent_layers(exported, kind):
 
 def test_a_transformer_layer(exported):
     def build():
-        return nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu")
+        return nn.Sequential(nn.TransformerEncoderLayer(8, 2, 16, 0, "gelu"))
 
     exported(build, {"x": floats(5, 2, 8)})
 

@@ -20,6 +20,7 @@ from demitasse.graph.files import size_of
 from demitasse.graph.form import Graph
 
 _ARRAY_STARTS = b"\x93NUMPY", b"PK\x03\x04"
+_MODEL_SUFFIXES = ".onnx", ".data", ".onnx_data", ".pb", ".pbtxt", ".prototxt"
 
 
 def _stored(path: Path) -> Any:
@@ -78,8 +79,10 @@ def check_target(path: Path | None, sources: Iterable[Path | None]) -> None:
         return
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise BadValue(f"{path} cannot be written: it must be a file in a folder that exists")
-    if path.exists() and any(each and path.samefile(each) for each in sources):
-        raise BadValue(f"{path} is one of the files that are read, and would be lost")
+    if not path.exists():
+        return
+    if path.suffix.lower() in _MODEL_SUFFIXES or any(x and path.samefile(x) for x in sources):
+        raise BadValue(f"{path} is part of a model or is an input, and would be lost")
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from demitasse.ops.spec import Spec
 MOST_AXES, MOST_STEPS, MOST_NESTING = 32, 100_000, 16
 #: For the arrays that follow from a file alone, beyond a few times the bytes that it holds.
 MOST_DECLARED_BYTES = 4 << 30
+_Any = TypeVar("_Any")
 
 
 class ModelTrace(Trace):
@@ -38,10 +39,7 @@ class ModelTrace(Trace):
         self._within: list[Node] = []
 
     def _new(self, shape: Any, dtype: Any, array: Any = None) -> Value:
-        value = super()._new(shape, dtype, array)
-        if value.ndim > MOST_AXES:
-            raise BadValue(f"an array has {value.ndim} axes, but the limit is {MOST_AXES}")
-        return value
+        return _of_few_axes(super()._new(shape, dtype, array))
 
     def _add(self, step: Step) -> None:
         self.count_work()
@@ -150,9 +148,17 @@ class ModelTrace(Trace):
                 if node.define is None:
                     raise BadValue("the operator is not supported")
                 results = node.define(self, *inputs)
+                for each in results:
+                    _of_few_axes(each)
                 if any(node.outputs[len(results) :]):
                     raise BadValue(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
             values.update(zip(node.outputs, results, strict=False))
+
+
+def _of_few_axes(value: _Any) -> _Any:
+    if isinstance(value, Value) and value.ndim > MOST_AXES:
+        raise BadValue(f"an array has {value.ndim} axes, but the limit is {MOST_AXES}")
+    return value
 
 
 def _is_pointwise(op: Contract, inputs: Arrays) -> bool:

@@ -54,9 +54,9 @@ def _scripted() -> Sequence[Pattern]:
     return either(number(1), argument(1)), either(**ways)
 
 
-def _exported() -> Sequence[Pattern]:
+def _exported(counts_first: bool) -> Sequence[Pattern]:
     """Those that `torch.export` leads to. It counts the bags itself, and treats the last apart."""
-    place = node("Reshape", bag := argument(3), number(-1))
+    place = node("Reshape", bag := argument(3 - counts_first), number(-1))
     after, beyond = node("Add", place, number(1)), node("Add", place, number(2))
     start, end = (
         node("Slice", outer("offsets"), *pair) for pair in ((place, after), (after, beyond))
@@ -75,14 +75,11 @@ def _exported() -> Sequence[Pattern]:
         branch(node("Equal", start, end), outer("zeros"), reduced),
         node("Add", bag, number(1)),
     )
-    return (
-        node("Less", following, outer("count")),
-        node("SequenceInsert", argument(2), row),
-        following,
-    )
+    carried = node("SequenceInsert", argument(2 + counts_first), row), following
+    return node("Less", following, outer("count")), *carried[:: -1 if counts_first else 1]
 
 
-_SCRIPTED, _EXPORTED = _scripted(), _exported()
+_SCRIPTED, _EXPORTED = _scripted(), [_exported(False), _exported(True)]
 
 
 def _match(front: ModelTrace, body: Closure, patterns: Sequence[Pattern], inputs: int) -> Found:
@@ -113,10 +110,12 @@ def _from_script(front: ModelTrace, count: Value, body: Closure) -> Sequence[Any
 
 
 def _from_export(front: ModelTrace, carried: Sequence[Any], body: Closure) -> Sequence[Any]:
-    items, first = carried
+    """The two values that the loop carries come in either order."""
+    counts_first = isinstance(carried[0], Value)
+    items, first = carried[:: -1 if counts_first else 1]
     if items != Tensors() or not (isinstance(first, Value) and holds(front, first, 0)):
         return []
-    if not (found := _match(front, body, _EXPORTED, 4)):
+    if not (found := _match(front, body, _EXPORTED[counts_first], 4)):
         return []
     rows, offsets, zeros = found["rows"], found["offsets"], found["zeros"]
     if rows.ndim != 2 or offsets.ndim != 1 or not is_float(rows.dtype):
@@ -131,7 +130,11 @@ def _from_export(front: ModelTrace, carried: Sequence[Any], body: Closure) -> Se
     if not all(holds(front, found[name], n) for name, n in wanted.items() if name in found):
         return []
     bags = segment_reduce(front, rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
-    return Tensors(bags.narrowed(0, n, n + 1) for n in range(count)), front.constant(count, INT64)
+    results = (
+        Tensors(bags.narrowed(0, n, n + 1) for n in range(count)),
+        front.constant(count, INT64),
+    )
+    return results[:: -1 if counts_first else 1]
 
 
 def as_bags(
