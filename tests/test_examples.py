@@ -67,15 +67,15 @@ def test_the_caffe2_examples_learn(name):
     assert percentages(f"caffe2_{name}.py", through=["-m", "demitasse.caffe2"])[0] > 85
 
 
-def test_the_pretrained_resnet_sees_a_flower():
+def test_the_pretrained_resnet_sees_a_temple():
     hub, datasets = pytest.importorskip("huggingface_hub"), pytest.importorskip("sklearn.datasets")
     try:
         hub.hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
         hub.hf_hub_download("microsoft/resnet-50", "config.json")
     except Exception as error:
         pytest.skip(f"the weights cannot be downloaded: {error}")
-    photo = Path(datasets.__file__).parent / "images/flower.jpg"
+    photo = Path(datasets.__file__).parent / "images/china.jpg"
     command = [sys.executable, ROOT / "examples/classify_photo.py", photo, "--compare"]
     output = subprocess.run(command, capture_output=True, check=True, text=True).stdout
-    assert "daisy" in output
+    assert re.search("palace|monastery|stupa", output)
     assert float(re.search(r"differ .* by (\S+)", output)[1]) < 1e-4

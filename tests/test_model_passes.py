@@ -105,7 +105,8 @@ def test_joined_pieces_are_made_in_place():
 
 def test_outputs_own_their_memory():
     model = compiled(
-        "g (float[3] x) => (float[] x, float[] a, float[] b, float[] w) { a = Neg(x) b = Identity(a) }",
+        "g (float[3] x) => (float[] x, float[] a, float[] b, float[] w)"
+        " { a = Neg(x) b = Identity(a) }",
         w=floats(3),
     )
     results = list(model.run({"x": (x := floats(3, seed=1))}).values())

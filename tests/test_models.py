@@ -45,7 +45,8 @@ def test_threads_share_a_model_whose_plans_stay_bounded():
 
 def test_a_run_that_takes_another_path_is_planned_again():
     model = compiled("""g (float[] x, int64 n, bool c) => (float[] y) {
-        t = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) { d = Add(a, a) }>
+        t = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) {
+            d = Add(a, a) }>
         y = If(c) <then_branch = p () => (float[] u) { u = Neg(t) },
                    else_branch = q () => (float[] v) { v = Identity(t) }> }""")
     for n, c, factor in (2, True, -4), (3, True, -8), (3, False, 8), (0, False, 1):
@@ -57,7 +58,8 @@ def test_a_loop_that_only_resembles_a_bag_is_unrolled():
         s = Slice(o, zero, two) e = Slice(o, %s, four)
         y = Loop(count, yes) <body = b (int64 k, bool go) => (bool go, float[] r) {
             s1 = Gather(s, k) e1 = Gather(e, k) s2 = Unsqueeze(s1, zero) e2 = Unsqueeze(e1, zero)
-            some = Slice(i, s2, e2, zero) rows = Gather(t, some) r = ReduceSum<keepdims=0>(rows, zero) }> }"""
+            some = Slice(i, s2, e2, zero) rows = Gather(t, some)
+            r = ReduceSum<keepdims=0>(rows, zero) }> }"""
     weights = {"zero": [0], "two": [2], "four": [4], "count": 2, "yes": True}
     inputs = {"t": W, "i": np.array([0, 1, 2, 2]), "o": np.array([0, 1, 3, 4])}
     y = compiled(text % "two", **weights).run(inputs)["y"]
@@ -65,7 +67,8 @@ def test_a_loop_that_only_resembles_a_bag_is_unrolled():
 
 
 def test_functions_of_the_model_take_attributes_and_nodes_come_in_any_order():
-    model = compiled("""g (float[] x) => (float[] y) { y = local.Leak<slope=0.5>(t) t = local.Leak(x) }
+    model = compiled("""g (float[] x) => (float[] y) {
+        y = local.Leak<slope=0.5>(t) t = local.Leak(x) }
         <domain: "local", opset_import: ["" : 18]>
         Leak <slope: float = 0.25> (a) => (b) { b = LeakyRelu<alpha: float = @slope>(a) }""")
     assert model.run({"x": np.float32([-8, 1])})["y"].tolist() == [-1, 1]
@@ -187,7 +190,7 @@ def test_a_text_net_from_a_windows_editor(tmp_path, pair, encoding):
 
 def test_listed_weights_a_dummy_input_and_cuda_options(tmp_path, pair):
     init, net, expected = pair
-    net.external_input.extend([*(op.output[0] for op in init.op), "data"])
+    net.external_input.extend([*(op.output[0] for op in init.op), "data", "queue"])
     init.op.append(core.CreateOperator("ConstantFill", [], "data", shape=[1]))
     for op in [*init.op, *net.op]:
         op.device_option.device_type, op.engine = caffe2_pb2.CUDA, "CUDNN"

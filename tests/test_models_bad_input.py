@@ -11,6 +11,7 @@ from onnx_models import compiled, floats, parsed, saved
 import demitasse as dm
 
 LAYER = "g (float[N,3] x) => (float[N,2] y) { t = Gemm(x, w) y = Relu(t) }"
+IDLE = "<body = b (int64 i, bool c, float[] a) => (bool c, float[] a) {}>"
 W, X = floats(3, 2), floats(4, 3)
 
 
@@ -91,11 +92,11 @@ def test_damaged_bytes_give_a_result_or_our_error(tmp_path):
         ("y = Tile(x, huge)", "memory"),
         ("y = Reshape(one, ones)", "limit is 32"),
         (
-            'y = Loop(many, "", x) <body = b (int64 i, bool c, float[] a) => (bool c, float[] a) {}>',
+            'y = Loop(many, "", x) ' + IDLE,
             "limit of 100,000 steps",
         ),
         (
-            'y = Loop("", yes, x) <body = b (int64 i, bool c, float[] a) => (bool c, float[] a) {}>',
+            'y = Loop("", yes, x) ' + IDLE,
             "limit of 100,000 steps",
         ),
     ],

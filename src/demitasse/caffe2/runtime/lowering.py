@@ -114,8 +114,7 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
     with blaming(lambda: init_source):
         weights = _weights(fillers, outside)
     with blaming(lambda: source):
-        filled = {name for node in fillers for name in node.outputs}
-        inputs = _inputs(net, lowered, outside, weights, filled, init_source if fillers else None)
+        inputs = _inputs(net, lowered, outside, weights, init_source if fillers else None)
     weights = {name: array for name, array in weights.items() if name not in inputs}
     return Graph(source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered)
 
@@ -149,7 +148,6 @@ def _inputs(
     lowered: Sequence[Node],
     outside: Sequence[str],
     weights: Mapping[str, NumPyArray],
-    filled: Collection[str],
     init_source: str | None,
 ) -> list[str]:
     """Those that the init net leaves out, or fills only so that the blob exists."""
@@ -171,6 +169,4 @@ def _inputs(
 
     found = [x for x in outside if x in absent or (x not in learnt and is_dummy(x))]
     found = found or [name for name in outside if name in leading and name not in learnt][:1]
-    # One that nothing reads or fills need not be given, but may be.
-    found += [name for name in net.external_input if name not in {*outside, *written, *filled}]
     return [name for name in dict.fromkeys([*net.external_input, *found]) if name in found]
