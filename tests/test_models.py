@@ -195,7 +195,7 @@ def test_listed_weights_a_dummy_input_and_cuda_options(tmp_path, pair):
     for op in [*init.op, *net.op]:
         op.device_option.device_type, op.engine = caffe2_pb2.CUDA, "CUDNN"
     assert_predicts(model := dm.load(written(tmp_path, init, net)[1]), expected)
-    assert_close(model.run({"data": IMAGES}, ["pool"])["pool"], workspace.FetchBlob("pool"))
+    assert_close(model.run({"data": IMAGES, "queue": 0}, ["pool"])["pool"], workspace.FetchBlob("pool"))
 
 
 def test_a_predictor_compiles_its_net_and_keeps_what_was_fed(pair):

@@ -39,6 +39,8 @@ class Graph(NamedTuple):
     outputs: Mapping[str, Spec | None]
     weights: Mapping[str, NumPyArray]
     nodes: Sequence[Node]
+    #: Inputs that the file declares and nothing reads. They may be given.
+    unread: Collection[str] = ()
 
     def unsupported(self) -> dict[str, int]:
         """How often each operator that we lack occurs."""

@@ -116,12 +116,11 @@ class Model:
         if not isinstance(inputs, Mapping):
             kind = type(inputs).__name__
             raise BadType(f"inputs is a {kind}, but must be a dict for {listing(graph.inputs)}")
-        if odd := [
-            name for name in inputs if name not in graph.inputs and name not in graph.weights
-        ]:
+        names = [name for name in inputs if name not in graph.unread]
+        if odd := [x for x in names if x not in graph.inputs and x not in graph.weights]:
             raise BadValue(f"it has no input {listing(odd)}: it takes {listing(graph.inputs)}")
         return {
-            name: _checked(name, inputs[name], graph.inputs.get(name)) for name in sorted(inputs)
+            name: _checked(name, inputs[name], graph.inputs.get(name)) for name in sorted(names)
         }
 
 

@@ -116,7 +116,8 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
     with blaming(lambda: source):
         inputs = _inputs(net, lowered, outside, weights, init_source if fillers else None)
     weights = {name: array for name, array in weights.items() if name not in inputs}
-    return Graph(source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered)
+    unread = set(net.external_input).difference(outside)
+    return Graph(source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered, unread)
 
 
 def _outputs(net: Any, lowered: Sequence[Node]) -> list[str]:
