@@ -1,6 +1,9 @@
 """`Model`, with ONNX's edge cases and Caffe2 nets as they are found."""
 
 import math
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -13,6 +16,7 @@ from onnx_models import assert_close, compiled, floats, parsed, saved
 
 import demitasse as dm
 from demitasse.graph.model import MOST_PLANS
+from demitasse.onnx import backend
 
 LAYER = "g (float[N,3] x) => (float[N,2] y) { t = Gemm(x, w) y = Relu(t) }"
 W, IMAGES = floats(3, 2), floats(2, 3, 8, 8)
@@ -80,6 +84,22 @@ def test_external_data_is_read_at_once(tmp_path):
     model = dm.load(tmp_path / "net.onnx")
     (tmp_path / "weights.bin").write_bytes(b"")
     assert_close(model.run({"x": np.eye(3, dtype="f")}, ["t"])["t"], W)
+
+
+@pytest.mark.parametrize("name", ["FLOAT16", "BFLOAT16", "DOUBLE", "UINT32", "INT8", "BOOL"])
+def test_weights_that_are_listed(name):
+    model, code = parsed("g () => (float[] y) { y = Identity(w) }"), getattr(onnx.TensorProto, name)
+    model.graph.initializer.append(onnx.helper.make_tensor("w", code, [3, 1], [1, 0, 1]))
+    (y,) = backend.run_model(model, [])
+    assert (y.dtype, y.tolist()) == (onnx.helper.tensor_dtype_to_np_dtype(code), [[1], [0], [1]])
+
+
+def test_a_second_process_reads_a_model_without_importing_onnx(tmp_path):
+    path = str(saved(tmp_path, LAYER, w=W))
+    code = f"import sys, demitasse as dm; print(*dm.load({path!r}).inputs, 'onnx' in sys.modules)"
+    options = {"env": os.environ | {"DEMITASSE_CACHE_DIR": str(tmp_path / "cache")}, "text": True}
+    printed = [subprocess.check_output([sys.executable, "-c", code], **options) for _ in range(2)]
+    assert printed == ["x True\n", "x False\n"]
 
 
 NAN, INF, BIG = math.nan, math.inf, 2**62 + 1
@@ -195,7 +215,9 @@ def test_listed_weights_a_dummy_input_and_cuda_options(tmp_path, pair):
     for op in [*init.op, *net.op]:
         op.device_option.device_type, op.engine = caffe2_pb2.CUDA, "CUDNN"
     assert_predicts(model := dm.load(written(tmp_path, init, net)[1]), expected)
-    assert_close(model.run({"data": IMAGES, "queue": 0}, ["pool"])["pool"], workspace.FetchBlob("pool"))
+    assert_close(
+        model.run({"data": IMAGES, "queue": 0}, ["pool"])["pool"], workspace.FetchBlob("pool")
+    )
 
 
 def test_a_predictor_compiles_its_net_and_keeps_what_was_fed(pair):

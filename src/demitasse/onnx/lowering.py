@@ -10,8 +10,6 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import AttributeProto, defs, helper
-
 from demitasse.errors import BadType, BadValue, TooLarge
 from demitasse.graph.form import Graph, Node, blaming, listing, naming
 from demitasse.graph.tracing import MOST_NESTING, MOST_STEPS, ModelTrace
@@ -19,6 +17,7 @@ from demitasse.onnx import operators
 from demitasse.onnx.bodies import Body, Call, Closure
 from demitasse.onnx.registry import Definition, Site
 from demitasse.onnx.signatures import signature_of
+from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto
 from demitasse.onnx.tensors import TensorReader, spec_from
 
 
@@ -51,8 +50,8 @@ def _domain(name: str) -> str:
 
 def _opsets(holder: Any) -> dict[str, int]:
     opsets = {_domain(each.domain): each.version for each in holder.opset_import}
-    if (version := opsets.get("", 0)) > (newest := defs.onnx_opset_version()):
-        raise BadValue(f"it uses opset {version}, but this onnx package stops at {newest}")
+    if (version := opsets.get("", 0)) > NEWEST_OPSET:
+        raise BadValue(f"it uses opset {version}, but this onnx package stops at {NEWEST_OPSET}")
     return opsets
 
 
@@ -123,10 +122,10 @@ class _Lowering:
                 return self._inlined(node, function, given, scope)
             opset = scope.opsets.get(domain, 0)
             definition = operators.OPERATORS.get(kind)
-            signature = signature_of(proto.op_type, domain, opset) if definition else None
+            signature = signature_of(kind, opset) if definition else None
             if definition is None or signature is None:
                 return node
-            signature.check_node(inputs, len(outputs), given.items())
+            signature.check_node(len(inputs), len(outputs), given)
             takes = _keywords(definition)
             if odd := [name for name in given if name not in takes]:
                 return node._replace(kind=f"{kind} with {' and '.join(odd)}")
@@ -148,17 +147,22 @@ class _Lowering:
         return node._replace(define=partial(_call_function, body))
 
     def _attribute(self, attribute: Any, scope: _Scope) -> Any:
-        value = helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.GRAPH:
-                return self.body(value, scope._replace(depth=scope.depth + 1))
+                return self.body(attribute.g, scope._replace(depth=scope.depth + 1))
             case AttributeProto.TENSOR:
-                return self._array(value)
+                return self._array(attribute.t)
             case AttributeProto.STRING:
-                return value.decode()
+                return attribute.s.decode()
             case AttributeProto.STRINGS:
-                return [each.decode() for each in value]
-        return value
+                return [each.decode() for each in attribute.strings]
+            case AttributeProto.INTS | AttributeProto.FLOATS:
+                return (
+                    [*attribute.ints]
+                    if attribute.type == AttributeProto.INTS
+                    else [*attribute.floats]
+                )
+        return attribute.i if attribute.type == AttributeProto.INT else attribute.f
 
 
 def _call_function(body: Body, front: ModelTrace, *inputs: Any) -> Sequence[Any]:

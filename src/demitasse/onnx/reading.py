@@ -5,12 +5,12 @@ from __future__ import annotations
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
-from onnx import ModelProto
 
 from demitasse.errors import BadValue
 from demitasse.graph.files import read_bytes
 from demitasse.graph.form import Graph
 from demitasse.onnx.lowering import lower
+from demitasse.onnx.standard import ModelProto
 
 
 def read_model(path: Path) -> Graph:

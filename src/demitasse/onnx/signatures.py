@@ -1,73 +1,65 @@
-"""What the standard lets a node of each operator have, as the `onnx` package states it."""
+"""What the standard lets a node of each operator have."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
-from onnx import defs
-
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.values import Value
+from demitasse.onnx.standard import SCHEMAS, AttributeProto
 from demitasse.onnx.tensors import TYPE_NAMES
+from demitasse.ops.arguments import plural
 
 _ONNX_NAMES = {ours: theirs for theirs, ours in TYPE_NAMES.items()}
-_OPTIONS = defs.OpSchema.FormalParameterOption
 
 
 class Signature:
-    def __init__(self, schema: Any) -> None:
-        self._schema, self.version = schema, int(schema.since_version)
-        self._attributes = dict(schema.attributes)
-        self._inputs = [(x.name, x.type_str, set(x.types), x.option) for x in schema.inputs]
-        self._is_mixed = any(not x.is_homogeneous for x in schema.inputs[-1:])
-        self.defaults = {
-            name: each.default_value
-            for name, each in self._attributes.items()
-            if each.default_value.type
-        }
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._schema, self.version = schema, int(schema["version"])
+        self._inputs, self._attributes = schema["inputs"], schema["attributes"]
+        self._is_mixed = any(not is_alike for *_, is_alike in self._inputs[-1:])
+        stated = {name: bytes.fromhex(each[2]) for name, each in self._attributes.items()}
+        defaults = {name: AttributeProto.FromString(data) for name, data in stated.items()}
+        self.defaults = {name: each for name, each in defaults.items() if each.type}
 
-    def check_node(self, inputs: Sequence[str], outputs: int, attributes: Iterable[Any]) -> None:
-        schema, given = self._schema, {name: each.type for name, each in attributes}
-        for what, count, least, most in (
-            ("inputs", len(inputs), schema.min_input, schema.max_input),
-            ("outputs", outputs, schema.min_output, schema.max_output),
-        ):
+    def check_node(self, inputs: int, outputs: int, attributes: Mapping[str, Any]) -> None:
+        for what, count in ("input", inputs), ("output", outputs):
+            least, most = self._schema[f"{what}_counts"]
             if not least <= count <= most:
                 bound = f"at least {least}" if count < least else f"at most {most}"
-                raise BadValue(f"it has {count} {what}, but must have {bound}")
-        for name, each in self._attributes.items():
-            if each.required and name not in given:
+                raise BadValue(f"it has {plural(count, what)}, but must have {bound}")
+        for name, (_, is_required, _) in self._attributes.items():
+            if is_required and name not in attributes:
                 raise BadValue(f"it lacks the attribute {name!r}")
-        for name, kind in given.items():
+        for name, each in attributes.items():
             if name not in self._attributes:
                 raise BadValue(f"it has the attribute {name!r}, which its opset does not know")
-            if kind != int(wanted := self._attributes[name].type):
-                raise BadType(f"the attribute {name!r} must be of type {wanted.name}")
+            if each.type != (wanted := self._attributes[name][0]):
+                kind = AttributeProto.AttributeType.Name(wanted)
+                raise BadType(f"the attribute {name!r} must be of type {kind}")
 
     def check_values(self, values: Sequence[Any]) -> None:
         chosen: dict[str, tuple[str, str]] = {}
         for number, value in enumerate(values):
-            name, variable, allowed, option = self._inputs[min(number, len(self._inputs) - 1)]
+            name, variable, allowed, option, _ = self._inputs[min(number, len(self._inputs) - 1)]
             if value is None:
-                if option != _OPTIONS.Optional and not self._is_mixed:
+                if option != "Optional" and not self._is_mixed:
                     raise BadValue(f"its input {name} is left out")
             elif not isinstance(value, Value):
                 if not any("seq(" in each for each in allowed):
                     raise BadType(f"its input {name} must be a tensor, not a sequence")
             elif (kind := f"tensor({_ONNX_NAMES.get(value.dtype.name)})") not in allowed:
                 raise BadType(f"its input {name} cannot be a {kind}")
-            elif not (self._is_mixed and option == _OPTIONS.Variadic):
+            elif not (self._is_mixed and option == "Variadic"):
                 first = chosen.setdefault(variable, (name, kind))
                 if first[1] != kind:
                     raise BadType(f"its input {first[0]} is a {first[1]}, but {name} is a {kind}")
 
 
 @lru_cache(maxsize=1024)
-def signature_of(kind: str, domain: str, opset: int) -> Signature | None:
+def signature_of(kind: str, opset: int) -> Signature | None:
     """None if the opset has no such operator."""
-    try:
-        return Signature(defs.get_schema(kind, opset, domain))
-    except (defs.SchemaError, TypeError):
-        return None
+    versions = [each for each in SCHEMAS.get(kind, ()) if each["version"] <= opset]
+    return Signature(max(versions, key=lambda each: each["version"])) if versions else None

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, numpy_helper
 
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue, TooLarge
 from demitasse.graph.files import is_beside, size_of
 from demitasse.graph.tracing import MOST_AXES
+from demitasse.onnx.standard import TensorProto
 from demitasse.ops.dtypes import DType, as_dtype
 from demitasse.ops.spec import Spec
 
@@ -22,6 +22,8 @@ TYPE_NAMES = {"float": "float32", "double": "float64", "string": "object"} | {
     for name in ["float16", "bfloat16", "bool"]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 }
+_FIELDS = {"float32": "float", "float64": "double", "int64": "int64"}
+_FIELDS |= {"uint32": "uint64", "uint64": "uint64"}
 FLOAT_CODES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 
 
@@ -44,6 +46,16 @@ def spec_from(info: Any) -> Spec | None:
     return Spec([size if size >= 0 else None for size in sizes], dtype)
 
 
+def _listed(tensor: Any, dtype: DType) -> NumPyArray:
+    """Narrow integers, and the bits of halves, are listed as wider ones."""
+    if dtype.hasobject:
+        return np.array([each.decode() for each in tensor.string_data], object)
+    field = _FIELDS.get(dtype.name, "int32")
+    values = np.array(getattr(tensor, f"{field}_data"), TYPE_NAMES[field])
+    is_half = dtype.name.endswith("float16")
+    return values.astype(np.uint16).view(dtype) if is_half else values.astype(dtype, copy=False)
+
+
 class TensorReader:
     """External data comes from the folder of the model's file, if it has one."""
 
@@ -62,7 +74,9 @@ class TensorReader:
         elif tensor.HasField("raw_data"):
             data = np.frombuffer(tensor.raw_data, np.uint8)
         else:
-            return np.asarray(numpy_helper.to_array(tensor), dtype, order="C")
+            if (listed := _listed(tensor, dtype)).size != math.prod(shape):
+                raise BadValue(f"it holds {listed.size:,} values, but is declared as {shape}")
+            return listed.reshape(shape)
         if dtype.hasobject:
             raise BadValue("strings cannot be stored as raw data")
         if data.size != math.prod(shape) * dtype.itemsize:

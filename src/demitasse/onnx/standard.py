@@ -1,0 +1,72 @@
+"""The messages and the operators' schemas, as the installed `onnx` package states them.
+
+Importing that can take longer than loading a model, so a digest of it is kept in the kernel cache.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from pathlib import Path
+from typing import Any
+
+from google.protobuf import descriptor_pool, message_factory
+
+from demitasse.jit import cache
+
+
+def _described(schema: Any) -> dict[str, Any]:
+    return {
+        "version": schema.since_version,
+        "inputs": [
+            [x.name, x.type_str, sorted(x.types), x.option.name, x.is_homogeneous]
+            for x in schema.inputs
+        ],
+        "input_counts": [schema.min_input, schema.max_input],
+        "output_counts": [schema.min_output, schema.max_output],
+        "attributes": {
+            name: [int(x.type), x.required, x.default_value.SerializeToString().hex()]
+            for name, x in schema.attributes.items()
+        },
+    }
+
+
+def _digested() -> bytes:
+    import onnx
+
+    schemas: dict[str, list[Any]] = {}
+    for each in onnx.defs.get_all_schemas_with_history():
+        name = f"{each.domain}.{each.name}" if each.domain else each.name
+        schemas.setdefault(name, []).append(_described(each))
+    messages = onnx.ModelProto.DESCRIPTOR.file.serialized_pb.hex()
+    opset = onnx.defs.onnx_opset_version()
+    return json.dumps({"messages": messages, "schemas": schemas, "opset": opset}).encode()
+
+
+def _digest() -> Any:
+    found = importlib.util.find_spec("onnx")
+    folder = Path(found.origin).parent if found and found.origin else None
+    builds = [x.stat() for x in folder.glob("onnx_cpp2py_export*")] if folder else []
+    marks = sorted((x.st_size, x.st_mtime_ns) for x in builds)
+    key = cache.key_for(f"{marks} {Path(__file__).read_bytes()!r}") if marks else None
+    if (data := cache.read(key) if key else None) is None:
+        data = _digested()
+        if key:
+            cache.write(key, data)
+    return json.loads(data)
+
+
+_DIGEST, _POOL = _digest(), descriptor_pool.DescriptorPool()
+_POOL.AddSerializedFile(bytes.fromhex(_DIGEST["messages"]))
+
+
+def _message(name: str) -> Any:
+    return message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"onnx.{name}"))
+
+
+AttributeProto, ModelProto, TensorProto = map(
+    _message, ("AttributeProto", "ModelProto", "TensorProto")
+)
+NEWEST_OPSET: int = _DIGEST["opset"]
+#: Every version of each operator, by its name with any domain and a dot before it.
+SCHEMAS: dict[str, list[dict[str, Any]]] = _DIGEST["schemas"]
