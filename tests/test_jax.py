@@ -215,3 +215,18 @@ def test_large_calls_finish_on_one_core_and_pytorch_is_not_loaded():
             assert (np.asarray(grad) == 6).all()
         assert "torch" not in sys.modules
     """)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, jax.checkpoint])
+def test_one_jitted_function_differentiated_for_different_arguments(outer):
+    x, w = jnp.array([1.0, 3, 2]), jnp.array([5.0, 6, 7])
+
+    @jax.jit
+    def dot(x, w):
+        return dj.segment_reduce(x, weights=w, lengths=[3])[0]
+
+    both = jax.grad(outer(lambda a, b: dot(a, w) + dot(x, b)), (0, 1))
+    for _ in range(2):
+        assert_same(both(x, w), (np.asarray(w), np.asarray(x)))
+        assert_same(jax.grad(dot, 0)(x, w), np.asarray(w))
+        assert_same(jax.grad(dot, 1)(x, w), np.asarray(x))

@@ -52,13 +52,15 @@ def _is_traced(arrays: Sequence[Any]) -> bool:
 def _invoke(call: Call, arrays: Sequence[Any]) -> list[Any]:
     if not _is_traced(arrays):
         return _evaluate(call, *arrays)
-    wanted: list[bool] = []
+    # `jit` keeps one trace for all who differentiate it, each for arguments of their own, and does
+    # not tell `backward` whose turn it is. So this holds what any of them has wanted.
+    wanted = [False] * len(arrays)
 
     def forward(*primals: Any) -> tuple[list[Any], list[Any]]:
         values = [None if each is None else each.value for each in primals]
-        wanted[:] = [
-            each is not None and each.perturbed and is_float(each.value.dtype) for each in primals
-        ]
+        for number, each in enumerate(primals):
+            if each is not None and each.perturbed and is_float(each.value.dtype):
+                wanted[number] = True
         return _invoke(call, values), values
 
     def backward(values: list[Any], grads: list[Any]) -> tuple[Any, ...]:
