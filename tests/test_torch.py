@@ -178,6 +178,22 @@ def test_lists_arrays_and_segments_are_constants():
             )
 
 
+@pytest.mark.parametrize("context", [torch.enable_grad, Watcher])
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_constants_may_be_reused_before_the_backward_pass(kind, context):
+    x, ids, weights = X.clone().requires_grad_(), kind(IDS.tolist()), kind([2.0] * 6)
+    with context():
+        result = dt.segment_reduce(x, ids=ids, weights=weights, num_segments=4)
+    ids[:], weights[:] = [0] * 6, [0.0] * 6
+    assert_same(gradients(result, x), (2 * upstream(result)[IDS]).float())
+
+
+def test_a_numpy_table_is_not_copied_for_the_backward_pass(addresses):
+    table, weights = X.numpy(), torch.ones(1, 6, requires_grad=True)
+    dt.embedding_bag(table, IDS[None], "sum", weights=weights)
+    assert X.data_ptr() in addresses
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, np.float64, "float64"])
 def test_dtype(dtype):
     with Watcher():

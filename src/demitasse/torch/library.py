@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -27,6 +28,8 @@ _LIBRARY = torch.library.Library("demitasse", "DEF")
 _PRODUCTS = "matmul gemm conv conv_transpose depthwise_conv separable_conv locally_connected"
 _AUTOCAST: dict[str, torch.dtype | None] = dict.fromkeys(_PRODUCTS.split())
 _AUTOCAST["weighted_cross_entropy"] = torch.float32
+
+_MUTABLE = frozenset([list, np.ndarray])
 
 
 class Binding(Definition):
@@ -88,6 +91,8 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     if torch.compiler.is_dynamo_compiling():
         return _dispatch(call, tensors)
     binding: Any = call.definition
+    if not (call.wrt or _MUTABLE.isdisjoint(map(type, call.options.values()))):
+        _keep_constants(call, tensors)
     if state.is_watched(tensors) or (binding.casts and torch.is_autocast_enabled("cpu")):
         return _dispatch_checked(call, tensors)
     if "dtype" in call.options:
@@ -96,6 +101,25 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     if state.needs_autograd(tensors):
         return _record(devices.compute, call, *tensors)
     return devices.compute(call, tensors)
+
+
+def _keep_constants(call: Call, tensors: Sequence[Any]) -> None:
+    """Autograd cannot notice that a list or a NumPy array has changed, so give it copies.
+
+    A table that rows are gathered from may be far larger than the call, and stays where it is.
+    """
+    if not state.needs_autograd(tensors):
+        return
+    gathers = "indices" in call.options or "indices" in call.names
+    for name, value in call.options.items():
+        if not (gathers and name == call.definition.arrays[0]):
+            call.options[name] = _copied(value)
+
+
+def _copied(value: Any) -> Any:
+    if type(value) is list:
+        return [*map(_copied, value)]
+    return value.copy("K") if type(value) is np.ndarray else value
 
 
 def _dispatch(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
