@@ -226,6 +226,20 @@ def test_autograd_notices_what_has_changed():
             result.sum().backward()
 
 
+def test_autograd_notices_a_step_of_the_registered_operator():
+    x = X.clone().requires_grad_()
+    result = x * x
+    with torch.no_grad():
+        torch.ops.demitasse.sgd(x, X, lr=1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        result.sum().backward()
+
+
+def test_a_step_on_a_lazily_negated_view_is_refused():
+    with pytest.raises(dm.Error, match="sgd: param is a lazily negated view"):
+        dt.optim.sgd(torch.complex(X, X).conj().imag, X, lr=1)
+
+
 def test_inference_mode():
     with torch.inference_mode():
         x, out = X.clone(), torch.empty(2)

@@ -69,7 +69,8 @@ class Binding(Definition):
             is_mapped = [any(x is each for each in mapped) for x in tensors]
             return pack(batched(_dispatch, call, tensors, is_mapped, info.batch_size)), 0
 
-        _LIBRARY.impl(name, kernel(devices.compute), "CompositeExplicitAutograd")
+        compute = _update if self.schema.returns == "()" else devices.compute
+        _LIBRARY.impl(name, kernel(compute), "CompositeExplicitAutograd")
         torch.library.register_fake(op, kernel(_fake), lib=_LIBRARY)
         if self.schema.returns != "()":
             _LIBRARY.impl(name, autograd, "Autograd")
@@ -159,6 +160,14 @@ def _specs(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
                 devices.check_supported(tensor, name)
             specs.append(None if tensor is None else spec_of(tensor, name))
         return call.specs(specs)
+
+
+def _update(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    """An optimizer's step, which a compiled or exported program reaches with no public function."""
+    results = devices.compute(call, tensors)
+    written = [x for x, name in zip(tensors, call.names, strict=True) if name != "grad"]
+    torch.autograd.graph.increment_version(written)
+    return results
 
 
 def _fake(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from demitasse import optim as _numpy
 from demitasse.eager.front import DEFINITIONS
-from demitasse.errors import speaking_as
+from demitasse.errors import BadValue, speaking_as
 from demitasse.torch import devices, state
 from demitasse.torch.front import separate
 from demitasse.torch.library import Binding, invoke
@@ -27,19 +27,30 @@ def _sparse_step(binding: Binding, arguments: dict[str, Any]) -> None:
     devices.compute(*separate(binding, arguments | {"grad": rows}))
 
 
+def _written(binding: Binding, arguments: dict[str, Any]) -> list[Tensor]:
+    written = []
+    for name in binding.arrays:
+        if name != "grad" and isinstance(tensor := arguments.get(name), Tensor):
+            if tensor.is_neg():  # The kernel would get a copy, and the step would be lost.
+                with speaking_as(binding.name):
+                    raise BadValue(f"{name} is a lazily negated view, but must be writable")
+            written.append(tensor)
+    return written
+
+
 def _bind(public: Callable[_P, Any]) -> Callable[_P, None]:
     binding = Binding(DEFINITIONS[public])
 
     def step(*args: _P.args, **kwargs: _P.kwargs) -> None:
         arguments = binding.named(args, kwargs)
+        written = [] if torch.compiler.is_compiling() else _written(binding, arguments)
         with torch.no_grad():
             if isinstance(grad := arguments.get("grad"), Tensor) and grad.is_sparse:
                 _sparse_step(binding, arguments)
             else:
                 invoke(*separate(binding, arguments))
-        if not torch.compiler.is_compiling():  # So that autograd notices a stale graph.
-            written = [arguments.get(name) for name in binding.arrays if name != "grad"]
-            torch.autograd.graph.increment_version([x for x in written if isinstance(x, Tensor)])
+        if written:  # So that autograd notices a stale graph.
+            torch.autograd.graph.increment_version(written)
 
     binding.describe(step, __name__)
     step.__doc__ = public.__doc__
