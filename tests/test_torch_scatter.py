@@ -10,6 +10,7 @@ from torch import tensor
 from torch_calls import assert_same, flat, gradients
 
 import demitasse as dm
+import demitasse.torch as dt
 from demitasse.torch import scatter as ts
 
 SIGNATURES = {
@@ -332,3 +333,19 @@ def test_bad_input(function, args, kind, text):
         function(*args)
     assert isinstance(caught.value, dm.Error)
     assert text in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, ids: ts.scatter(x, ids, 0, dim_size=ids.max() + 2),
+        lambda x, ids: ts.scatter(x, torch.stack([ids, ids // 2], 1), 0, dim_size=ids.max() + 2),
+        lambda x, ids: dt.segment_reduce(x, ids=ids, num_segments=ids.max() + 2),
+    ],
+)
+def test_a_size_that_is_a_tensor_compiles(function):
+    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    x = torch.arange(8.0).reshape(4, 2).requires_grad_()
+    for ids in tensor([0, 2, 2, 1]), tensor([5, 0, 0, 3]):
+        got, expected = compiled(x, ids), function(x, ids)
+        assert_same([got, gradients(got, x)], [expected, gradients(expected, x)])

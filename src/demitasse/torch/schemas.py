@@ -46,6 +46,15 @@ def _integer(value: Any, name: str) -> Any:
     return value if type(value) is int else integer(value, name)
 
 
+def traced_size(value: Any) -> Any:
+    """In a trace, a tensor such as `ids.max() + 1` becomes a symbolic size."""
+    is_one = isinstance(value, Tensor) and value.numel() == 1
+    if is_one and torch.compiler.is_compiling() and value.dtype in (torch.int32, torch.int64):
+        value = value.item()
+        torch._check(value >= 0)
+    return value
+
+
 def _per_axis(value: Any, name: str) -> list[Any]:
     return [_integer(each, name) for each in (value if isinstance(value, _LISTS) else [value])]
 
@@ -176,6 +185,7 @@ class Schema:
                 args.append(None if value is None else as_tensor(value, name))
         kwargs = {}
         for name, value in given.items():
+            value = traced_size(value) if name == "num_segments" else value
             is_ready = value is None or isinstance(value, torch.dtype)
             encoded = value if is_ready else self._kinds[name].encode(value, name)
             kwargs[_RENAMED.get(name, name)] = encoded

@@ -16,6 +16,7 @@ from demitasse.ops.dtypes import require_integers
 from demitasse.torch import devices, state
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.functions import segment_broadcast, segment_reduce
+from demitasse.torch.schemas import traced_size
 
 
 class Groups(NamedTuple):
@@ -54,7 +55,8 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
     """A 1-D index lies along `dim`. Any other lines up with the leading axes of `src`."""
     _check_tensors(name, src=src, index=index)
     dim = checked(name, integer, dim, "dim")
-    if size is not None and out is None and not torch.compiler.is_compiling():
+    size = traced_size(size) if out is None else None
+    if size is not None and not torch.compiler.is_compiling():
         size = checked(name, integer, size, "dim_size", 0)
     if not -src.ndim <= dim < src.ndim:
         axes = plural(src.ndim, "axis", "axes")
