@@ -382,6 +382,8 @@ def test_another_device_is_named(name):
 def test_tensors_that_cannot_be_read():
     freed = X.clone()
     freed.untyped_storage().resize_(8)
+    with pytest.raises(dm.Error, match="its storage does not hold that much"):
+        dm.reduce_front(freed)
     jagged = torch.nested.nested_tensor([X, X[:2]], layout=torch.jagged)
     for x, text in [
         (freed, "its storage does not hold that much"),

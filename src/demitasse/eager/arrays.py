@@ -51,6 +51,12 @@ def _from_dlpack(value: Any, name: str) -> NumPyArray:
     if device not in _CPU_DEVICES:
         where = getattr(value, "device", f"DLPack device {device}")
         raise BadValue(f"{name} is on {where}, but must be in the CPU's memory")
+    if hasattr(value, "untyped_storage") and value.numel():  # PyTorch lets a storage shrink.
+        spans = [(size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)]
+        reach = (value.storage_offset() + sum(spans) + 1) * value.element_size()
+        if reach > value.untyped_storage().nbytes():
+            shape = tuple(value.shape)
+            raise BadValue(f"{name} has shape {shape}, but its storage does not hold that much")
     if hasattr(value, "resolve_neg"):  # PyTorch would export a lazily negated tensor unnegated.
         value = value.resolve_neg()
     try:
