@@ -118,6 +118,20 @@ def test_names_stay_text(command):
     assert "\x1b" not in command("run net.onnx x.npy", 1)
 
 
+def test_external_data_is_not_overwritten(command):
+    options = {"save_as_external_data": True, "location": "w.bin", "size_threshold": 0}
+    onnx.save(parsed(LAYER, w=W), "net.onnx", **options)
+    assert "would be lost" in command("profile net.onnx --trace w.bin", 1)
+
+
+def test_pictures_that_pillow_refuses(command, tmp_path):
+    saved(tmp_path, SAME)
+    Image.new("LAB", (2, 2)).save("lab.tif"), Image.new("RGB", (17000, 1)).save("wide.png")
+    assert "lab.tif" in command("run net.onnx lab.tif --channels gray", 1)
+    assert "cannot be saved" in command("run net.onnx wide.png -o out.webp", 1)
+    assert not [*tmp_path.glob("out*"), *tmp_path.glob(".*")]
+
+
 def test_info_and_cache_clear(command, tmp_path, monkeypatch):
     monkeypatch.setenv("DEMITASSE_CACHE_DIR", str(tmp_path))
     Path("a" * 40 + ".o").write_bytes(b"12345"), Path("mine.o").write_bytes(b"1")
@@ -150,7 +164,7 @@ def test_info_and_cache_clear(command, tmp_path, monkeypatch):
         ("run net.onnx x.npy --fetch t --fetch y -o y.npy", "choose among 't', 'y'"),
         ("run net.onnx x.npy --fetch w -o in.png --labels cut.png", "--labels has"),
         ("inspect net.onnx --shape 1x3", "--shape is '1x3'"),
-        ("inspect net.onnx --shape 1,4", "Gemm 't'"),
+        ("inspect net.onnx --shape 1,4", "the input 'x' has shape"),
         ("inspect net.onnx --dot net.onnx", "would be lost"),
         ("inspect . --dot net.onnx", "would be lost"),
         ("profile net.onnx --shape 1000000000000,3", "memory"),

@@ -7,6 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 from onnx_models import assert_close, compiled, floats, parsed, steps_of
 
+import demitasse as dm
 from demitasse.graph import passes, tracing
 from demitasse.graph.constants import Store
 from demitasse.graph.executable import Executable
@@ -103,6 +104,26 @@ def test_joined_pieces_are_made_in_place():
     assert "Join" not in kinds(flow)
 
 
+def test_a_join_that_is_in_place_follows_its_home():
+    halves = "Split<axis=1, num_outputs=2>"
+    nodes = f"r = Relu(x) z = Concat<axis=1>(r, x) a, k = {halves}(r) j = Concat<axis=1>(a, k)"
+    after(f"{nodes} y = Neg(j) u = Neg(z)", passes.share_joins, outputs="float[] y, float[] u")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "steps"),
+    [
+        (f"t = {CONV}(x, w, b) r = Mul(t, c) a = Add(r, x) y = MaxPool<kernel_shape=[2,2]>(a)", 8),
+        ("r = Relu(x) t = Transpose<perm=[1,0,2,3]>(r) y = Exp(t)", 2),
+        ("r = Relu(x) a = Exp(r) k = ReduceSum(a) y = Add(r, k)", 6),
+    ],
+)
+def test_a_batch_goes_through_layers_in_parts(monkeypatch, nodes, steps):
+    monkeypatch.setattr(passes.batches, "_CACHES", 0)
+    monkeypatch.setattr(passes.batches, "_WEIGHT_SHARE", 0)
+    assert len(after(nodes, passes.split_batches).steps) == steps
+
+
 def test_outputs_own_their_memory():
     model = compiled(
         "g (float[3] x) => (float[] x, float[] a, float[] b, float[] w)"
@@ -150,3 +171,16 @@ def test_all_together_on_each_target(each_target):
     model = compiled(f"g (float[] x) => (float[] y) {{ {nodes} }}", **WEIGHTS)
     model.run({"x": X})
     assert steps_of(model) == ["Finished", "Convolve", "Resample"]
+
+
+@pytest.mark.parametrize(("channels", "size"), [(24, 28), (40, 14), (320, 7)])
+def test_fixed_weights_in_each_kind_of_tile(each_target, channels, size):
+    weights = {"w": floats(channels, channels, 3, 3), "p": floats(channels, channels, 1, 1)}
+    model = compiled(
+        f"g (float[] x) => (float[] y) {{ t = {CONV}(x, w) y = Conv(t, p) }}", **weights
+    )
+    x = floats(1, channels, size, size)
+    expected = dm.conv(
+        dm.conv(x.astype(float), weights["w"].astype(float), padding=1), weights["p"].astype(float)
+    )
+    assert_close(model.run({"x": x})["y"], expected.astype("f"))

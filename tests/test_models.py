@@ -107,6 +107,7 @@ EDGES = [
     ("Erf(a)", [1e-20, 0.12, 0.13, -INF, 30], [math.erf(x) for x in (1e-20, 0.12, 0.13, -9, 9)]),
     ("Round(a)", [0.5, 1.5, -2.5, 0.49999997, 8388609, INF], [0, 2, -2, 0, 8388609, INF]),
     ("Sinh(a)", [1e-20, -89], [1e-20, math.sinh(-89)]),
+    ("Sign(a)", [NAN, -3], [NAN, -1]),
     ("Relu(a)", [NAN, -INF], [NAN, 0]),
     ("Softmax<axis=0>(a)", [1e30, -1e30], [1, 0]),
     ("LogSoftmax(a)", [0, 0, -INF], [-math.log(2), -math.log(2), -INF]),
@@ -240,6 +241,19 @@ def test_a_predictor_keeps_state_between_runs():
     net.AddExternalOutput(net.Add(["total", "x"], "total"))
     predictor = workspace.Predictor(init, net)
     assert [predictor.run([np.float32([2])])[0][0] for _ in range(3)] == [2, 4, 6]
+    assert predictor.run({"total": np.float32([10])})[0][0] == 12
+    assert predictor.run({})[0][0] == 14
+
+
+def test_a_write_through_an_alias(tmp_path):
+    init, net = core.Net("init"), core.Net("net")
+    init.ConstantFill([], "w", shape=[1], value=1.0)
+    net.Scale(net.Alias("w", "same"), "same", scale=2.0)
+    net.AddExternalOutput(net.Copy("w", "y"))
+    predictor = workspace.Predictor(init, net)
+    assert [predictor.run({})[0][0] for _ in range(2)] == [2, 4]
+    with pytest.raises(dm.Error, match="'w' changes through an Alias"):
+        dm.load(written(tmp_path, init.Proto(), net.Proto())[1])
 
 
 def test_caffe2_files_that_are_wrong(tmp_path, pair):

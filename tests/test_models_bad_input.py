@@ -89,7 +89,9 @@ def test_damaged_bytes_give_a_result_or_our_error(tmp_path):
         ("y = Range(zero, many, unit)", "limit of 4 GiB"),
         ("y = RandomNormal<shape=[1000000,1000000]>()", "limit of 4 GiB"),
         ('y = Resize(x, "", "", vast)', "limit of 4 GiB"),
-        ("y = Tile(x, huge)", "memory"),
+        ("y = Tile(x, huge)", "limit of 4 GiB"),
+        ("s = ConstantOfShape<value=int64[1] {1}>(long) y = Reshape(x, s)", "limit of 100,000"),
+        ("a = ConstantOfShape(square) y = MatMul(a, a)", "limit of 100,000,000,000 FLOPs"),
         ("y = Reshape(one, ones)", "limit is 32"),
         (
             'y = Loop(many, "", x) ' + IDLE,
@@ -104,6 +106,7 @@ def test_damaged_bytes_give_a_result_or_our_error(tmp_path):
 def test_a_graph_that_is_wrong(tmp_path, nodes, message):
     weights = {"w": W, "huge": [10**6] * 2, "vast": [10**10] * 2, "many": 10**12, "low": [-5]}
     weights |= {"zero": 0, "unit": 1, "one": np.float32(1), "ones": [1] * 33, "yes": True}
+    weights |= {"long": [10**8], "square": [16000] * 2}
     path = saved(tmp_path, f"g (float[] x) => (float[] y) {{ {nodes} }}", **weights)
     with pytest.raises(dm.Error, match=rf"net\.onnx: .*{message}"):
         dm.load(path).run({"x": X})
@@ -115,6 +118,11 @@ def test_functions_that_call_themselves(calls, message):
     function = f'<domain: "local", opset_import: ["local" : 1]> F (a) => (b) {{ {body} }}'
     with pytest.raises(dm.Error, match=message):
         compiled("g (float[] x) => (float[] y) { y = local.F(x) }" + function)
+
+
+def test_a_model_is_not_made_from_a_path():
+    with pytest.raises(dm.Error, match=r"demitasse\.load"):
+        dm.Model("net.onnx")
 
 
 def test_a_newer_opset():

@@ -114,11 +114,16 @@ def test_a_transformer_layer(exported):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
-@pytest.mark.parametrize("target", [{"scale_factor": 3}, {"size": (4, 11)}])
+@pytest.mark.parametrize("target", [{"scale_factor": 3}, {"size": (4, 11)}, {"scale_factor": 0.4}])
 def test_interpolation(exported, mode, target):
     for corners in [None] if mode == "nearest" else [False, True]:
         build = functools.partial(nn.Upsample, mode=mode, align_corners=corners, **target)
         exported(build, {"x": floats(2, 3, 7, 5)})
+
+
+@pytest.mark.parametrize("target", [{"scale_factor": 1 / 3}, {"size": 224}, {"size": 56}])
+def test_nearest_places_that_fall_on_a_border(exported, target):
+    exported(functools.partial(nn.Upsample, **target), {"x": floats(1, 1, 200)}, tolerance=0)
 
 
 def test_an_average_in_ceil_mode_counts_the_padding_but_nothing_beyond(exported):

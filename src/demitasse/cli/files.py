@@ -20,7 +20,8 @@ from demitasse.graph.files import size_of
 from demitasse.graph.form import Graph
 
 _ARRAY_STARTS = b"\x93NUMPY", b"PK\x03\x04"
-_MODEL_SUFFIXES = ".onnx", ".data", ".onnx_data", ".pb", ".pbtxt", ".prototxt"
+#: A zip file has 16 bits for the bytes of a name.
+_LONGEST_NAME = 16_000
 
 
 def _stored(path: Path) -> Any:
@@ -79,16 +80,14 @@ def check_target(path: Path | None, sources: Iterable[Path | None]) -> None:
         return
     if not path.parent.is_dir() or (path.exists() and not path.is_file()):
         raise BadValue(f"{path} cannot be written: it must be a file in a folder that exists")
-    if not path.exists():
-        return
-    if path.suffix.lower() in _MODEL_SUFFIXES or any(x and path.samefile(x) for x in sources):
+    if path.exists() and any(x and path.samefile(x) for x in sources):
         raise BadValue(f"{path} is part of a model or is an input, and would be lost")
 
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """The file changes only once all of it is written."""
-    target = path.resolve()
+    target = Path(os.path.realpath(path))
     draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
         with draft.open("xb") as file:
@@ -111,7 +110,11 @@ def write_arrays(file: IO[bytes], arrays: Mapping[str, NumPyArray]) -> None:
     """As `numpy.savez`, which would take some names for its own options."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
-            if "\0" in name or ".." in name.replace("\\", "/").split("/")[:-1]:
+            if (
+                "\0" in name
+                or len(name) > _LONGEST_NAME
+                or ".." in name.replace("\\", "/").split("/")[:-1]
+            ):
                 raise BadValue(
                     f"the output {name!r} has a name that an .npz file cannot hold safely"
                 )

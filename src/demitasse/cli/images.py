@@ -105,11 +105,11 @@ class Coding:
                 warnings.simplefilter("error", pil.Image.DecompressionBombWarning)
                 with pil.Image.open(path, formats=[*set(FORMATS.values())]) as stored:
                     image = pil.ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):
+                image = pil.Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(UINT8))
+            image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
         except Exception as error:  # Each decoder has errors of its own.
             raise BadValue(f"{path} is no .npy, .npz or image that can be read: {error}") from None
-        if image.mode.startswith("I"):
-            image = pil.Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(UINT8))
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
         if size:
             image = pil.ImageOps.fit(image, (int(size[1]), int(size[2] or size[1])))
         values: NumPyArray = (np.atleast_3d(image)[None, ..., places] - mean) * scale
@@ -139,4 +139,9 @@ class Coding:
         )
         image = _pillow().Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
         is_opaque = mode == "RGBA" and FORMATS[suffix] in ("JPEG", "PPM")
-        (image.convert("RGB") if is_opaque else image).save(file, FORMATS[suffix])
+        try:
+            (image.convert("RGB") if is_opaque else image).save(file, FORMATS[suffix])
+        except Exception as error:
+            raise BadValue(
+                f"a result of {array.shape} cannot be saved as {suffix}: {error}"
+            ) from None

@@ -24,7 +24,7 @@ def inspect(
     """List a model's nodes with their shapes, FLOPs and parameters, and what is unsupported."""
     with progress("Loading"):
         graph = read_graph(model, init)
-        files.check_target(dot, [model, init])
+        files.check_target(dot, graph.files)
         specs = options.specs_of(graph, shape or [])
         facts = [x for x in inspection.inspect(graph, specs) if x.node.inputs or x.node.outputs]
     inputs = {name: specs.get(name) for name in graph.inputs}

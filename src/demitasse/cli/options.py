@@ -9,7 +9,8 @@ from typing import Annotated
 from typer import Argument, Option
 
 from demitasse.errors import BadValue
-from demitasse.graph.form import Graph, listing
+from demitasse.graph.form import Graph, blaming, listing
+from demitasse.graph.model import check_fits
 from demitasse.ops.dtypes import FLOAT32, as_dtype, real
 from demitasse.ops.spec import Spec
 
@@ -66,6 +67,8 @@ def specs_of(graph: Graph, shapes: Sequence[str]) -> dict[str, Spec]:
             else (declared or Spec((), FLOAT32)).dtype
         )
         specs[name] = Spec([int(size) for size in sizes.split(",") if sizes], dtype)
+        with blaming(lambda: graph.source):
+            check_fits(name, specs[name].shape, dtype, declared)
     for name, spec in graph.inputs.items():
         if spec and name not in specs:
             is_open = spec.shape[:1] == (None,)

@@ -45,7 +45,7 @@ def profile(
     with terminal.progress("Loading") as track:
         net = Model(graph := read_graph(model, init), track)
         arrays, _, sources = files.read_inputs(graph, inputs or [], images.Coding())
-        files.check_target(trace, [model, init, *sources])
+        files.check_target(trace, [*graph.files, *sources])
         specs = options.specs_of(graph, shape or [])
         arrays |= {x: _made_up(x, specs.get(x)) for x in graph.inputs if x not in arrays}
         timings, whole = profiling.profile(net, arrays, fetch or None, runs)

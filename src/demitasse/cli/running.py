@@ -51,7 +51,7 @@ def run(
         net = Model(graph := read_graph(model, init), track)
         coding = images.Coding(size, mean, scale, channels, layout)
         arrays, coding, sources = files.read_inputs(graph, inputs or [], coding)
-        files.check_target(output, [model, init, labels, *sources])
+        files.check_target(output, [*graph.files, labels, *sources])
         if suffix != ".npz" and len(wanted := fetch or graph.outputs) != 1:
             raise BadValue(f"{output} holds one array: choose among {listing(wanted)} with --fetch")
         results = net.run(arrays, fetch or None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from demitasse.eager.arrays import NumPyArray
@@ -41,6 +42,8 @@ class Graph(NamedTuple):
     nodes: Sequence[Node]
     #: Inputs that the file declares and nothing reads. They may be given.
     unread: Collection[str] = ()
+    #: Those that it was read from.
+    files: Collection[Path] = ()
 
     def unsupported(self) -> dict[str, int]:
         """How often each operator that we lack occurs."""

@@ -19,7 +19,7 @@ from demitasse.graph.flow import Flow
 from demitasse.graph.form import Graph, blaming, listing, needed
 from demitasse.graph.steps import Stale
 from demitasse.jit import llvm
-from demitasse.ops.dtypes import real
+from demitasse.ops.dtypes import DType, real
 from demitasse.ops.spec import Spec
 
 #: How many sets of input shapes and of outputs a model stays compiled for.
@@ -32,6 +32,8 @@ class Model:
     __module__ = "demitasse"
 
     def __init__(self, graph: Graph, _track: Tracker = silently) -> None:
+        if not isinstance(graph, Graph):
+            raise BadType("a Model is made by demitasse.load")
         if missing := graph.unsupported():
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
             raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
@@ -133,13 +135,18 @@ def _checked(name: str, given: Any, spec: Spec | None) -> NumPyArray:
         dtype = np.dtype(object)
     else:
         dtype = real(array.dtype, called)
-    if spec is not None:
-        if dtype != spec.dtype:
-            is_plain = isinstance(given, list | tuple | int | float) and not hasattr(given, "dtype")
-            if not (is_plain and np.can_cast(dtype, spec.dtype, "same_kind")):
-                raise BadType(f"{called} has dtype {array.dtype}, but must have dtype {spec.dtype}")
-            array = np.array(given, dtype := spec.dtype)
-        sizes = zip(spec.shape, array.shape, strict=False)
-        if len(spec.shape) != array.ndim or any(want not in (size, None) for want, size in sizes):
-            raise BadValue(f"{called} has shape {array.shape}, but must have shape {spec.shape}")
+    is_plain = isinstance(given, list | tuple | int | float) and not hasattr(given, "dtype")
+    if spec and is_plain and np.can_cast(dtype, spec.dtype, "same_kind"):
+        array = np.array(given, dtype := spec.dtype)
+    check_fits(name, array.shape, dtype, spec)
     return np.asarray(array, dtype, order="C")
+
+
+def check_fits(name: str, shape: Sequence[Any], dtype: DType, spec: Spec | None) -> None:
+    if spec is None:
+        return
+    if dtype != spec.dtype:
+        raise BadType(f"the input {name!r} has dtype {dtype}, but must have dtype {spec.dtype}")
+    sizes = zip(spec.shape, shape, strict=False)
+    if len(spec.shape) != len(shape) or any(want not in (size, None) for want, size in sizes):
+        raise BadValue(f"the input {name!r} has shape {shape}, but must have shape {spec.shape}")

@@ -24,7 +24,7 @@ class Timing(NamedTuple):
 def profile(
     model: Model, inputs: Mapping[str, Any], outputs: Sequence[str] | None, runs: int
 ) -> tuple[list[Timing], float]:
-    """The median time of each step when it is called alone, and that of a usual run."""
+    """The median time of the steps of each node, called one by one, and that of a usual run."""
     model.run(inputs, outputs)
     feeds, wholes, parts = model._feeds(inputs), [], []
     with blaming(lambda: model._graph.source):
@@ -42,9 +42,10 @@ def profile(
         except Stale:
             raise BadValue(f"{model._graph.source} takes other steps in each run") from None
         parts.append([end - begin for begin, end in itertools.pairwise(marks)])
-    steps = [stage.steps[0] for stage in executable.stages]
-    timings = [
-        Timing(step.nodes, step.cost().flops or 0, statistics.median(times))
-        for step, times in zip(steps, zip(*parts, strict=True), strict=True)
-    ]
-    return timings, statistics.median(wholes)
+    timings: dict[Any, Timing] = {}
+    for stage, times in zip(executable.stages, zip(*parts, strict=True), strict=True):
+        (step,) = stage.steps
+        known = timings.get(key := tuple(map(id, step.nodes)), Timing(step.nodes, 0, 0))
+        flops, seconds = step.cost().flops or 0, statistics.median(times)
+        timings[key] = Timing(step.nodes, known.flops + flops, known.seconds + seconds)
+    return list(timings.values()), statistics.median(wholes)

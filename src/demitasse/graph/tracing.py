@@ -26,6 +26,10 @@ from demitasse.ops.spec import Spec
 MOST_AXES, MOST_STEPS, MOST_NESTING = 32, 100_000, 16
 #: For the arrays that follow from a file alone, beyond a few times the bytes that it holds.
 MOST_DECLARED_BYTES = 4 << 30
+#: For the work on constants alone, beyond some for each byte that the file holds.
+MOST_CONSTANT_FLOPS = 10**11
+#: Any one array may pass the limit on bytes by so many times those of the inputs and weights.
+_MOST_GROWTH = 4096
 _Any = TypeVar("_Any")
 
 
@@ -36,7 +40,12 @@ class ModelTrace(Trace):
         self._makers: dict[int, Step] = {}
         self._fixed: set[int] = set()
         self._room, self._work = MOST_DECLARED_BYTES + 4 * held_bytes, 0
+        self._given_bytes, self._flops_left = held_bytes, MOST_CONSTANT_FLOPS + 1000 * held_bytes
         self._within: list[Node] = []
+
+    def input(self, given: NumPyArray | Spec) -> Value:
+        self._given_bytes += (value := super().input(given)).nbytes
+        return value
 
     def _new(self, shape: Any, dtype: Any, array: Any = None) -> Value:
         return _of_few_axes(super()._new(shape, dtype, array))
@@ -46,11 +55,19 @@ class ModelTrace(Trace):
         step = step._replace(nodes=tuple(self._within[:1]))
         is_fixed = all(map(self.is_fixed, filter(None, step.inputs)))
         for output in step.outputs:
+            if output.nbytes > MOST_DECLARED_BYTES + _MOST_GROWTH * self._given_bytes:
+                size, limit = f"{output.nbytes:,} bytes", f"{MOST_DECLARED_BYTES >> 30} GiB"
+                raise TooLarge(f"a result of {size} from so little is past the limit of {limit}")
             self._makers[output.slot] = step
             if is_fixed:
                 self.declare(output.nbytes)
                 if not (isinstance(step, Foreign) or getattr(step, "is_random", False)):
                     self._fixed.add(output.slot)
+        self._flops_left -= (step.cost().flops or 0) if is_fixed else 0
+        if self._flops_left < 0:
+            raise TooLarge(
+                f"its constants take more than the limit of {MOST_CONSTANT_FLOPS:,} FLOPs"
+            )
         super()._add(step)
 
     def count_work(self, steps: int = 1) -> None:

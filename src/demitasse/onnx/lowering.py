@@ -34,7 +34,8 @@ def lower(model: Any, source: str, path: Path | None = None) -> Graph:
         fed = [each for each in model.graph.input if each.name not in body.weights]
         inputs = {each.name: _input_spec(each) for each in fed}
         outputs = dict(zip(body.outputs, body.declared, strict=True))
-        return Graph(source, inputs, outputs, body.weights, [*body.nodes, *lowering.lacking])
+        nodes = [*body.nodes, *lowering.lacking]
+        return Graph(source, inputs, outputs, body.weights, nodes, files=lowering.array.files)
 
 
 def _input_spec(info: Any) -> Any:
@@ -69,7 +70,7 @@ class _Scope(NamedTuple):
 
 class _Lowering:
     def __init__(self, model: Any, path: Path | None) -> None:
-        self._array, self._count = TensorReader(path), 0
+        self.array, self._count = TensorReader(path), 0
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         #: Stand-ins for the unsupported nodes within bodies, so that all are listed at once.
         self.lacking: list[Node] = []
@@ -80,7 +81,7 @@ class _Lowering:
         weights = {}
         for tensor in graph.initializer:
             with blaming(lambda tensor=tensor: f"the weight {tensor.name!r}"):  # type: ignore[misc]
-                weights[tensor.name] = self._array(tensor)
+                weights[tensor.name] = self.array(tensor)
         inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
         body = self._connected(graph.node, inputs, outputs, weights, scope)
         return body._replace(declared=list(map(spec_from, graph.output)))
@@ -151,7 +152,7 @@ class _Lowering:
             case AttributeProto.GRAPH:
                 return self.body(attribute.g, scope._replace(depth=scope.depth + 1))
             case AttributeProto.TENSOR:
-                return self._array(attribute.t)
+                return self.array(attribute.t)
             case AttributeProto.STRING:
                 return attribute.s.decode()
             case AttributeProto.STRINGS:

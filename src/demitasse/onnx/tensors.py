@@ -65,6 +65,10 @@ class TensorReader:
         #: How many bytes of each file no tensor has claimed.
         self._left: dict[Path, int] = {}
 
+    @property
+    def files(self) -> list[Path]:
+        return [self._model, *self._left] if self._model else []
+
     def __call__(self, tensor: Any) -> NumPyArray:
         dtype, shape = dtype_from(tensor.data_type), tuple(tensor.dims)
         if len(shape) > MOST_AXES or min(shape, default=0) < 0:

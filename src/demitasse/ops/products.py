@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from demitasse.jit.target import Target
 from demitasse.jit.types import I64, Form, Type
+from demitasse.jit.values import known
 from demitasse.kernels.cpu import product
 from demitasse.kernels.cpu.operands import Fixed
 from demitasse.kernels.cpu.product import Matrices, RegisterTile
@@ -39,6 +40,8 @@ _DEPTH = 512
 _LEAST_WORK = 1 << 14
 #: Enough to keep many threads level.
 _TASKS = 64
+#: With no more rows than this, a model waits for its weights unless they are prefetched.
+_FEW_ROWS = 256
 
 
 def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
@@ -49,6 +52,12 @@ def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
     rows = min(target.registers * 3 // 4 // parts, 8)
     last = (vectors - 1) % parts + 1
     return RegisterTile(type, rows, Form(lanes, parts), last, exact=columns % lanes == 0)
+
+
+def fitted_rows(tile: RegisterTile, count: int) -> int:
+    """A lower tile for a known number of rows, if that wastes fewer. It needs 8 sums to go round."""
+    choices = [n for n in range(4, tile.rows) if n * tile.form.parts >= 8]
+    return min([tile.rows, *choices], key=lambda n: -(-count // n) * (n + 0.25))
 
 
 class Panels(NamedTuple):
@@ -176,7 +185,10 @@ def multiply(
     count = math.prod(shape)
     per_line, *row_steps = (x.pop() if x else 1 for x in (shape, *strides))
     lines = np.stack([offsets(shape, each) for each in strides], 1)
-    tile = tile if count > 1 else replace(tile, rows=1)
+    is_fixed = plan.is_fixed(b.buffer)
+    tile = replace(
+        tile, rows=1 if count == 1 else fitted_rows(tile, count) if is_fixed else tile.rows
+    )
 
     runs, blocks, a_run, b_run = _runs(sizes, a, b, depth)
     terms, width = int(runs[:, 2].sum()), tile.form.size * tile.type.size
@@ -184,11 +196,18 @@ def multiply(
         plan.target, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts
     )
     part_cut = Cut.of(blocks.tasks, -(-blocks.tasks // parts))
+    ahead = None
+    if is_fixed and 1 < count <= _FEW_ROWS and not batch_sizes:
+        pace = -(-width * tile.rows // known(row_cut.each))
+        ahead = int(runs[: known(blocks.each), 2].sum()) * width, pace
+    rows_ahead, line = None, plan.target.cache_line
+    if a_run == tile.type.size and count * abs(row_steps[0]) > plan.target.l2_bytes:
+        rows_ahead = -(-int(runs[0, 2]) * a_run // (known(panel_cut.each) * line)) * line
     p = product.Product(
         tile,
         tuple(batch_sizes),
         items,
-        product.Rows(row_cut, per_line, plan.constant(I64, lines), tuple(row_steps)),
+        product.Rows(row_cut, per_line, plan.constant(I64, lines), tuple(row_steps), rows_ahead),
         product.Depth(
             plan.constant(I64, runs),
             blocks,
@@ -197,7 +216,7 @@ def multiply(
             "next" if a_run == tile.type.size else a_run,
             Fixed(width) if b_run == width else b_run,
         ),
-        product.Panels(panel_cut, sizes[column], b.stride("panel"), is_packed),
+        product.Panels(panel_cut, sizes[column], b.stride("panel"), is_packed, ahead),
         matrices[0],
         matrices[1],
         matrices[2],
@@ -225,7 +244,7 @@ def _tasks(
         # All of B stays in cache, so tasks take whole rows and share no lines of C.
         most, least_rows = budget, 2
     else:  # Rows come first, as each new tile of them uses B again.
-        most = min(target.l2_bytes // 2 // block_bytes, budget // min(row_tiles, 16), 4)
+        most = min(target.l2_bytes // 2 // block_bytes, budget // min(row_tiles, 16), 16)
         least_rows = 4
     panels_each = evenly(panels, max(most, 1))
     rows_each = evenly(row_tiles, min(max(budget // panels_each, least_rows), 64))

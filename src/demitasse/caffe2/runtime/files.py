@@ -52,7 +52,8 @@ def _is_init(net: Any) -> bool:
 
 
 def _paired(net: Any, path: Path, init: Any, init_path: Path | None) -> Graph:
-    return lower(net, str(path), init, str(init_path))
+    graph = lower(net, str(path), init, str(init_path))
+    return graph._replace(files=[path, init_path] if init_path else [path])
 
 
 def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) -> Graph:

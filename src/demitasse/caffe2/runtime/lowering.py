@@ -93,6 +93,21 @@ def read_first(lowered: Sequence[Node]) -> list[str]:
     return list(found)
 
 
+def written_aliases(lowered: Sequence[Node], outputs: Collection[str]) -> list[str]:
+    """The blobs that change through an `Alias` and are then read. A graph has no such thing."""
+    groups, changed, found = dict[str, set[str]](), set[str](), []
+    for node in lowered:
+        found += [name for name in node.inputs if name in changed]
+        changed -= set(node.outputs)
+        if node.kind == "Alias":
+            group = groups.setdefault(node.inputs[0], {node.inputs[0]})
+            groups[node.outputs[0]] = group
+            group.add(node.outputs[0])
+        else:
+            changed.update(x for name in node.outputs for x in groups.get(name, ()) if x != name)
+    return found + [name for name in outputs if name in changed]
+
+
 def _checked_nodes(net: Any) -> list[Node]:
     if kinds := {op.type for op in operators_in(net) if touches_files(op)}:
         raise BadValue(
@@ -106,6 +121,10 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
     with blaming(lambda: source):
         lowered = _checked_nodes(net)
         outputs = _outputs(net, lowered)
+        if shared := written_aliases(lowered, outputs):
+            raise BadValue(
+                f"{listing(shared)} changes through an Alias, which only a workspace allows"
+            )
     with blaming(lambda: init_source):
         fillers = [] if init is None else _checked_nodes(init)
     if missing := [node for node in fillers if node.define is None]:

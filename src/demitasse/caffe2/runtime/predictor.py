@@ -9,7 +9,7 @@ from typing import Any
 
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.lowering import nodes_of, operators_in, read_first
+from demitasse.caffe2.runtime.lowering import nodes_of, operators_in, read_first, written_aliases
 from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
@@ -47,8 +47,10 @@ class Predictor:
         }
         weights = {name: held[name] for name in self._reads if name in held}
         inputs = dict.fromkeys(name for name in self._reads if name not in held)
-        graph = Graph(proto.name, inputs, dict.fromkeys(outputs), weights, nodes)
-        self._model = Model(graph) if outputs and all(map(_is_pure, operators_in(proto))) else None
+        graph = Graph(proto.name, inputs, dict.fromkeys([*outputs, *self._carried]), weights, nodes)
+        is_pure = all(map(_is_pure, operators_in(proto)))
+        is_pure &= not written_aliases(nodes, [*outputs, *self._reads])
+        self._model = Model(graph) if outputs and is_pure else None
 
     def run(self, inputs: Sequence[Any] | Mapping[Any, Any]) -> list[Any]:
         """The external outputs. A list gives the first external inputs, and a dict any by name."""
@@ -70,6 +72,8 @@ class Predictor:
                 }
                 with suppress(Error):  # The net may yet run, or else says more of why it cannot.
                     results = self._model.run(feeds)
+                    for name in self._carried:
+                        self._workspace.blob(name).feed(results[name])
                     return [results[name] for name in proto.external_output]
             self._net.run()
             return [self._workspace.fetch_blob(name) for name in proto.external_output]

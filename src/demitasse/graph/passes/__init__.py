@@ -2,6 +2,7 @@
 
 from demitasse.graph.flow import Flow
 from demitasse.graph.passes.bags import gather_in_reductions
+from demitasse.graph.passes.batches import split_batches
 from demitasse.graph.passes.folding import drop_dead, fold_constants, fold_scales
 from demitasse.graph.passes.fusion import fuse_stores, merge_pointwise
 from demitasse.graph.passes.joins import share_joins
@@ -20,6 +21,7 @@ def optimize(flow: Flow) -> None:
         fuse_stores,
         own_outputs,
         share_joins,
+        split_batches,
     ):
         rewrite(flow)
         drop_dead(flow)

@@ -36,19 +36,21 @@ class _Homes:
         self._free -= {value.slot for value in flow.outputs}
 
     def of(self, value: Any) -> Any:
-        return (
-            value.through(self._homes[value.slot]) if value and value.slot in self._homes else value
-        )
+        while value and value.slot in self._homes:
+            value = value.through(self._homes[value.slot])
+        return value
 
     def move(self, slot: int, home: Value) -> bool:
-        if is_possible := slot in self._free and all(x.through(home) for x in self._views[slot]):
+        views: list[Any] = [x.through(home) for x in self._views[slot]]
+        if is_possible := slot in self._free and all(views):
             self._homes[slot] = home
+            self._views[home.slot] += [home, *views]  # That slot may move in its turn.
             self._free.remove(slot)
         return is_possible
 
 
 def share_joins(flow: Flow) -> None:
-    """Steps then write to views, so no pass can follow this one."""
+    """Steps then write to views, so only a pass that expects that can follow."""
     homes, copies = _Homes(flow), dict[int, list[Step]]()
     # The last join first, since in a dense block each earlier one is a part of it.
     for number, step in reversed(list(enumerate(flow.steps))):

@@ -67,9 +67,12 @@ class Accumulators:
         b_step: Stride,
         depth: Int,
         mask: Value | None = None,
+        ahead: tuple[Pointer, Int] | None = None,
     ) -> None:
-        """Add a run of outer products."""
+        """Add a run of outer products. Meanwhile, prefetch from `ahead`, so many bytes a term."""
         with self._k.range(0, depth) as i:
+            if ahead is not None:
+                ahead[0].bytes_on(i * ahead[1]).prefetch(far=True)
             vectors = b.bytes_on(span(i, b_step, b)).load(self._form, mask)
             for total, row in zip(self._totals, a, strict=True):
                 total.value = fma(row.bytes_on(span(i, a_step, row)).load(), vectors, total.value)
@@ -106,6 +109,8 @@ class Rows(NamedTuple):
     #: For each line, where it starts in each of those arrays.
     lines: Pointer
     steps: tuple[Int, ...]
+    #: For an A beyond the cache, the bytes of each row of the next tile that a panel prefetches.
+    ahead: Int | None
 
 
 class Extra(NamedTuple):
@@ -136,6 +141,9 @@ class Panels(NamedTuple):
     b_step: Int
     #: B may be read to the end of its last tile.
     padded: bool
+    #: For a B that comes from memory: the bytes of a panel's block, and how many of the next
+    #: block's each tile of rows should prefetch for each term.
+    ahead: tuple[Int, Int] | None
 
 
 class Product(NamedTuple):
@@ -179,7 +187,11 @@ def multiply(k: Kernel, p: Product) -> None:
                     place.value = where(at == rows.per_line, 0, at)
                 with k.range(*columns) as panel:
                     is_first, (a_rows, c_rows, *others) = block == blocks[0], found
-                    spot = _Spot(item, block, is_first, row, panel, a_rows, c_rows, others)
+                    spot = _Spot(
+                        item, block, is_first, row, row - start, panel, a_rows, c_rows, others
+                    )
+                    if rows.ahead is not None:
+                        _prefetch_rows(k, p, spot, (panel - columns[0]) * rows.ahead, rows.ahead)
                     left = panels.columns - panel * p.tile.form.size
                     p.tile.fit(k, k.value(left), partial(_multiply_tile, k, p, spot))
 
@@ -189,10 +201,23 @@ class _Spot(NamedTuple):
     block: Value
     is_first: Value
     row: Value
+    rows_done: Value
     panel: Value
     a_rows: Sequence[Pointer]
     c_rows: Sequence[Pointer]
     extra_rows: Sequence[Sequence[Pointer]]
+
+
+def _prefetch_rows(k: Kernel, p: Product, spot: _Spot, start: Value, count: Int) -> None:
+    """From the block's last run, as in a convolution the others were read for earlier rows."""
+    run = p.depth.runs + 3 * (p.depth.blocks.share(k, spot.block)[1] - 1)
+    onward, stop = (
+        run[0] + p.tile.rows * p.rows.steps[0],
+        k.min(start + count, run[2] * p.tile.type.size),
+    )
+    with k.range(start, stop, k.target.cache_line) as place:
+        for row in spot.a_rows:
+            row.bytes_on(onward + place).prefetch()
 
 
 def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> None:
@@ -213,7 +238,8 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
     with k.range(*depth.blocks.share(k, spot.block)) as number:
         run, b_mask = depth.runs + 3 * number, None if p.panels.padded else mask
         a = [row.bytes_on(run[0]) for row in spot.a_rows]
-        totals.add(a, depth.a_step, b.bytes_on(run[1]), depth.b_step, run[2], b_mask)
+        ahead = _ahead(p, spot, b, run)
+        totals.add(a, depth.a_step, b.bytes_on(run[1]), depth.b_step, run[2], b_mask, ahead)
     with k.when(True if p.adds else ~spot.is_first):
         totals.add_rows(c_rows, mask)
     if (formula := p.finish) is None:
@@ -224,6 +250,16 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
     with k.otherwise():
         extras = _extras(p, spot, lambda row: (row + column).load(tile.form, mask))
         totals.store(c_rows, mask, lambda i, total: finished(k, formula, total, extras(i)))
+
+
+def _ahead(p: Product, spot: _Spot, b: Pointer, run: Pointer) -> tuple[Pointer, Int] | None:
+    """This tile's share of the same run in the next block, or else in the next task's panels."""
+    if p.panels.ahead is None:
+        return None
+    (block_bytes, pace), is_last = p.panels.ahead, spot.block + 1 == p.depth.blocks.shares
+    onward = p.panels.cut.each * p.panels.b_step - spot.block * block_bytes
+    share = spot.rows_done // p.tile.rows * pace * run[2]
+    return b.bytes_on(run[1] + where(is_last, onward, block_bytes) + share), pace
 
 
 def _extras(

@@ -16,7 +16,7 @@ from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
 from demitasse.jit.types import U64, Form
-from demitasse.jit.values import Int, Value, fma, is_nan
+from demitasse.jit.values import Int, Value, fma, is_nan, where
 from demitasse.kernels.cpu.operands import Fixed, unravel
 from demitasse.kernels.cpu.product import Accumulators, RegisterTile, finished
 from demitasse.kernels.cpu.tasks import Cut
@@ -39,21 +39,23 @@ def _of_input(d: Sequence[Value]) -> list[Value]:
 
 
 def _of_weights(g: Sequence[Value]) -> list[Value]:
-    def pair(point: float, other: float) -> list[Value]:
-        scale = 1 / (2 * point**2 * (point**2 - other**2))
-        even = fma(point**2 * scale, g[2], g[0] * scale)
-        return [fma(point * scale, g[1], even), fma(-point * scale, g[1], even)]
+    """The factors that each point lacks are left to the products' transform, where they are free."""
 
-    return [g[0] * (_P * _Q) ** -2, *pair(_P, _Q), *pair(_Q, _P), g[2]]
+    def pair(point: float) -> list[Value]:
+        even = fma(point**2, g[2], g[0])
+        return [fma(point, g[1], even), fma(-point, g[1], even)]
+
+    return [g[0], *pair(_P), *pair(_Q), g[2]]
 
 
 def _of_products(m: Sequence[Value]) -> list[Value]:
     even_p, odd_p, even_q, odd_q = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
+    p, q = (1 / (2 * a**2 * (a**2 - b**2)) for a, b in ((_P, _Q), (_Q, _P)))
     return [
-        m[0] + even_p + even_q,
-        fma(_P, odd_p, _Q * odd_q),
-        fma(_P**2, even_p, _Q**2 * even_q),
-        fma(_P**3, odd_p, fma(_Q**3, odd_q, m[5])),
+        fma(p, even_p, fma(q, even_q, m[0] * (_P * _Q) ** -2)),
+        fma(p * _P, odd_p, q * _Q * odd_q),
+        fma(p * _P**2, even_p, q * _Q**2 * even_q),
+        fma(p * _P**3, odd_p, fma(q * _Q**3, odd_q, m[5])),
     ]
 
 
@@ -134,6 +136,8 @@ class Winograd(NamedTuple):
     chunks: Cut
     #: Unless each task transforms its own: all the weights, as [panel, point, channel, column].
     filters: Pointer | None
+    #: For weights that come from memory, the bytes to prefetch with each term.
+    pace: Int | None
     bias: Pointer | None
     y: Images
     finish: Formula | None
@@ -184,7 +188,7 @@ def convolve_bands(k: Kernel, w: Winograd) -> None:
                 else:
                     filters = w.filters + panel * POINTS * w.point_steps[2] + first * width
                 arrays = inputs + first, products, filters
-                multiply = partial(_multiply_band, k, w, stop - start, first, end, arrays)
+                multiply = partial(_multiply_band, k, w, stop - start, panel, first, end, arrays)
                 w.tile.fit(k, k.value(w.sizes[2] - panel * width), multiply)
             _finish_band(k, w, start, stop, panel, products)
 
@@ -215,6 +219,7 @@ def _multiply_band(
     k: Kernel,
     w: Winograd,
     squares: Value,
+    panel: Value,
     first: Value,
     end: Value,
     arrays: Sequence[Pointer],
@@ -226,10 +231,27 @@ def _multiply_band(
         a, c, b = (array + point * step for array, step in zip(arrays, w.point_steps, strict=True))
         a_rows = [a + k.min(top + i, squares - 1) * w.chunks.total for i in range(tile.rows)]
         c_rows, totals = [c + (top + i) * width for i in range(tile.rows)], Accumulators(k, tile)
-        totals.add(a_rows, "next", b, Fixed(width * tile.type.size), end - first)
+        ahead = _ahead(w, panel, first, end, point, top // tile.rows, b)
+        totals.add(a_rows, "next", b, Fixed(width * tile.type.size), end - first, ahead=ahead)
         with k.when(first > 0):
             totals.add_rows(c_rows)
         totals.store(c_rows)
+
+
+def _ahead(
+    w: Winograd, panel: Value, first: Value, end: Value, point: Value, tile: Value, b: Pointer
+) -> tuple[Pointer, Int] | None:
+    """One tile's share of the weights that come next: of a later point, or of the next chunk."""
+    if w.pace is None:
+        return None
+    if w.filters is not None:
+        return (b + 2 * w.point_steps[2]).bytes_on(tile * (end - first) * w.pace), w.pace
+    steps, is_last, tap = w.weights.steps, end == w.chunks.total, point // 4
+    chunk = (panel + is_last.to(panel.type)) * steps[0] + where(is_last, 0, end) * steps[1]
+    share = (tile * 4 + point % 4) * (end - first) * w.pace
+    return w.weights.pointer.bytes_on(
+        chunk + tap // 3 * steps[2] + tap % 3 * steps[3] + share
+    ), w.pace
 
 
 def _finish_band(

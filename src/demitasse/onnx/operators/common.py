@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from demitasse.errors import BadValue
+from demitasse.errors import BadValue, TooLarge
 from demitasse.graph.movement import resized
-from demitasse.graph.tracing import ModelTrace
+from demitasse.graph.tracing import MOST_STEPS, ModelTrace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
@@ -27,6 +27,8 @@ _FEW = 256
 
 def numbers(front: ModelTrace, given: Any) -> list[Any]:
     """Values that decide shapes. If they change between runs, the model is planned again."""
+    if isinstance(given, Value) and given.size > MOST_STEPS:
+        raise TooLarge(f"{given.size:,} sizes or axes are past the limit of {MOST_STEPS:,}")
     return list(np.ravel(front.read(given) if isinstance(given, Value) else given).tolist())
 
 

@@ -169,7 +169,10 @@ def _resize(
     if mode == "nearest":
         for n, axis in enumerate(every):
             rounding = nearest_mode or ("floor" if axis.scale >= 1 else "ceil")
-            nearest = _ROUNDINGS[choice(rounding, "nearest_mode", tuple(_ROUNDINGS))](places[n])
+            # The error of a float32 scale must not tip a place that is meant to be on a border.
+            at, halves = places[n], np.rint(places[n] * 2) / 2
+            at = np.where(abs(at - halves) <= (abs(at) + 1) * 2**-23, halves, at)
+            nearest = _ROUNDINGS[choice(rounding, "nearest_mode", tuple(_ROUNDINGS))](at)
             places[n] = nearest.clip(0, axis.size - 1)
     is_plain = mode != "cubic" and is_float(x.dtype) and not crops and x.size
     if is_plain and (factors := _whole_factors(every, places, mode)):

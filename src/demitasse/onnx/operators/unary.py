@@ -74,7 +74,7 @@ _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None
     "Relu": (activations.relu, None),
     "Round": (rounded, np.rint),
     "Sigmoid": (f.sigmoid, None),
-    "Sign": (f.sign, np.sign),
+    "Sign": (lambda x: f.where(f.is_nan(x), x, f.sign(x)), np.sign),
     "Sin": (f.sin, np.sin),
     "Sinh": (_sinh, np.sinh),
     "Softplus": (f.softplus, None),

@@ -130,7 +130,9 @@ class Planner:
         return (
             self.may_transform
             and not _is_local(w)
-            and winograd.pays(self.plan.target, self.type, self.geometry, sizes)
+            and winograd.pays(
+                self.plan.target, self.type, self.geometry, sizes, self.plan.is_fixed(w.buffer)
+            )
         )
 
     # The ways

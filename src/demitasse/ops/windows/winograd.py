@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -25,11 +26,13 @@ _BAND, _FUSED_BAND = 24, 36
 _FEW_BANDS = 3
 #: Limits on scratch: for all transformed weights, and for a thread's transformed input.
 _MOST_FILTER_BYTES, _MOST_BAND_BYTES = 16 << 20, 3 << 20
+#: A model keeps transformed weights up to this size. Larger ones are slower to read than to make.
+_MOST_KEPT_BYTES = 12 << 20
 #: The transforms magnify the error of a sum, so its blocks are short and it may not be very deep.
-_CHUNK, _MOST_CHANNELS = 256, 4096
+_CHUNK, _FUSED_CHUNK, _MOST_CHANNELS = 256, 64, 4096
 
 
-def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes) -> bool:
+def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes, is_fixed: bool) -> bool:
     axes, narrower = geometry.axes, min(sizes["i"], sizes["o"])
     fits = len(axes) > 1 and all(axis[2:5] == (3, 1, 1) for axis in axes[-2:])
     if not fits or axes[0].stride > 1 or type is not F32 or sizes["g"] > 1:
@@ -39,7 +42,8 @@ def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes) -> bool:
     # In multiply-adds for each pair of channels: the products, then the three transforms.
     images = sizes["n"] * math.prod(axis.count for axis in axes[:-2])
     squares = images * math.prod(-(-axis.count // SIDE) for axis in axes[-2:])
-    cost = POINTS * (-(-squares // 6) * 6 * (1.1 + 20 / sizes["i"] + 20 / sizes["o"]) + 6)
+    rows = min(-(-squares // n) * n for n in ((4, 5, 6) if is_fixed else (6,)))
+    cost = POINTS * (rows * (1.1 + 20 / sizes["i"] + 20 / sizes["o"]) + 6)
     return narrower >= target.lanes(F32) and cost < 9 * images * axes[-2].count * axes[-1].count
 
 
@@ -73,9 +77,13 @@ def convolve(
     width, count = tile.form.size, -(-sizes["o"] // tile.form.size)
 
     squares = sizes["n"], sizes[spatial[0]], *(-(-a.count // SIDE) for a in (down, across))
+    if is_fixed := plan.is_fixed(packed.buffer):
+        tile = replace(tile, rows=products.fitted_rows(tile, math.prod(squares)))
     row_tiles = -(-math.prod(squares) // tile.rows)
     filter_bytes, cache = POINTS * width * F32.size, plan.target.l2_bytes
     is_fused = row_tiles * tile.rows <= _FEW_BANDS * _FUSED_BAND
+    if is_fixed:
+        is_fused &= count * channels * filter_bytes > _MOST_KEPT_BYTES
     is_fused |= count * channels * filter_bytes > _MOST_FILTER_BYTES
     band = min(
         _FUSED_BAND if is_fused else _BAND, _MOST_BAND_BYTES // (POINTS * channels * F32.size)
@@ -85,7 +93,7 @@ def convolve(
     # With few bands the panels are shared out too, though each share transforms the input again.
     most = max(count * bands.tasks // 8, 2)
     shares = Cut.of(count, products.evenly(count, most))
-    chunk = min(cache // 2 // filter_bytes, _CHUNK) if is_fused else _CHUNK
+    chunk = min(cache // 2 // filter_bytes, _FUSED_CHUNK) if is_fused else _CHUNK
     chunks = Cut.of(channels, products.evenly(channels, chunk))
 
     # A line more than each point needs keeps them from falling into the same sets of the cache.
@@ -116,6 +124,9 @@ def convolve(
             weights=weights,
             chunks=chunks,
             filters=filters,
+            pace=-(-width * F32.size * tile.rows // (band * (4 if is_fused else 1)))
+            if is_fixed
+            else None,
             bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,
             y=images(out),
             finish=None if then is None else then.formula,

@@ -1,0 +1,114 @@
+"""A large batch goes through several layers a few items at a time, so that it stays in cache."""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from demitasse.graph.flow import Flow, operator_of
+from demitasse.graph.steps import Native, Step
+from demitasse.graph.values import Value
+from demitasse.jit import target
+from demitasse.ops.epilogues import Finished, Pointwise
+from demitasse.ops.spec import Spec
+from demitasse.ops.windows.convolve import Convolve
+from demitasse.ops.windows.pools import MaxPool
+from demitasse.ops.windows.resample import Resample
+
+#: The arrays of one step should fit in so many second-level caches: a share of the last level.
+_CACHES = 16
+#: Beyond this, planning and replaying the parts would cost more than they save.
+_MOST_PARTS = 64
+#: Each part reads the weights again, so an item must be so many times their size.
+_WEIGHT_SHARE = 8
+
+
+def _for_items(op: Any, count: int) -> Any:
+    """The operator for a batch of another size, or None unless it treats each item apart."""
+    if isinstance(op, Finished):
+        return (inner := _for_items(op.op, count)) and replace(op, op=inner)
+    if isinstance(op, Convolve) and op.result != "w":
+        return op._replace(counts=(count, *op.counts[1:]))
+    if isinstance(op, Pointwise) and op.out.shape:
+        return replace(op, out=Spec((count, *op.out.shape[1:]), op.out.dtype))
+    return op if isinstance(op, MaxPool | Resample) else None
+
+
+def _batched(step: Step) -> list[int]:
+    """The places, among its inputs and then its outputs, of the arrays that have the batch."""
+    op, items = operator_of(step), step.outputs[0].shape[0]
+    op = op.op if isinstance(op, Finished) else op
+    shared = (int(op.result == "y"), 2) if isinstance(op, Convolve) else ()
+    arrays = enumerate([*step.inputs, *step.outputs])
+    return [n for n, x in arrays if n not in shared and x.shape[0] == items]
+
+
+def _bytes(step: Step) -> int:
+    arrays = [*step.inputs, *step.outputs]
+    return sum(arrays[n].nbytes for n in _batched(step))
+
+
+def _is_by_item(flow: Flow, x: Value) -> bool:
+    """Each item of the view lies within the same item of its slot."""
+    whole = flow.slots[x.slot]
+    if (x.shape[:1], x.strides[:1]) != (whole.shape[:1], whole.strides[:1]):
+        return False
+    spans = [(size - 1) * step for size, step in zip(x.shape[1:], x.strides[1:], strict=True)]
+    return min(spans, default=0) >= 0 and x.offset + sum(spans) < whole.strides[0]
+
+
+def _items_to_split(flow: Flow, step: Step, written: set[int], room: int) -> int:
+    """The size of its batch, or 0 if the step should stay whole."""
+    if _for_items(operator_of(step), 1) is None or _bytes(step) <= room // 2:
+        return 0
+    places, items = _batched(step), step.outputs[0].shape[0]
+    arrays = [(n, x) for n, x in enumerate([*step.inputs, *step.outputs]) if x]
+    if _WEIGHT_SHARE * items * sum(x.nbytes for n, x in arrays if n not in places) > _bytes(step):
+        return 0
+    made = [(n, x) for n, x in arrays if x.slot in written]
+    return items * all(n in places and _is_by_item(flow, x) for n, x in made)
+
+
+def split_batches(flow: Flow) -> None:
+    """An array that only such a run of steps uses is never there whole."""
+    room, steps = _CACHES * target.host().l2_bytes, list[Step]()
+    written = {x.slot for step in flow.steps for x in step.outputs}
+    users: dict[int, set[int]] = defaultdict(set, {x.slot: {0} for x in flow.outputs})
+    for step in flow.steps:
+        for x in filter(None, [*step.inputs, *step.outputs]):
+            users[x.slot].add(id(step))
+    for items, group in itertools.groupby(
+        flow.steps, lambda x: _items_to_split(flow, x, written, room)
+    ):
+        run = list(group)
+        each = items and max(items * room // max(map(_bytes, run)), -(-items // _MOST_PARTS))
+        if len(run) < 2 or each >= items:
+            steps += run
+            continue
+        inner = {x.slot for step in run for x in step.outputs if users[x.slot] <= {*map(id, run)}}
+        for start in range(0, items, each):
+            steps += _part(flow, run, inner, range(start, min(start + each, items)))
+    flow.steps = steps
+
+
+def _part(flow: Flow, run: Sequence[Step], inner: set[int], items: range) -> list[Step]:
+    wholes = [flow.slots[slot] for slot in sorted(inner)]
+    slots = {x.slot: flow.new((len(items), *x.shape[1:]), x.dtype).slot for x in wholes}
+
+    def narrowed(x: Value) -> Value:
+        if x.slot in slots:
+            return replace(x.narrowed(0, 0, len(items)), slot=slots[x.slot])
+        return x.narrowed(0, items.start, items.stop)
+
+    steps: list[Any] = []
+    for step in run:
+        places, count = _batched(step), len(step.inputs)
+        arrays = [
+            narrowed(x) if n in places else x for n, x in enumerate([*step.inputs, *step.outputs])
+        ]
+        op = _for_items(operator_of(step), len(items))
+        steps.append(Native(op, arrays[:count], arrays[count:], nodes=step.nodes))
+    return steps
