@@ -55,7 +55,7 @@ def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
 
 
 def fitted_rows(tile: RegisterTile, count: int) -> int:
-    """A lower tile for a known number of rows, if that wastes fewer. It needs 8 sums to go round."""
+    """A lower tile, if that wastes fewer rows. With under 8 sums it would wait for each."""
     choices = [n for n in range(4, tile.rows) if n * tile.form.parts >= 8]
     return min([tile.rows, *choices], key=lambda n: -(-count // n) * (n + 0.25))
 

@@ -39,7 +39,7 @@ def _of_input(d: Sequence[Value]) -> list[Value]:
 
 
 def _of_weights(g: Sequence[Value]) -> list[Value]:
-    """The factors that each point lacks are left to the products' transform, where they are free."""
+    """Each point lacks a factor, which costs less in the products' transform."""
 
     def pair(point: float) -> list[Value]:
         even = fma(point**2, g[2], g[0])
