@@ -4,6 +4,7 @@ import multiprocessing
 import subprocess
 import sys
 
+import pytest
 import torch
 from torch_calls import assert_same, gradients
 
@@ -54,6 +55,36 @@ def test_data_loader_workers_and_thread_counts(tmp_path):
     command = [sys.executable, script, *methods]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout.split() == methods, done.stderr
+
+
+TEAM = """
+import os, torch, demitasse as dm, demitasse.torch as dt
+from demitasse.jit import pool
+
+def check():
+    assert torch.equal(dt.matmul(a, a), expected)
+
+dm.set_num_threads(2), torch.set_num_threads(3)
+a = torch.randint(9, (300, 300)).float()
+expected, tiny = a @ a, torch.full((1 << 20,), 1e-40)
+torch.set_flush_denormal(True)
+assert dt.add_n([tiny, tiny]).view(torch.int32).all()
+before = len(os.listdir("/proc/self/task"))
+check()
+assert pool._workers is None and len(os.listdir("/proc/self/task")) == before
+if not (child := os.fork()):
+    os._exit(int(dt.matmul(a, a).numpy().tobytes() != expected.numpy().tobytes()))
+assert os.waitpid(child, 0)[1] == 0
+torch.set_num_threads(1)
+check()
+assert pool._workers.threads == 2
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there is the team found")
+def test_calls_run_on_pytorchs_threads_if_it_has_enough():
+    done = subprocess.run([sys.executable, "-c", TEAM], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
 
 
 def test_training_repeats_bit_for_bit_on_any_threads(threads):

@@ -75,11 +75,13 @@ def results(
     Each layout must settle the shape, strides and dtype of the array at that address.
     """
     held = _arrays_of(call.options["segments"]) if "segments" in call.options else []
+    values = call.options.values()
     try:
-        options = [*call.options, *map(_exact, call.options.values())]
+        options = [*map(type, values)]
+        options += values if _PLAIN.issuperset(options) else map(_exact, values)
     except _Unrepeatable:
         return call.results(NUMPY, arrays())
-    key = call.definition, call.packing, call.wrt, *call.names, *options, *layouts
+    key = call.definition, call.packing, call.wrt, *call.names, *call.options, *options, *layouts
     if (replay := _replays.get(key)) is not None:
         try:
             return replay.run([*addresses, *map(address_or_0, held), 0])

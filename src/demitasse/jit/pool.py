@@ -11,7 +11,9 @@ import math
 import numbers
 import os
 import sys
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -47,9 +49,37 @@ def _spins() -> int:
     return int(pauses * _SPIN_SECONDS / max(best, 1e-6))
 
 
+def _words() -> ctypes.Array[ctypes.c_int64]:
+    return (ctypes.c_int64 * (Pool.WORKERS + MAX_THREADS * Worker.SIZE))()
+
+
+class Team:
+    """Another library's OpenMP threads, given the address of its `GOMP_parallel`."""
+
+    def __init__(self, entry: int, size: Callable[[], int]) -> None:
+        self._words, self._size, self._process = _words(), size, os.getpid()
+        self._words[Pool.TEAM] = entry
+        llvm.keep_forever(self._words)
+
+    def ready(self, threads: int) -> int:
+        """The address of its pool, or 0 if it is too small or has been lost in a fork."""
+        if (size := self._size()) < threads or self._process != os.getpid():
+            return 0
+        self._words[Pool.MEMBER], self._words[Pool.TEAM_SIZE] = runtime.load().member, size
+        return ctypes.addressof(self._words)
+
+
+class _Caller(threading.local):
+    #: The threads that this thread's calls should use, where they can.
+    team: Team | None = None
+
+
+caller = _Caller()
+
+
 class _Workers:
     def __init__(self) -> None:
-        self.words = (ctypes.c_int64 * (Pool.WORKERS + MAX_THREADS * Worker.SIZE))()
+        self.words = _words()
         llvm.keep_forever(self.words)
         self.address = ctypes.addressof(self.words)
         self.threads = 1
@@ -88,6 +118,8 @@ if sys.platform != "win32":
 def ready(threads: int) -> int:
     """The address of a pool that has workers for a job of so many threads."""
     global _workers
+    if (team := caller.team) is not None and (address := team.ready(threads)):
+        return address
     if _workers is None or _workers.threads < threads:
         with llvm.lock:
             _workers = _workers or _Workers()

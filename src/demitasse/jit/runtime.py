@@ -64,6 +64,8 @@ class Pool(IntEnum):
     SPINS = 6  # How many pauses a thread waits before it sleeps.
     ACQUIRE, RELEASE = 7, 8  # CPython's portable lock functions, which need no GIL.
     CALLER_LOCK = 9
+    # A pool with no workers of its own: OpenMP's `GOMP_parallel`, its function, and its threads.
+    TEAM, MEMBER, TEAM_SIZE = range(10, 13)
     JOB = 16  # Counts jobs; idle workers watch it.
     DOOR = 32  # _OPEN, _CALLER_ASLEEP, and _ONE_INSIDE for each worker in the job.
     NEXT_TASK = 48
@@ -110,7 +112,10 @@ def _replay(f: Function) -> None:
             with f.when(shared.value):
                 pool[Pool.CODE], pool[Pool.BLOCK] = code, block.as_integer()
                 pool[Pool.TASKS], pool[Pool.STATUS], pool[Pool.THREADS] = tasks, status, threads
-                _lead_job(f, pool)
+                with f.when(pool[Pool.TEAM] == 0):
+                    _lead_job(f, pool)
+                with f.otherwise():
+                    _lead_team(f, pool)
             with f.otherwise():  # Small work, or another caller has the pool.
                 f.call(code, block.as_integer(), 0, tasks, status, 0)
             f.leave_if(frame[Frame.STATUS] != NO_FAILURE)
@@ -149,6 +154,21 @@ def _lead_job(f: Function, pool: Pointer) -> None:
         with f.when(door.update_atomic("or", _CALLER_ASLEEP) != 0):
             f.call(pool[Pool.ACQUIRE], pool[Pool.CALLER_LOCK], 1)
     (pool + Pool.OWNED).update_atomic("xchg", 0)
+
+
+def _lead_team(f: Function, pool: Pointer) -> None:
+    """The whole team comes, since OpenMP ends the threads that a smaller one leaves out."""
+    pool[Pool.NEXT_TASK], pool[Pool.DOOR] = 0, 0
+    f.call(pool[Pool.TEAM], pool[Pool.MEMBER], pool.as_integer(), pool[Pool.TEAM_SIZE], 0)
+    (pool + Pool.OWNED).update_atomic("xchg", 0)
+
+
+def _member(f: Function) -> None:
+    """The part that one thread of a team takes in a job."""
+    pool = f.pointer(f.parameters[0], I64)
+    number = (pool + Pool.DOOR).update_atomic("add", 1)
+    with _default_rounding(f), f.when(number < pool[Pool.THREADS]):
+        _take_tasks(f, pool, number)
 
 
 def _take_tasks(f: Function, pool: Pointer, number: Value) -> None:
@@ -241,6 +261,7 @@ def _default_rounding(f: Function) -> Iterator[None]:
 
 
 _FUNCTIONS = {"replay": (_replay, 3), "work": (_work, 1), "spin": (_spin, 1), "chain": (_chain, 6)}
+_FUNCTIONS["member"] = _member, 1
 
 
 def source(target: Target) -> str:
@@ -258,6 +279,7 @@ class Runtime(NamedTuple):
     spin: Callable[[int], int]
     #: Takes the arguments of `_chain` after the first.
     chain: Callable[..., int]
+    member: int
 
 
 @cache
@@ -265,11 +287,12 @@ def load() -> Runtime:
     target = host()
     code = compiler.build("runtime", lambda: source(target), list(_FUNCTIONS), target)
     llvm.keep_forever(code)  # Workers never leave it.
-    replay, work, spin, chain = code.addresses
+    replay, work, spin, chain, member = code.addresses
     word, address = ctypes.c_int64, ctypes.c_void_p
     return Runtime(
         ctypes.CFUNCTYPE(word, address, ctypes.c_char_p, address)(replay),
         work,
         ctypes.CFUNCTYPE(word, word)(spin),
         partial(ctypes.CFUNCTYPE(word, *[word] * 6)(chain), replay),
+        member,
     )

@@ -19,10 +19,13 @@ from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.calls import Call
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue, Error
+from demitasse.jit.pool import caller
 from demitasse.torch import state
 from demitasse.torch.dtypes import TO_NUMPY, numpy_dtype
+from demitasse.torch.threads import find_team
 
 _BFLOAT16 = TO_NUMPY[torch.bfloat16]
+_TEAM = find_team()
 
 
 def check_supported(tensor: Tensor, name: str) -> None:
@@ -39,8 +42,12 @@ def compute(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     except Error as error:
         error.operator = call.definition.name
         raise
-    _, layouts, addresses = zip(*located, strict=True) if located else ((), (), ())
-    results = replays.results(call, layouts, addresses, lambda: [*starmap(_array, located)])
+    layouts, addresses = [each[1] for each in located], [each[2] for each in located]
+    try:
+        caller.team = _TEAM
+        results = replays.results(call, layouts, addresses, lambda: [*starmap(_array, located)])
+    finally:
+        caller.team = None
     return [*map(adopt, results)]
 
 
