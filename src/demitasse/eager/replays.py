@@ -77,7 +77,7 @@ def results(
     held = _arrays_of(call.options["segments"]) if "segments" in call.options else []
     values = call.options.values()
     try:
-        options = [*map(type, values)]
+        options: list[Hashable] = [*map(type, values)]
         options += values if _PLAIN.issuperset(options) else map(_exact, values)
     except _Unrepeatable:
         return call.results(NUMPY, arrays())
