@@ -148,6 +148,8 @@ def revise_rows(
     sizes, inner = collapse(shape[apart:], [each[apart:] for each in strides])
     width = sizes.pop() if sizes else 1
     row_sizes, batch = (shape[:1], tuple(sizes)) if apart else (tuple(sizes), ())
+    # Where each task picks out its own indices, it skips about in their rows too.
+    scattered = [TABLE, *[POSITION] * may_repeat] if indices else []
     located = [
         Operand(
             tensor.buffer,
@@ -155,7 +157,7 @@ def revise_rows(
             tuple(kept[:-1]) if apart else (),
             whole[:1] if apart else tuple(kept[:-1]),
             stride_kind(sum(kept[-1:]), tensor.buffer),
-            prefetched="far" if indices and place == TABLE else None,
+            prefetched="far" if place in scattered and tensor.shape else None,
         )
         for tensor, place, whole, kept in zip(tensors, places, strides, inner, strict=True)
     ]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.proto.caffe2_pb2 import CPU, BlobProto, TensorProto
+from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadType, BadValue
 from demitasse.ops.dtypes import DType
@@ -62,6 +63,10 @@ def strings(values: Any, shape: tuple[int, ...]) -> NumPyArray:
     return array.reshape(shape)
 
 
+#: From this size on it may be a table, whose rows should not reach into one more cache line.
+_ALIGNED_BYTES = 1 << 20
+
+
 def owned(value: Any, name: str) -> NumPyArray:
     """A row-major copy in native byte order, as blobs hold them."""
     array = as_array(value, name)
@@ -69,7 +74,11 @@ def owned(value: Any, name: str) -> NumPyArray:
         return strings(array.ravel().tolist(), array.shape)
     if array.dtype.kind not in "biuf" and array.dtype.name != "bfloat16":
         raise BadType(f"{name} has dtype {array.dtype}, but must hold real numbers or strings")
-    return np.array(array, array.dtype.newbyteorder("="), order="C")
+    if array.nbytes < _ALIGNED_BYTES:
+        return np.array(array, array.dtype.newbyteorder("="), order="C")
+    copy = execution.allocate_aligned(array.shape, array.dtype.newbyteorder("="))
+    copy[...] = array
+    return copy
 
 
 def to_proto(array: NumPyArray, values: slice = slice(None)) -> Any:

@@ -121,15 +121,19 @@ def update_rows(
         ):
             operands[n].store(locate(operands[n], item, run), run, value)
 
-    def visit(position: Value, ahead: Value, share: Int) -> None:
+    def prefetch(position: Value) -> None:
+        if indices is not None:
+            first, places[POSITION] = Columns(space.tile.form), position
+            places[TABLE] = indices.pointer[position].to(I64)
+            for operand in operands:
+                if operand.prefetched:
+                    operand.prefetch(locate(operand, 0, first), first)
+
+    def visit(position: Value, share: Int) -> None:
         places[POSITION] = places[TABLE] = position
         if segments is not None:
             places[SEGMENT] = segments[position].to(I64)
         if indices is not None:
-            first, places[TABLE] = Columns(space.tile.form), indices.pointer[ahead].to(I64)
-            for operand in operands:
-                if operand.prefetched:
-                    operand.prefetch(locate(operand, 0, first), first)
             places[TABLE] = indices.read(k, position)
         settle(Varies.BY_ROW)
         with k.range(0, items) as item:
@@ -147,10 +151,11 @@ def update_rows(
         number, share = task // columns.shares, task % columns.shares
         if indices is None or owners is None:
             with k.range(*rows.share(k, number)) as position:
-                visit(position, k.min(position + _AHEAD, rows.total - 1), share)
+                prefetch(k.min(position + _AHEAD, rows.total - 1))
+                visit(position, share)
         else:
             count = rows.total if limit is None else k.min(limit[0], rows.total)
-            _each_owned(k, indices, count, owners, number, partial(visit, share=share))
+            _each_owned(k, indices, count, owners, number, prefetch, partial(visit, share=share))
 
 
 def _each_owned(
@@ -159,9 +164,10 @@ def _each_owned(
     count: Int,
     owners: Int,
     owner: Value,
-    visit: Callable[..., None],
+    prefetch: Callable[[Value], None],
+    visit: Callable[[Value], None],
 ) -> None:
-    """Call `visit(position, a later one)` in order, wherever the index is this owner's."""
+    """Visit in order the positions whose index is this owner's, and prefetch each beforehand."""
     owned = k.stack(I64, _SIFTED + 1)
     with k.range(0, count, _SIFTED) as start:
         found = k.var(0)
@@ -169,5 +175,8 @@ def _each_owned(
             owned[found.value] = position
             # Runs of rows have one owner, so that narrow rows of two seldom share a cache line.
             found.value += (indices.pointer[position].to(I64) >> 4 & owners - 1 == owner).to(I64)
-        with k.range(0, found.value) as i:
-            visit(owned[i], owned[k.min(i + _AHEAD, found.value - 1)])
+        with k.range(0, found.value + _AHEAD) as i:
+            with k.when(i < found.value):
+                prefetch(owned[i])
+            with k.when(i >= _AHEAD):
+                visit(owned[i - _AHEAD])
