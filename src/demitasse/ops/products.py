@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from demitasse.jit.target import Target
 from demitasse.jit.types import I64, Form, Type
@@ -58,6 +58,11 @@ def fitted_rows(tile: RegisterTile, count: int) -> int:
     """A lower tile, if that wastes fewer rows. With under 8 sums it would wait for each."""
     choices = [n for n in range(4, tile.rows) if n * tile.form.parts >= 8]
     return min([tile.rows, *choices], key=lambda n: -(-count // n) * (n + 0.25))
+
+
+def unrolled(tile: RegisterTile, lengths: ArrayLike) -> RegisterTile:
+    """For runs of these lengths. It is a little faster, and takes longer to compile."""
+    return tile if np.any(np.mod(lengths, 4)) else replace(tile, unroll=4)
 
 
 class Panels(NamedTuple):
@@ -191,6 +196,7 @@ def multiply(
     )
 
     runs, blocks, a_run, b_run = _runs(sizes, a, b, depth)
+    tile = unrolled(tile, runs[:, 2]) if is_fixed else tile
     terms, width = int(runs[:, 2].sum()), tile.form.size * tile.type.size
     items, row_cut, panel_cut = _tasks(
         plan.target, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts

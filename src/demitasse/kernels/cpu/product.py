@@ -32,6 +32,8 @@ class RegisterTile:
     last: int
     #: The columns fill whole vectors.
     exact: bool
+    #: The terms that one turn of the loop adds. It divides the length of every run.
+    unroll: int = 1
 
     def present(self, k: Kernel, columns: Int) -> Value | None:
         """The lanes that hold the first so many columns, unless all always do."""
@@ -55,7 +57,7 @@ class Accumulators:
     """A tile of a product, in registers."""
 
     def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[Value] = ()) -> None:
-        self._k, self._form = k, tile.form
+        self._k, self._form, self._unroll = k, tile.form, tile.unroll
         initial = initial or [k.value(0, tile.type)] * tile.rows
         self._totals = [k.var(value.spread(tile.form)) for value in initial]
 
@@ -70,12 +72,17 @@ class Accumulators:
         ahead: tuple[Pointer, Int] | None = None,
     ) -> None:
         """Add a run of outer products. Meanwhile, prefetch from `ahead`, so many bytes a term."""
-        with self._k.range(0, depth) as i:
-            if ahead is not None:
-                ahead[0].bytes_on(i * ahead[1]).prefetch(far=True)
+
+        def add_term(i: Int) -> None:
             vectors = b.bytes_on(span(i, b_step, b)).load(self._form, mask)
             for total, row in zip(self._totals, a, strict=True):
                 total.value = fma(row.bytes_on(span(i, a_step, row)).load(), vectors, total.value)
+
+        with self._k.range(0, depth, self._unroll) as i:
+            if ahead is not None:
+                ahead[0].bytes_on(i * ahead[1]).prefetch(far=True)
+            for more in range(self._unroll):
+                add_term(i + more)
 
     def add_rows(self, rows: Sequence[Pointer], mask: Value | None = None) -> None:
         for total, row in zip(self._totals, rows, strict=True):

@@ -96,6 +96,8 @@ def convolve(
     chunk = min(cache // 2 // filter_bytes, _FUSED_CHUNK) if is_fused else _CHUNK
     chunks = Cut.of(channels, products.evenly(channels, chunk))
 
+    tile = products.unrolled(tile, [channels, known(chunks.each)]) if is_fixed else tile
+
     # A line more than each point needs keeps them from falling into the same sets of the cache.
     line = plan.target.cache_line // F32.size
     each = band * channels, band * width, (known(chunks.each) if is_fused else channels) * width
