@@ -16,9 +16,10 @@ from demitasse.eager.front import NUMPY
 from demitasse.errors import BadValue, Error, speaking_as
 from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.deferred import Deferring, Forcing
-from demitasse.ops.dtypes import real
-from demitasse.ops.inference import Reckoner
+from demitasse.ops.dtypes import is_float, real
+from demitasse.ops.inference import Reckoner, packed
 from demitasse.ops.operator import Array, Arrays, Front, Operator
+from demitasse.ops.reading import Reading
 from demitasse.ops.spec import Spec
 from demitasse.ops.tape import Tape
 
@@ -102,10 +103,17 @@ class Call:
             return [inputs[self.names.index(name)] for name in self.wrt[-1]]
         arguments = self.arguments(inputs)
         if self.packing:
-            table = arguments[self.names[0]] = PackedTable()
-            table._bytes, table._packing = inputs[0], self.packing
+            arguments[self.names[0]] = packed(inputs[0], self.packing)
         with speaking_as(self.definition.name):
             return _flat(self.definition.function(_ShapesOnly(NUMPY), **arguments))
+
+    def unread(self, inputs: Sequence[Spec | None], wanted: Sequence[bool]) -> list[int]:
+        """The numbers of the arrays of which the `wanted` gradients need only shape and dtype."""
+        results = self.results(Reading(NUMPY), inputs)
+        grads = [Spec(x.shape, x.dtype) if is_float(x.dtype) else None for x in results]
+        reading = Reading(NUMPY)
+        self.derivative(len(grads), wanted).results(reading, [*inputs, *grads])
+        return [n for n, x in enumerate(inputs) if x is not None and id(x) not in reading.read]
 
     def _gradients(self, front: Front, grads: Arrays, arguments: dict[str, Any]) -> Sequence[Any]:
         tape, used = Tape(Deferring(front)), 0

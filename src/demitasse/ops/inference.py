@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demitasse.errors import BadValue
-from demitasse.ops.containers import Packing
+from demitasse.ops.containers import PackedTable, Packing
 from demitasse.ops.operator import Array, Arrays, Front, Operator, check_out
 from demitasse.ops.spec import Cost, Spec, total
 
@@ -81,6 +81,13 @@ class Reckoner:
 
     def packed_table(self, array: Array, packing: Packing) -> Any:
         return array
+
+
+def packed(spec: Array, packing: Packing) -> PackedTable:
+    """Quantized rows as an argument, with a `Spec` for their bytes."""
+    table = PackedTable()
+    table._bytes, table._packing = spec, packing
+    return table
 
 
 def _spec(array: Array) -> Spec:
