@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections import OrderedDict, deque
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,6 +18,7 @@ from demitasse.graph.constants import Store
 from demitasse.graph.executable import Executable, Tracker, silently
 from demitasse.graph.flow import Flow
 from demitasse.graph.form import Graph, blaming, listing, needed
+from demitasse.graph.randomness import Run
 from demitasse.graph.steps import Stale
 from demitasse.jit import llvm
 from demitasse.ops.dtypes import DType, real
@@ -40,7 +42,7 @@ class Model:
         self._graph, self._store = graph, Store()
         self._plans: OrderedDict[Hashable, Executable] = OrderedDict()
         self._arenas: deque[NumPyArray] = deque(maxlen=os.cpu_count())
-        self._track = _track
+        self._track, self._runs = _track, itertools.count()
 
     @property
     def inputs(self) -> dict[str, Spec | None]:
@@ -68,7 +70,8 @@ class Model:
         with blaming(lambda: self._graph.source):
             feeds, names = self._feeds(inputs), self._names(outputs)
             key = names, *[(name, x.shape, x.dtype) for name, x in feeds.items()]
-            return dict(zip(names, self._results(key, feeds, names), strict=True))
+            with Run(next(self._runs)):
+                return dict(zip(names, self._results(key, feeds, names), strict=True))
 
     def _results(
         self, key: Hashable, feeds: dict[str, NumPyArray], names: Sequence[str]
@@ -89,7 +92,7 @@ class Model:
                     self._plans.popitem(last=False)
         try:
             return executable.run(arrays, self._arenas)
-        except Stale:  # A shape hangs on a random number, or on how a value was rounded.
+        except Stale:  # A shape hangs on how a value was rounded.
             return [front.compute(value).copy() for value in values]
 
     def _trace(self, feeds: Mapping[str, NumPyArray], names: Sequence[str]) -> tuple[Any, Any]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -12,7 +14,8 @@ import numpy as np
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue, TooLarge
 from demitasse.graph.form import Graph, Node, blaming, naming, needed
-from demitasse.graph.steps import Foreign, Guard, Step
+from demitasse.graph.randomness import repeatable
+from demitasse.graph.steps import Foreign, Guard, Host, Step
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
 from demitasse.kernels.cpu.operands import POSITION
@@ -42,6 +45,8 @@ class ModelTrace(Trace):
         self._room, self._work = MOST_DECLARED_BYTES + 4 * held_bytes, 0
         self._given_bytes, self._flops_left = held_bytes, MOST_CONSTANT_FLOPS + 1000 * held_bytes
         self._within: list[Node] = []
+        #: How many steps that may draw each node has had, in all turns of loops and in all calls.
+        self._turns, self._places = Counter[Node](), itertools.count()
 
     def input(self, given: NumPyArray | Spec) -> Value:
         self._given_bytes += (value := super().input(given)).nbytes
@@ -53,6 +58,8 @@ class ModelTrace(Trace):
     def _add(self, step: Step) -> None:
         self.count_work()
         step = step._replace(nodes=tuple(self._within[:1]))
+        if isinstance(step, Host) and step.is_random:
+            step = step._replace(function=self._repeatable(step.function))
         is_fixed = all(map(self.is_fixed, filter(None, step.inputs)))
         for output in step.outputs:
             if output.nbytes > MOST_DECLARED_BYTES + _MOST_GROWTH * self._given_bytes:
@@ -69,6 +76,12 @@ class ModelTrace(Trace):
                 f"its constants take more than the limit of {MOST_CONSTANT_FLOPS:,} FLOPs"
             )
         super()._add(step)
+
+    def _repeatable(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        # Each call of a function has its own copies of the nodes, which differ only in `define`.
+        node = self._within[-1]._replace(define=None)
+        self._turns[node] += 1
+        return repeatable(function, next(self._places), self._turns[node] - 1)
 
     def count_work(self, steps: int = 1) -> None:
         self._work += steps
@@ -115,6 +128,7 @@ class ModelTrace(Trace):
         self, function: Callable[..., Sequence[Any]], inputs: Sequence[Value]
     ) -> list[Value]:
         """The results of a function of arrays, whose shapes may depend on any values."""
+        function = self._repeatable(function)
         results = [np.asarray(x, order="C") for x in function(*map(self.compute, inputs))]
         outputs = [self._new(array.shape, array.dtype, array) for array in results]
         self._add(Foreign(function, inputs, outputs))

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from demitasse.errors import BadValue
+from demitasse.graph.randomness import Source
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
@@ -104,11 +105,11 @@ def _one_hot(
 
 
 def _drawn(
-    front: ModelTrace, law: str, settings: Any, shape: Sequence[int], dtype: Any, seed: Any
+    front: ModelTrace, draw: Callable[[Any], Any], shape: Sequence[int], dtype: Any, seed: Any
 ) -> Value:
-    """A seed fixes the sequence of draws. Each run takes the next."""
-    draw = getattr(np.random.RandomState(None if seed is None else int(seed) % 2**32), law)
-    return front.host(lambda: draw(*settings, shape), [], shape, dtype, is_random=True)
+    """`draw` takes a generator. A seed starts with the one that ONNX's reference has."""
+    source = Source(None if seed is None else int(seed) % 2**32, np.random.RandomState)
+    return front.host(lambda: draw(source.generator()), [], shape, dtype, is_random=True)
 
 
 @operator("RandomNormal", "RandomNormalLike")
@@ -122,8 +123,8 @@ def _normal(
     dtype: int = 0,
     seed: Any = None,
 ) -> Value:
-    kind = dtype_from(dtype) if dtype else like.dtype
-    return _drawn(front, "normal", (mean, scale), like.shape if like else shape, kind, seed)
+    kind, shape = dtype_from(dtype) if dtype else like.dtype, like.shape if like else shape
+    return _drawn(front, lambda random: random.normal(mean, scale, shape), shape, kind, seed)
 
 
 @operator("RandomUniform", "RandomUniformLike")
@@ -137,8 +138,15 @@ def _uniform(
     dtype: int = 0,
     seed: Any = None,
 ) -> Value:
-    kind = dtype_from(dtype) if dtype else like.dtype
-    return _drawn(front, "uniform", (low, high), like.shape if like else shape, kind, seed)
+    kind, shape = dtype_from(dtype) if dtype else like.dtype, like.shape if like else shape
+
+    def draw(random: Any) -> Any:
+        """Rounding must not reach `high`."""
+        values = (random.random(shape) * (high - low) + low).astype(kind)
+        first, end = np.array([low, high], kind)
+        return np.where(values == end, np.nextafter(end, first), values)
+
+    return _drawn(front, draw, shape, kind, seed)
 
 
 @operator("Dropout")
@@ -157,7 +165,6 @@ def _dropout(
     share = bounded(
         0.5 if ratio is None else float(number(front, ratio, "ratio")), "ratio", 0, below=1
     )
-    draws = _drawn(front, "uniform", (0, 1), x.shape, float, seed)
-    mask = mapped(front, None, lambda draws: draws >= share, [draws], BOOL)
+    mask = _drawn(front, lambda random: random.random(x.shape) >= share, x.shape, BOOL, seed)
     terms = [x, mask, front.constant(1 / (1 - share), exact(x))]
     return [mapped(front, lambda x, mask, scale: x * mask * scale, None, terms), mask]
