@@ -14,6 +14,9 @@ from google.protobuf import descriptor_pool, message_factory
 
 from demitasse.jit import cache
 
+#: Raise it with any change to what a digest holds.
+_FORMAT = 2
+
 
 def _described(schema: Any) -> dict[str, Any]:
     return {
@@ -22,6 +25,7 @@ def _described(schema: Any) -> dict[str, Any]:
             [x.name, x.type_str, sorted(x.types), x.option.name, x.is_homogeneous]
             for x in schema.inputs
         ],
+        "outputs": [x.type_str for x in schema.outputs],
         "input_counts": [schema.min_input, schema.max_input],
         "output_counts": [schema.min_output, schema.max_output],
         "attributes": {
@@ -44,11 +48,12 @@ def _digested() -> bytes:
 
 
 def _digest() -> Any:
+    """The compiled module of `onnx` tells its releases apart. Without one, nothing is kept."""
     found = importlib.util.find_spec("onnx")
     folder = Path(found.origin).parent if found and found.origin else None
     builds = [x.stat() for x in folder.glob("onnx_cpp2py_export*")] if folder else []
     marks = sorted((x.st_size, x.st_mtime_ns) for x in builds)
-    key = cache.key_for(f"{marks} {Path(__file__).read_bytes()!r}") if marks else None
+    key = cache.key_for(f"onnx digest {_FORMAT} {marks}") if marks else None
     if (data := cache.read(key) if key else None) is None:
         data = _digested()
         if key:
