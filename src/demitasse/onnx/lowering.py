@@ -111,9 +111,11 @@ class _Lowering:
         texts = domain, proto.op_type, proto.name, *inputs, *outputs
         if not all(isinstance(text, str) for text in texts):
             raise BadValue("a node has a name that is not UTF-8")
-        while inputs and not inputs[-1]:
-            inputs.pop()
         kind = f"{domain}.{proto.op_type}" if domain else proto.op_type
+        definition = operators.OPERATORS.get(kind)
+        signature = signature_of(kind, scope.opsets.get(domain, 0)) if definition else None
+        while len(inputs) > (signature.least_inputs if signature else 0) and not inputs[-1]:
+            inputs.pop()
         node = Node(kind, proto.name, tuple(inputs), tuple(outputs), None)
         given = {
             each.name: scope.arguments[each.ref_attr_name] if each.ref_attr_name else each
@@ -123,9 +125,6 @@ class _Lowering:
         with blaming(lambda: naming(node)):
             if function := self._functions.get((domain, proto.op_type, proto.overload)):
                 return self._inlined(node, function, given, scope)
-            opset = scope.opsets.get(domain, 0)
-            definition = operators.OPERATORS.get(kind)
-            signature = signature_of(kind, opset) if definition else None
             if definition is None or signature is None:
                 return node
             signature.check_node(len(inputs), len(outputs), given)
@@ -135,7 +134,7 @@ class _Lowering:
             given = {name: x for name, x in signature.defaults.items() if name in takes} | given
             attributes = {name: self._attribute(each, scope) for name, each in given.items()}
         if "site" in takes:
-            attributes["site"] = Site(signature.version, len(outputs))
+            attributes["site"] = Site(signature.version, tuple(map(bool, outputs)))
         bodies = [each for each in attributes.values() if isinstance(each, Body)]
         captures = list(dict.fromkeys(name for body in bodies for name in body.captures))
         call: Any = Call(definition, signature, attributes, captures)

@@ -22,7 +22,8 @@ OPERATORS: dict[str, Definition] = {}
 class Site(NamedTuple):
     #: The opset in which the operator last changed.
     version: int
-    output_count: int
+    #: For each output, whether it has a name. One that has none is left out.
+    wanted: tuple[bool, ...]
 
 
 class Tensors(tuple[Value, ...]):

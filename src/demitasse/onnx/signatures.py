@@ -19,6 +19,7 @@ class Signature:
     def __init__(self, schema: Mapping[str, Any]) -> None:
         self._schema, self.version = schema, int(schema["version"])
         self._inputs, self._attributes = schema["inputs"], schema["attributes"]
+        self.least_inputs: int = schema["input_counts"][0]
         self._is_mixed = any(not is_alike for *_, is_alike in self._inputs[-1:])
         stated = {name: bytes.fromhex(each[2]) for name, each in self._attributes.items()}
         defaults = {name: AttributeProto.FromString(data) for name, data in stated.items()}

@@ -57,7 +57,7 @@ def _batch_norm(
     else:
         scale, bias, *statistics = (shaped(v, x.shape[1:], name) for name, v in given.items())
     running = []
-    if training_mode or (site.version < 14 and site.output_count > 1):
+    if training_mode or (site.version < 14 and any(site.wanted[1:])):
         statistics = list(moments(front, x, scale.shape))
         running = [
             evaluated(

@@ -113,7 +113,7 @@ def _split(
     num_outputs: int | None = None,
     site: Site,
 ) -> list[Value]:
-    size, count = x.shape[axis := axis_in(x, axis)], site.output_count
+    size, count = x.shape[axis := axis_in(x, axis)], len(site.wanted)
     each = -(-size // count)
     sizes = [] if split is None else numbers(front, split)
     sizes = sizes or [max(min(each, size - each * n), 0) for n in range(count)]

@@ -124,7 +124,7 @@ def _pool(
     if pool is pools.lp_pool:
         return pool(front, x, kernel_shape, p=p, **window)
     y = pool(front, x, kernel_shape, **window)
-    if site.output_count < 2:
+    if not any(site.wanted[1:]):
         return y
     places, image = pool(front, x, kernel_shape, return_indices=True, **window)[1], x.shape[2:]
     if storage_order:
