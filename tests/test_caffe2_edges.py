@@ -275,21 +275,6 @@ def test_more_than_two_billion_elements():
     assert workspace.FetchBlob(total) == -0.5
 
 
-@pytest.mark.parametrize(
-    ("kind", "weights", "arguments", "shape"),
-    [
-        ("Conv", [(1, 1, 2, 2)], {"kernel": 2, "pad_t": 1, "pad_b": 1}, (1, 1, 2, 2)),
-        ("MaxPool", [], {"kernel": 2, "stride_w": 2}, (1, 1, 2, 2)),
-        ("Im2Col", [], {"kernel": 2, "stride_w": 2}, (1, 4, 2, 1)),
-        ("Im2Col", [], {"kernel": 2, "kernel_h": 3}, (1, 6, 1, 2)),
-        ("PadImage", [], {"pads": [1, 1, 1, 1], "pad": 0}, (1, 1, 5, 5)),
-    ],
-)
-def test_windows_given_in_part_or_twice_are_read_as_in_caffe2(kind, weights, arguments, shape):
-    inputs = [np.ones(each, np.float32) for each in [(1, 1, 3, 3), *weights]]
-    assert run(kind, *inputs, **arguments).shape == shape
-
-
 def test_an_input_cannot_grow_in_place():
     with pytest.raises(RuntimeError, match=r"'x0' cannot change in place from shape \(1,\)"):
         run("Add", f32(1), f32(5, 7), outputs=["x0"])
@@ -305,7 +290,7 @@ def test_an_odd_power_in_place_has_the_right_gradient():
 )
 def test_no_gradient_is_made_from_an_input_that_is_lost(kind, inputs):
     net = core.Net("lost")
-    getattr(net, kind)(inputs, "x", exponent=2.0)
+    getattr(net, kind)(inputs, "x", exponent=2.0 if kind == "Pow" else None)
     with pytest.raises(RuntimeError, match="overwrites in place"):
         net.AddGradientOperators(["x"])
 

@@ -15,7 +15,7 @@ def test_random_nets_that_overwrite_their_blobs(seed):
     for _ in range(8):
         kind = rng.choice(["Sum", "Scale"])
         target, *others = map(str, rng.choice(names, 1 if kind == "Scale" else 2))
-        getattr(net, kind)([target, *others], target, scale=0.5)
+        getattr(net, kind)([target, *others], target, scale=0.5 if kind == "Scale" else None)
     net.Tanh(net.Sum(names, "total"), "loss")
     values = {name: rng.normal(size=3) / 8 for name in "xy"}
     for name in values:

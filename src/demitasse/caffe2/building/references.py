@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from demitasse.caffe2.building.scopes import CurrentDeviceScope, CurrentNameScope
+from demitasse.caffe2.building.spelling import add_arguments
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime.arguments import make_argument
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.schema import schemas, unknown
 from demitasse.errors import BadType
@@ -142,7 +142,7 @@ def CreateOperator(
     )
     if (seed := kwargs.pop("random_seed", None)) is not None:
         op.device_option.random_seed = int(seed)
-    op.arg.extend(make_argument(key, value) for key, value in kwargs.items() if value is not None)
+    add_arguments(op, kwargs)
     return op
 
 
