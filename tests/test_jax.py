@@ -1,6 +1,8 @@
 """`demitasse.jax` gives what NumPy does, under `jit`, `grad` and `vmap`."""
 
+import array
 import inspect
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -230,3 +232,58 @@ def test_one_jitted_function_differentiated_for_different_arguments(outer):
         assert_same(both(x, w), (np.asarray(w), np.asarray(x)))
         assert_same(jax.grad(dot, 0)(x, w), np.asarray(w))
         assert_same(jax.grad(dot, 1)(x, w), np.asarray(x))
+
+
+def test_on_several_devices():
+    source = Path(__file__).with_name("on_devices.py").read_text(encoding="utf-8")
+    assert run_python(source).stdout.count("passed") == source.count("\ndef check_")
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.grad, lambda f: jax.grad(jax.jit(f))])
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("segment_reduce", {"ids": IDS}),
+        ("segment_softmax", {"ids": IDS}),
+        ("segment_broadcast", {"lengths": IDS}),
+        ("segment_broadcast", {"offsets": np.cumsum([0, *IDS])}),
+    ],
+)
+def test_concrete_arrays_that_a_jitted_function_closes_over_decide_sizes(name, options, outer):
+    def loss(given):
+        return outer(lambda x: jnp.sin(getattr(dj, name)(x, **given)).sum())
+
+    concrete = jax.tree.map(jnp.asarray, options)
+    np.testing.assert_allclose(jax.jit(loss(concrete))(X), loss(options)(X), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+def test_gradients_reach_the_pieces_of_a_list(outer):
+    def loss(a, b, w):
+        return dj.segment_reduce([a, b, a], weights=(w, 2.0, w), lengths=[3]).sum()
+
+    got = outer(jax.grad(loss, (0, 1, 2)))(jnp.array([1.0, 2]), jnp.array([3.0, 4]), 5.0)
+    assert_same(got, [np.float32([10, 10]), np.float32([2, 2]), np.float32(6)])
+    with pytest.raises(dm.Error, match="segment_reduce: data cannot be read as an array"):
+        outer(loss)(jnp.ones(2), jnp.ones(3), 5.0)
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("kind", [list, np.array, lambda x: array.array("i", x)])
+def test_a_pullback_is_of_the_call_that_was_made(kind, outer):
+    x, ids, ddof = np.float32([1, 3, 2, 6]), kind([0, 0, 1, 1]), np.array(0)
+    _, pullback = jax.vjp(outer(lambda x: dj.segment_reduce(x, "var", ids=ids, ddof=ddof)), x)
+    jax.block_until_ready(_)
+    ids[1], ids[2], ddof[...] = 1, 0, 1
+    if outer is not jax.jit:  # Which may itself share the memory of its arguments.
+        x[:] = 0
+    assert_same(pullback(jnp.ones(2)), [np.float32([-1, 1, -2, 2])])
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize(("reduce", "is_read"), [("sum", False), ("mean", False), ("max", True)])
+def test_a_pullback_keeps_only_what_it_reads(reduce, is_read, outer):
+    _, pullback = jax.vjp(outer(lambda x: dj.segment_reduce(2 * x, reduce, ids=IDS)), X)
+    assert (X.shape in [np.shape(each) for each in jax.tree.leaves(pullback)]) == is_read
+    expected = dm.vjp(dm.segment_reduce, X, reduce, ids=IDS)[1](X[:4])["data"]
+    assert_same(pullback(X[:4]), [2 * expected])

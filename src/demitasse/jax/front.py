@@ -9,17 +9,23 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
+from demitasse.eager.arrays import as_array
 from demitasse.eager.calls import Call, Definition
 from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadValue, speaking_as
-from demitasse.jax import devices
+from demitasse.jax import devices, staging
+from demitasse.jax.devices import Unread
+from demitasse.ops.containers import PackedTable
 from demitasse.ops.dtypes import is_float
 from demitasse.ops.spec import Spec
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+#: The arguments whose values may decide the size of a result.
+_SIZING = ("lengths", "offsets", "ids")
 
 
 def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
@@ -33,12 +39,17 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
                 raise BadValue("out is given, but JAX arrays cannot be written to")
             if options.get("sparse_grad"):
                 raise BadValue("sparse_grad is True, but JAX has only dense gradients")
+        for name in definition.arrays:
+            if isinstance(value := options.get(name), list | tuple) and _holds_arrays(value):
+                options[name] = _stacked(definition, name, value)
         names = [name for name in definition.arrays if isinstance(options.get(name), jax.Array)]
         arrays = [options.pop(name) for name in names]
-        for name in definition.arrays:  # A compiled function must not see them change.
-            if isinstance(options.get(name), list | np.ndarray) and _is_traced(arrays):
-                options[name] = copy.deepcopy(options[name])
-        results = _invoke(Call(definition, options, names), arrays)
+        if _is_traced(arrays):
+            known = [None if isinstance(x, jax.core.Tracer) else x for x in arrays]
+            call = Call(definition, _captured(definition, options), names)
+            results = _invoke(call, arrays, known)
+        else:
+            results = devices.compute(Call(definition, options, names), arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     definition.describe(function, "demitasse.jax")
@@ -49,19 +60,51 @@ def _is_traced(arrays: Sequence[Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
 
 
-def _invoke(call: Call, arrays: Sequence[Any]) -> list[Any]:
+def _holds_arrays(nested: Sequence[Any]) -> bool:
+    return any(
+        issubclass(kind, jax.Array | jax.core.Tracer)
+        for kind in {*map(type, jax.tree.leaves(nested))}
+    )
+
+
+def _stacked(definition: Definition, name: str, nested: Sequence[Any]) -> Any:
+    """One array, through which gradients reach the pieces. It is traced only if any of them is."""
+    try:
+        with jax.ensure_compile_time_eval():
+            return jax.numpy.asarray(nested)
+    except (TypeError, ValueError) as error:
+        with speaking_as(definition.name):
+            raise BadValue(f"{name} cannot be read as an array: {error}") from error
+
+
+def _captured(definition: Definition, options: dict[str, Any]) -> dict[str, Any]:
+    """With copies of what the caller could change before a gradient or a program reads it."""
+    kept = dict(options)
+    for name, value in options.items():
+        if isinstance(value, list | tuple | np.ndarray):
+            kept[name] = copy.deepcopy(value)
+        elif name in definition.arrays and not isinstance(value, PackedTable | None):
+            with speaking_as(definition.name):
+                kept[name] = as_array(value, name).copy()
+    return kept
+
+
+def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> list[Any]:
+    """`known` has the arrays that the caller did not trace, as `custom_vjp` will trace them all."""
     if not _is_traced(arrays):
-        return _evaluate(call, *arrays)
+        return devices.compute(call, arrays)
     # `jit` keeps one trace for all who differentiate it, each for arguments of their own, and does
     # not tell `backward` whose turn it is. So this holds what any of them has wanted.
     wanted = [False] * len(arrays)
+    # What is saved must then suit them all.
+    may_want = [isinstance(x, jax.core.Tracer) and is_float(x.dtype) for x in arrays]
 
     def forward(*primals: Any) -> tuple[list[Any], list[Any]]:
-        values = [None if each is None else each.value for each in primals]
+        values = [each.value if isinstance(each, CustomVJPPrimal) else each for each in primals]
         for number, each in enumerate(primals):
-            if each is not None and each.perturbed and is_float(each.value.dtype):
+            if isinstance(each, CustomVJPPrimal) and each.perturbed and is_float(each.value.dtype):
                 wanted[number] = True
-        return _invoke(call, values), values
+        return _invoke(call, values, known), _saved(call, values, may_want)
 
     def backward(values: list[Any], grads: list[Any]) -> tuple[Any, ...]:
         given = [None if isinstance(g, SymbolicZero) or not is_float(g.dtype) else g for g in grads]
@@ -70,19 +113,43 @@ def _invoke(call: Call, arrays: Sequence[Any]) -> list[Any]:
         found = iter(_invoke(call.derivative(len(grads), wanted), [*values, *given]))
         return tuple([next(found) if want else None for want in wanted])
 
-    function = jax.custom_vjp(partial(_evaluate, call))
+    function = jax.custom_vjp(partial(_evaluate, call, known))
     function.defvjp(forward, backward, symbolic_zeros=True)
+    if staging.is_in_shard_map():  # Which takes symbolic zeros only under `jit`.
+        return jax.jit(lambda *given: function(*staging.varying_alike(given)))(*arrays)
     return function(*arrays)
 
 
-def _evaluate(call: Call, *arrays: Any) -> list[Any]:
+def _saved(call: Call, values: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
+    """What the gradients read. JAX hands on a NumPy argument as it is, and that may change."""
+    unread = call.unread(_specs(values), wanted) if any(wanted) else range(len(values))
+    saved = list(values)
+    for number, value in enumerate(values):
+        if value is None or isinstance(value, Unread):
+            continue
+        if number in unread:
+            saved[number] = Unread.of(value)
+        elif not isinstance(value, jax.Array):
+            saved[number] = jax.numpy.array(value)
+    return saved
+
+
+def _specs(arrays: Sequence[Any]) -> list[Any]:
+    return [None if x is None else Spec(x.shape, x.dtype) for x in arrays]
+
+
+def _evaluate(call: Call, known: Sequence[Any], *arrays: Any) -> list[Any]:
     """At once if the values are known, otherwise as a callback from the compiled program."""
     if not _is_traced(arrays):
         return devices.compute(call, arrays)
-    specs = call.specs([None if x is None else Spec(x.shape, x.dtype) for x in arrays])
+    inputs = _specs(arrays)
+    for number, value in enumerate(known):
+        if value is not None and call.names[number] in _SIZING:
+            inputs[number] = np.asarray(value)
+    specs = call.specs(inputs)
     with speaking_as(call.definition.name):
         if any(None in spec.shape for spec in specs):
             if "ids" in call.names:
                 raise BadValue("num_segments must be given where the values of ids cannot be read")
             raise BadValue("the size of the result depends on values, so give ids or segments")
-    return devices.stage(call, arrays, specs)
+    return staging.stage(call, arrays, specs)
