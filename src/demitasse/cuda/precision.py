@@ -1,81 +1,51 @@
-"""cuBLAS and cuDNN under our rules: full precision, the same bits each time, exact integers."""
+"""cuBLAS under our rules: full precision, and exact integers.
+
+PyTorch's settings for it are the whole process's, and some cannot be put back as they were. So
+they are only read, and the operands are widened until no setting can cost precision.
+"""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from demitasse.cuda.tensors import TO_NUMPY, TO_TORCH, working
-from demitasse.jit.types import I64
+from demitasse.cuda.tensors import TO_NUMPY, working
+from demitasse.jit.types import F32, F64, I64
 from demitasse.ops import dtypes
 from demitasse.ops.dtypes import DType
 
-#: PyTorch's settings are the whole process's. They are changed only while a call is queued.
-_SETTINGS = threading.RLock()
-
-
-@contextmanager
-def _setting(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = getattr(owner, name)
-    if before == value or (before, value) == ("none", "ieee"):
-        yield
-        return
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if name == "fp32_precision":  # It may have come from a wider setting, and must again.
-            setattr(owner, name, "none")
-        if getattr(owner, name) != before:
-            setattr(owner, name, before)
-
-
-@contextmanager
-def strict(device: torch.device, may_transform: bool) -> Iterator[None]:
-    """cuDNN may choose Winograd's or Fourier's transform, so for a plain sum it is turned off."""
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    settings = [
-        (cudnn, "deterministic", True),
-        (cudnn, "benchmark", False),
-        (cudnn.conv, "fp32_precision", "ieee"),  # type: ignore[attr-defined]
-        (matmul, "fp32_precision", "ieee"),
-        (matmul, "allow_fp16_reduced_precision_reduction", False),
-        (matmul, "allow_bf16_reduced_precision_reduction", False),
-        (matmul, "allow_fp16_accumulation", False),
-        *[(cudnn, "enabled", False)] * (not may_transform),
-    ]
-    with _SETTINGS, ExitStack() as stack, torch.autocast(device.type, enabled=False):
-        for each in settings:
-            stack.enter_context(_setting(*each))
-        yield
-
 
 def product(
-    function: Callable[[Tensor, Tensor], Tensor],
-    a: Tensor,
-    b: Tensor,
-    dtype: DType,
-    depth: int,
-    *,
-    is_final: bool = True,
-    may_transform: bool = True,
+    function: Callable[[Tensor, Tensor], Tensor], a: Tensor, b: Tensor, dtype: DType, depth: int
 ) -> Tensor:
-    """A function that sums up to `depth` products, for a result of this dtype.
-
-    Halves stay so only if the sum `is_final`, which is then its one rounding.
-    """
+    """A function that sums up to `depth` products by `matrices`, for a result of this dtype."""
     type = dtypes.working(dtype, TO_NUMPY[a.dtype], TO_NUMPY[b.dtype])
-    with strict(a.device, may_transform and type.is_float):
+    with torch.autocast(a.device.type, enabled=False):
         if not type.is_float:
             return _by_digits(function, a, b, depth)
-        if is_final and may_transform and a.dtype == b.dtype == TO_TORCH[dtype]:
+        if type == F32 and a.dtype == b.dtype and a.dtype in (torch.float16, torch.bfloat16):
             return function(a, b)
+        if torch.backends.cuda.matmul.fp32_precision == "tf32":
+            type = F64
         return function(working(a, type), working(b, type))
+
+
+def matrices(a: Tensor, b: Tensor) -> Tensor:
+    """A batch of matrix products. Those of halves are summed in float32, and stay so."""
+    if a.itemsize > 2:
+        return torch.bmm(a, b)
+    if _widens_halves(a.device):
+        return torch.bmm(a, b, out_dtype=torch.float32)
+    return torch.bmm(a.float(), b.float())  # TF32 holds any half exactly.
+
+
+def _widens_halves(device: torch.device) -> bool:
+    """Whether cuBLAS can give float32 results of halves."""
+    if device.type != "cuda" or torch.backends.cuda.matmul.allow_fp16_accumulation:
+        return False
+    return torch.cuda.get_device_capability(device) >= (8, 0)
 
 
 def _by_digits(function: Callable[..., Tensor], a: Tensor, b: Tensor, depth: int) -> Tensor:

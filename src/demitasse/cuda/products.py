@@ -1,4 +1,8 @@
-"""Matrix products and convolutions on a GPU, by cuBLAS and cuDNN."""
+"""Matrix products and convolutions on a GPU, by cuBLAS.
+
+cuDNN may choose Winograd's or Fourier's transform, which leak between windows, and PyTorch has no
+way to forbid them. So a convolution is a matrix product on its windows.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +10,21 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn import functional, grad
 
 from demitasse.cuda import images
 from demitasse.cuda.forms import Job, form
-from demitasse.cuda.precision import product
+from demitasse.cuda.precision import matrices, product
 from demitasse.cuda.tensors import convert
 from demitasse.ops.dense.matmul import Einsum
 from demitasse.ops.operator import Arrays
 from demitasse.ops.strided import Labels
 from demitasse.ops.windows.convolve import Convolve
-from demitasse.ops.windows.geometry import Geometry
 
 Bilinear = Callable[[Tensor, Tensor], Tensor]
+
+#: Windows of more elements than this are copied out a few taps at a time.
+MOST_WINDOW_ELEMENTS = 1 << 26
 
 
 def _with_bias(total: Tensor, bias: Tensor | None) -> Tensor:
@@ -33,9 +37,18 @@ def _nothing(job: Job, bias: Tensor | None) -> Tensor:
 
 
 def _einsum(a: Sequence[str], b: Sequence[str], out: Sequence[str]) -> Bilinear:
-    numbers = {label: number for number, label in enumerate(dict.fromkeys([*a, *b]))}
-    of_a, of_b, of_out = ([numbers[label] for label in labels] for labels in (a, b, out))
-    return lambda x, y: torch.einsum(x, of_a, y, of_b, of_out)
+    """Each label is in at least two of the three."""
+    batch = tuple([label for label in out if label in a and label in b])
+    rows, columns = (tuple([label for label in out if label not in other]) for other in (b, a))
+    summed = tuple([label for label in a if label not in out])
+
+    def function(x: Tensor, y: Tensor) -> Tensor:
+        sizes = dict(zip([*a, *b], [*x.shape, *y.shape], strict=True))
+        left = _relabelled(x, a, [batch, rows, summed], sizes)
+        right = _relabelled(y, b, [batch, summed, columns], sizes)
+        return _relabelled(matrices(left, right), [batch, rows, columns], out, sizes)
+
+    return function
 
 
 @form(Einsum)
@@ -46,7 +59,7 @@ def _multiply(op: Einsum, inputs: Arrays, job: Job) -> list[Tensor]:
     a, b, out = ([label for label in labels if sizes[label] != 1] for labels in op[:3])
     x, y = (array.tensor.squeeze() for array in inputs[:2])
     depth = math.prod(sizes[label] for label in a if label not in out)
-    total = product(_einsum(a, b, out), x, y, op.dtype, depth, is_final=bias is None)
+    total = product(_einsum(a, b, out), x, y, op.dtype, depth)
     return [_with_bias(total.reshape(job.specs[0].shape), bias)]
 
 
@@ -83,65 +96,44 @@ def _convolve(op: Convolve, inputs: Arrays, job: Job) -> list[Tensor]:
         _relabelled(x.tensor, op.labels(role), forms[role], sizes)
         for x, role in zip(inputs, op.given, strict=False)
     )
-    function = (_local if op.local else _shared)(geometry, sizes, result)
     depth = geometry.links(*op.counts) // math.prod(job.specs[0].shape) + 1
     depth = max(depth, sizes["o"] * math.prod(sizes[tap] for tap in taps))
-    # Without cuDNN, PyTorch adds the parts of a transposed convolution in the images' own dtype.
-    is_final = bias is None and not op.local
-    is_final &= result == "y" or torch.backends.cudnn.is_acceptable(a)
-    total = product(
-        function, a, b, op.dtype, depth, is_final=is_final, may_transform=op.may_transform
-    )
+    total = product(_on_windows(op), a, b, op.dtype, depth)
     return [_with_bias(_relabelled(total, forms[result], op.labels(result), sizes), bias)]
 
 
-def _shared(geometry: Geometry, sizes: Mapping[str, int], result: str) -> Bilinear:
-    """PyTorch pads both ends alike. Where that gives other windows, the images are padded first."""
-    size, _, kernel, stride, dilation, before, _ = zip(*geometry.axes, strict=True)
-    is_even = all(
-        a.before >= 0 and 0 <= a.size + 2 * a.before - len(a.reach) < a.stride
-        for a in geometry.axes
-    )
-    if not is_even:
-        size, before = tuple([len(axis.reach) for axis in geometry.axes]), (0,) * len(size)
-    options, name = (stride, before, dilation, sizes["g"]), f"conv{len(size)}d"
-
-    def padded(x: Tensor) -> Tensor:
-        return x if is_even else images.padded(geometry, x)
-
-    def of_y(x: Tensor, w: Tensor) -> Any:
-        return getattr(functional, name)(padded(x), w, None, *options)
-
-    def of_w(x: Tensor, y: Tensor) -> Any:
-        shape = sizes["g"] * sizes["o"], sizes["i"], *kernel
-        return getattr(grad, f"{name}_weight")(padded(x), shape, y, *options)
-
-    def of_x(w: Tensor, y: Tensor) -> Any:
-        shape = sizes["n"], sizes["g"] * sizes["i"], *size
-        x = getattr(grad, f"{name}_input")(shape, w, y, *options)
-        return x if is_even else images.unpadded(geometry, x)
-
-    ways: dict[str, Bilinear] = {"y": of_y, "w": of_w, "x": of_x}
-    return ways[result]
-
-
-def _local(geometry: Geometry, sizes: Mapping[str, int], result: str) -> Bilinear:
-    """Each window has weights of its own, so all is a batch of matrix products on the columns."""
+def _on_windows(op: Convolve) -> Bilinear:
+    """From two of the images, the weights and the outputs to the third."""
+    geometry, sizes = op.geometry, op.sizes()
     taps, places, groups = geometry.spatial("k"), geometry.spatial("y"), (sizes["g"], -1)
-    x, w, y = ["n", "g", "i", *taps, *places], [*places, "g", "o", "i", *taps], [*"ngo", *places]
+    x, w, y = [*"ngi", *taps, *places], [*op.local, *"goi", *taps], [*"ngo", *places]
+    is_whole = math.prod(sizes[label] for label in x) <= MOST_WINDOW_ELEMENTS
+    blocks = [(slice(None),) * (2 + len(taps))] if is_whole else [*images.blocks(geometry)]
 
-    def columns(given: Tensor) -> Any:
-        return images.windows(geometry, images.padded(geometry, given)).unflatten(1, groups)
+    def columns(windows: Tensor, block: images.Block) -> Any:
+        return windows[block].unflatten(1, groups)
+
+    def weights(given: Tensor, block: images.Block) -> Any:
+        return given.unflatten(len(op.local), groups)[(..., *block[2:])]
 
     def of_y(a: Tensor, b: Tensor) -> Tensor:
-        return _einsum(x, w, y)(columns(a), b.unflatten(len(places), groups))
+        windows = images.windows(geometry, images.padded(geometry, a))
+        sums = (_einsum(x, w, y)(columns(windows, each), weights(b, each)) for each in blocks)
+        return sum(sums, start=next(sums))
 
-    def of_w(a: Tensor, b: Tensor) -> Tensor:
-        return _einsum(x, y, w)(columns(a), b.unflatten(1, groups))
+    def of_w(a: Tensor, b: Tensor) -> Any:
+        windows, total = images.windows(geometry, images.padded(geometry, a)), None
+        for block in blocks:
+            part = _einsum(x, y, w)(columns(windows, block), b.unflatten(1, groups))
+            total = part.new_empty([sizes[label] for label in w]) if total is None else total
+            total[(..., *block[2:])] = part
+        return total
 
     def of_x(a: Tensor, b: Tensor) -> Tensor:
-        terms = _einsum(w, y, x)(a.unflatten(len(places), groups), b.unflatten(1, groups))
-        return images.spread_sums(geometry, terms.flatten(1, 2).__getitem__)
+        def terms(block: images.Block) -> Tensor:
+            return _einsum(w, y, x)(weights(a, block), b.unflatten(1, groups)).flatten(1, 2)
+
+        return images.spread_sums(geometry, terms(*blocks).__getitem__ if is_whole else terms)
 
     ways: dict[str, Bilinear] = {"y": of_y, "w": of_w, "x": of_x}
-    return ways[result]
+    return ways[op.result]
