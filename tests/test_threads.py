@@ -179,6 +179,21 @@ def test_thread_count_follows_affinity():
     assert run_python(program, DEMITASSE_NUM_THREADS=None, OMP_NUM_THREADS=None).stdout == "1\n"
 
 
+@pytest.mark.parametrize("variable", ["MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE"])
+@pytest.mark.parametrize(
+    ("ranks", "bound", "quota", "expected"),
+    [(1, 16, 99, 16), (4, 16, 99, 4), (4, 4, 99, 4), (4, 1, 99, 1), (4, 16, 8, 2), (32, 16, 99, 1)],
+)
+def test_ranks_divide_a_machines_cores(variable, ranks, bound, quota, expected, monkeypatch):
+    monkeypatch.setattr(os, "cpu_count", lambda: 16)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(bound), raising=False)
+    monkeypatch.setattr(os, "environ", {variable: str(ranks)})
+    monkeypatch.setattr(pool, "cpu_quota", lambda: quota)
+    monkeypatch.setattr(pool, "_threads", None)
+    monkeypatch.setattr(pool, "_default", 0)
+    assert dm.get_num_threads() == expected
+
+
 @pytest.mark.parametrize(
     ("files", "expected"),
     [

@@ -57,6 +57,38 @@ def test_data_loader_workers_and_thread_counts(tmp_path):
     assert done.stdout.split() == methods, done.stderr
 
 
+COUNTS = """
+import sys, numpy as np, torch, demitasse as dm
+
+assert dm.get_num_threads() == 3  # A spawned worker asks too, before it is one.
+
+
+def counts(_):
+    found = [dm.get_num_threads()]
+    dm.matmul(*np.ones((2, 300, 300), np.float32))
+    found.append(dm.jit.pool._workers is None)
+    dm.set_num_threads(2)
+    return [*found, dm.get_num_threads()]
+
+
+if __name__ == "__main__":
+    for method in sys.argv[1:]:
+        options = {"multiprocessing_context": method, "timeout": 120, "collate_fn": counts}
+        (found,) = torch.utils.data.DataLoader([0], num_workers=1, **options)
+        assert found == [1, True, 2], (method, found)
+    assert dm.get_num_threads() == 3 and "demitasse.torch" not in sys.modules
+"""
+
+
+def test_a_data_loaders_worker_uses_one_thread_unless_it_is_told_otherwise(tmp_path, monkeypatch):
+    monkeypatch.delenv("DEMITASSE_NUM_THREADS", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    (script := tmp_path / "count.py").write_text(COUNTS)
+    command = [sys.executable, script, *multiprocessing.get_all_start_methods()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+
+
 TEAM = """
 import os, torch, demitasse as dm, demitasse.torch as dt
 from demitasse.jit import pool

@@ -25,6 +25,8 @@ from demitasse.jit.runtime import Pool, Worker
 MAX_THREADS = 1024
 #: Long enough to bridge the steps of a plan, short enough to leave the cores to other pools.
 _SPIN_SECONDS = 50e-6
+#: How the launchers of MPICH and Intel MPI, of Open MPI and of MVAPICH count a machine's ranks.
+_LOCAL_RANKS = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_SIZE")
 
 
 def _python(name: str, result: Any, *parameters: Any) -> Any:
@@ -103,7 +105,9 @@ class _Workers:
 
 
 _workers: _Workers | None = None
+#: The number that was chosen for this library, and the one to use where none was.
 _threads: int | None = None
+_default = 0
 
 
 def _forget_workers() -> None:
@@ -129,10 +133,15 @@ def ready(threads: int) -> int:
 
 def get_num_threads() -> int:
     """The most threads that one call uses, the caller's included."""
-    global _threads
-    if _threads is None:
-        _threads = min(_threads_from_environment() or _usable_cores(), MAX_THREADS)
-    return _threads
+    global _threads, _default
+    if _threads is None and not _default:
+        _threads = _chosen_threads()
+        _default = min(_openmp_threads() or _usable_cores(), MAX_THREADS)
+    if _threads is not None:
+        return _threads
+    # A process becomes a `DataLoader`'s worker only after it has run the program's imports.
+    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+    return 1 if worker_info and worker_info() else _default
 
 
 def set_num_threads(n: int) -> None:
@@ -145,20 +154,31 @@ def set_num_threads(n: int) -> None:
     _threads = int(n)
 
 
-def _threads_from_environment() -> int | None:
+def _chosen_threads() -> int | None:
     if ours := os.environ.get("DEMITASSE_NUM_THREADS", "").strip():
         if not ours.isdecimal() or int(ours) < 1:
             raise BadValue(f"DEMITASSE_NUM_THREADS is {ours!r}, but must be a positive integer")
-        return int(ours)
+        return min(int(ours), MAX_THREADS)
+    return None
+
+
+def _openmp_threads() -> int | None:
     # OpenMP allows a list, one entry for each level of nesting. Its mistakes are not ours.
     theirs = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return int(theirs) if theirs.isdecimal() else None
 
 
 def _usable_cores() -> int:
-    affinity = getattr(os, "sched_getaffinity", None)
-    cores = len(affinity(0)) if affinity else os.cpu_count() or 1
-    return max(1, math.ceil(min(cores, cpu_quota())))
+    affinity, machine = getattr(os, "sched_getaffinity", None), os.cpu_count() or 1
+    cores = len(affinity(0)) if affinity else machine
+    # A rank that is bound to some cores has its share already.
+    share = math.ceil(min(max(machine, cores), cpu_quota())) // _ranks_on_this_machine()
+    return max(1, min(cores, share))
+
+
+def _ranks_on_this_machine() -> int:
+    counts = [os.environ.get(name, "") for name in _LOCAL_RANKS]
+    return max([1, *[int(count) for count in counts if count.isdecimal()]])
 
 
 def cpu_quota(root: Path = Path("/")) -> float:
