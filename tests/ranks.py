@@ -22,7 +22,7 @@ needs_mpi = pytest.mark.skipif(
 def launch(ranks, *arguments, check=True):
     """Run Python on so many ranks: one runs without `mpiexec`. An exception ends them all."""
     command = [MPIEXEC, "-n", ranks] * (ranks > 1) + [sys.executable, "-W", "error"]
-    command = list(map(str, [*command, "-m", "mpi4py", *arguments]))
+    command = list(map(str, [*command, *arguments]))
     path = os.pathsep.join(
         filter(None, [str(HERE), str(HERE.parent), os.environ.get("PYTHONPATH")])
     )

@@ -39,6 +39,44 @@ def test_a_rank_killed_in_a_save_leaves_a_whole_checkpoint(tmp_path):
     assert dict(re.findall(r"(\S+) holds (\d)", output)) == moments
 
 
+FAILING = """
+import sys
+from mpi4py import MPI
+{start}
+try:
+    sys.exit(9)  # One that is caught ends nothing.
+except SystemExit as request:
+    assert request.code == 9
+if MPI.COMM_WORLD.rank == 1:
+    {failure}
+{call}
+sys.exit()
+"""
+OURS = {"start": "from demitasse.distributed import allreduce", "call": "allreduce([1.0])"}
+CAFFE2 = {
+    "start": "import demitasse.caffe2; demitasse.caffe2.install()\n"
+    "from caffe2.python import core, workspace\n"
+    "create = core.CreateOperator('MPICreateCommonWorld', [], 'world')\n"
+    "workspace.RunOperatorOnce(create)",
+    "call": "workspace.RunOperatorOnce(create)",
+}
+
+
+@needs_mpi
+@pytest.mark.parametrize(
+    ("program", "failure", "text"),
+    [
+        (OURS, "pass", None),
+        (OURS, "sys.exit(1)", ""),
+        (OURS, "exit('no data')", "no data"),
+        (CAFFE2, "1 / 0", "ZeroDivisionError"),
+    ],
+)
+def test_a_rank_that_fails_ends_the_job(program, failure, text):
+    job = launch(2, "-c", FAILING.format(failure=failure, **program), check=text is None)
+    assert text is None or (job.returncode != 0 and text in job.stdout)
+
+
 @needs_mpi
 def test_the_example_learns_and_follows_the_losses_of_one_rank():
     command = HERE.parent / "examples/distributed_recommender.py", "--steps", 80, "--every", 1
@@ -122,4 +160,4 @@ def test_without_the_extra_only_mpi_is_missing():
         except demitasse.Error as error:
             print(error)
     """
-    assert run_python(program).stdout.count("pip install 'demitasse[mpi]'") == 2
+    assert run_python(program).stdout.count("pip install mpi4py") == 2

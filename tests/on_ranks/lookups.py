@@ -13,7 +13,7 @@ from reference import REDUCERS, members, reduce_rows, wide
 
 import demitasse as dm
 from benchmarks.distributed import traffic
-from demitasse.distributed import ShardedTable, memory
+from demitasse.distributed import ShardedTable, claims, memory
 from demitasse.eager import execution
 
 #: Few widths and dtypes, as each one has kernels of its own to compile.
@@ -234,6 +234,64 @@ def check_optimizers():
             assert_close(got, own(expected))
         table.reset_optimizer()
         assert (table.optimizer, table.step, dict(table.state)) == (None, 0, {})
+
+
+def check_a_pullback_is_of_the_call_that_was_made():
+    """Whatever happens to its buffers and to the table before it is called."""
+
+    def by_update(table, held):
+        out, other = table.vjp([range(41)], "sum")
+        table.update(other(np.ones_like(out))["table"], "sgd", lr=50)
+
+    def by_a_new_view(table, held):
+        if RANK == 0:
+            table.shard[...] *= -2
+
+    def by_an_old_view(table, held):
+        held[...] *= -2
+
+    for change in by_update, by_a_new_view, by_an_old_view:
+        for reduce in "sum", "mean", "max", "var":
+            table, (indices, lengths) = ShardedTable.from_array(TABLE), batch()
+            held = table.shard[::-1] if change is by_an_old_view else None
+            given = {"indices": indices, "lengths": lengths}
+            if reduce in ("sum", "mean"):
+                given["weights"] = np.float32(rng.random(len(indices)))
+            out, pullback = table.vjp(reduce=reduce, **given)
+            expected = ShardedTable.from_array(TABLE).vjp(reduce=reduce, **given)[1](out)
+            for buffer in given.values():
+                buffer[...] = buffer[::-1].copy()
+            change(table, held)
+            for got in pullback(out), pullback(out):
+                assert_close(got["table"].to_dense(), expected["table"].to_dense())
+                if "weights" in given:
+                    assert_close(got["weights"], expected["weights"])
+
+
+def check_a_usual_step_copies_no_rows():
+    """So a pullback that reads them cannot be called on both sides of an update."""
+    table, bags = ShardedTable.from_array(TABLE), rng.integers(0, 41, (5, 3))
+    assert table.shard.any()
+    with patched(claims, "rows_of", None):
+        out, pullback = table.vjp(bags, "sum", weights=np.ones((5, 3), np.float32))
+        grad = pullback(out)["table"]
+        with refused(ValueError, "lr is"):
+            table.update(grad, "sgd", lr=np.nan)
+        assert list(pullback(out)) == ["table", "weights"]
+        table.update(grad, "sgd", lr=0.1)
+    with refused(ValueError, "the table has been updated since"):
+        pullback(out)
+    assert_same(pullback(out, "table")["table"].values, grad.values)
+
+
+def check_the_state_of_a_half_precision_table_does_not_stall():
+    for dtype in np.float16, ml_dtypes.bfloat16:
+        table = ShardedTable.from_array(np.zeros((SIZE, WIDTH), dtype))
+        grad = dm.SparseRows([0], np.ones((1, WIDTH), dtype), (1, WIDTH))
+        table.update(grad, "adam", lr=0)
+        table.state["moment2"][...] = 0.75  # In either half, this would be too large to grow.
+        table.update(grad, "adam", lr=0)
+        assert_close(table.state["moment2"], np.full((1, WIDTH), 0.75025, np.float32), 1e-6)
 
 
 def check_rows_and_sources(folder):

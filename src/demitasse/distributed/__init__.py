@@ -8,12 +8,15 @@ try:
     from mpi4py import MPI as _MPI  # noqa: F401
 except (ImportError, RuntimeError) as _error:  # The second is mpi4py's, if it finds no library.
     raise ImportError(
-        "demitasse.distributed needs mpi4py and an MPI library: pip install 'demitasse[mpi]', "
+        "demitasse.distributed needs mpi4py and an MPI library: pip install mpi4py, "
         "and pip install mpich if the system has no MPI",
         name="mpi4py",
     ) from _error
 
+from demitasse.distributed import exits as _exits
 from demitasse.distributed.dense import allreduce, broadcast
 from demitasse.distributed.table import ShardedTable
 
 __all__ = ["ShardedTable", "allreduce", "broadcast"]
+
+_exits.end_the_job_on_failure()

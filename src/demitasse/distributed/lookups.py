@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from demitasse.distributed.claims import Claim
 from demitasse.distributed.collective import Collective
 from demitasse.distributed.routes import Route, RoutedTerms
 from demitasse.distributed.shards import Shard
@@ -16,6 +17,7 @@ from demitasse.eager.front import NUMPY, NumPyFront
 from demitasse.errors import BadType, BadValue
 from demitasse.kernels.cpu import reducers
 from demitasse.kernels.cpu.operands import POSITION
+from demitasse.kernels.formula import Formula
 from demitasse.ops.dtypes import INT64, DType, dtype_of, is_float, real
 from demitasse.ops.segments import functions, reductions
 from demitasse.ops.segments.reduce import Reduce
@@ -60,6 +62,7 @@ class Lookup:
         call.agree(dtype=self._out.dtype)
         has_winners = reduce in ("max", "min", "argmax", "argmin")
         self._route = Route(call, ragged, inputs[2:], flat, has_winners)
+        self._claim: Claim | None = None
 
     def forward(self, call: Collective) -> NumPyArray:
         terms, options, dtype = self._terms(call), self._op.options, self._out.dtype
@@ -72,6 +75,24 @@ class Lookup:
         exact = fill.hex() if isinstance(fill, float) else fill
         return terms.result(formula, reducer, dtype, exact, weight)
 
+    def claim_rows(self) -> None:
+        """Before the table can change, if `backward` may follow."""
+        if self._reads_rows(with_weights=self._route.served_weights is not None):
+            self._claim = self._shard.claims.add(self._shard.table, self._route.served_rows)
+
+    def _reads_rows(self, with_weights: bool) -> bool:
+        reduce = self._op.options.reduce
+        has_slope = reductions.REDUCTIONS[reduce].slope is not None
+        return with_weights or (has_slope and reduce not in ("sum", "mean"))
+
+    def _rows_as_they_were(self, terms: RoutedTerms, with_weights: bool) -> Formula:
+        if (claim := self._claim) is None or not self._reads_rows(with_weights):
+            return terms.rows
+        if claim.is_stale:
+            rule = "the table has been updated since its first call: call vjp again"
+            raise BadValue(f"this pullback reads the table's rows, but {rule}")
+        return terms.rows if claim.kept is None else terms.at(claim.kept, POSITION)
+
     def backward(self, call: Collective, grad_out: Any, wrt: Any) -> dict[str, Any]:
         names, grad = self._wanted(wrt), seed(NUMPY, self._out, grad_out, "grad_out")
         weights = self._route.served_weights
@@ -82,7 +103,8 @@ class Lookup:
         if (rule := reductions.REDUCTIONS[options.reduce].slope) is None or not names:
             none = np.empty(0, INT64), np.empty((0, table.shape[1]), table.dtype)
             return {name: NUMPY.sparse_rows(*none, table.shape) for name in names}
-        x, g, found = terms.rows, terms.of_bags(_converted(grad, dtype_of(self._type))), {}
+        x = self._rows_as_they_were(terms, with_weights)
+        g, found = terms.of_bags(_converted(grad, dtype_of(self._type))), {}
         if weights is None:
             of_rows = rule(terms, x, g, options)
         else:
@@ -94,7 +116,10 @@ class Lookup:
                 if like:
                     found["weights"] = _converted(flat, like.dtype).reshape(like.shape)
         if "table" in names:
-            found["table"] = NUMPY.sparse_rows(*terms.collect_rows(of_rows, x), table.shape)
+            rows, sums = terms.collect_rows(of_rows, terms.rows)
+            found["table"] = NUMPY.sparse_rows(rows, sums, table.shape)
+        if self._claim is not None:
+            self._claim.has_run = True
         return {name: found[name] for name in names}
 
     def _terms(self, call: Collective) -> RoutedTerms:

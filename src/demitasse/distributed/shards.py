@@ -6,6 +6,7 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
+from demitasse.distributed.claims import Claims
 from demitasse.distributed.collective import Collective
 from demitasse.distributed.memory import allocate, chunks, drop_pages
 from demitasse.eager.arrays import NumPyArray, as_array
@@ -25,6 +26,7 @@ class Shard:
     #: The optimizer's arrays for these rows, under the names of its parameters.
     state: dict[str, NumPyArray] = field(default_factory=dict)
     step: int = 0
+    claims: Claims = field(default_factory=Claims)
 
 
 def owned(rows: int, rank: int, size: int) -> range:

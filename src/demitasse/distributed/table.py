@@ -113,7 +113,7 @@ class ShardedTable:
     @property
     def shard(self) -> NumPyArray:
         """Their values. This is the table's own memory, and may be written to."""
-        return self._shard.table.view()
+        return self._shard.claims.lend(self._shard.table)
 
     @property
     def optimizer(self) -> str | None:
@@ -168,13 +168,14 @@ class ShardedTable:
 
         `pullback(grad_out, wrt=None)` is collective too. Its `table` is a `dm.SparseRows` in the
         shape of `shard`: the gradient of this rank's rows, summed over the batches of all ranks.
-        It reads the table when it is called, so call it before `update`.
+        It is of the table and the arguments as they were at this call.
         """
         with self._calling("vjp") as call:
             if unknown := sorted(options.keys() - _OPTIONS):
                 raise BadType(f"{unknown[0]} is not an argument of ShardedTable.embedding_bag")
             lookup = Lookup(call, self._shard, indices, reduce, **options)
             out = lookup.forward(call)
+            lookup.claim_rows()
         number = self._lookups = self._lookups + 1
 
         def pullback(grad_out: ArrayLike, wrt: Iterable[str] | None = None) -> dict[str, Any]:

@@ -66,7 +66,9 @@ def update(
     descend(_Rehearsal(), table, grad, *state.values(), **settings, **counted)
     call.agree(optimizer=optimizer)
     call.agree(**{name: float(scalar(settings[name], name)) for name in sorted(settings)})
+    shard.claims.prepare_update()
     call.vote()
+    shard.claims.note_update()
     descend(NUMPY, table, grad, *state.values(), **settings, **counted)
     shard.optimizer, shard.state, shard.step = optimizer, state, shard.step + 1
 
