@@ -61,6 +61,64 @@ def test_exactly_the_outputs_of_the_plain_sum_are_spoilt(poison, place, op):
     assert_array_equal(~(np.abs(got) < 1e3), near)
 
 
+def assert_accurate_in_each_window(op, x, weight, bias, **options):
+    """A window of zeros must therefore give exactly the bias."""
+    x, weight, bias = (guards.guarded(np.float32(each)) for each in (x, weight, bias))
+    got, wide = op(x, weight, bias, **options), (x.astype(float), weight.astype(float))
+    error = np.abs(got - op(*wide, bias.astype(float), **options))
+    terms = op(*map(np.abs, wide), **options)
+    rounding = np.where(terms > 0, np.abs(bias).max() * 1e-7, 0)
+    assert (error <= 3e-4 * terms + rounding).all()
+    return got
+
+
+CHANNELS = 48
+KERNELS = {
+    "normal": lambda w: w,
+    "ones": np.ones_like,
+    "masked": lambda w: np.ones_like(w) * [[1, 1, 1], [1, 0, 0], [0, 0, 0]],
+    "diagonal": lambda w: np.abs(w) * np.eye(CHANNELS)[:, :, None, None],
+    "opposed": lambda w: np.stack([w[:, ::2], -w[:, ::2]], 2).reshape(w.shape),
+}
+
+
+@pytest.mark.parametrize("kind", KERNELS)
+@pytest.mark.parametrize("op", [dm.conv, dm.conv_transpose])
+def test_no_pixel_leaks_into_other_windows(op, kind, each_target):
+    rng = np.random.default_rng(0)
+    weight, bias = KERNELS[kind](normal(rng, CHANNELS, CHANNELS, 3, 3)), np.zeros(CHANNELS)
+    for contrast in 30, 1e3, 1e4, 1e5, 1e9:
+        x = rng.random((4, CHANNELS, 18, 23)) + 0.5
+        down, across = rng.integers(0, 18, (2, 8))
+        x[0, :, down, across] = x[1, 5, down, across] = contrast
+        x[2, :, 6:9, 3:15] /= contrast
+        x[3, 5, 2:14, 3:15] /= contrast
+        assert_accurate_in_each_window(op, x, weight, bias, padding=1)
+
+
+@pytest.mark.parametrize(("batch", "inputs", "outputs", "sizes", "padding"), TRANSFORMED)
+def test_windows_of_zeros_give_the_bias(batch, inputs, outputs, sizes, padding, each_target):
+    rng = np.random.default_rng(0)
+    x, bias = rng.normal(size=(batch, inputs, *sizes)), normal(rng, outputs)
+    weight = normal(rng, outputs, inputs, *[3] * len(sizes))
+    x[0, ..., 2:7, 1:] = 0
+    got = assert_accurate_in_each_window(dm.conv, x, weight, bias, padding=padding)
+    plain = dm.conv(np.float32(x), weight, bias, padding=padding, algorithm="direct")
+    assert (got == bias.reshape(-1, *[1] * len(sizes))).all(1).any()
+    assert (got != plain).any()
+
+
+def test_no_gradient_leaks_into_other_windows():
+    rng = np.random.default_rng(0)
+    x, weight = normal(rng, 1, 64, 24, 24), normal(rng, 64, 64, 3, 3)
+    upstream = np.zeros(x.shape, np.float32)
+    upstream[0, :, 9, 14] = 1e6
+    grad = dm.vjp(dm.conv, x, weight, padding=1)[1](upstream, ["x"])["x"]
+    assert_close(grad[0, :, 8:11, 13:16] / 1e6, weight.sum(0, dtype=float).astype(np.float32))
+    grad[0, :, 8:11, 13:16] = 0
+    assert not grad.any()
+
+
 @pytest.mark.parametrize("name", ["conv", "depthwise_conv", "conv_transpose"])
 @pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
 def test_an_infinity_reaches_only_its_windows(name, layout):

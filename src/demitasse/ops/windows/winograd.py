@@ -8,12 +8,27 @@ from dataclasses import replace
 import numpy as np
 
 from demitasse.jit.target import Target
-from demitasse.jit.types import F32, Type
+from demitasse.jit.types import BOOL, F32, Type
 from demitasse.jit.values import known
-from demitasse.kernels.cpu import winograd as kernels
 from demitasse.kernels.cpu.operands import Tile
 from demitasse.kernels.cpu.tasks import Cut
-from demitasse.kernels.cpu.winograd import POINTS, SIDE, Images
+from demitasse.kernels.cpu.winograd.bands import (
+    Winograd,
+    convolve_bands,
+    transform_inputs,
+    transform_weights,
+)
+from demitasse.kernels.cpu.winograd.operands import (
+    BAND_ROWS,
+    Edges,
+    Images,
+    Prepared,
+    Result,
+    Source,
+    Weights,
+)
+from demitasse.kernels.cpu.winograd.rounding import Marks, Plain, sum_marked
+from demitasse.kernels.cpu.winograd.transforms import POINTS, SIDE
 from demitasse.ops import products
 from demitasse.ops.epilogues import Epilogue
 from demitasse.ops.plan import TASK_ELEMENTS, Plan
@@ -58,23 +73,20 @@ def convolve(
     y: Strided,
     then: Epilogue | None = None,
 ) -> None:
-    """If a result is not finite, the plain sum then makes them all again."""
+    """The plain sum then makes again any square whose outputs the transforms have spoilt."""
     *outer, down, across = geometry.axes
-    order, given = ["g", "n", *geometry.spatial("x"), "i"], x
-
-    def copied() -> Strided:
-        return windows(geometry, padded(plan, F32, order, sizes, given, margins(geometry)))
-
     # The kernel itself pads the last two axes.
     is_usable = x.holds(F32) and x.is_consecutive("i", sizes)
-    is_usable &= not margins(geometry._replace(axes=tuple(outer)))
-    x = windows(geometry, x) if is_usable else copied()
+    if not is_usable or margins(geometry._replace(axes=tuple(outer))):
+        order = ["g", "n", *geometry.spatial("x"), "i"]
+        x = padded(plan, F32, order, sizes, x, margins(geometry))
+    x = windows(geometry, x)
     # Without a third axis, its labels are for one slice and one tap.
     (k0, k1, k2), spatial = (["", *geometry.spatial(side)][-3:] for side in "ky")
     sizes = {**sizes, "": 1}
     panels = products.pack(plan, F32, sizes, w, "o", ["g", k1, k2, *[k0] * bool(k0), "i"])
     tile, packed, channels = panels.tile, panels.array, sizes[k0] * sizes["i"]
-    weights = kernels.Weights(packed.buffer, tuple(map(packed.stride, ["panel", "i", k1, k2])))
+    weights = Weights(packed.buffer, tuple(map(packed.stride, ["panel", "i", k1, k2])))
     width, count = tile.form.size, -(-sizes["o"] // tile.form.size)
 
     squares = sizes["n"], sizes[spatial[0]], *(-(-a.count // SIDE) for a in (down, across))
@@ -106,48 +118,58 @@ def convolve(
     line = plan.target.cache_line // F32.size
     each = band * channels, band * width, (known(chunks.each) if is_fused else channels) * width
     inputs, sums, terms = (-(-size // line) * line + line for size in each)
-    work = plan.private(F32, POINTS * (sums + inputs * (not is_shared) + terms * is_fused))
-    filters = transformed = None
+    work = plan.private(
+        F32, POINTS * (sums + terms * is_fused) + BAND_ROWS * inputs * (not is_shared)
+    )
+    prepared = transformed = None
     if not is_fused:
         ahead = plan.ahead(packed.buffer)
-        filters, cut = ahead.scratch(F32, count * POINTS * terms), Cut.of(count * channels, 32)
-        arguments = cut, tile, weights, channels, filters, terms
-        ahead.launch(kernels.transform_weights, cut.tasks, *arguments)
+        filters, groups = ahead.scratch(F32, count * POINTS * terms), Cut.of(channels, 32)
+        tasks = count * groups.tasks
+        prepared = Prepared(filters, ahead.scratch(F32, tasks * width), groups)
+        ahead.launch(transform_weights, tasks, tile, weights, prepared, terms)
 
     def images(array: Strided) -> Images:
         return Images(array.buffer, tuple(map(array.stride, ["n", *spatial])))
 
-    spoilt, zeros = plan.flag(), plan.constant(F32, np.zeros(sizes["i"]))
-    edges = kernels.Edges((down.before, across.before), (down.size, across.size), zeros)
+    marks = Marks(plan.scratch(BOOL, count * math.prod(squares)), plan.flag())
+    zeros = plan.constant(F32, np.zeros(sizes["i"]))
+    edges = Edges((down.before, across.before), (down.size, across.size), zeros)
     slices = sizes["i"], sizes[k0], x.stride(k0)
-    source = kernels.Source(Tile(tile.form.lanes, 1), squares, images(x), edges, slices, inputs)
+    source = Source(Tile(tile.form.lanes, 1), squares, images(x), edges, slices, inputs)
     if is_shared:
-        transformed = plan.scratch(F32, bands.tasks * POINTS * inputs)
+        transformed = plan.scratch(F32, bands.tasks * BAND_ROWS * inputs)
         cut = Cut.of(math.prod(squares), TASK_ELEMENTS // (2 * POINTS * channels))
-        plan.launch(kernels.transform_inputs, cut.tasks, cut, source, band, transformed)
+        plan.launch(transform_inputs, cut.tasks, cut, source, band, transformed)
     extras = [] if then is None else then.readable(plan, sizes, "o")
     with writable(plan, F32, "o", sizes, y) as out:
-        job = kernels.Winograd(
+        result = Result(
+            y=images(out),
+            sizes=(down.count, across.count, sizes["o"]),
+            bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,
+            finish=None if then is None else then.formula,
+            extras=tuple([(images(extra), "o" in extra.strides) for extra in extras]),
+        )
+        job = Winograd(
             tile=tile,
             bands=bands,
             panels=shares,
             source=source,
             weights=weights,
             chunks=chunks,
-            filters=filters,
+            prepared=prepared,
             pace=-(-width * F32.size * tile.rows // (band * (4 if is_fused else 1)))
             if is_fixed
             else None,
-            bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,
-            y=images(out),
-            finish=None if then is None else then.formula,
-            extras=tuple([(images(extra), "o" in extra.strides) for extra in extras]),
-            sizes=(down.count, across.count, sizes["o"]),
+            result=result,
             inputs=transformed,
             work=work,
             point_steps=(inputs, sums, terms),
-            spoilt=spoilt,
+            marks=marks,
         )
-        plan.launch(kernels.convolve_bands, bands.tasks * shares.tasks, job)
-        with plan.when(spoilt):
-            products.multiply(plan, sizes, copied() if is_usable else x, panels, out, bias, then)
+        plan.launch(convolve_bands, bands.tasks * shares.tasks, job)
+        cut = Cut.of(math.prod(squares), 8)
+        row = replace(panels.tile, rows=SIDE)
+        plain = Plain(row, cut, source, weights, result, marks.each)
+        with plan.when(marks.any):
+            plan.launch(sum_marked, count * cut.tasks, plain)

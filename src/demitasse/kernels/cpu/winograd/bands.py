@@ -1,0 +1,185 @@
+"""The convolution itself: a band of squares is transformed, multiplied and transformed back."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from demitasse.jit.builder import Kernel
+from demitasse.jit.memory import Pointer
+from demitasse.jit.program import Private
+from demitasse.jit.types import F32, Form
+from demitasse.jit.values import Int, Value, maximum, where
+from demitasse.kernels.cpu.operands import Fixed, unravel
+from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
+from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.winograd.operands import (
+    BAND_ROWS,
+    Filters,
+    Prepared,
+    Result,
+    Source,
+    Weights,
+    panel_vectors,
+)
+from demitasse.kernels.cpu.winograd.rounding import Check, Marks
+from demitasse.kernels.cpu.winograd.transforms import (
+    PATCH,
+    POINTS,
+    along_both,
+    of_products,
+)
+
+
+class Winograd(NamedTuple):
+    """A third spatial axis is not transformed: each of its taps counts as more channels."""
+
+    tile: RegisterTile
+    #: The squares of outputs, in bands of whole register tiles.
+    bands: Cut
+    panels: Cut
+    source: Source
+    weights: Weights
+    #: The channels of all those taps, in chunks that are summed apart, and transformed together.
+    chunks: Cut
+    #: Unless each task transforms its own.
+    prepared: Prepared | None
+    #: For weights that come from memory, the bytes to prefetch with each term.
+    pace: Int | None
+    result: Result
+    #: Unless each task transforms its own: the input of all the bands.
+    inputs: Pointer | None
+    #: For each point: a panel's products, then if need be a band's input and a chunk's weights.
+    work: Private
+    #: The elements from one point to the next: in the input, the products and the weights.
+    point_steps: tuple[Int, Int, Int]
+    marks: Marks
+
+
+def transform_weights(
+    k: Kernel, tile: RegisterTile, weights: Weights, prepared: Prepared, point_step: Int
+) -> None:
+    """A task is a group of one panel's channels."""
+    groups, width = prepared.groups, tile.form.size
+    with k.tasks() as task:
+        panel, peaks = task // groups.shares, prepared.peaks + task * width
+        filters = Filters(prepared.filters + panel * POINTS * point_step, point_step)
+        peaks.store(k.value(0, F32).spread(tile.form))
+        with k.range(*groups.share(k, task % groups.shares)) as channel:
+            weights.transform(k, tile.form, panel, channel, filters.on(channel * width), peaks)
+
+
+def transform_inputs(k: Kernel, cut: Cut, source: Source, each: Int, inputs: Pointer) -> None:
+    """The cut counts squares, of which a band has `each`."""
+    with k.tasks() as task, k.range(*cut.share(k, task)) as square:
+        band = inputs + square // each * BAND_ROWS * source.point_step
+        source.transform(k, square, square % each, band)
+
+
+def convolve_bands(k: Kernel, w: Winograd) -> None:
+    products, form, width = w.work.mine(k), w.tile.form, w.tile.form.size
+    peaks = k.stack(F32, width)
+    with k.tasks() as task:
+        band, share = unravel(task, [w.bands.shares, w.panels.shares])
+        start, stop = w.bands.share(k, band)
+        if w.inputs is None:
+            inputs = products + POINTS * w.point_steps[1]
+            with k.range(start, stop) as square:
+                w.source.transform(k, square, square - start, inputs)
+            rest = inputs + BAND_ROWS * w.point_steps[0]
+        else:
+            inputs = w.inputs + band * BAND_ROWS * w.point_steps[0]
+            rest = products + POINTS * w.point_steps[1]
+        with k.range(*w.panels.share(k, share)) as panel:
+            peaks.store(k.value(0, F32).spread(form))
+            if (prepared := w.prepared) is not None:
+                with k.range(0, prepared.groups.shares) as group:
+                    found = prepared.peaks + (panel * prepared.groups.shares + group) * width
+                    peaks.store(maximum(found.load(form), peaks.load(form)))
+            with k.range(0, w.chunks.shares) as chunk:
+                first, end = w.chunks.share(k, chunk)
+                if prepared is None:
+                    filters = rest
+                    with k.range(first, end) as channel:
+                        into = Filters(filters, w.point_steps[2]).on((channel - first) * width)
+                        w.weights.transform(k, form, panel, channel, into, peaks)
+                else:
+                    filters = prepared.filters + panel * POINTS * w.point_steps[2] + first * width
+                arrays = inputs + first, products, filters
+                multiply = partial(_multiply_band, k, w, stop - start, panel, first, end, arrays)
+                w.tile.fit(k, k.value(w.result.sizes[2] - panel * width), multiply)
+            both = inputs + POINTS * w.point_steps[0], peaks
+            _finish_band(k, w, start, stop, panel, products, both)
+
+
+def _multiply_band(
+    k: Kernel,
+    w: Winograd,
+    squares: Value,
+    panel: Value,
+    first: Value,
+    end: Value,
+    arrays: Sequence[Pointer],
+    tile: RegisterTile,
+) -> None:
+    """One chunk of channels, for each point."""
+    width = w.tile.form.size
+    with k.range(0, POINTS) as point, k.range(0, squares, tile.rows) as top:
+        a, c, b = (array + point * step for array, step in zip(arrays, w.point_steps, strict=True))
+        a_rows = [a + k.min(top + i, squares - 1) * w.chunks.total for i in range(tile.rows)]
+        c_rows, totals = [c + (top + i) * width for i in range(tile.rows)], Accumulators(k, tile)
+        ahead = _ahead(w, panel, first, end, point, top // tile.rows, b)
+        totals.add(a_rows, "next", b, Fixed(width * tile.type.size), end - first, ahead=ahead)
+        with k.when(first > 0):
+            totals.add_rows(c_rows)
+        totals.store(c_rows)
+
+
+def _ahead(
+    w: Winograd, panel: Value, first: Value, end: Value, point: Value, tile: Value, b: Pointer
+) -> tuple[Pointer, Int] | None:
+    """One tile's share of the weights that come next: of a later point, or of the next chunk."""
+    if w.pace is None:
+        return None
+    if w.prepared is not None:
+        return (b + 2 * w.point_steps[2]).bytes_on(tile * (end - first) * w.pace), w.pace
+    steps, is_last, tap = w.weights.steps, end == w.chunks.total, point // 4
+    chunk = (panel + is_last.to(panel.type)) * steps[0] + where(is_last, 0, end) * steps[1]
+    share = (tile * 4 + point % 4) * (end - first) * w.pace
+    return w.weights.pointer.bytes_on(
+        chunk + tap // 3 * steps[2] + tap % 3 * steps[3] + share
+    ), w.pace
+
+
+def _finish_band(
+    k: Kernel,
+    w: Winograd,
+    start: Value,
+    stop: Value,
+    panel: Value,
+    products: Pointer,
+    peaks: tuple[Pointer, Pointer],
+) -> None:
+    """The peaks are those of the band's patches and of the panel's columns."""
+    form, width = Form(w.tile.form.lanes), w.tile.form.size
+    with k.range(start, stop) as square:
+        place = unravel(square, w.source.squares)
+        extent, check = w.result.extent(k, place), Check(k, w.source, w.weights, place, panel)
+        with panel_vectors(k, w.tile, w.result, panel) as column:
+            source, sums = products + (square - start) * width + column, {}
+
+            def product(i: int, j: int) -> Value:
+                return (source + (i * PATCH + j) * w.point_steps[1]).load(form)
+
+            along_both(of_products, PATCH, product, lambda i, j, x: sums.update({(i, j): x}))
+            write = w.result.writer(k, w.tile, place, panel * width + column)
+            peak = peaks[0][square - start] * (peaks[1] + column).load(form)
+            with check.outputs(column, extent, peak, product) as note:
+                for (i, j), value in sorted(sums.items()):
+                    with k.when((i < extent[0]) & (j < extent[1])):
+                        write(i, j, value)
+                        note(i, j, value)
+        w.marks.each[panel * w.bands.total + square] = check.is_failed.value
+        with k.when(check.is_failed.value, rarely=True):
+            w.marks.any[0] = 1
