@@ -69,6 +69,34 @@ def test_other_factors_do_not(rest):
     assert kinds(flow)[:2] == ["Convolve", "Pointwise"]
 
 
+INF, NAN = np.inf, np.nan
+
+
+@pytest.mark.parametrize(
+    ("rest", "scale", "weight", "pixel"),
+    [
+        *[("y = Mul(t, k)", scale, 1, 1) for scale in (INF, -INF, NAN, 0, -2)],
+        *[("y = Div(t, k)", scale, 1, 1) for scale in (0, 1e-40, -2)],
+        ("y = Neg(t)", 1, 1, 1),
+        ("u = Mul(t, k) y = Add(u, k)", INF, 1, 1),
+        ("y = Mul(t, k)", 2.0**100, 1, 2.0**30),  # Terms that cancel would overflow.
+        ("y = Mul(t, k)", 2.0**20, 2.0**120, 2.0**-60),
+        ("y = Mul(t, k)", 2.0**-80, 2.0**-80, 2.0**100),
+        ("y = Mul(t, k)", 3e-7, 2.0**-125, 2.0**100),
+    ],
+)
+@pytest.mark.parametrize("kind", ["Conv", "ConvTranspose"])
+def test_a_scale_does_not_fold_where_that_would_change_the_result(kind, rest, scale, weight, pixel):
+    weights = {"w": np.float32([[[1, -1]]]) * np.float32(weight), "k": np.float32(scale)}
+    text = f"g (float[] x) => (float[] y) {{ t = {kind}(x, w) {rest} }}"
+    feeds = {"x": np.float32([[[3, 1, 1, 2]]]) * np.float32(pixel)}
+    y = compiled(text, **weights).run(feeds)["y"]
+    with np.errstate(all="ignore"):
+        (expected,) = ReferenceEvaluator(parsed(text, **weights)).run(None, feeds)
+    np.testing.assert_allclose(y, expected, rtol=1e-6)
+    assert (np.signbit(y) == np.signbit(expected))[expected == 0].all()
+
+
 def test_formulas_merge_unless_a_result_is_wanted():
     nodes = "a = Sigmoid(x) k = Mul(a, x) y = Add(k, c)"
     assert len(after(nodes, passes.merge_pointwise).steps) == 1

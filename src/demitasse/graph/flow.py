@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from demitasse.eager.arrays import NumPyArray
 from demitasse.graph.constants import Store
 from demitasse.graph.steps import Copy, Native, Step
 from demitasse.graph.tracing import ModelTrace
@@ -39,6 +40,9 @@ class Flow:
 
     def is_constant(self, value: Value | None) -> bool:
         return value is None or value.slot in self.constants
+
+    def array(self, constant: Value) -> NumPyArray:
+        return constant.among({constant.slot: self.constants[constant.slot].array()})
 
     def private(self) -> set[int]:
         """The slots that only one step reads, and only as they are."""

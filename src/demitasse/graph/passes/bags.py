@@ -44,8 +44,7 @@ def _rows_and_weights(flow: Flow, step: Step) -> tuple[Value, Value | None] | No
         is_alike and rows.shape == y.shape and (weights.size,) == weights.shape[:1] == y.shape[:1]
     ):
         return None
-    constant = flow.constants.get(weights.slot)
-    if constant and (weights.among({weights.slot: constant.array()}) == 1).all():
+    if flow.is_constant(weights) and (flow.array(weights) == 1).all():
         return rows, None
     return rows, weights.reshaped((weights.size,))
 

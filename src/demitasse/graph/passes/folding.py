@@ -23,6 +23,8 @@ from demitasse.ops.windows.convolve import Convolve
 
 #: The longest chain of constants that are made only when asked for.
 _MOST_DEFERRED = 8
+#: A larger scale could make the terms of a sum overflow, where they would have cancelled.
+_LARGEST_SCALE = 2.0**24
 
 
 def drop_dead(flow: Flow) -> None:
@@ -67,15 +69,29 @@ def _fold(flow: Flow, step: Step) -> bool:
 
 
 def fold_scales(flow: Flow) -> None:
-    """A scale and a shift for each channel go into the convolution before them."""
+    """A scale and a shift for each channel go into the convolution before them.
+
+    Those that would change more than the rounding stay, and may yet be applied at its store.
+    """
     private, convolutions = flow.private(), dict[int, Native]()
+    shifted = private & {_subject(flow, step) for step in flow.steps if _shifts(step)}
     for number, step in enumerate(flow.steps):
-        if isinstance(step, Native) and isinstance(step.op, Pointwise):
-            varying = {x.slot for x in step.inputs if not flow.is_constant(x)}
-            if len(varying) == 1 and (slot := varying.pop()) in private and slot in convolutions:
-                step = flow.steps[number] = _scaled(flow, convolutions[slot], step) or step
+        if isinstance(step, Native) and (slot := _subject(flow, step)) in convolutions:
+            is_shifted = _shifts(step) or step.outputs[0].slot in shifted
+            step = flow.steps[number] = _scaled(flow, convolutions[slot], step, is_shifted) or step
         if isinstance(step, Native) and _takes_scales(flow, step):
-            convolutions[step.outputs[0].slot] = step
+            convolutions |= {y.slot: step for y in step.outputs if y.slot in private}
+
+
+def _subject(flow: Flow, step: Step) -> int:
+    """The slot that a formula reads beside constants, or -1 unless there is just one."""
+    varying = {x.slot for x in step.inputs if not flow.is_constant(x)}
+    return varying.pop() if isinstance(operator_of(step), Pointwise) and len(varying) == 1 else -1
+
+
+def _shifts(step: Step) -> bool:
+    op = operator_of(step)
+    return isinstance(op, Pointwise) and op.formula.operation in ("add", "subtract")
 
 
 def _weights_place(op: Convolve) -> int:
@@ -107,7 +123,8 @@ def _degree(formula: Formula, x: Formula) -> int:
     return 2 * any(degrees)
 
 
-def _scaled(flow: Flow, convolution: Native, step: Native) -> Native | None:
+def _scaled(flow: Flow, convolution: Native, step: Native, is_shifted: bool) -> Native | None:
+    """A scale that is not positive gives -0 where a sum gives 0, unless a shift follows it."""
     op, after, (y,) = operator_of(convolution), operator_of(step), convolution.outputs
     axis, type = y.ndim - 1 if op.geometry.channels_last else 1, type_of(y.dtype)
     places = [number for number, each in enumerate(step.inputs) if each.slot == y.slot]
@@ -133,11 +150,34 @@ def _scaled(flow: Flow, convolution: Native, step: Native) -> Native | None:
     inputs, labels = list(convolution.inputs), ("g", "o") if op.result == "y" else ("i",)
     if labels not in op.weight_labels:
         return None
+    zeros = _zeros(flow, [channels], y)
+    inputs[2] = constant(after.formula, inputs[2] or zeros, 0)
+    if not np.isfinite(flow.array(inputs[2])).all():
+        return None
     if (slope := f.derivative(after.formula, x)) != f.ONE:
-        place = _weights_place(op)
+        place, scales = _weights_place(op), flow.array(constant(x + slope, zeros, 0))
+        if not ((is_shifted or (scales > 0).all()) and _fit(flow.array(inputs[place]), scales)):
+            return None
         inputs[place] = constant(x * slope, inputs[place], op.weight_labels.index(labels))
-    inputs[2] = constant(after.formula, inputs[2] or _zeros(flow, [channels], y), 0)
     return Native(op, inputs, step.outputs, nodes=together(convolution, step))
+
+
+def _fit(weights: NumPyArray, scales: NumPyArray) -> bool:
+    """Whether no product of a weight and a scale overflows, or underflows and loses digits."""
+    (least, most), (low, high) = (
+        _extremes(weights.astype(scales.dtype, copy=False)),
+        _extremes(scales),
+    )
+    limits = np.finfo(scales.dtype)
+    is_small = high <= _LARGEST_SCALE and most * high <= float(limits.max)
+    return is_small and (low >= 1 or least * low >= float(limits.tiny))
+
+
+def _extremes(array: NumPyArray) -> tuple[float, float]:
+    """The least size that is not 0, and the greatest."""
+    sizes = np.abs(array)
+    least = sizes.min(initial=np.inf) or sizes.min(initial=np.inf, where=sizes > 0)
+    return float(least), float(sizes.max(initial=0))
 
 
 def _zeros(flow: Flow, shape: Sequence[int], like: Value) -> Value:
