@@ -12,7 +12,7 @@ from demitasse.jit.math import exp, exp_nonpositive, floor, log, sqrt
 from demitasse.jit.special import expm1, log1p, normal_cdf, sigmoid, softplus, tanh
 from demitasse.jit.trigonometry import sine
 from demitasse.jit.types import Form, Type
-from demitasse.jit.values import Value, is_nan, join, where
+from demitasse.jit.values import Value, call, is_nan, join, where
 from demitasse.kernels.cpu.walk import Row
 from demitasse.kernels.formula import Formula
 
@@ -38,7 +38,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "abs": abs,
     "exp": exp,
     "log": log,
-    "floor": floor,
+    "floor": lambda x: call("copysign", floor(x), x),
     "power": lambda x, exponent: exp(log(x) * exponent),
     "softplus": softplus,
     "sigmoid": sigmoid,

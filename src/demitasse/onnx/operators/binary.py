@@ -105,13 +105,15 @@ def _bit_shift(front: ModelTrace, x: Value, by: Value, *, direction: str) -> Val
     return mapped(front, None, np.left_shift if is_left else np.right_shift, [x, by])
 
 
-def _power(exponent: float, x: Formula) -> Formula:
+def _power(exponent: float, x: Formula, given: Formula) -> Formula:
+    """Only the kind of the exponent shapes the formula, so that a new one needs no new kernel."""
     if exponent in (1, 2, 3, 4):
         return functools.reduce(Formula.__mul__, [x] * int(exponent))
-    size = abs(x) ** exponent
+    size = f.sqrt(abs(x)) if exponent == 0.5 else f.exp(f.log(abs(x)) * given)
     if exponent % 1:
         return f.where(f.greater(f.ZERO, x), f.where(f.is_finite(x), math.nan, size), size)
-    return f.where(f.greater(f.ZERO, x), -size, size) if exponent % 2 else size
+    is_negative = f.greater(f.ZERO, x + 1 / x)  # Of -0 too.
+    return f.where(is_negative, -size, size) if exponent % 2 else size
 
 
 def _any_power(x: Any, exponent: Any) -> Any:
@@ -125,7 +127,7 @@ def _any_power(x: Any, exponent: Any) -> Any:
 def _pow(front: ModelTrace, x: Value, exponent: Value) -> Value:
     is_one = exponent.size == 1 and exponent.ndim <= x.ndim and front.is_fixed(exponent)
     if is_float(x.dtype) and is_one and 0 < abs(by := number(front, exponent, "Y")) <= 16:
-        return mapped(front, functools.partial(_power, by), None, [x])
+        return mapped(front, functools.partial(_power, by), None, [x, front.constant(by, exact(x))])
     return mapped(front, None, _any_power, [x, exponent])
 
 

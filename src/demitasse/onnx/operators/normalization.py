@@ -67,6 +67,8 @@ def _batch_norm(
                 b=front.reshape(new, old.shape),
                 m=momentum,
             )
+            if x.size
+            else old
             for old, new in zip((mean, var), statistics, strict=True)
         ]
     inverse = inverse_deviation(front, converted(front, statistics[1], exact(x)), epsilon)

@@ -140,8 +140,8 @@ def _recurrent(
     step, gates, usual = kind
     ways = {"forward": [1], "reverse": [-1], "bidirectional": [1, -1]}
     count = len(orders := ways[choice(direction, "direction", tuple(ways))])
-    if x.ndim != 3 or r.ndim != 3 or not x.size * r.size:
-        raise BadValue("X and R must have 3 axes, and not be empty")
+    if x.ndim != 3 or r.ndim != 3 or not r.size:
+        raise BadValue("X and R must have 3 axes, and R must not be empty")
     swap = [1, 0, 2] if layout else [0, 1, 2]
     (steps, batch, width), size = (x := x.permuted(swap)).shape, hidden_size or r.shape[2]
     shaped(w, (count, gates * size, width), "W"), shaped(r, (count, gates * size, size), "R")
@@ -169,7 +169,7 @@ def _recurrent(
         settings = functions[n * len(usual) :], clip, bool(input_forget or linear_before_reset)
         cell = _Cell(front, r.picked(0, n).permuted([1, 0]), biases.picked(0, 1), holes, *settings)
         states, outputs = [each.picked(0, n) for each in firsts], []
-        for time in range(steps)[::order]:
+        for time in range(steps if batch else 0)[::order]:
             old, states = states, step(cell, shares.picked(0, time), *states)
             outputs.append(
                 where(front, active.picked(0, time), states[0], zero) if active else states[0]
@@ -179,7 +179,8 @@ def _recurrent(
                     where(front, active.picked(0, time), *pair)
                     for pair in zip(states, old, strict=True)
                 ]
-        results.append([stacked(front, outputs[::order], 0), *states])
+        y = stacked(front, outputs[::order], 0) if outputs else zero.broadcast((steps, batch, size))
+        results.append([y, *states])
     every, *lasts = zip(*results, strict=True)
     y = stacked(front, every, 1)
     return [

@@ -144,6 +144,8 @@ def log_softmax(front: ModelTrace, x: Value, axis: int) -> Value:
 
 
 def _hardmax(front: ModelTrace, x: Value, axis: int) -> Value:
+    if not x.size:
+        return x
     best = _position("argmax", front, x, axis=axis, keepdims=1)
     places = [best, counting(front, x.shape[axis], axis, x.ndim)]
     is_best = mapped(front, lambda a, b: f.where(f.same(a, b), 1, 0), None, places, BOOL)

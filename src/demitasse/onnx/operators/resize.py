@@ -97,11 +97,12 @@ def _targets(
         raise BadValue(
             f"it needs either scales or sizes, with an entry for each of {len(sizes)} axes"
         )
-    if not all(0 < each < math.inf for each in (*(scales or counts), *sizes)):
+    is_from_nothing = any(count and not size for count, size in zip(counts, sizes, strict=False))
+    if is_from_nothing or min(counts, default=0) < 0 or not all(0 < x < math.inf for x in scales):
         raise BadValue(f"axes of sizes {list(sizes)} cannot be resized by or to {scales or counts}")
     if scales:  # The product is rounded as the scale was, so that 0.7 of 10 is 7.
         return [(int(np.float32(a * b)), b) for a, b in zip(sizes, scales, strict=True)]
-    scales = [count / size for count, size in zip(counts, sizes, strict=True)]
+    scales = [count / size if size else 1 for count, size in zip(counts, sizes, strict=True)]
     if choice(policy, "the policy", ("stretch", "not_larger", "not_smaller")) == "stretch":
         return list(zip(counts, scales, strict=True))
     scale = min(scales) if policy == "not_larger" else max(scales)
@@ -159,6 +160,8 @@ def _resize(
     every = [_Axis(size, size, 1) for size in x.shape]
     for n, target, start, end in zip(chosen, targets, box, box[len(chosen) :], strict=False):
         every[n] = _Axis(x.shape[n], *target, start, end)
+    if 0 in (shape := [axis.count for axis in every]):
+        return front.constant(np.empty(shape, x.dtype))
     front.declare(64 * sum(axis.count for axis in every))
     is_kept = [axis == _Axis(axis.size, axis.size, 1) for axis in every]
     places = [
@@ -174,7 +177,7 @@ def _resize(
             at = np.where(abs(at - halves) <= (abs(at) + 1) * 2**-23, halves, at)
             nearest = _ROUNDINGS[choice(rounding, "nearest_mode", tuple(_ROUNDINGS))](at)
             places[n] = nearest.clip(0, axis.size - 1)
-    is_plain = mode != "cubic" and is_float(x.dtype) and not crops and x.size
+    is_plain = mode != "cubic" and is_float(x.dtype) and not crops
     if is_plain and (factors := _whole_factors(every, places, mode)):
         result: Value = upsample(front, x, factors, mode=mode)
         return result

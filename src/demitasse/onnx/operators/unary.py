@@ -24,7 +24,11 @@ def rounded(x: Formula) -> Formula:
     """To the nearest whole number, and of two to the even one."""
     low = f.floor(x)
     odd = low - f.floor(low * 0.5) * 2
-    return f.where(f.greater(x - low, 0.5), low + 1, f.where(f.same(x - low, 0.5), low + odd, low))
+    return f.where(f.greater(f.where(f.same(x - low, 0.5), odd, x - low), 0.5), _ceil(x), low)
+
+
+def _ceil(x: Formula) -> Formula:
+    return -f.floor(-x)
 
 
 def _erf(x: Formula) -> Formula:
@@ -57,7 +61,7 @@ _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None
     "Atan": (None, np.arctan),
     "Atanh": (None, np.arctanh),
     "BitwiseNot": (None, np.invert),
-    "Ceil": (lambda x: -f.floor(-x), np.ceil),
+    "Ceil": (_ceil, np.ceil),
     "Cos": (f.cos, np.cos),
     "Cosh": (_cosh, np.cosh),
     "Erf": (_erf, None),
@@ -153,11 +157,15 @@ def _shrink(front: ModelTrace, x: Value, *, bias: float, lambd: float) -> Value:
 
 @operator("Clip")
 def _clip(front: ModelTrace, x: Value, min: Any = None, max: Any = None) -> Value:
-    """If the bounds cross, `max` wins."""
-    for name, bound, formula, function in (
-        ("min", min, lambda x, low: f.where(f.greater(low, x), low, x), np.maximum),
-        ("max", max, lambda x, high: f.where(f.greater(x, high), high, x), np.minimum),
+    """If the bounds cross, `max` wins. One that is NaN bounds nothing."""
+    for name, bound, formula, is_past in (
+        ("min", min, lambda x, low: f.where(f.greater(low, x), low, x), np.less),
+        ("max", max, lambda x, high: f.where(f.greater(x, high), high, x), np.greater),
     ):
+
+        def function(x: Any, bound: Any, is_past: Any = is_past) -> Any:
+            return np.where(is_past(x, bound), bound, x)
+
         if bound is not None:
             bound = bound if isinstance(bound, Value) else front.constant(bound, exact(x))
             x = mapped(front, formula, function, [x, single(front, bound, name)])
