@@ -21,7 +21,6 @@ MANUAL = (Path(__file__).parents[1] / "docs/onnx.md").read_text()
 KNOWN = {
     r"bernoulli.*_expanded": "it expects one generator's draws",
     r"logsoftmax_small_.*_expanded(_ver18)?": "the expansion loses the digits that it expects",
-    r"attention_4d_causal_fp16_expanded": "it is off by one float16 place",
     r"averagepool_3d_.*pad_is_1_ceil_mode_is_True": "it counts places beyond the padding",
 }
 UNTESTED_BY_ONNX = {"ConcatFromSequence", "GlobalLpPool", "SplitToSequence"}

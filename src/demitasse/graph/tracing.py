@@ -14,12 +14,16 @@ import numpy as np
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue, TooLarge
 from demitasse.graph.form import Graph, Node, blaming, naming, needed
+from demitasse.graph.halves import alike
 from demitasse.graph.randomness import repeatable
 from demitasse.graph.steps import Foreign, Guard, Host, Step
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
+from demitasse.jit.types import F32
 from demitasse.kernels.cpu.operands import POSITION
+from demitasse.kernels.formula import operand
 from demitasse.ops.dense.movement import Transpose
+from demitasse.ops.dtypes import DType
 from demitasse.ops.epilogues import Pointwise
 from demitasse.ops.operator import Arrays, Operator
 from demitasse.ops.segments.contract import Contract, Source
@@ -33,6 +37,8 @@ MOST_DECLARED_BYTES = 4 << 30
 MOST_CONSTANT_FLOPS = 10**11
 #: Any one array may pass the limit on bytes by so many times those of the inputs and weights.
 _MOST_GROWTH = 4096
+#: Constants of up to this many elements are not worth a kernel.
+_FEW = 64
 _Any = TypeVar("_Any")
 
 
@@ -47,6 +53,9 @@ class ModelTrace(Trace):
         self._within: list[Node] = []
         #: How many steps that may draw each node has had, in all turns of loops and in all calls.
         self._turns, self._places = Counter[Node](), itertools.count()
+        #: Each slot that has been converted, by the new dtype, and those that lost by it.
+        self._twins: dict[tuple[int, DType], Value] = {}
+        self._rounded: set[int] = set()
 
     def input(self, given: NumPyArray | Spec) -> Value:
         self._given_bytes += (value := super().input(given)).nbytes
@@ -146,11 +155,33 @@ class ModelTrace(Trace):
 
     def _joins_natively(self, pieces: Sequence[Value]) -> bool:
         """But sizes and the like are not worth a kernel."""
-        return not all(self.is_fixed(x) and x.size <= 64 for x in pieces)
+        return not all(self.is_fixed(x) and x.size <= _FEW for x in pieces)
 
     def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
         """The passes count on each slot being written once."""
         raise Unknown
+
+    # Halves
+
+    def twin(self, x: Value, dtype: DType) -> Value:
+        """A half in float32, or the reverse. Going back gives the original, so nothing is lost.
+
+        The step that converts is dropped unless another reads its result.
+        """
+        if (x.slot, dtype) not in self._twins:
+            whole = self._whole[x.slot]
+            if self.is_fixed(whole) and whole.size <= _FEW:
+                twin = self.host(np.asarray, [whole], whole.shape, dtype)
+            else:
+                (twin,) = self.apply(Pointwise(operand(0), F32, Spec(whole.shape, dtype)), [whole])
+            self._twins |= {(x.slot, dtype): twin, (twin.slot, x.dtype): whole}
+            if dtype.itemsize < x.dtype.itemsize:
+                self._rounded.add(twin.slot)
+        return alike(x, self._twins[x.slot, dtype])
+
+    def is_rounded(self, x: Value) -> bool:
+        """Whether its twin holds more than it does."""
+        return x.slot in self._rounded
 
     # Graphs
 

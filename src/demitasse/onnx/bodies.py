@@ -10,8 +10,10 @@ from demitasse.errors import BadValue
 from demitasse.graph.form import Node
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.onnx.precision import to_widen
 from demitasse.onnx.registry import Definition, Tensors
 from demitasse.onnx.signatures import Signature
+from demitasse.ops.dtypes import FLOAT32
 
 
 class Body(NamedTuple):
@@ -45,6 +47,7 @@ class Closure(NamedTuple):
 class Call(NamedTuple):
     """What a node does. Its inputs are followed by what the bodies among its attributes capture."""
 
+    kind: str
     definition: Definition
     signature: Signature
     attributes: Mapping[str, Any]
@@ -58,5 +61,11 @@ class Call(NamedTuple):
             name: Closure(each, outer) if isinstance(each, Body) else each
             for name, each in self.attributes.items()
         }
-        results = self.definition(front, *inputs, **attributes)
-        return [results] if isinstance(results, Value | Tensors) else list(results)
+        halves = to_widen(front, self.kind, inputs, attributes)
+        inputs = tuple([front.twin(x, FLOAT32) if n in halves else x for n, x in enumerate(inputs)])
+        given = self.definition(front, *inputs, **attributes)
+        results: list[Any] = [given] if isinstance(given, Value | Tensors) else list(given)
+        for place, y in enumerate(results if halves else ()):
+            if (kin := self.signature.kin_of(place, halves)) is not None:
+                results[place] = front.twin(y, halves[kin])
+        return results

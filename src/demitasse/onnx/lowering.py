@@ -137,7 +137,7 @@ class _Lowering:
             attributes["site"] = Site(signature.version, tuple(map(bool, outputs)))
         bodies = [each for each in attributes.values() if isinstance(each, Body)]
         captures = list(dict.fromkeys(name for body in bodies for name in body.captures))
-        call: Any = Call(definition, signature, attributes, captures)
+        call: Any = Call(kind, definition, signature, attributes, captures)
         return node._replace(inputs=(*inputs, *captures), define=call)
 
     def _inlined(self, node: Node, function: Any, given: Any, scope: _Scope) -> Node:

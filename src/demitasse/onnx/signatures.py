@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -40,6 +40,12 @@ class Signature:
             if each.type != (wanted := self._attributes[name][0]):
                 kind = AttributeProto.AttributeType.Name(wanted)
                 raise BadType(f"the attribute {name!r} must be of type {kind}")
+
+    def kin_of(self, output: int, inputs: Iterable[int]) -> int | None:
+        """The first of some inputs whose type an output must have."""
+        outputs, last = self._schema["outputs"], len(self._inputs) - 1
+        variable = outputs[min(output, len(outputs) - 1)]
+        return next((n for n in inputs if self._inputs[min(n, last)][1] == variable), None)
 
     def check_values(self, values: Sequence[Any]) -> None:
         chosen: dict[str, tuple[str, str]] = {}

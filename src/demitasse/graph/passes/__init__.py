@@ -7,12 +7,14 @@ from demitasse.graph.passes.folding import drop_dead, fold_constants, fold_scale
 from demitasse.graph.passes.fusion import fuse_stores, merge_pointwise
 from demitasse.graph.passes.joins import share_joins
 from demitasse.graph.passes.layout import channels_last, own_outputs
+from demitasse.graph.passes.widening import read_halves
 
 
 def optimize(flow: Flow) -> None:
     """A pass may leave behind the steps that it has made needless."""
     for rewrite in (
         drop_dead,
+        read_halves,
         fold_constants,
         fold_scales,
         gather_in_reductions,
