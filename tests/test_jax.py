@@ -2,6 +2,7 @@
 
 import array
 import inspect
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -287,3 +288,33 @@ def test_a_pullback_keeps_only_what_it_reads(reduce, is_read, outer):
     assert (X.shape in [np.shape(each) for each in jax.tree.leaves(pullback)]) == is_read
     expected = dm.vjp(dm.segment_reduce, X, reduce, ids=IDS)[1](X[:4])["data"]
     assert_same(pullback(X[:4]), [2 * expected])
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("kind", [np.array, dm.quantize_rows])
+@pytest.mark.parametrize(("bags", "padding_idx"), [([[9, 70], [5, 9]], 5), ([[-1, -1]] * 2, -1)])
+def test_a_constant_table_is_not_copied_whole(bags, padding_idx, kind, outer):
+    table = kind(np.random.default_rng(0).normal(size=(1 << 18, 32)).astype(np.float32))
+    options = {"padding_idx": padding_idx}
+    values = table if kind is np.array else table.data
+    out, pullback = dm.vjp(dm.embedding_bag, table, bags, "sum", weights=X[:2], **options)
+    expected, bags = pullback(out, ["weights"])["weights"], jnp.asarray(bags)
+
+    def run():
+        pooled = outer(lambda w: dj.embedding_bag(table, bags, "sum", weights=w, **options))
+        return jax.vjp(pooled, jnp.asarray(X[:2]))
+
+    run()  # Which compiles.
+    tracemalloc.start()
+    try:
+        (got, pullback), peak = run(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < values.nbytes / 4
+    values[...] = 0
+    assert_same([got, pullback(out)], [out, expected])
+
+
+def test_a_bad_index_into_a_constant_table_is_worded_for_the_whole():
+    with pytest.raises(IndexError, match=r"indices\[0, 1\] is 6, but table has 6 rows"):
+        jax.grad(lambda w: dj.embedding_bag(X, [[0, 6]], "sum", weights=w).sum())(X[:1])

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -11,13 +10,11 @@ import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from demitasse.eager.arrays import as_array
 from demitasse.eager.calls import Call, Definition
 from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadValue, speaking_as
-from demitasse.jax import devices, staging
+from demitasse.jax import constants, devices, staging
 from demitasse.jax.devices import Unread
-from demitasse.ops.containers import PackedTable
 from demitasse.ops.dtypes import is_float
 from demitasse.ops.spec import Spec
 
@@ -39,54 +36,27 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
                 raise BadValue("out is given, but JAX arrays cannot be written to")
             if options.get("sparse_grad"):
                 raise BadValue("sparse_grad is True, but JAX has only dense gradients")
-        for name in definition.arrays:
-            if isinstance(value := options.get(name), list | tuple) and _holds_arrays(value):
-                options[name] = _stacked(definition, name, value)
+            for name in definition.arrays:
+                if isinstance(value := options.get(name), list | tuple):
+                    options[name] = constants.stacked(value, name)
+            if is_traced := _is_traced(map(options.get, definition.arrays)):
+                options = constants.captured(definition, options)
         names = [name for name in definition.arrays if isinstance(options.get(name), jax.Array)]
         arrays = [options.pop(name) for name in names]
-        if _is_traced(arrays):
+        call = Call(definition, options, names)
+        if is_traced:
             known = [None if isinstance(x, jax.core.Tracer) else x for x in arrays]
-            call = Call(definition, _captured(definition, options), names)
             results = _invoke(call, arrays, known)
         else:
-            results = devices.compute(Call(definition, options, names), arrays)
+            results = devices.compute(call, arrays)
         return results[0] if len(results) == 1 else tuple(results)
 
     definition.describe(function, "demitasse.jax")
     return function
 
 
-def _is_traced(arrays: Sequence[Any]) -> bool:
+def _is_traced(arrays: Iterable[Any]) -> bool:
     return any(isinstance(array, jax.core.Tracer) for array in arrays)
-
-
-def _holds_arrays(nested: Sequence[Any]) -> bool:
-    return any(
-        issubclass(kind, jax.Array | jax.core.Tracer)
-        for kind in {*map(type, jax.tree.leaves(nested))}
-    )
-
-
-def _stacked(definition: Definition, name: str, nested: Sequence[Any]) -> Any:
-    """One array, through which gradients reach the pieces. It is traced only if any of them is."""
-    try:
-        with jax.ensure_compile_time_eval():
-            return jax.numpy.asarray(nested)
-    except (TypeError, ValueError) as error:
-        with speaking_as(definition.name):
-            raise BadValue(f"{name} cannot be read as an array: {error}") from error
-
-
-def _captured(definition: Definition, options: dict[str, Any]) -> dict[str, Any]:
-    """With copies of what the caller could change before a gradient or a program reads it."""
-    kept = dict(options)
-    for name, value in options.items():
-        if isinstance(value, list | tuple | np.ndarray):
-            kept[name] = copy.deepcopy(value)
-        elif name in definition.arrays and not isinstance(value, PackedTable | None):
-            with speaking_as(definition.name):
-                kept[name] = as_array(value, name).copy()
-    return kept
 
 
 def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> list[Any]:
