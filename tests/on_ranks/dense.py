@@ -2,6 +2,7 @@
 
 import doctest
 import itertools
+import os
 from pathlib import Path
 
 import ml_dtypes
@@ -135,7 +136,9 @@ def check_bad_caffe2_operators():
 
 def check_the_manual(folder):
     page = Path(__file__).parents[2] / "docs" / "distributed.md"
-    text, names = page.read_text(encoding="utf-8"), {"dm": dm, "np": np, "folder": folder}
-    test = doctest.DocTestParser().get_doctest(text.replace("```", "\n"), names, page.name, "", 0)
+    text = page.read_text(encoding="utf-8")
+    folder.mkdir(exist_ok=True)
+    os.chdir(folder)
+    test = doctest.DocTestParser().get_doctest(text.replace("```", "\n"), {}, page.name, "", 0)
     failed, attempted = doctest.DocTestRunner().run(test)
     assert failed == 0 < attempted
