@@ -1,14 +1,31 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+VERSIONS ?= .venv-versions
+SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
+BIN := $(VENV)/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: test lint stress demo bench bench-gpu
+.PHONY: test test-versions test-oldest test-newest lint stress demo bench bench-gpu
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses auto
 	$(BIN)/python -m pytest --numprocesses auto tests_cuda
+
+# The bindings, and every kind of kernel, on the floors in pyproject.toml and on the latest releases.
+# The floors have wheels up to Python 3.12. VERSIONS is the folder for the two environments.
+test-versions: test-oldest test-newest
+
+newest := numpy llvmlite torch jax
+oldest = $(subst >=,==,$(foreach name,$(newest),$(shell grep -Eom1 '$(name)>=[0-9.]+' pyproject.toml)))
+VERSION_TESTS ?= tests/test_torch*.py tests/test_jax.py tests/test_jit.py tests/test_targets.py \
+	tests/test_operators.py -k "not test_operators or (test_gradients and -0])"
+
+test-oldest test-newest: test-%:
+	test -d $(VERSIONS)/$* || $(PYTHON) -m venv $(VERSIONS)/$*
+	$(VERSIONS)/$*/$(SCRIPTS)/python -m pip install --quiet "pip>=25.1"
+	$(VERSIONS)/$*/$(SCRIPTS)/python -m pip install --quiet --upgrade --group versions --editable . $($*)
+	$(VERSIONS)/$*/$(SCRIPTS)/python -m pytest --numprocesses auto $(VERSION_TESTS)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check

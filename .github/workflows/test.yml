@@ -32,6 +32,22 @@ jobs:
       - if: runner.os == 'Linux'
         run: python -m pytest --numprocesses auto tests_cuda
 
+  versions:
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { versions: oldest, python: "3.10" }
+          - { versions: newest, python: "3.13" }
+    runs-on: ubuntu-24.04
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: make test-${{ matrix.versions }}
+
   lint:
     runs-on: ubuntu-24.04
     steps:
