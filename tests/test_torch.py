@@ -12,6 +12,7 @@ import test_dense
 import test_windows
 import torch
 from checks import RECORDS
+from torch._subclasses import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch_calls import CALLS, assert_same, drawn, flat, gradients, tensor, tensors, upstream
 
@@ -393,3 +394,42 @@ def test_tensors_that_cannot_be_read():
     ]:
         with pytest.raises(dm.Error, match=f"reduce_front: .*{text}"):
             dt.reduce_front(x)
+
+
+class Boxed(torch.Tensor):
+    """It has no memory of its own, like PyTorch Geometric's `EdgeIndex`."""
+
+    def __new__(cls, content):
+        layout = content.shape, content.stride(), content.storage_offset()
+        box = cls._make_wrapper_subclass(cls, *layout, dtype=content.dtype)
+        box.content = content
+        return box
+
+    @classmethod
+    def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+        return op(*[x.content if isinstance(x, cls) else x for x in args], **kwargs or {})
+
+
+@pytest.mark.parametrize("row", [0, 1])
+def test_a_subclass_that_wraps_another_tensor(row):
+    ids, x = Boxed(torch.stack([IDS, IDS])[row]), Boxed(X.bfloat16())
+    expected = torch.zeros(4, 2).index_add(0, IDS, X).bfloat16()
+    assert dt.Segments.from_ids(ids).ids.tolist() == IDS.tolist()
+    for library in dm, dt:
+        assert_same(expected, library.segment_reduce(x, ids=ids))
+    out, param = torch.empty_like(expected), X.clone()
+    dt.segment_reduce(x, ids=ids, out=Boxed(out))
+    dt.optim.sgd(Boxed(param), x, lr=2)
+    assert_same([out, param], [expected, -X])
+
+
+def test_tensors_with_no_values_of_their_own_as_numpy_arrays():
+    x = X.clone().requires_grad_()
+    assert dm.reduce_front(*gradients(x.sgn(), x)).tolist() == [0, 0]
+    for call in [
+        lambda: dm.reduce_front(FakeTensorMode().from_tensor(X)),
+        lambda: torch.vmap(dm.reduce_front)(X),
+        lambda: torch.func.functionalize(lambda x: dm.reduce_front(x[1:]))(X),
+    ]:
+        with pytest.raises(dm.Error, match="reduce_front: x cannot be read"):
+            call()

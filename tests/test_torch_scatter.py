@@ -319,7 +319,7 @@ BAD = [
     (ts.segment_csr, (SRC, tensor([-1, 4])), ValueError, "indptr[0] is -1"),
     (ts.segment_csr, (GRID, tensor([[0, 5], [1, 4]])), ValueError, "indptr[0, 1] is 5"),
     (ts.segment_csr, (SRC, tensor([0.5, 4])), TypeError, "indptr has dtype float32"),
-    (ts.segment_csr, (SRC, INDEX[:0]), ValueError, "indptr has shape (0,)"),
+    (ts.segment_csr, (SRC, INDEX[0]), ValueError, "indptr has shape ()"),
     (ts.gather_csr, (SRC, INDEX), ValueError, "needs one pointer more"),
     (ts.gather_csr, (SRC[:1], tensor([0, 5]), SRC.clone()), ValueError, "indptr[1] is 5"),
     (ts.gather_coo, (SRC, INDEX + 2), IndexError, "[3] is 4"),
@@ -349,3 +349,15 @@ def test_a_size_that_is_a_tensor_compiles(function):
     for ids in tensor([0, 2, 2, 1]), tensor([5, 0, 0, 3]):
         got, expected = compiled(x, ids), function(x, ids)
         assert_same([got, gradients(got, x)], [expected, gradients(expected, x)])
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean", "min", "max"])
+@pytest.mark.parametrize(("shape", "batch"), [((0, 5), ()), ((3, 5), ()), ((2, 3, 5), (1,))])
+def test_no_pointers_mean_no_segments(reduce, shape, batch):
+    src, indptr = torch.ones(shape, requires_grad=True), torch.zeros(*batch, 0, dtype=torch.int64)
+    results = flat(getattr(ts, f"segment_{reduce}_csr")(src, indptr))
+    empty = torch.empty(*shape[:-2], 0, 5)
+    assert {x.shape for x in results} == {empty.shape}
+    assert_same(gradients(results, src), torch.zeros(shape))
+    assert ts.segment_csr(src.detach(), indptr, empty, reduce) is empty
+    assert ts.gather_csr(results[0], indptr).shape == empty.shape

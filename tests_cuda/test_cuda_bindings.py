@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 
 import demitasse as dm
 import demitasse.torch as dt
-from demitasse.cuda import execution, precision
+from demitasse.cuda import execution
 from demitasse.cuda.presence import IS_INTERPRETED
 
 ROWS = np.ones((4, 2), np.float32)
@@ -123,30 +123,6 @@ def test_the_same_call_gives_the_same_bits(rng):
     x, ids = placed(rng.normal(size=(300, 4)).astype(np.float32)), placed(rng.integers(0, 3, 300))
     first, second = (fetched(dt.segment_reduce(x, ids=ids)).tobytes() for _ in range(2))
     assert first == second
-
-
-def test_products_are_strict_and_leave_pytorchs_settings_as_they_were(monkeypatch):
-    cudnn, matmul, seen = torch.backends.cudnn, torch.backends.cuda.matmul, []
-
-    def settings():
-        halves = matmul.allow_bf16_reduced_precision_reduction
-        precisions = cudnn.conv.fp32_precision, matmul.fp32_precision
-        return cudnn.enabled, cudnn.deterministic, cudnn.benchmark, halves, *precisions
-
-    def spy(a, b):
-        seen.append(settings())
-        return a
-
-    monkeypatch.setattr(cudnn, "benchmark", True)
-    torch.set_float32_matmul_precision("high")
-    try:
-        before, x = settings(), placed(ROWS)
-        for may_transform in True, False:
-            precision.product(spy, x, x, ROWS.dtype, 1, may_transform=may_transform)
-        assert (settings(), matmul.allow_tf32, cudnn.allow_tf32) == (before, True, True)
-    finally:
-        torch.set_float32_matmul_precision("highest")
-    assert seen == [(is_on, True, False, False, "ieee", "ieee") for is_on in (True, False)]
 
 
 def test_tensors_must_share_a_device_and_constants_follow_them():

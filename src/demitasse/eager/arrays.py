@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from demitasse.errors import BadType, BadValue
+from demitasse.errors import BadType, BadValue, Error
 from demitasse.ops.containers import PackedTable, SparseGradient
 from demitasse.ops.dtypes import as_dtype
 from demitasse.ops.spec import Spec
@@ -31,8 +32,8 @@ def as_array(value: Any, name: str) -> NumPyArray:
         raise BadType(f"{name} is {kind}, but must be an array")
     try:
         return _from_dlpack(value, name) if hasattr(value, "__dlpack__") else np.asarray(value)
-    except (TypeError, ValueError, RuntimeError, BufferError) as error:
-        if isinstance(error, BadValue):
+    except (TypeError, ValueError, RuntimeError, BufferError, AssertionError) as error:
+        if isinstance(error, Error):
             raise
         refusal = BadValue if isinstance(error, ValueError) else BadType
         raise refusal(f"{name} cannot be read as an array: {error}") from error
@@ -51,20 +52,40 @@ def _from_dlpack(value: Any, name: str) -> NumPyArray:
     if device not in _CPU_DEVICES:
         where = getattr(value, "device", f"DLPack device {device}")
         raise BadValue(f"{name} is on {where}, but must be in the CPU's memory")
-    if hasattr(value, "untyped_storage") and value.numel():  # PyTorch lets a storage shrink.
-        spans = [(size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True)]
-        reach = (value.storage_offset() + sum(spans) + 1) * value.element_size()
-        if reach > value.untyped_storage().nbytes():
-            shape = tuple(value.shape)
-            raise BadValue(f"{name} has shape {shape}, but its storage does not hold that much")
-    if hasattr(value, "resolve_neg"):  # PyTorch would export a lazily negated tensor unnegated.
-        value = value.resolve_neg()
+    if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+        value = _in_own_memory(torch, value, name)
     try:
         return np.from_dlpack(value)
     except (RuntimeError, BufferError):
         bits = _BfloatAsBits(value)
         array = np.from_dlpack(bits)
         return array.view(as_dtype("bfloat16", name)) if bits.relabelled else array
+
+
+def _in_own_memory(torch: Any, tensor: Any, name: str) -> Any:
+    """A tensor whose storage holds these values. PyTorch exports a storage, whatever it holds."""
+    if torch.jit.is_tracing():
+        raise BadType(
+            f"{name} is a tensor under torch.jit.trace, which would keep its values as constants; "
+            "pass it to an operator of demitasse.torch"
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return tensor  # It refuses these itself.
+    # A subclass that dispatches may keep its values elsewhere, and lazy zeros have no memory.
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or (tensor.untyped_storage().nbytes() and not tensor.data_ptr()):
+        copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu").copy_(tensor)
+        if type(copy) is not torch.Tensor or (copy.numel() and not copy.data_ptr()):
+            raise BadType(f"{name} is a {type(tensor).__name__} that has no values to read")
+        return copy
+    if tensor.numel():  # A storage can shrink.
+        storage = tensor.untyped_storage()
+        spans = [(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)]
+        reach = (tensor.storage_offset() + sum(spans) + 1) * tensor.element_size()
+        if not storage.data_ptr() or reach > storage.nbytes():
+            shape = tuple(tensor.shape)
+            raise BadValue(f"{name} has shape {shape}, but its storage does not hold that much")
+    return tensor.resolve_neg()
 
 
 class _BfloatAsBits:

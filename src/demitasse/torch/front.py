@@ -8,16 +8,20 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
+from demitasse.eager import quantized_rows
+from demitasse.eager.arrays import as_array
 from demitasse.eager.calls import Call
 from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadType, Error, speaking_as
+from demitasse.ops.arguments import axis_of, integer
 from demitasse.ops.containers import Packing
 from demitasse.ops.operator import check_out
-from demitasse.torch import devices, state
+from demitasse.torch import constants, devices, state
+from demitasse.torch.checks import checked, named
 from demitasse.torch.dtypes import spec_of
 from demitasse.torch.library import Binding, invoke
 from demitasse.torch.quantized_rows import QuantizedRows
-from demitasse.torch.schemas import TAKE_QUANTIZED, as_tensor, first_tensor
+from demitasse.torch.schemas import LISTS, TAKE_QUANTIZED, as_tensor, first_tensor, stacked
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,11 +31,14 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
     """A public function of NumPy arrays, as one of tensors."""
     binding = Binding(DEFINITIONS[public])
     parameters = binding.signature.parameters
+    table = binding.arrays[0] if "indices" in binding.arrays else None
     keeps_format = "layout" in parameters and binding.name not in ("im2col", "col2im")
 
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         arguments = binding.named(args, kwargs)
         out = arguments.pop("out", None) if "out" in parameters else None
+        if table and "weights" in arguments and not isinstance(arguments.get(table), Tensor):
+            arguments = _with_own_rows(binding, arguments)
         if out is not None:
             return _into(out, binding, arguments)
         results = _channels_last(binding, arguments) if keeps_format else None
@@ -52,24 +59,69 @@ def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Te
     """Take the tensors out of the arguments. Other arrays stay, as constants."""
     names: list[str] = []
     options, tensors, packing = dict(arguments), [], None
+    borrowed: list[int] = []  # The numbers of the tensors that lie on the memory of constants.
     for name in binding.arrays:
         if name not in options:
             continue
         value = options[name]
-        if type(value) is QuantizedRows and not names and binding.name in TAKE_QUANTIZED:
-            packing, value = Packing(value.bits, value.width), as_tensor(value.data, name)
-        if isinstance(value, Tensor):
-            names.append(name)
-            tensors.append(value)
-            del options[name]
+        if not isinstance(value, Tensor):
+            if type(value) is QuantizedRows:
+                if names or binding.name not in TAKE_QUANTIZED:
+                    continue
+                borrowed += [] if isinstance(value.data, Tensor) else [0]
+                packing, value = Packing(value.bits, value.width), as_tensor(value.data, name)
+            elif isinstance(value, LISTS):
+                value = named(binding.name, stacked, value, name)
+            if not isinstance(value, Tensor):
+                continue
+        names.append(name)
+        tensors.append(value)
+        del options[name]
     like = first_tensor(list(arguments.values())) if binding.lists else None
     for name in binding.lists:
         values = options.get(name)
-        if isinstance(values, (list, tuple)) and values:
+        if isinstance(values, LISTS) and len(values):
             for number, value in enumerate(options.pop(name)):
                 names.append(f"{name}[{number}]")
+                if not isinstance(value := named(binding.name, stacked, value, names[-1]), Tensor):
+                    borrowed.append(len(tensors))
                 tensors.append(as_tensor(value, names[-1], like))
+    if borrowed and state.may_be_recorded(tensors):
+        for number in borrowed:
+            tensors[number] = constants.copy_of(tensors[number])
     return Call(binding, options, names, packing), tensors
+
+
+def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any]:
+    """The same call on the rows that it gathers, if a gradient will read them from a constant.
+
+    Autograd is given a copy of a constant, and a table may be far larger than the call.
+    """
+    from demitasse.torch.functions import segment_broadcast
+
+    name, weights = binding.arrays[0], named(binding.name, stacked, arguments["weights"], "weights")
+    table, indices, skip = (arguments.get(key) for key in (name, "indices", "padding_idx"))
+    is_packed = isinstance(table, (QuantizedRows, quantized_rows.QuantizedRows))
+    source: Any = table.data if is_packed else table  # type: ignore[union-attr]
+    if indices is None or isinstance(source, (Tensor, *LISTS)):
+        return arguments
+    if not (isinstance(weights, Tensor) and state.may_be_recorded([weights])):
+        return arguments
+    try:
+        source = source if torch.compiler.is_dynamo_compiling() else as_array(source, name)
+        indices = as_tensor(stacked(indices, "indices"), "indices", weights)
+        axis = axis_of(integer(arguments.get("axis", 0), "axis"), source.ndim, name)
+        if indices.numel() > source.shape[axis]:  # Then each row once is the lesser.
+            return arguments
+        rows: Any = segment_broadcast(source, ids=indices.reshape(-1), ignore_id=skip, axis=axis)
+    except Error:
+        return arguments  # The call as it was made raises the error in its own terms.
+    places = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)
+    if skip is not None:
+        places = places.masked_fill(indices.long() == skip, -1)
+    if is_packed:
+        rows = QuantizedRows(rows, table.bits, table.shape[1])  # type: ignore[union-attr]
+    return arguments | {name: rows, "indices": places, "padding_idx": None if skip is None else -1}
 
 
 def _channels_last(binding: Binding, arguments: dict[str, Any]) -> Sequence[Tensor] | None:
@@ -80,7 +132,7 @@ def _channels_last(binding: Binding, arguments: dict[str, Any]) -> Sequence[Tens
     names = "channels_first", "NCHW" if x.ndim == 4 else "NCDHW"
     if arguments.get("layout", names[0]) not in names or x.layout is not torch.strided:
         return None
-    if x.stride(1) != 1 or x.shape[1] == 1 or x.is_contiguous():
+    if x.is_contiguous() or x.stride(1) != 1 or (not state.is_jit_tracing() and x.shape[1] == 1):
         return None
     turned = arguments | {"x": x.movedim(1, -1), "layout": "channels_last"}
     if "weight" in turned and turned.get("weight_layout") is None:
@@ -104,9 +156,12 @@ def _into(out: Any, binding: Binding, arguments: dict[str, Any]) -> Tensor:
         torch.autograd.graph.increment_version(out)
         return out
     (result,) = invoke(call, tensors)
-    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
-        with speaking_as(binding.name):
-            devices.check_supported(out, "out")
-            devices.device_of([result, out], ["the result", "out"])
-            check_out(spec_of(out, "out"), spec_of(result, "the result"))  # type: ignore[arg-type]
+    checked(binding.name, _check_fits, out, result)
     return out.copy_(result)
+
+
+def _check_fits(out: Tensor, result: Tensor) -> None:
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        devices.check_supported(out, "out")
+        devices.device_of([result, out], ["the result", "out"])
+        check_out(spec_of(out, "out"), spec_of(result, "the result"))  # type: ignore[arg-type]

@@ -10,14 +10,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from demitasse.cuda.tensors import TO_TORCH
 from demitasse.eager.calls import Call, Definition
 from demitasse.errors import Error, speaking_as
-from demitasse.torch import devices, state
+from demitasse.torch import constants, devices, saving, state, tracing
 from demitasse.torch.batching import Run, batch_first, batched
 from demitasse.torch.dtypes import numpy_options, spec_of
 from demitasse.torch.schemas import Schema
@@ -31,8 +30,6 @@ _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 _PRODUCTS = "matmul gemm conv conv_transpose depthwise_conv separable_conv locally_connected"
 _AUTOCAST: dict[str, torch.dtype | None] = dict.fromkeys(_PRODUCTS.split())
 _AUTOCAST["weighted_cross_entropy"] = torch.float32
-
-_MUTABLE = frozenset([list, np.ndarray])
 
 
 class Binding(Definition):
@@ -97,10 +94,13 @@ class Binding(Definition):
 def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     """The results of a call, recorded for whatever is differentiating or tracing it."""
     if torch.compiler.is_dynamo_compiling():
+        if not call.wrt and state.may_be_recorded(tensors):
+            constants.copy_in_graph(call)
         return _dispatch(call, tensors)
     binding: Any = call.definition
-    if not (call.wrt or _MUTABLE.isdisjoint(map(type, call.options.values()))):
-        _keep_constants(call, tensors)
+    may_change = not (call.wrt or constants.IMMUTABLE.issuperset(map(type, call.options.values())))
+    if may_change and state.may_be_recorded(tensors):
+        constants.copy_options(call)
     if state.is_watched(tensors) or (binding.casts and _is_autocasting()):
         return _dispatch_checked(call, tensors)
     if "dtype" in call.options:
@@ -115,29 +115,14 @@ def _is_autocasting() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
 
-def _keep_constants(call: Call, tensors: Sequence[Any]) -> None:
-    """Autograd cannot notice that a list or a NumPy array has changed, so give it copies.
-
-    A table that rows are gathered from may be far larger than the call, and stays where it is.
-    """
-    if not state.needs_autograd(tensors):
-        return
-    gathers = "indices" in call.options or "indices" in call.names
-    for name, value in call.options.items():
-        if not (gathers and name == call.definition.arrays[0]):
-            call.options[name] = _copied(value)
-
-
-def _copied(value: Any) -> Any:
-    if type(value) is list:
-        return [*map(_copied, value)]
-    return value.copy("K") if type(value) is np.ndarray else value
-
-
 def _dispatch(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     binding: Any = call.definition
     args, kwargs = binding.schema.encode(call, tensors)
-    results = (binding.backward if call.wrt else binding.forward)(*args, **kwargs)
+    op = binding.backward if call.wrt else binding.forward
+    if state.is_jit_tracing() and tracing.is_traced([*kwargs.values()]):
+        results = tracing.call_scripted(op, args, kwargs)
+    else:
+        results = op(*args, **kwargs)
     return [results] if isinstance(results, Tensor) else results or ()
 
 
@@ -148,7 +133,8 @@ def _dispatch_checked(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     except (Error, RuntimeError, TypeError, ValueError, KeyError) as error:
         if getattr(error, "operator", None) is None:
             call.options = numpy_options(call.options)
-            _specs(call, tensors)
+            with state.without_tracer():
+                _specs(call, tensors)
         raise
 
 
@@ -202,28 +188,30 @@ def _autocast(device: str, call: Call, tensors: Sequence[Any]) -> Sequence[Tenso
         return _dispatch(call, cast)
 
 
-class _Recorded(torch.autograd.Function):
+class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
     """Its backward step is a call like any other, so it can be traced and differentiated too."""
 
     @staticmethod
     def forward(ctx: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
+        results = tuple(run(call, tensors))
         ctx.call = call
-        ctx.save_for_backward(*tensors)
+        saving.save(ctx, call, tensors, run is devices.compute)
         ctx.set_materialize_grads(False)
-        return tuple(run(call, tensors))
+        return results
 
     @staticmethod
     @state.untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad
-        tensors, is_zero = [*ctx.saved_tensors], True
+        wanted, dense, given = ctx.needs_input_grad, [], None
         for grad in grads:
-            tensors.append(grad.to_dense() if grad is not None and grad.is_sparse else grad)
-            is_zero = is_zero and grad is None
-        if is_zero:
+            if grad is not None:
+                given = grad = grad.to_dense() if grad.is_sparse else grad
+            dense.append(grad)
+        if given is None:
             return (None,) * len(wanted)
+        tensors = saving.saved(ctx, given) + dense
         found = iter(invoke(ctx.call.derivative(len(grads), wanted[2:]), tensors))
         return tuple([next(found) if want else None for want in wanted])
 
 
-_record = state.plain_apply(_Recorded)
+_record: Callable[..., Sequence[Tensor]] = _Recorded.apply

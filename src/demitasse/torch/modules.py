@@ -12,6 +12,8 @@ from demitasse.ops.arguments import choice
 from demitasse.ops.segments.reductions import REDUCTIONS
 from demitasse.torch.functions import embedding_bag, segment_reduce
 
+_LINEAR = "sum", "mean"
+
 
 class EmbeddingBag(torch.nn.EmbeddingBag):
     """`torch.nn.EmbeddingBag`, with its arguments and state dict, and any reducer as `mode`.
@@ -44,6 +46,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         elif offsets is not None and offsets.ndim == 1 and not self.include_last_offset:
             offsets = torch.cat([offsets, offsets.new_full([1], input.shape[0])])
 
+        skip, is_sparse = self.padding_idx, self.sparse
         if self.max_norm is not None or self.scale_grad_by_freq:
             rows = input.reshape(-1)  # Counting them checks them, before any row is changed.
             counts = segment_reduce(rows, "count", ids=rows, num_segments=table.shape[0])
@@ -51,14 +54,22 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
                 torch.embedding_renorm_(table.detach(), rows, self.max_norm, self.norm_type)
             if self.scale_grad_by_freq:
                 table = _ShareGradient.apply(table, counts)
+            if self.max_norm is not None and self.mode not in _LINEAR and table.requires_grad:
+                # The gradient reads the rows, and the next call may rescale the table before it.
+                table = embedding_bag(
+                    table, rows[:, None], "sum", padding_idx=skip, sparse_grad=is_sparse
+                )
+                places = torch.arange(input.numel(), device=input.device).view_as(input)
+                input = places if skip is None else places.masked_fill(input == skip, -1)
+                skip, is_sparse = None if skip is None else -1, False
         return embedding_bag(
             table,
             input,
             self.mode,
             offsets=offsets,
             weights=weights,
-            padding_idx=self.padding_idx,
-            sparse_grad=self.sparse,
+            padding_idx=skip,
+            sparse_grad=is_sparse,
         )
 
 

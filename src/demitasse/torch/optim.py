@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from demitasse import optim as _numpy
+from demitasse.eager.execution import check_writable
 from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadValue, speaking_as
 from demitasse.torch import devices, state
@@ -21,17 +22,23 @@ _P = ParamSpec("_P")
 
 
 @state.untraced
-def _sparse_step(binding: Binding, arguments: dict[str, Any]) -> None:
+def _direct_step(binding: Binding, arguments: dict[str, Any]) -> None:
+    """For what the registered operator cannot take: a sparse gradient, or an array to update."""
     with speaking_as(binding.name):
-        rows = devices.sparse_rows(arguments["grad"], arguments.get("param"))
-    devices.compute(*separate(binding, arguments | {"grad": rows}))
+        for name in binding.arrays:
+            if name != "grad" and name in arguments and not isinstance(arguments[name], Tensor):
+                check_writable(arguments[name], name)
+        if isinstance(grad := arguments.get("grad"), Tensor) and grad.is_sparse:
+            arguments = arguments | {"grad": devices.sparse_rows(grad, arguments.get("param"))}
+    devices.compute(*separate(binding, arguments))
 
 
 def _written(binding: Binding, arguments: dict[str, Any]) -> list[Tensor]:
     written = []
     for name in binding.arrays:
         if name != "grad" and isinstance(tensor := arguments.get(name), Tensor):
-            if tensor.is_neg():  # The kernel would get a copy, and the step would be lost.
+            # The kernel would get a copy, and the step would be lost.
+            if not torch.compiler.is_compiling() and tensor.is_neg():
                 with speaking_as(binding.name):
                     raise BadValue(f"{name} is a lazily negated view, but must be writable")
             written.append(tensor)
@@ -40,16 +47,17 @@ def _written(binding: Binding, arguments: dict[str, Any]) -> list[Tensor]:
 
 def _bind(public: Callable[_P, Any]) -> Callable[_P, None]:
     binding = Binding(DEFINITIONS[public])
+    targets = len(binding.arrays) - 1
 
     def step(*args: _P.args, **kwargs: _P.kwargs) -> None:
         arguments = binding.named(args, kwargs)
-        written = [] if torch.compiler.is_compiling() else _written(binding, arguments)
+        written, grad = _written(binding, arguments), arguments.get("grad")
         with torch.no_grad():
-            if isinstance(grad := arguments.get("grad"), Tensor) and grad.is_sparse:
-                _sparse_step(binding, arguments)
+            if len(written) < targets or (isinstance(grad, Tensor) and grad.is_sparse):
+                _direct_step(binding, arguments)
             else:
                 invoke(*separate(binding, arguments))
-        if written:  # So that autograd notices a stale graph.
+        if written and not torch.compiler.is_compiling():  # So autograd notices a stale graph.
             torch.autograd.graph.increment_version(written)
 
     binding.describe(step, __name__)

@@ -31,26 +31,47 @@ from demitasse.eager.calls import Call, Definition
 from demitasse.errors import BadType, BadValue
 from demitasse.ops.arguments import flag, integer, result_dtype, scalar
 from demitasse.ops.containers import PackedTable, Packing, SortedSegments
+from demitasse.torch import state
 from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options
+from demitasse.torch.tracing import Traced
 
 #: The integers that may stay symbolic in a trace, since they are often the size of a tensor.
-_SIZES = ("num_segments", "k", "max_output_size", "output_size", "step")
+SIZES = ("num_segments", "k", "max_output_size", "output_size", "step")
 _ARRAYS_OR_NUMBERS = ("alpha", "pos_weight", "low", "high")
 TAKE_QUANTIZED = ("segment_reduce", "embedding_bag", "segment_softmax", "segment_top_k")
 _RENAMED = {"kernel": "kernel_size"}
 _LISTS, _MOST_AXES = (list, tuple), 64
+#: What may hold tensors, in place of one tensor or as a list of arrays.
+LISTS = *_LISTS, torch.nn.ParameterList
+_NUMBERS = frozenset([bool, int, float])
 _RETURNS = {"tuple[Array, Array]": "(Tensor, Tensor)", "list[Array]": "Tensor[]", "None": "()"}
 
 
 def _integer(value: Any, name: str) -> Any:
-    return value if type(value) is int else integer(value, name)
+    if type(value) is int:
+        return value
+    if isinstance(value, Tensor) and state.is_jit_tracing():
+        with state.without_tracer():
+            integer(value, name)
+        return Traced("int({})", value)
+    return integer(value, name)
+
+
+def _scalar(value: Any, name: str) -> Any:
+    """Under `torch.jit.trace`, a number such as `1 / x.size(0)` is a tensor."""
+    if isinstance(value, Tensor) and state.is_jit_tracing():
+        if value.ndim == 0 and not value.requires_grad:
+            return Traced("{}.item()", value)
+        with state.without_tracer():
+            return scalar(value, name)
+    return scalar(value, name)
 
 
 def traced_size(value: Any) -> Any:
     """In a trace, a tensor such as `ids.max() + 1` becomes a symbolic size."""
-    is_one = isinstance(value, Tensor) and value.numel() == 1
-    if is_one and torch.compiler.is_compiling() and value.dtype in (torch.int32, torch.int64):
+    is_traced = isinstance(value, Tensor) and torch.compiler.is_compiling()
+    if is_traced and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
         value = value.item()
         torch._check(value >= 0)
     return value
@@ -72,12 +93,17 @@ def _text(value: Any, name: str) -> str:
     return value
 
 
-def _padding(value: Any, name: str) -> str:
+def _padding(value: Any, name: str) -> Any:
     if isinstance(value, str):
         return value
     if isinstance(value, _LISTS):
-        return "[" + ", ".join([_padding(each, name) for each in value]) + "]"
-    return str(operator.index(_integer(value, name)))
+        parts = [_padding(each, name) for each in value]
+        if all([type(part) is str for part in parts]):  # noqa: C419
+            return "[" + ", ".join(parts) + "]"
+        return Traced("'[' + ', '.join({}) + ']'", parts)
+    if isinstance(size := _integer(value, name), Traced):
+        return Traced("str({})", size)
+    return str(operator.index(size))
 
 
 def _dtype(value: Any, name: str) -> torch.dtype:
@@ -107,7 +133,7 @@ class _Kind(NamedTuple):
 _PER_AXIS = _Kind("int[]", _per_axis, lambda sizes: sizes[0] if len(sizes) == 1 else tuple(sizes))
 _KINDS = {
     "int": _Kind("int", _integer),
-    "float": _Kind("Scalar", scalar, _from_scalar),
+    "float": _Kind("Scalar", _scalar, _from_scalar),
     "bool": _Kind("bool", flag),
     "str": _Kind("str", _text),
     "DTypeLike": _Kind("ScalarType", _dtype),
@@ -150,7 +176,7 @@ class Schema:
                 self._declare(f"{name}_scalar", "float | None", None)
             return
         kind = self._kinds[name] = _KINDS[annotation.removesuffix(" | None")]
-        type = kind.type.replace("int", "SymInt") if name in _SIZES else kind.type
+        type = kind.type.replace("int", "SymInt") if name in SIZES else kind.type
         keyword = _RENAMED.get(name, name)
         self._parameters[keyword] = name
         text = f"{type}{'?' * annotation.endswith('None')} {keyword}"
@@ -219,7 +245,7 @@ class Schema:
 def first_tensor(values: Sequence[Any]) -> Tensor | None:
     """Of some arguments, and of those that are lists."""
     for value in values:
-        for each in value if isinstance(value, _LISTS) else [value]:
+        for each in value if isinstance(value, LISTS) else [value]:
             if isinstance(each, Tensor):
                 return each
     return None
@@ -231,6 +257,36 @@ def as_tensor(value: Any, name: str, like: Tensor | None = None) -> Tensor:
         return value
     tensor = _constant(value, name)
     return tensor.to(like.device) if like is not None and like.is_cuda else tensor
+
+
+def stacked(value: Any, name: str) -> Any:
+    """Nested lists that hold a tensor as one tensor, which gradients and tracers can follow."""
+    like = _held_tensor(value, name)
+    return value if like is None else _stacked(value, name, like)
+
+
+def _held_tensor(value: Any, name: str, depth: int = 0) -> Tensor | None:
+    if not isinstance(value, LISTS):
+        return value if isinstance(value, Tensor) else None
+    if depth == _MOST_AXES:
+        raise BadValue(f"{name} is nested more deeply than an array can have axes")
+    if not torch.compiler.is_dynamo_compiling() and _NUMBERS.issuperset(map(type, value)):
+        return None
+    for each in value:
+        if (found := _held_tensor(each, name, depth + 1)) is not None:
+            return found
+    return None
+
+
+def _stacked(value: Any, name: str, like: Tensor) -> Tensor:
+    if isinstance(value, Tensor) or _held_tensor(value, name) is None:
+        return as_tensor(value, name, like)
+    parts = [_stacked(each, name, like) for each in value]
+    for part in [] if state.is_jit_tracing() else parts:
+        if part.shape != parts[0].shape or part.device != parts[0].device:
+            both = [f"{tuple(x.shape)} on {x.device}" for x in (parts[0], part)]
+            raise BadValue(f"{name} holds shapes {both[0]} and {both[1]}, but they must agree")
+    return torch.stack(parts)
 
 
 def _constant(value: Any, name: str) -> Tensor:

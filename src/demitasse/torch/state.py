@@ -17,6 +17,10 @@ _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 
 #: Whether a transform of `torch.func` is running.
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
+#: An autograd function, less the Python with which `apply` looks after transforms.
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+#: Whether `torch.jit.trace` is running.
+is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
 #: A context in which operators skip their autograd kernels.
 below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 
@@ -61,13 +65,17 @@ def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
     )
 
 
-def plain_apply(function: Any) -> Callable[..., Sequence[Tensor]]:
-    """An autograd function's `apply`, less the Python with which it looks after transforms."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+def may_be_recorded(tensors: Sequence[Any]) -> bool:
+    """For a backward pass. A tensor under `vmap` does not tell whether it requires grad."""
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor.requires_grad or (is_transformed() and tensor.is_floating_point()):
+                return True
+    return False
 
 
 def at_one_level() -> Any:
-    """A context that allows `plain_apply` in a kernel that a transform has reached."""
+    """A context that allows a `SingleLevelFunction` in a kernel that a transform has reached."""
     return torch._functorch.utils.enable_single_level_autograd_function()
 
 
@@ -75,6 +83,23 @@ def at_one_level() -> Any:
 def with_both_gradient_modes() -> Iterator[None]:
     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
         yield
+
+
+@contextmanager
+def without_tracer() -> Iterator[None]:
+    """A context that `torch.jit.trace` does not record, and where sizes are plain integers."""
+    tracer = torch._C._get_tracing_state()
+    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
+
+
+def example_of(size: torch.SymInt) -> int:
+    """What it was when the trace began, with no guard on that; or 2, if it depends on values."""
+    hint = size.node.hint
+    return 2 if hint is None else int(hint)
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:

@@ -58,7 +58,7 @@ def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The rows of `src` that `index` names, along its last axis. `out` is overwritten."""
     dim = last_axis("gather_coo", src, index, "index")
     if out is not None:
-        out_size("gather_coo", out, src, dim, index.shape[-1])
+        out_size("gather_coo", out, src, dim, index)
     if dim == 0:
         return segment_broadcast(src, ids=index, out=out)
     batch, count = src.shape[:dim], index.shape[-1]

@@ -9,15 +9,17 @@ import torch
 from torch import Tensor
 
 from demitasse.errors import BadValue
+from demitasse.torch.checks import checked
 from demitasse.torch.functions import segment_broadcast
 from demitasse.torch.scatter._groups import (
     by_pointers,
     flat_offsets,
+    largest,
     last_axis,
     out_size,
-    refusal,
     resized,
     spans,
+    with_a_pointer,
 )
 from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, check_reducer, extreme, reduced
 
@@ -65,27 +67,32 @@ segment_add_csr = segment_sum_csr
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeat row `i` over its range. The length is that of `out`, or else the last pointer."""
     dim = last_axis("gather_csr", src, indptr, "indptr")
-    if indptr.shape[-1] != src.shape[dim] + 1:
-        rule = f"needs one pointer more than the {src.shape[dim]} rows of src"
-        raise refusal("gather_csr", BadValue(f"indptr has shape {tuple(indptr.shape)}, but {rule}"))
+    indptr = with_a_pointer(indptr)
+    checked("gather_csr", _check_count, src, indptr)
     length: Any = None if out is None else out_size("gather_csr", out, src, dim)
     if spans(indptr, length):
         return segment_broadcast(src, offsets=indptr, out=out)
     if length is None:
-        length = indptr[..., -1].long().max().clamp(min=0).item() if indptr.numel() else 0
-        torch._check(length >= 0)
+        length = largest(indptr[..., -1])
     zeros = src.new_zeros(resized(src, dim, 1))
     values = torch.cat([zeros, src, zeros], dim).flatten(0, dim)
     rows = segment_broadcast(
         values, offsets=flat_offsets("gather_csr", indptr, src.shape[:dim], length)
     )
-    torch._check(rows.shape[0] == math.prod(src.shape[:dim]) * length)
+    if torch.compiler.is_compiling():
+        torch._check(rows.shape[0] == math.prod(src.shape[:dim]) * length)
     rows = rows.reshape(resized(src, dim, length))
     return rows if out is None else out.copy_(rows)
+
+
+def _check_count(src: Tensor, indptr: Tensor) -> None:
+    if indptr.shape[-1] != (rows := src.shape[indptr.ndim - 1]) + 1:
+        rule = f"needs one pointer more than the {rows} rows of src"
+        raise BadValue(f"indptr has shape {tuple(indptr.shape)}, but {rule}")
 
 
 def _written(result: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
     if out is None:
         return result
-    out_size("segment_csr", out, result, indptr.ndim - 1, indptr.shape[-1] - 1)
+    out_size("segment_csr", out, result, indptr.ndim - 1, result)
     return out.copy_(result)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from demitasse.eager.execution import room_for
-from demitasse.errors import BadIndex, BadType, BadValue, Error
+from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ops.arguments import integer, plural
 from demitasse.ops.dtypes import require_integers
 from demitasse.torch import devices, state
+from demitasse.torch.checks import checked, refusal
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.functions import segment_broadcast, segment_reduce
 from demitasse.torch.schemas import traced_size
@@ -48,39 +48,59 @@ class Groups(NamedTuple):
         found = self.reduce("arg" + reduce)
         flattened = self.src.ndim - self.rows.ndim + 1
         inner = math.prod(self.src.shape[self.dim + 1 : flattened])
-        return torch.where(found < 0, size, found // max(inner, 1) % max(size, 1))
+        return torch.where(found < 0, size, found // _at_least_1(inner) % _at_least_1(size))
+
+
+def _at_least_1(size: Any) -> Any:
+    return size.clamp(min=1) if isinstance(size, Tensor) else max(size, 1)
 
 
 def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: Any) -> Groups:
     """A 1-D index lies along `dim`. Any other lines up with the leading axes of `src`."""
     _check_tensors(name, src=src, index=index)
+    is_traced = state.is_jit_tracing()
     dim = checked(name, integer, dim, "dim")
     size = traced_size(size) if out is None else None
     if size is not None and not torch.compiler.is_compiling():
-        size = checked(name, integer, size, "dim_size", 0)
+        value = checked(name, integer, size, "dim_size", 0)
+        size = size if is_traced and isinstance(size, Tensor) else value
     if not -src.ndim <= dim < src.ndim:
         axes = plural(src.ndim, "axis", "axes")
         raise refusal(name, BadIndex(f"dim is {dim}, but src has {axes}"))
     dim %= src.ndim
     if out is not None:
         size = out_size(name, out, src, dim)
-    if index.ndim == 1 and index.shape[0] == src.shape[dim]:
+    if not is_traced and index.ndim == 1 and index.shape[0] == src.shape[dim]:
         return Groups(src, dim, src, {"ids": index, "num_segments": size, "axis": dim})
-    leading = [1] * dim + list(index.shape) if index.ndim == 1 else list(index.shape)
-    _check_broadcast(name, "index", index, leading, src)
-    index = index.reshape(leading + [1] * (src.ndim - len(leading))).expand(src.shape)
-    varying = [a for a in range(src.ndim) if a != dim and src.shape[a] != 1 and index.stride(a)]
-    if src.numel() and not varying:
+    before = dim if index.ndim == 1 else 0
+    checked(name, _check_broadcast, "index", index, before, index.ndim, src)
+    after, own = src.ndim - before - index.ndim, range(before, before + index.ndim)
+    index = index[(None,) * before + (...,) + (None,) * after]
+    if is_traced and len(own) == 1:
+        ids = index.reshape(-1).expand(src.shape[dim])
+        return Groups(src, dim, src, {"ids": ids, "num_segments": size, "axis": dim})
+    # A stored program has no guard on strides, and a trace has none on sizes either.
+    varying = [
+        a
+        for a in own
+        if a != dim
+        and (
+            is_traced
+            or (index.shape[a] != 1 and (torch.compiler.is_exporting() or index.stride(a)))
+        )
+    ]
+    index, has_entries = index.expand(src.shape), is_traced or src.numel()
+    if has_entries and not varying:
         ids = index[tuple([slice(None) if axis == dim else 0 for axis in range(src.ndim)])]
         return Groups(src, dim, src, {"ids": ids, "num_segments": size, "axis": dim})
 
     # Each line along `dim` gets groups of its own. Later axes that the index ignores stay columns.
-    rank = max([dim, *varying]) + 1 if src.numel() else src.ndim
+    rank = max([dim, *varying]) + 1 if has_entries else src.ndim
     index = index[(slice(None),) * rank + (0,) * (src.ndim - rank)]
     if size is None:
         size = _count(index)
     outer, inner = math.prod(src.shape[:dim]), math.prod(src.shape[dim + 1 : rank])
-    if not torch.compiler.is_compiling():  # Before the products below could overflow.
+    if not (is_traced or torch.compiler.is_compiling()):  # Before a product can overflow.
         checked(name, room_for, [(resized(src, dim, size), numpy_dtype(src.dtype, "src"))])
     ids = flat_ids(index.reshape(outer, src.shape[dim], inner), size)
     segments = {"ids": ids, "num_segments": outer * size * inner}
@@ -88,11 +108,16 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
 
 
 def _count(index: Tensor) -> Any:
-    if index.numel() == 0 or index.is_floating_point():
-        return 0
-    count = index.long().max().clamp(min=-1).item() + 1
-    torch._check(count >= 0)
-    return count
+    return 0 if index.is_floating_point() else largest(index, 1)
+
+
+def largest(values: Tensor, more: int = 0) -> Any:
+    """The largest of some integers plus `more`, or else 0, as a size that a tracer follows."""
+    if state.is_jit_tracing():
+        return torch.nn.functional.pad(values.reshape(-1).long() + more, (0, 1)).max()
+    size = values.long().max().clamp(min=-more).item() + more if values.numel() else 0
+    torch._check(size >= 0)
+    return size
 
 
 def flat_ids(index: Tensor, size: int) -> Tensor:
@@ -110,14 +135,23 @@ def by_pointers(name: str, src: Tensor, indptr: Tensor) -> Groups:
     dim = last_axis(name, src, indptr, "indptr")
     if spans(indptr, src.shape[dim]):
         return Groups(src, dim, src, {"offsets": indptr})
+    indptr = with_a_pointer(indptr)
     segments = {"offsets": flat_offsets(name, indptr, src.shape[:dim], src.shape[dim])}
     shape = resized(src, dim, indptr.shape[-1] + 1)
     return Groups(src, dim, src.flatten(0, dim), segments, shape, is_padded=True)
 
 
+def with_a_pointer(indptr: Tensor) -> Tensor:
+    """No pointers mean no segments, as one pointer does."""
+    if state.is_jit_tracing():
+        padded = torch.nn.functional.pad(indptr, (0, 1))
+        return padded.narrow(-1, 0, _at_least_1(indptr.shape[-1]))
+    return indptr if indptr.shape[-1] else indptr.new_zeros([*indptr.shape[:-1], 1])
+
+
 def spans(indptr: Tensor, rows: int | None) -> bool:
     """Whether it is known to be one line of pointers from 0, and to `rows` if that is given."""
-    if indptr.ndim != 1 or not state.can_read(indptr):
+    if indptr.ndim != 1 or not state.can_read(indptr) or not indptr.shape[0]:
         return False
     return indptr[0].item() == 0 and rows in (None, indptr[-1].item())
 
@@ -145,41 +179,32 @@ def _check_pointers(indptr: Tensor, rows: int) -> None:
 def last_axis(name: str, src: Tensor, index: Tensor, index_name: str) -> int:
     """That of the index of a COO or CSR function, whose other axes are a batch."""
     _check_tensors(name, **{"src": src, index_name: index})
-    if index.ndim == 0 or (index_name == "indptr" and index.shape[-1] == 0):
-        text = f"{index_name} has shape {tuple(index.shape)}, but must have entries along an axis"
-        raise refusal(name, BadValue(text))
-    _check_broadcast(name, index_name, index, [*index.shape[:-1], 1], src)
+    if index.ndim == 0:
+        raise refusal(name, BadValue(f"{index_name} has shape (), but must have an axis"))
+    checked(name, _check_broadcast, index_name, index, 0, index.ndim - 1, src)
     return index.ndim - 1
 
 
-def out_size(name: str, out: Tensor, src: Tensor, dim: int, size: int | None = None) -> int:
-    """Check that `out` is like `src` but along `dim`, and give its size there."""
+def out_size(name: str, out: Tensor, src: Tensor, dim: int, like: Tensor | None = None) -> int:
+    """Check that `out` is like `src` but along `dim`, and give its size there.
+
+    That must be the size that `like` has there, if it is given.
+    """
     _check_tensors(name, out=out)
-    if size is None:
-        size = out.shape[dim] if out.ndim == src.ndim else src.shape[dim]
+    checked(name, _check_out, out, src, dim, like)
+    return out.shape[dim]
+
+
+def _check_out(out: Tensor, src: Tensor, dim: int, like: Tensor | None) -> None:
+    size = (out if out.ndim == src.ndim else src).shape[dim] if like is None else like.shape[dim]
     if list(out.shape) != (shape := resized(src, dim, size)):
-        text = f"out has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}"
-        raise refusal(name, BadValue(text))
+        raise BadValue(f"out has shape {tuple(out.shape)}, but the result has shape {tuple(shape)}")
     if out.dtype != src.dtype:
-        raise refusal(name, BadType(f"out has dtype {out.dtype}, but src has dtype {src.dtype}"))
-    return size
+        raise BadType(f"out has dtype {out.dtype}, but src has dtype {src.dtype}")
 
 
 def resized(src: Tensor, dim: int, size: int) -> list[int]:
     return [*src.shape[:dim], size, *src.shape[dim + 1 :]]
-
-
-def refusal(name: str, error: Any) -> Any:
-    error.operator = name
-    return error
-
-
-def checked(name: str, check: Callable[..., Any], *arguments: Any) -> Any:
-    """`speaking_as`, in a form that `torch.compile` follows."""
-    try:
-        return check(*arguments)
-    except Error as error:
-        raise refusal(name, error) from None
 
 
 def _check_tensors(name: str, **tensors: Any) -> None:
@@ -190,8 +215,9 @@ def _check_tensors(name: str, **tensors: Any) -> None:
         checked(name, devices.check_supported, value, argument)
 
 
-def _check_broadcast(name: str, subject: str, index: Tensor, sizes: list[int], src: Tensor) -> None:
-    pairs = zip(sizes, src.shape, strict=False)
-    if len(sizes) > src.ndim or any([size != 1 and size != full for size, full in pairs]):  # noqa: C419
+def _check_broadcast(subject: str, index: Tensor, first: int, count: int, src: Tensor) -> None:
+    """The first `count` axes of an index line up with those of `src` from `first` on."""
+    pairs = zip(index.shape[:count], src.shape[first:], strict=False)
+    if index.ndim > src.ndim or any([size != 1 and size != full for size, full in pairs]):  # noqa: C419
         shapes = f"{tuple(index.shape)}, but must broadcast to src of shape {tuple(src.shape)}"
-        raise refusal(name, BadValue(f"{subject} has shape {shapes}"))
+        raise BadValue(f"{subject} has shape {shapes}")

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from demitasse.ops.arguments import choice
-from demitasse.torch.scatter._groups import Groups, checked
+from demitasse.torch.checks import checked
+from demitasse.torch.scatter._groups import Groups
 
 SEGMENT_REDUCERS = ("sum", "add", "mean", "min", "max")
 

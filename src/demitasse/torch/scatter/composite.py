@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from demitasse.errors import BadValue
+from demitasse.torch.checks import refusal
 from demitasse.torch.functions import reduce_front, segment_softmax
-from demitasse.torch.scatter._groups import Groups, by_index, refusal
+from demitasse.torch.scatter._groups import Groups, by_index
 
 __all__ = ["scatter_log_softmax", "scatter_logsumexp", "scatter_softmax", "scatter_std"]
 

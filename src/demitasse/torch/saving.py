@@ -1,0 +1,93 @@
+"""What a call keeps for its backward pass: the tensors that its gradient reads, and no others.
+
+A derivative still takes every argument. In place of the others it gets a single NaN, expanded.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from demitasse.eager.calls import Call
+from demitasse.errors import Error
+from demitasse.ops.spec import Spec
+from demitasse.torch import state
+from demitasse.torch.dtypes import numpy_dtype
+from demitasse.torch.schemas import SIZES
+
+_MOST_KNOWN = 1024
+_known: OrderedDict[Hashable, list[int]] = OrderedDict()
+
+
+def save(ctx: Any, call: Call, tensors: Sequence[Any], is_direct: bool) -> None:
+    """`is_direct` says that the tensors are ordinary, and that nothing is watching the call."""
+    kept, ctx.unread = [*tensors], []
+    for number in _unread(call, tensors, ctx.needs_input_grad[2:]):
+        if (x := tensors[number]).is_floating_point():
+            spec = x.shape, x.dtype
+            ctx.unread.append((number, _shared_blank(*spec, x.device) if is_direct else spec))
+            kept[number] = None
+    ctx.save_for_backward(*kept)
+
+
+def saved(ctx: Any, grad: Tensor) -> list[Any]:
+    tensors = [*ctx.saved_tensors]
+    for number, blank in ctx.unread:
+        if type(blank) is tuple:  # Made from a gradient, it belongs to whatever traces that.
+            blank = grad.new_full([], math.nan, dtype=blank[1]).expand(blank[0])
+        tensors[number] = blank
+    return tensors
+
+
+@lru_cache(maxsize=1024)
+def _shared_blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.full([], math.nan, dtype=dtype, device=device).expand(shape)
+
+
+def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int]:
+    """No rule chooses its operands by sizes or by the values of arrays, so the key has neither."""
+    parts: list[Any] = [call.definition, call.packing, call.wrt, wanted, *call.names]
+    for name, value in call.options.items():
+        varies = name in SIZES or name in call.definition.arrays or name == "segments"
+        parts += name, value is None if varies else repr(value) if type(value) is list else value
+    if call.wrt:
+        parts += [x is None for x in tensors]
+    key = tuple(parts)
+    try:
+        return _known[key]
+    except KeyError:
+        pass
+    except TypeError:  # An option such as a NumPy array has no hash.
+        return _found(call, tensors, wanted) or []
+    found = _found(call, tensors, wanted)
+    if found is not None or call.wrt:  # Some gradients have no gradient, at any size.
+        _known[key] = found or []
+        if len(_known) > _MOST_KNOWN:
+            _known.popitem(last=False)
+    return found or []
+
+
+def _found(call: Call, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[int] | None:
+    """None if the gradient would fail, or if the examples of symbolic sizes do not fit together."""
+    options = {n: _example(x) if n in SIZES else x for n, x in call.options.items()}
+    try:
+        specs = [
+            None if x is None else Spec(_example(x.shape), numpy_dtype(x.dtype, name))
+            for x, name in zip(tensors, call.names, strict=True)
+        ]
+        return replace(call, options=options).unread(specs, wanted)
+    except Error:
+        return None
+
+
+def _example(size: Any) -> Any:
+    if isinstance(size, tuple | list):
+        return [*map(_example, size)]
+    return state.example_of(size) if isinstance(size, torch.SymInt) else size

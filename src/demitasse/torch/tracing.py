@@ -1,0 +1,60 @@
+"""Calls under `torch.jit.trace`, where a size such as `x.size(0)` is a tensor.
+
+The tracer would record its value as a constant. It does follow a tensor into a TorchScript
+function, so the operator is called from one, which reads the number at each run.
+"""
+
+from __future__ import annotations
+
+import json
+import linecache
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Traced(NamedTuple):
+    """An option that was computed from traced tensors: a TorchScript expression of its operand."""
+
+    expression: str
+    operand: Any
+
+
+def call_scripted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    tensors: list[Tensor] = []
+
+    def text(value: Any) -> str:
+        if isinstance(value, Traced):
+            return value.expression.format(text(value.operand))
+        if isinstance(value, Tensor):
+            tensors.append(value)
+            return f"x{len(tensors) - 1}"
+        if isinstance(value, list):
+            return f"[{', '.join(map(text, value))}]"
+        if isinstance(value, float) and not math.isfinite(value):
+            return f"float('{value}')"
+        return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else str(value)
+
+    arguments = [*map(text, args), *[f"{name}={text(x)}" for name, x in kwargs.items()]]
+    parameters = ", ".join([f"x{number}" for number in range(len(tensors))])
+    call = f"torch.ops.{op.overloadpacket}({', '.join(arguments)})"
+    return _compiled(f"def call({parameters}):\n    return {call}\n")(*tensors)
+
+
+def is_traced(value: Any) -> bool:
+    if isinstance(value, list):
+        return any(map(is_traced, value))
+    return isinstance(value, Traced)
+
+
+@lru_cache(maxsize=256)
+def _compiled(source: str) -> Any:
+    """TorchScript asks Python for a function's source, and stores it under its module's name."""
+    file, scope = f"<demitasse {hash(source):x}>", {"__name__": "demitasse", "torch": torch}
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), scope)
+    return torch.jit.script(scope["call"])
