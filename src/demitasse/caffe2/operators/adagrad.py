@@ -4,7 +4,7 @@ Each adds `lr * grad / (sqrt(moment) + epsilon)` to `param`, so `lr` is negative
 `weight_decay * param` is first added to the gradient. A `RowWise` one keeps one `moment` for each
 row. A `Fused` one takes the gradient of a `SparseLengths` operator's result, and never stores that
 of its rows. The sparse ones check every index first, and apply repeated ones in turn. `param`
-and `moment` keep their dtypes, float16 included.
+keeps its dtype, float16 included. A `moment` of integers or in half precision becomes float32.
 """
 
 from __future__ import annotations
@@ -48,7 +48,7 @@ def _adagrad(
 ) -> list[Value]:
     """A dense step. `moment` is first multiplied by `decay`."""
     step = Step(front, site, param, None)
-    outputs = [step.table("param", param, 0), step.table("moment", moment, 1)]
+    outputs = [step.table("param", param, 0), step.state("moment", moment, 1)]
     outputs += [step.new_result(name, grad) for name in ("rate", "update")[: site.outputs - 2]]
     step.grad(grad)
     step.numbers(lr=lr, decay=decay, **settings._asdict())
@@ -72,7 +72,7 @@ def _in_rows(
 ) -> list[Value]:
     """`step` has the gradient, and may have a column of `weights` and one of `decays`."""
     by_row = step.site.proto.type.startswith("RowWise")
-    outputs = [step.table("param", state[0], 0), step.table("moment", state[1], 1, by_row)]
+    outputs = [step.table("param", state[0], 0), step.state("moment", state[1], 1, by_row)]
     if slopes:
         step.results["dweights"] = step.front.placeholder((step.positions, 1), step.dtype)
         outputs.append(step.front.reshape(step.results["dweights"], [step.positions]))

@@ -2,7 +2,8 @@
 
 Each is one pass over the parameter and its state. Those with `Momentum` in their name subtract the
 step, and the others add it, so their `lr` is negative in training. The sparse ones work in place,
-check every index first, and apply repeated ones in turn.
+check every index first, and apply repeated ones in turn. State of integers or in half precision
+becomes float32.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
 from demitasse.ops.dense.axes import summed
-from demitasse.ops.dtypes import floating, require_integers
+from demitasse.ops.dtypes import dtype_of, floating, require_integers, working
 from demitasse.ops.elementwise import evaluated
 
 Definition = Callable[..., list[Value]]
@@ -61,7 +62,8 @@ def _both(
 
 
 def _squares(front: Trace, x: Value, name: str) -> Value:
-    total: Value = summed(front, lambda x: x * x, {name: x}, (), floating(x.dtype, name))
+    dtype = dtype_of(working(floating(x.dtype, name)))
+    total: Value = summed(front, lambda x: x * x, {name: x}, (), dtype)
     return total
 
 
@@ -75,8 +77,8 @@ def _momentum_alone(
     front: Trace, grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: Site
 ) -> list[Value]:
     """`moment = momentum * moment + lr * grad`. `grad` becomes the step."""
-    step = Step(front, site, moment, None)
-    outputs = [step.table("grad", grad, 0), step.table("moment", moment, 1)]
+    step = Step(front, site, grad, None)
+    outputs = [step.table("grad", grad, 0), step.state("moment", moment, 1)]
     step.numbers(lr=lr, keep=settings.momentum)
     step.run(lambda g, m, lr, keep: rules.momentum(lr * g, m, keep, settings.nesterov))
     return outputs
@@ -95,7 +97,7 @@ def _momentum(
     """`MomentumSGD`, and then `param -= grad`."""
     grad, moment, lr, param = inputs
     step = Step(front, site, param, indices)
-    param, moment = step.table("param", param, 2), step.table("moment", moment, 1)
+    param, moment = step.table("param", param, 2), step.state("moment", moment, 1)
     grad = step.result("grad", step.owned(grad, 0))
     step.numbers(lr=lr, keep=settings.momentum)
 
@@ -122,8 +124,8 @@ def _rms_prop(
 ) -> list[Value]:
     """`MomentumSGD` of the gradient over the root of its running mean square."""
     step = Step(front, site, grad, None)
-    state = {"grad": grad, "squares": squares, "moment": moment}
-    outputs = [step.table(name, x, number) for number, (name, x) in enumerate(state.items())]
+    outputs = [step.table("grad", grad, 0), step.state("squares", squares, 1)]
+    outputs.append(step.state("moment", moment, 2))
     step.numbers(lr=lr, take=1 - decay, keep=momentum, epsilon=epsilon)
 
     def rule(g: Formula, s: Formula, m: Formula, *numbers: Formula) -> list[Formula]:
@@ -168,8 +170,8 @@ def _adam(
     param, moment1, moment2, grad, lr, count = inputs
     require_integers(count.dtype, "iter")
     step, by_row = Step(front, site, param, indices), site.proto.type.startswith("RowWise")
-    outputs = [step.table("param", param, 0), step.table("moment1", moment1, 1)]
-    outputs.append(step.table("moment2", moment2, 2, by_row))
+    outputs = [step.table("param", param, 0), step.state("moment1", moment1, 1)]
+    outputs.append(step.state("moment2", moment2, 2, by_row))
     step.grad(grad)
     outputs += [step.new_result("direction", grad)] if site.outputs > 3 else []
     rectified = settings.enableRAdam and site.proto.type == "SparseAdam"
@@ -199,9 +201,10 @@ def _adadelta(
     site: Site,
 ) -> list[Value]:
     """The state is the running mean square of the gradients, and that of the steps."""
-    *state, grad, lr = inputs
-    step, names = Step(front, site, state[0], indices), ("param", "squares", "steps")
-    outputs = [step.table(names[number], x, number) for number, x in enumerate(state)]
+    param, squares, steps, grad, lr = inputs
+    step = Step(front, site, param, indices)
+    outputs = [step.table("param", param, 0), step.state("squares", squares, 1)]
+    outputs.append(step.state("steps", steps, 2))
     step.grad(grad)
     step.numbers(lr=lr, decay=decay, epsilon=epsilon)
 
@@ -227,8 +230,7 @@ def _ftrl(
     """Follow the regularized leader. `nz` has two sums for each element of `param`."""
     param, nz, grad, *alpha = inputs
     step = Step(front, site, param, indices)
-    floating(nz.dtype, "nz")
-    param, nz = step.table("param", param, 0), step.owned(nz, 1)
+    param, nz = step.table("param", param, 0), step.owned(step.widened("nz", nz), 1)
     pairs = holding(front, nz, (step.rows, step.width, 2), "nz")
     step.tables.update(n=pairs.picked(2, 0), z=pairs.picked(2, 1))
     if grad.ndim == 1:  # Caffe2 takes a flat gradient for this update alone.
@@ -254,8 +256,8 @@ def _wngrad(
     """The rate is `lr / (b + epsilon)`. The number `b` then gains `‖grad‖² / b`."""
     param, b, grad, lr = inputs
     step, floor = Step(front, site, param, indices), epsilon * (indices is None)
-    b, lr = holding(front, b, [1], "b"), holding(front, lr, [1], "lr")
-    floating(b.dtype, "b"), floating(lr.dtype, "lr")
+    b, lr = holding(front, step.widened("b", b), [1], "b"), holding(front, lr, [1], "lr")
+    floating(lr.dtype, "lr")
     rate = front.host(lambda lr, b: lr / (b + epsilon), [lr, b], [1], b.dtype)
     total = _squares(front, grad, "grad")
     b = front.host(lambda b, total: b + total / (b + floor), [b, total], inputs[1].shape, b.dtype)
@@ -284,12 +286,13 @@ def _storm(
 ) -> list[Value]:
     """Recursive momentum. The rate falls with the cube root of the `total` of squared gradients."""
     param, moment, total, grad, lr = inputs
-    step, dtype = Step(front, site, param, indices), floating(total.dtype, "total")
+    step = Step(front, site, param, indices)
+    dtype = (total := step.widened("total", total)).dtype
     terms = [holding(front, total, (), "total"), _squares(front, grad, "grad")]
     total = front.host(np.add, terms, total.shape, dtype)
     floating((lr := holding(front, lr, (), "lr")).dtype, "lr")
     rate = front.host(lambda lr, total: lr / np.cbrt(beta + total), [lr, total], (), dtype)
-    outputs = [step.table("param", param, 0), step.table("moment", moment, 1), total]
+    outputs = [step.table("param", param, 0), step.state("moment", moment, 1), total]
     step.grad(grad)
     step.numbers(rate=rate, momentum=momentum)
 

@@ -13,7 +13,8 @@ from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arguments import plural
-from demitasse.ops.dtypes import floating, working
+from demitasse.ops.dtypes import FLOAT32, FLOAT64, dtype_of, floating, real, working
+from demitasse.ops.elementwise import pointwise
 from demitasse.ops.revise import revise
 
 
@@ -45,6 +46,17 @@ class Step:
         x = self.owned(x, output)
         self.tables[name] = holding(self.front, x, (self.rows, 1 if by_row else self.width), name)
         return x
+
+    def widened(self, name: str, x: Value) -> Value:
+        """State in float32 at least. Small gains would be lost in integers or in half precision."""
+        if real(x.dtype, name) in (FLOAT32, FLOAT64):
+            return x
+        wide: Value = pointwise(self.front, lambda x: x, {name: x}, dtype_of(working(self.dtype)))
+        return wide
+
+    def state(self, name: str, x: Value, output: int, by_row: bool = False) -> Value:
+        """A `table` of the optimizer's own."""
+        return self.table(name, self.widened(name, x), output, by_row)
 
     def result(self, name: str, x: Value) -> Value:
         """An array like the gradient, which is overwritten. Results follow the tables."""
