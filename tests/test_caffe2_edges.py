@@ -292,7 +292,7 @@ def test_no_gradient_is_made_from_an_input_that_is_lost(kind, inputs):
     net = core.Net("lost")
     getattr(net, kind)(inputs, "x", exponent=2.0 if kind == "Pow" else None)
     with pytest.raises(RuntimeError, match="overwrites in place"):
-        net.AddGradientOperators(["x"])
+        core.GradientRegistry.GetBackwardPass(net.Proto().op, ["x"])
 
 
 @pytest.mark.parametrize(

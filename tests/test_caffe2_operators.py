@@ -8,13 +8,14 @@ import runpy
 import numpy as np
 import pytest
 from caffe2.python import core, workspace
-from caffe2_cases import CASES
+from caffe2_cases import CASES, upstream
 from caffe2_programs import PROGRAMS
 from record_caffe2 import RECORDING, decoded, operator_of, run
 
 RECORDED = json.loads(RECORDING.read_text())
-#: Their gradients are other operators, which are right at 0 or do not overwrite their input.
-OTHER_GRADIENTS = ("Pow", "Sqr", "Sqrt")
+#: Their gradients are other operators, which are right at 0, do not overwrite their input, have
+#: the shape of any input, or are for the weights too.
+OTHER_GRADIENTS = ("Pow", "Sqr", "Sqrt", "UnpackSegments", "ReduceFrontWeightedSum")
 #: Random or without a tensor for a result, and so tested in other ways.
 UNRECORDED = {
     *("UniformFill", "UniformIntFill", "UniqueUniformFill", "Float16UniformFill", "GaussianFill"),
@@ -49,6 +50,11 @@ def test_results_and_gradients(name):
     (outputs, calls, grads), recorded = run(CASES[name]), RECORDED[name]
     assert_same(outputs, recorded[0])
     assert calls == recorded[1] or CASES[name].kind in OTHER_GRADIENTS
+    if CASES[name].kind == "ReduceFrontWeightedSum":  # Caffe2 has none for the weights.
+        assert recorded[2][1] == []
+        np.testing.assert_allclose(
+            grads[1].pop(), CASES[name].inputs[0] @ upstream(outputs[0]), 1e-5
+        )
     for ours, theirs in zip(grads, recorded[2], strict=True):
         assert_same(ours, theirs)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from caffe2.python import brew, core, model_helper, recurrent, rnn_cell, workspace
+from caffe2.python import brew, core, gru_cell, model_helper, recurrent, rnn_cell, workspace
 from caffe2.python.gradient_checker import NetGradientChecker
 
 
@@ -120,6 +120,40 @@ def test_by_default_the_whole_output_has_its_gradient(make, is_unrolled):
     NetGradientChecker.Check(model.net, [output], given, "x", step_size=1e-2, threshold=2e-4)
 
 
+def layer(function, states, sizes=3, **options):
+    firsts = [f"first{n}" for n in range(states)]
+    return lambda model: function(model, "x", "lengths", firsts, 3, sizes, "layer", **options)
+
+
+def with_attention(model):
+    firsts = [core.BlobReference(f"first{n}") for n in range(3)]
+    return rnn_cell.LSTMWithAttention(
+        model, "x", "lengths", *firsts, 3, core.BlobReference("encoded"), None, 3, 3, "layer"
+    )
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        layer(rnn_cell.LSTM, 2),
+        layer(rnn_cell.MILSTM, 2),
+        layer(gru_cell.GRU, 1),
+        layer(rnn_cell.BasicRNN, 1, activation="tanh"),
+        layer(rnn_cell.LSTM, 4, [3, 3], return_last_layer_only=False),
+        layer(rnn_cell.LSTM, 2, static_rnn_unroll_size=2, outputs_with_grads=[2, 3]),
+        with_attention,
+    ],
+    ids=["LSTM", "MILSTM", "GRU", "basic", "stack", "unrolled", "attention"],
+)
+def test_a_loss_on_any_output_has_its_gradient(build):
+    outputs = build(model := model_helper.ModelHelper())
+    initialized(model)
+    given = {"x": floats(2, 2, 3), "lengths": np.int32([2, 1]), "encoded": floats(4, 2, 3)}
+    given |= {f"first{n}": floats(1, 2, 3) for n in range(4)}
+    for output in outputs:
+        NetGradientChecker.Check(model.net, [output], given, "x", step_size=1e-2, threshold=2e-4)
+
+
 @pytest.mark.parametrize("sizes", [4, [4, 2]])
 def test_an_unrolled_lstm_learns_its_first_states(sizes):
     nets, outputs = [], []
@@ -209,6 +243,18 @@ def test_the_next_state_may_be_an_alias():
 def test_a_next_value_may_be_any_blob_of_the_step(body, values, grads):
     assert recurrence(body, len(values)) == (values, grads)
     assert recurrence(body, len(values), forward_only=True) == (values, {})
+
+
+def test_a_step_may_multiply_in_place():
+    def body(step, row, p):
+        return [step.Mul([step.Copy(p, "h"), row], "h")]
+
+    assert recurrence(body) == ([[10, 20, 60]], {"x": [90, 40, 20], "p0": [9]})
+
+
+def test_a_blob_that_the_steps_update_must_be_a_state():
+    with pytest.raises(ValueError, match="the step net updates 'w'"):
+        recurrence(lambda step, row, p: [step.Add([step.Add(["w", row], "w"), p])])
 
 
 def test_a_link_to_no_blob_is_refused():

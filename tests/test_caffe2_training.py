@@ -97,8 +97,53 @@ def test_a_float16_table_stays_float16():
     given |= {"ids": np.int32([1]), "grad": np.float32([[2, -4]]), "lr": np.float32([-0.5])}
     workspace.blobs.update(given)
     workspace.RunOperatorOnce(core.CreateOperator("SparseAdagrad", list(given), ["w", "h"]))
-    for name, expected in ("w", [[1, 1], [0.5, 1.5]]), ("h", [[0, 0], [4, 16]]):
-        np.testing.assert_array_equal(workspace.FetchBlob(name), np.float16(expected), strict=True)
+    w, h = workspace.FetchBlobs(["w", "h"])
+    np.testing.assert_array_equal(w, np.float16([[1, 1], [0.5, 1.5]]), strict=True)
+    np.testing.assert_array_equal(h, np.float32([[0, 0], [4, 16]]), strict=True)
+
+
+#: The first case of each update.
+UPDATES = {
+    case.kind: case
+    for case in reversed(CASES.values())
+    if schemas()[case.kind].family.endswith(("adagrad", "optimizers")) and case.kind != "Lars"
+}
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float16"])
+@pytest.mark.parametrize("kind", UPDATES)
+def test_state_that_is_too_narrow_becomes_float32(kind, dtype):
+    case, schema, found = UPDATES[kind], schemas()[kind], []
+    state = set(schema.outputs.names) - {"param", "grad", "dweights"}
+    for each in dtype, "float32":
+        for name, role, x in zip(case.names, schema.inputs.names, case.inputs, strict=False):
+            workspace.FeedBlob(name, np.ones_like(x, each) if role in state else x)
+        workspace.RunOperatorOnce(operator_of(case))
+        found.append(workspace.FetchBlobs(case.outputs))
+    for got, wanted in zip(*found, strict=True):
+        np.testing.assert_array_equal(got, wanted, strict=True)
+
+
+def test_a_moment_in_half_precision_does_not_stall():
+    given = {
+        "w": np.zeros(1, "f"),
+        "h": np.float16([2048]),
+        "g": np.ones(1, "f"),
+        "lr": np.ones(1, "f"),
+    }
+    workspace.blobs.update(given)
+    workspace.RunOperatorMultiple(core.CreateOperator("Adagrad", list(given), ["w", "h"]), 9)
+    assert workspace.FetchBlob("h") == 2057
+
+
+def test_only_the_listed_parameters_are_updated():
+    model = model_helper.ModelHelper()
+    for name in "ab":
+        model.AddParameter(model.param_init_net.ConstantFill([], name, shape=[1]))
+    model.AddGradientOperators([model.Add(["a", "b"])])
+    optimizer.build_adagrad(model, 1.0, parameters=["b"], epsilon=0.0)
+    workspace.RunNetOnce(model.param_init_net), workspace.RunNetOnce(model.net)
+    assert workspace.FetchBlobs(["a", "b"]) == [0, -1]
 
 
 def test_many_repeated_indices_are_applied_in_turn():
@@ -195,15 +240,10 @@ def test_a_bad_run_is_explained_and_the_next_works(change, message):
     np.testing.assert_array_equal(workspace.FetchBlob("rnn_row2"), given["x"][2:])
 
 
-def test_a_gradient_is_never_dropped_in_silence(caplog):
+def test_a_recurrence_that_keeps_no_steps_has_no_gradient():
     net, outputs, _ = summing_net(forward_only=True)
     with pytest.raises(RuntimeError, match="forward_only"):
         net.AddGradientOperators([outputs[0]])
-    model = model_helper.ModelHelper()
-    outputs = rnn_cell.LSTM(model, "x", None, None, 2, 2, "lstm")
-    with caplog.at_level("WARNING", "demitasse.caffe2"):
-        model.AddGradientOperators([outputs[0], outputs[3]])
-    assert "['lstm/cell_state_last'] are dropped" in caplog.text
 
 
 def test_a_sequence_of_strings_has_no_gradient():

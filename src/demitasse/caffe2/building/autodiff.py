@@ -2,20 +2,38 @@
 
 A name may be written many times, and each writing is a *version* of it. The operators are visited
 in reverse. A version's gradient is collected from its readers, and summed at the first of them.
+
+The gradients of labels, weights of sums and the like are *optional*: most nets have no use for
+them. One is made where its absence would leave another gradient short, or a wanted blob with none.
 """
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-from demitasse.caffe2.building.references import BlobReference, CreateOperator
+from demitasse.caffe2.building.references import BlobReference, CreateOperator, step_nets
+from demitasse.caffe2.building.versions import Version, Versions
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime.backward import GradientSlice, gradient_of
+from demitasse.caffe2.runtime.backward import Demand, GradientSlice, gradient_of, stops
 from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.schema import schemas
 from demitasse.errors import BadType, BadValue
+
+
+class NoGradient(NetError, KeyError):
+    """A blob is not among those that have a gradient."""
+
+
+class Gradients(dict[BlobReference, Any]):
+    """The gradient of each blob that has one: a blob, or a `GradientSlice`."""
+
+    def __missing__(self, name: Any) -> Any:
+        raise NoGradient(
+            f"{name} has no gradient. If a loss depends on it as on labels or on the weights of a "
+            "sum, list it in the argument wanted of AddGradientOperators"
+        )
 
 
 class GradientRegistry:
@@ -33,11 +51,13 @@ class GradientRegistry:
         return register
 
     @classmethod
-    def GetGradientForOp(cls, op: Any, g_output: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+    def GetGradientForOp(
+        cls, op: Any, g_output: Sequence[Any], demand: Demand | None = None
+    ) -> tuple[list[Any], list[Any]]:
         if len(g_output) != len(op.output):
             raise NetError(f"{op.type} has {len(op.output)} outputs, but {len(g_output)} gradients")
-        rule: Callable[..., Any] = cls.gradient_registry_.get(op.type) or gradient_of
-        ops, grads = rule(op, g_output)
+        rule = cls.gradient_registry_.get(op.type)
+        ops, grads = rule(op, g_output) if rule else gradient_of(op, g_output, demand)
         return [] if ops is None else list(ops) if isinstance(ops, Iterable) else [ops], list(grads)
 
     @classmethod
@@ -61,24 +81,13 @@ def _plain(grad: Any) -> Any:
     return grad and (GradientSlice(*_names(grad)) if isinstance(grad, tuple) else str(grad))
 
 
-class IR:
+class IR(Versions):
     IS_AUTO_GEN_SUM_OPS_TAG = "is_auto_gen_sum_ops"
     ONLY_KEEP_IS_AUTO_GEN_SUM_OPS_TAG = "only_keep_is_auto_gen_sum_ops_tag"
     AUTOGEN_GRAD_SUFFIX = "_autogen_grad"
 
     def __init__(self, operators: Iterable[Any]) -> None:
-        self.operators = list(operators)
-        #: For each operator, the versions that it reads, and those that it writes.
-        self.versions: list[tuple[dict[str, int], dict[str, int]]] = []
-        self.latest: dict[str, int] = {}
-        self.first_reader: dict[tuple[str, int], int] = {}
-        for number, op in enumerate(self.operators):
-            read = {name: self.latest.setdefault(name, 0) for name in op.input}
-            written = {name: self.latest.get(name, -1) + 1 for name in op.output}
-            for version in read.items():
-                self.first_reader.setdefault(version, number)
-            self.latest.update(written)
-            self.versions.append((read, written))
+        super().__init__(operators)
         read_anywhere = {name for name, _ in self.first_reader}
         for op in self.operators:
             if op.type == "StopGradient" and not read_anywhere.issuperset(op.output):
@@ -87,50 +96,140 @@ class IR:
                     "gradient: use that blob, or give the input as the output too"
                 )
 
-    def GetBackwardPass(self, ys: Any) -> tuple[list[Any], dict[BlobReference, Any]]:
+    def GetBackwardPass(self, ys: Any) -> tuple[list[Any], Gradients]:
         """`ys` lists the losses, or maps each to its gradient or to None for ones."""
-        if not isinstance(ys, Mapping | list | tuple):
-            raise BadType(f"the losses are a list or a dict, not a {type(ys).__name__}")
-        sweep = _Sweep(self)
+        sweep = _swept(self, ys, (), may_copy=False)
+        return sweep.ops, sweep.gradients()
+
+
+def differentiate(
+    operators: Any, ys: Any, wanted: Iterable[Any], skip: int = 0
+) -> tuple[list[Any], Gradients]:
+    """As `GetBackwardPass`, for a net's own list of operators. Into that go copies of the blobs
+    that are overwritten though the gradient reads them."""
+    forward = IR(operators[skip:])
+    sweep = _swept(forward, ys, set(map(str, wanted)), may_copy=True)
+    first = len(operators) - len(forward.operators)
+    for version in sorted(sweep.copies, key=forward.overwriter.__getitem__, reverse=True):
+        operators.insert(first + forward.overwriter[version], sweep.copies[version])
+    return sweep.ops, sweep.gradients()
+
+
+def _swept(forward: IR, ys: Any, wanted: Collection[str], may_copy: bool) -> _Sweep:
+    """Sweep again, with more optional gradients, until none that counts is left out."""
+    if not isinstance(ys, Mapping | list | tuple):
+        raise BadType(f"the losses are a list or a dict, not a {type(ys).__name__}")
+    needed = _following(forward, set(), wanted)
+    while True:
+        sweep = _Sweep(forward, needed, may_copy)
         for name, grad in ys.items() if isinstance(ys, Mapping) else dict.fromkeys(ys).items():
             sweep.seed(str(name), grad)
-        for number in reversed(range(len(self.operators))):
+        for number in reversed(range(len(forward.operators))):
             sweep.visit(number)
+        if not sweep.left_out:
+            return sweep
+        needed = _following(forward, needed | sweep.reached, wanted)
+        if needed.isdisjoint(sweep.left_out):
+            return sweep
 
-        def reference(grad: Any) -> Any:
-            names = list(map(BlobReference, _names(grad)))
-            return GradientSlice(*names) if isinstance(grad, tuple) else names[0]
 
-        return sweep.ops, {BlobReference(k): reference(g) for k, g in sweep.result.items()}
+def _following(forward: IR, sources: set[Version], names: Collection[str]) -> set[Version]:
+    """Some versions, all those of some names, and those that may change smoothly with any."""
+    found = set(sources)
+    for op, (read, written) in zip(forward.operators, forward.versions, strict=True):
+        found.update(version for version in read.items() if version[0] in names)
+        is_flat = op.type not in GradientRegistry.gradient_registry_ and (
+            op.type in schemas() and schemas()[op.type].gradient is stops
+        )
+        if not (is_flat or found.isdisjoint(read.items())):
+            found.update(written.items())
+    return found
 
 
-class _Sweep:
-    def __init__(self, forward: IR) -> None:
-        self.forward = forward
+class _Sweep(Demand):
+    def __init__(self, forward: IR, needed: set[Version], may_copy: bool) -> None:
+        self.forward, self._needed, self._may_copy = forward, needed, may_copy
         self.ops: list[Any] = []
-        self.result: dict[str, Any] = {}
+        #: The versions that have a gradient, and those whose optional one was not made.
+        self.reached: set[Version] = set()
+        self.left_out: set[Version] = set()
+        #: For a version that is overwritten, the operator that is to keep it.
+        self.copies: dict[Version, Any] = {}
+        #: Each name's gradient, and how many operators it takes to make that.
+        self._result: dict[str, tuple[Any, int]] = {}
         #: The shares of each version whose writer is still to be visited.
-        self._terms: dict[tuple[str, int], list[_Term]] = defaultdict(list)
-        #: How many of those are in each blob, which must not be overwritten until none is.
-        self._holders: Counter[str] = Counter()
+        self._terms: dict[Version, list[_Term]] = defaultdict(list)
+        #: How many of those are in each blob, which must not be overwritten until none is. The
+        #: blobs of the forward operators never may be.
+        self._holders: Counter[str] = Counter(forward.latest.keys())
+        #: For the name of a gradient, the number of the first spare that may be free.
+        self._spares: Counter[str] = Counter()
+        #: The versions that have a gradient from anything but `ZeroGradient`.
+        self._nonzero: set[Version] = set()
+        self._kept: set[str] = set()
+        #: The place of the operator that is being visited.
+        self._number = 0
 
-    def _add(self, version: tuple[str, int], term: _Term) -> None:
+    def gradients(self) -> Gradients:
+        """But for those of blobs in between whose gradient's blob has been used again."""
+        ends = {name: number for number, op in enumerate(self.ops) for name in op.output}
+        found = Gradients()
+        for name, (grad, count) in self._result.items():
+            if all(ends.get(each, -1) < count for each in _names(grad)):
+                blobs = list(map(BlobReference, _names(grad)))
+                found[BlobReference(name)] = GradientSlice(*blobs) if blobs[1:] else blobs[0]
+        return found
+
+    # What a rule may ask
+
+    def wants(self, name: str) -> bool:
+        version = name, self.forward.versions[self._number][0][name]
+        if version not in self._needed:
+            self.left_out.add(version)
+        return version in self._needed
+
+    def counts(self, name: str, given: Sequence[Any]) -> bool:
+        return (name, self.forward.versions[self._number][1][name]) in self._nonzero
+
+    def kept(self, name: str) -> str:
+        op, read = self.forward.operators[self._number], self.forward.versions[self._number][0]
+        if not self._may_copy or step_nets(op):
+            return super().kept(name)
+        return self._copy(op, (name, read[name]))
+
+    def _copy(self, op: Any, version: Version) -> str:
+        if version not in self.copies:
+            name = self._free("_{}_version_{}".format(*version))
+            self.copies[version] = caffe2_pb2.OperatorDef(
+                type="Copy", input=version[:1], output=[name]
+            )
+            if op.HasField("device_option"):
+                self.copies[version].device_option.CopyFrom(op.device_option)
+            self._holders[name] += 1
+            self._kept.add(name)
+        return str(self.copies[version].output[0])
+
+    # Shares and their names
+
+    def _add(self, version: Version, term: _Term) -> None:
         self._terms[version].append(term)
         self._holders.update(_names(term.grad))
-        self.result[version[0]] = term.grad
+        self._result[version[0]] = term.grad, len(self.ops)
+        self.reached.add(version)
 
-    def _take(self, version: tuple[str, int]) -> list[_Term]:
+    def _take(self, version: Version) -> list[_Term]:
         terms = self._terms.pop(version, [])
         self._holders.subtract(name for term in terms for name in _names(term.grad))
+        self._spares.pop(f"{version[0]}_grad", None)
         return terms
 
-    def _free(self, name: str, others: Iterable[str] = ()) -> str:
+    def _free(self, name: str, taken: Collection[str] = ()) -> str:
         """The name of a gradient, or if that blob is in use another."""
-        taken = set(others)
-        spares = (f"_{name}_autosplit_{number}" for number in itertools.count())
-        return next(
-            n for n in itertools.chain([name], spares) if not (self._holders[n] or n in taken)
-        )
+        free = name
+        while self._holders[free] or free in taken:
+            free = f"_{name}_autosplit_{self._spares[name]}"
+            self._spares[name] += 1
+        return free
 
     def seed(self, name: str, grad: Any) -> None:
         if grad is None:
@@ -140,92 +239,128 @@ class _Sweep:
                     "ConstantFill", [BlobReference(name)], [BlobReference(grad)], value=1.0
                 )
             )
-        self._add((name, self.forward.latest.get(name, 0)), _Term(_plain(grad), None))
+        self._add(version := (name, self.forward.latest.get(name, 0)), _Term(_plain(grad), None))
+        self._nonzero.add(version)
 
     def visit(self, number: int) -> None:
         op, (read, written) = self.forward.operators[number], self.forward.versions[number]
         found = {name: self._take((name, version)) for name, version in written.items()}
         given = [found[name][0].grad if found[name] else None for name in op.output]
-        is_active = any(grad is not None for grad in given)
+        self._number, is_active = number, any(grad is not None for grad in given)
         for version in written.items():
             # In place, that is most likely a mistake in the order of the operators.
             is_unread = version not in self.forward.first_reader and not found[version[0]]
-            if is_unread and version[0] in read and version[0] in self.result:
+            if is_unread and version[0] in read and version[0] in self._result:
                 raise NetError(
                     f"{op.type} updates {version[0]!r}, but that version is overwritten unread, "
                     "and the blob's gradient is for a later one"
                 )
         for name in written.keys() & read.keys():
-            self.result.pop(name, None)
+            self._result.pop(name, None)
         if is_active or op.type == "ZeroGradient":
             self._differentiate(op, given, read, written)
         for version in read.items():
-            if self.forward.first_reader[version] == number and self._terms[version][1:]:
+            if self.forward.first_reader[version] == number and len(self._terms[version]) > 1:
                 self._accumulate(version)
 
     def _differentiate(
         self, op: Any, given: list[Any], read: dict[str, int], written: dict[str, int]
     ) -> None:
-        ops, grads = GradientRegistry.GetGradientForOp(op, given)
+        ops, grads = GradientRegistry.GetGradientForOp(op, given, self)
         if len(grads) != len(op.input):
             raise NetError(f"{op.type} has {len(op.input)} inputs, but {len(grads)} gradients")
-        grads = list(map(_plain, grads))
-        self._require_versions(op, ops, grads, given, read | written)
-        made = Counter(name for each in ops for name in each.output)
-        passed_on = [not any(name in made for name in _names(grad)) for grad in grads]
+        for version in read.items() if any(grads) else ():
+            if self.forward.overwriter.get(version, self._number) < self._number:
+                raise NetError(
+                    f"cannot differentiate {op.type}: it reads {version[0]!r} after that has "
+                    "changed under another name, through an Alias"
+                )
+        grads = self._with_versions(op, ops, list(map(_plain, grads)), given, read | written)
+        self.ops += ops
+        uses, writings = Counter(grads), defaultdict[str, list[tuple[int, int]]](list)
+        for i, each in enumerate(ops):
+            for j, name in enumerate(each.output):
+                writings[name].append((i, j))
+        passed_on = [not any(name in writings for name in _names(grad)) for grad in grads]
         # What is passed on is held first, so that nothing made here overwrites it.
         for place in sorted(range(len(grads)), key=lambda place: not passed_on[place]):
             if (grad := grads[place]) is None:
                 continue
             if not passed_on[place]:
-                is_shared, usual = grads.count(grad) > 1, f"{op.input[place]}_grad"
-                names = [
-                    self._claim(ops, name, is_shared, usual if name == f"{usual}_{place}" else name)
-                    if name in made
-                    else name
-                    for name in _names(grad)
-                ]
+                usual, names = f"{op.input[place]}_grad", _names(grad)
+                for n, name in enumerate(names):
+                    if name in writings:
+                        wanted = usual if name == f"{usual}_{place}" else name
+                        names[n] = self._claim(ops, writings, name, uses[grad] > 1, wanted)
                 grad = GradientSlice(*names) if isinstance(grad, tuple) else names[0]
-            self._add((op.input[place], read[op.input[place]]), _Term(grad, op.device_option))
-        self.ops += ops
+            self._add(
+                version := (op.input[place], read[op.input[place]]), _Term(grad, op.device_option)
+            )
+            if op.type != "ZeroGradient":
+                self._nonzero.add(version)
 
-    def _claim(self, ops: list[Any], name: str, is_shared: bool, wanted: str) -> str:
+    def _claim(
+        self,
+        ops: list[Any],
+        writings: dict[str, list[tuple[int, int]]],
+        name: str,
+        is_shared: bool,
+        wanted: str,
+    ) -> str:
         """Give a blob that some operators write the name `wanted`, or a spare if that is in use.
 
-        If several inputs' gradients have that name, it is the last writing that is renamed.
+        `writings` has the operators and the places at which each name is written. If several
+        inputs' gradients have that name, it is the last writing that is renamed.
         """
-        if wanted == name and not self._holders[name]:
+        places = writings[name]
+        if (wanted == name and not self._holders[name]) or (is_shared and len(places) == 1):
             return name
-        free = self._free(wanted, (output for op in ops for output in op.output))
-        places = [(i, j) for i, op in enumerate(ops) for j, x in enumerate(op.output) if x == name]
-        if is_shared and len(places) == 1:
-            return name
-        for i, j in places[-1:] if is_shared else places:
+        free = self._free(wanted, writings)
+        writings[free] = [places.pop()] if is_shared else writings.pop(name)
+        for i, j in writings[free]:
             ops[i].output[j] = free
-        for op in ops[places[-1 if is_shared else 0][0] + 1 :]:
+        for op in ops[writings[free][0][0] + 1 :]:
             op.input[:] = [free if each == name else each for each in op.input]
         return free
 
-    def _require_versions(
+    def _with_versions(
         self, op: Any, ops: list[Any], grads: list[Any], given: list[Any], versions: dict[str, int]
-    ) -> None:
-        """The forward blobs that a gradient reads must still hold what they held."""
+    ) -> list[Any]:
+        """Have a gradient read copies of the forward blobs that no longer hold what they held."""
         known = {name for grad in given for name in _names(grad)}
-        needed = []
-        for each in ops:
-            needed += [name for name in each.input if name not in known]
-            known.update(each.output)
-        needed += [name for grad in grads for name in _names(grad) if name not in known]
-        for name in needed:
+
+        def current(name: str) -> str:
+            if name in known or name in self._kept:
+                return name
             if name not in versions:
                 raise NetError(f"the gradient of {op.type} reads {name!r}, which nothing gives it")
-            if versions[name] != self.forward.latest[name]:
+            if (name, versions[name]) not in self.forward.overwriter:
+                return name
+            if not self._may_copy or step_nets(op):  # A step net has the blob's own name in it.
+                later = self.forward.operators[self.forward.overwriter[name, versions[name]]]
                 raise NetError(
                     f"the gradient of {op.type} needs version {versions[name]} of {name!r}, but a "
-                    f"later operator overwrites it, up to version {self.forward.latest[name]}"
+                    f"later {later.type} overwrites it"
                 )
+            return self._copy(op, (name, versions[name]))
 
-    def _accumulate(self, version: tuple[str, int]) -> None:
+        for each in ops:
+            each.input[:] = list(map(current, each.input))
+            known.update(each.output)
+        return [
+            GradientSlice(*map(current, grad))
+            if isinstance(grad, tuple)
+            else grad and current(grad)
+            for grad in grads
+        ]
+
+    def _like(self, version: Version) -> str:
+        """A blob of a version's shape."""
+        if self._may_copy and version in self.forward.overwriter:
+            return self._copy(self.forward.operators[self._number], version)
+        return version[0]
+
+    def _accumulate(self, version: Version) -> None:
         terms = self._take(version)
         name, grads = f"{version[0]}_grad", [term.grad for term in terms]
         devices = [term.device for term in terms if term.device is not None]
@@ -248,7 +383,7 @@ class _Sweep:
             for place, grad in enumerate(grads):
                 if isinstance(grad, tuple):
                     dense = self._free(f"{name}_dense_{place}")
-                    grads[place] = emit("SparseToDense", [*grad, version[0]], dense)
+                    grads[place] = emit("SparseToDense", [*grad, self._like(version)], dense)
             out = self._free(name)
             total = emit("Sum", sorted(grads, key=out.__ne__), out)
         for op in self.ops[first:] if devices else ():

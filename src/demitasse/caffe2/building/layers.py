@@ -53,6 +53,12 @@ def fc(
     return model.net.FC([blob_in, w, b], out, **kwargs)
 
 
+def without_hints(kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Less the keywords that every model gives every helper."""
+    usual = "order", "use_cudnn", "cudnn_exhaustive_search", "ws_nbytes_limit"
+    return {name: value for name, value in kwargs.items() if name not in usual}
+
+
 def _engine(kwargs: dict[str, Any]) -> dict[str, Any]:
     """The arguments, with the hints for cuDNN as an operator takes them."""
     uses, searches = kwargs.pop("use_cudnn", False), kwargs.pop("cudnn_exhaustive_search", False)
@@ -186,8 +192,10 @@ def conv_transpose(
         [dim_in, dim_out, kernel, kernel] if order == "NCHW" else [dim_in, kernel, kernel, dim_out]
     )
     w = _parameter(model, out + "_w", shape, _WEIGHT, weight_init or _XAVIER)
-    b = _parameter(model, out + "_b", [dim_out], _BIAS, bias_init or _ZEROS)
-    return model.net.ConvTranspose([blob_in, w, b], out, kernel=kernel, order=order, **arguments)
+    inputs = [blob_in, w]
+    if not arguments.pop("no_bias", False):
+        inputs.append(_parameter(model, out + "_b", [dim_out], _BIAS, bias_init or _ZEROS))
+    return model.net.ConvTranspose(inputs, out, kernel=kernel, order=order, **arguments)
 
 
 def spatial_bn(
@@ -267,7 +275,8 @@ def prelu(
         model, blob_out + "_slope", [num_channels], None, slope_init or _filled(0.25)
     )
     order = kwargs.get("order", "NCHW")
-    return model.net.PRelu([blob_in, slope], [blob_out], order=None if order == "NCHW" else order)
+    arguments = without_hints(kwargs) | {"order": None if order == "NCHW" else order}
+    return model.net.PRelu([blob_in, slope], [blob_out], **arguments)
 
 
 def elementwise_linear(

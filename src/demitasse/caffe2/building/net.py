@@ -10,22 +10,24 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from demitasse.caffe2.building.autodiff import GradientRegistry
+from demitasse.caffe2.building.autodiff import Gradients, differentiate
 from demitasse.caffe2.building.references import (
     BlobReference,
     CreateOperator,
     DeviceOption,
+    Numbering,
     ScopedBlobReference,
     ScopedName,
+    listed,
     rename_blobs,
     require,
     require_operator,
-    unused_name,
 )
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import make_argument
 from demitasse.caffe2.runtime.backward import GradientSlice
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import message_from
 from demitasse.errors import BadType, BadValue
@@ -39,6 +41,15 @@ _FILLERS = {
 }
 
 
+class _Names:
+    """What is known of a net's names for as long as its `NetDef` changes only by its methods."""
+
+    def __init__(self, net: Any) -> None:
+        self.inputs = set(net.external_input)
+        self.defined = self.inputs.union(name for op in net.op for name in op.output)
+        self.outputs, self.blobs = Numbering(first=2), Numbering("{}_auto_{}", 0)
+
+
 class Net:
     """`net.Relu(x, y)` adds an operator and gives its outputs: none, one, or a tuple.
 
@@ -46,6 +57,7 @@ class Net:
     """
 
     _net_names_used: ClassVar[set[str]] = set()
+    _net_numbering: ClassVar[Numbering] = Numbering()
 
     def __init__(self, name_or_proto: Any, inplace: bool = False) -> None:
         if isinstance(name_or_proto, caffe2_pb2.NetDef):
@@ -56,15 +68,15 @@ class Net:
             raise BadType(
                 f"a Net is made from a name or a NetDef, not a {type(name_or_proto).__name__}"
             )
-        self._net.name = unused_name(self._net.name, Net._net_names_used.__contains__)
+        self._net.name = Net._net_numbering.unused(self._net.name, Net._net_names_used.__contains__)
         Net._net_names_used.add(self._net.name)
         self._attributes: dict[str, list[Any]] = defaultdict(list)
         self._reserved: set[str] = set()
         self._next_number = 0
-        self._defined: set[str] | None = None
+        self._known: _Names | None = None
 
     def Proto(self) -> Any:
-        self._defined = None  # The caller may change it.
+        self._known = None  # The caller may change it.
         return self._net
 
     def Name(self) -> str:
@@ -74,14 +86,13 @@ class Net:
 
     # Names
 
-    def _names(self) -> set[str]:
-        if self._defined is None:
-            written = (name for op in self._net.op for name in op.output)
-            self._defined = {*self._net.external_input, *written}
-        return self._defined
+    def _names(self) -> _Names:
+        if self._known is None:
+            self._known = _Names(self._net)
+        return self._known
 
     def BlobIsDefined(self, blob: Any) -> bool:
-        return str(blob) in self._names()
+        return str(blob) in self._names().defined
 
     def UsedBlobNames(self) -> set[str]:
         used = {name for op in self._net.op for name in [*op.input, *op.output]}
@@ -96,13 +107,11 @@ class Net:
         return BlobReference(blob_name, self)
 
     def NextName(self, prefix: str | None = None, output_id: int | None = None) -> str:
-        def is_taken(name: str) -> bool:
-            return self.BlobIsDefined(ScopedName(name + end))
-
-        end = "" if output_id is None or not prefix else f":{output_id}"
         if prefix:
-            return unused_name(f"{self.Name()}/{prefix}", is_taken, first=2) + end
-        while is_taken(name := f"{self.Name()}_blob_{self._next_number}"):
+            base, end = f"{self.Name()}/{prefix}", "" if output_id is None else f":{output_id}"
+            name = self._names().outputs.unused(ScopedName(base), self.BlobIsDefined, end)
+            return name.removeprefix(ScopedName(""))
+        while self.BlobIsDefined(ScopedName(name := f"{self.Name()}_blob_{self._next_number}")):
             self._next_number += 1
         self._next_number += 1
         return name
@@ -111,7 +120,7 @@ class Net:
         def is_taken(name: str) -> bool:
             return name in self._reserved or self.BlobIsDefined(name)
 
-        self._reserved.add(name := unused_name(str(prefix), is_taken, "{}_auto_{}", 0))
+        self._reserved.add(name := self._names().blobs.unused(str(prefix), is_taken))
         return BlobReference(name, self)
 
     def NextScopedBlob(self, prefix: str = "unnamed") -> BlobReference:
@@ -120,7 +129,7 @@ class Net:
     # Inputs and outputs
 
     def is_external_input(self, blob: Any) -> bool:
-        return str(blob) in self._net.external_input
+        return str(blob) in self._names().inputs
 
     def AddExternalInput(self, *inputs: Any) -> Any:
         """Gives one reference, or a list of several."""
@@ -128,7 +137,8 @@ class Net:
         for name in map(str, added):
             require(not self.is_external_input(name), f"{name!r} is an external input already")
             self._net.external_input.append(name)
-            self._names().add(name)
+            self._names().inputs.add(name)
+            self._names().defined.add(name)
         return added[0] if len(added) == 1 else added
 
     def AddExternalOutput(self, *outputs: Any) -> None:
@@ -177,7 +187,7 @@ class Net:
     def extend_ops(self, new_ops: Iterable[Any]) -> None:
         for op in new_ops:
             self._net.op.append(op)
-            self._names().update(op.output)
+            self._names().defined.update(op.output)
 
     def insert_op_at_idx(self, op: Any, op_idx: int) -> None:
         self.Proto().op.insert(op_idx, op)
@@ -188,7 +198,10 @@ class Net:
             return self.ConstantFill(
                 [], blob_out or 1, dtype=caffe2_pb2.TensorProto.BOOL, value=array
             )
-        values = tensors.owned(np.array(array, dtype), "array")
+        is_numeric = dtype is not None and np.dtype(dtype).kind in "biuf"
+        values = tensors.owned(np.array(array, None if is_numeric else dtype), "array")
+        if is_numeric:
+            values = in_dtype(values, np.dtype(dtype), "array")
         kind = (
             ""
             if dtype is None and values.dtype.kind == "f"
@@ -206,11 +219,15 @@ class Net:
             is_blob = isinstance(each, BlobReference)
             self.Print(each if is_blob else self.Const([str(each)], self.NextName("log")), [])
 
-    def AddGradientOperators(self, ys: Any, skip: int = 0) -> dict[BlobReference, Any]:
-        """Append the gradient of the losses `ys`, and give each blob's gradient."""
-        ops, gradients = GradientRegistry.GetBackwardPass(self._net.op[skip:], ys)
-        self.extend_ops(ops)
-        return dict(gradients)
+    def AddGradientOperators(self, ys: Any, skip: int = 0, wanted: Iterable[Any] = ()) -> Gradients:
+        """Append the gradient of the losses `ys`, and give each blob's gradient.
+
+        A blob that the gradient reads is copied before it is overwritten. One that is used only as
+        labels or as the weights of a sum has a gradient if it is among `wanted`.
+        """
+        ops, gradients = differentiate(self._net.op, ys, listed(wanted), skip)
+        self.Proto().op.extend(ops)
+        return gradients
 
     def DeduplicateGradientSlices(self, g: GradientSlice, aggregator: str = "sum") -> GradientSlice:
         if aggregator.lower() not in ("sum", "mean"):
@@ -253,8 +270,8 @@ class Net:
         for name in other.external_input:
             if not self.BlobIsDefined(name):
                 self.AddExternalInput(name)
-        outputs = [name for name in other.external_output if name not in self._net.external_output]
-        self._net.external_output.extend(outputs)
+        declared = set(self._net.external_output)
+        self._net.external_output.extend(x for x in other.external_output if x not in declared)
         for op in other.op if device_option is not None else ():
             op.device_option.CopyFrom(device_option)
         self.extend_ops(other.op)
@@ -269,7 +286,11 @@ class Net:
         keep_schema: bool = True,
         update_external_list: bool = False,
     ) -> Net:
-        """A copy, with some blobs renamed and only the operators at some places."""
+        """A copy, with some blobs renamed and only the operators at some places.
+
+        With `update_external_list`, its inputs are the blobs that it reads before it writes them,
+        and its outputs those that it leaves unread, and any declared ones that it writes.
+        """
         proto, names = message_from(caffe2_pb2.NetDef, self._net), blob_remap or {}
         if op_id_mask is not None:
             del proto.op[:]
@@ -281,11 +302,12 @@ class Net:
             if remap_funcs and op.type in remap_funcs:
                 remap_funcs[op.type](op, f"{name}/" if name else "", names)
         proto.name = name
-        net = Net(proto, inplace=True)
         if update_external_list:
-            needed, written = boundary(proto.op)
-            proto.external_input[:] = needed
-            proto.external_output[:] = [each for each in proto.external_output if each in written]
+            proto.external_input[:], written = boundary(proto.op)
+            declared = [each for each in proto.external_output if each in written]
+            proto.external_output[:] = dict.fromkeys([*declared, *_left_unread(proto.op)])
+        net = Net(proto, inplace=True)
+        net._attributes.update({key: list(each) for key, each in self._attributes.items()})
         return net
 
     def ClonePartial(
@@ -303,18 +325,37 @@ class Net:
         pairs = dict(inputs).items() if is_paired else zip(inputs, inputs, strict=True)
         given = {str(old): str(new) for old, new in pairs}
         needed, places = set(map(str, outputs)) - set(given), list[int]()
-        for place, op in reversed(list(enumerate(self._net.op))):
-            if needed.intersection(op.output):
-                needed = needed.difference(op.output).union(set(op.input) - set(given))
-                places.insert(0, place)
         for each in needed:
-            require(each in self._net.external_input, f"the net does not define {each!r}")
-        written = [each for place in places for each in self._net.op[place].output]
-        names = {each: f"{name}/{each}" if name else each for each in written} | given
+            require(self.BlobIsDefined(each), f"net {self.Name()!r} does not define {each!r}")
+        last = {each: place for place, op in enumerate(self._net.op) for each in op.output}
+        for place, op in reversed(list(enumerate(self._net.op))):
+            if needed.isdisjoint(op.output):
+                continue
+            if clashes := sorted(given.keys() & set(op.output)):
+                raise BadValue(f"the outputs need {op.type}, which writes the input {clashes[0]!r}")
+            needed.difference_update(op.output)
+            # An input stands for the last value of its blob.
+            needed.update(x for x in op.input if x not in given or last.get(x, -1) >= place)
+            places.append(place)
+        places.reverse()
+        needed.difference_update(given)
+        # A blob that is read first and then updated keeps its name.
+        own = [x for place in places for x in self._net.op[place].output if x not in needed]
+        names = {each: f"{name}/{each}" if name else each for each in own} | given
         net = self.Clone(name, names, places, remap_funcs)
         net.Proto().external_input[:] = [*given.values(), *sorted(needed)]
         net.Proto().external_output[:] = [names.get(each, each) for each in map(str, outputs)]
         return net, net.external_outputs
+
+
+def _left_unread(ops: Iterable[Any]) -> list[str]:
+    """The blobs that no operator reads after they are last written."""
+    unread: dict[str, None] = {}
+    for op in ops:
+        for name in op.input:
+            unread.pop(name, None)
+        unread.update(dict.fromkeys(op.output))
+    return list(unread)
 
 
 def boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:

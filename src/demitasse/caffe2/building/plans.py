@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, ClassVar
 
 from demitasse.caffe2.building.net import Net
-from demitasse.caffe2.building.references import ScopedName, require, unused_name
+from demitasse.caffe2.building.references import Numbering, ScopedName, require
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.errors import BadValue
 
@@ -29,6 +29,7 @@ class ExecutionStep(_HoldsNets):
     """Nets or other steps, run so many times or until a blob is true."""
 
     _step_names_used: ClassVar[set[str]] = set()
+    _numbering: ClassVar[Numbering] = Numbering()
 
     def __init__(self, name: str, nets: Any = None, num_iter: int | None = None) -> None:
         super().__init__()
@@ -42,7 +43,9 @@ class ExecutionStep(_HoldsNets):
 
     @classmethod
     def _next_name(cls, base: str) -> str:
-        cls._step_names_used.add(name := unused_name(base, cls._step_names_used.__contains__))
+        cls._step_names_used.add(
+            name := cls._numbering.unused(base, cls._step_names_used.__contains__)
+        )
         return name
 
     def _changed(self) -> Any:

@@ -165,14 +165,23 @@ def rename_blobs(op: Any, names: Mapping[Any, Any]) -> None:
             each.strings[:] = [encoded.get(name, name) for name in each.strings]
 
 
-def unused_name(
-    base: str, is_taken: Callable[[str], bool], style: str = "{}_{}", first: int = 1
-) -> str:
-    """`base`, or else the first numbered form of it that is free."""
-    name = base
-    while is_taken(name):
-        name, first = style.format(base, first), first + 1
-    return name
+class Numbering:
+    """Finds names that are free. It goes on from the last number, so none may be freed."""
+
+    def __init__(self, style: str = "{}_{}", first: int = 1) -> None:
+        self._style, self._first = style, first
+        self._numbers: dict[tuple[str, str], int] = {}
+
+    def unused(self, base: str, is_taken: Callable[[str], bool], end: str = "") -> str:
+        """`base`, or else the first numbered form of it that is free; and then `end`."""
+        if not is_taken(base + end):
+            self._numbers.pop((base, end), None)
+            return base + end
+        number = self._numbers.get((base, end), self._first)
+        while is_taken(name := self._style.format(base, number) + end):
+            number += 1
+        self._numbers[base, end] = number
+        return name
 
 
 def require(condition: object, message: str) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from demitasse.caffe2.operators import unary
 from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
-from demitasse.caffe2.runtime.backward import Backward
+from demitasse.caffe2.runtime.backward import Backward, by_name
 from demitasse.caffe2.runtime.schema import Site, operator
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
@@ -35,6 +35,19 @@ def _slope_of(function: Callable[[Formula], Formula]) -> Callable[..., Formula]:
     return lambda x, y, g: g * f.derivative(function(x), x)
 
 
+def _gradient_below_zero(backward: Backward) -> None:
+    """With a negative `alpha`, the sign of `y` does not tell that of `x`."""
+    if (alpha := backward.argument("alpha", 0)) >= 0:
+        by_name(backward)
+    elif backward.op.type == "LeakyRelu":
+        backward.emit("LeakyReluGradient", "x dy", "dx")
+    else:
+        x, dy, dx = backward.blobs("x dy dx")
+        above = backward.step("Scale", backward.step("ReluGradient", x, dy), scale=1.0 - alpha)
+        plain = backward.step("EluGradient", backward.step("Elu", x), dy)
+        backward.step("Sum", above, backward.step("Scale", plain, scale=float(alpha)), into=dx)
+
+
 elementwise(
     "Relu", "`max(x, 0)`.", activations.relu, ("y dy", lambda y, g: f.where(f.greater(y, 0), g, 0))
 )
@@ -51,6 +64,7 @@ elementwise(
     activations.leaky_relu,
     ("y dy", lambda y, g, alpha: f.where(f.greater(y, 0), g, g * alpha)),
     defaults={"alpha": 0.01},
+    gradient=_gradient_below_zero,
 )
 elementwise(
     "Elu",
@@ -58,6 +72,7 @@ elementwise(
     activations.elu,
     ("y dy", lambda y, g, alpha: f.where(f.greater(y, 0), g, g * (y + alpha))),
     defaults={"alpha": 1.0},
+    gradient=_gradient_below_zero,
 )
 elementwise(
     "HardSigmoid",

@@ -14,7 +14,6 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
 from demitasse.caffe2.runtime.backward import Backward, passes, stops
-from demitasse.caffe2.runtime.errors import log
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
@@ -98,17 +97,9 @@ def _slopes(
     ]
 
 
-def _product_gradient(backward: Backward) -> None:
-    if len(set(backward.op.input)) == 1:
-        backward.input(0)  # A square has no right gradient at all without its input.
-    if overwritten := set(backward.op.input) & set(backward.op.output):
-        log.warning("Mul overwrites %r, so its other factor's gradient is wrong", *overwritten)
-    backward.emit("MulGradient", "dy a b", "da db", shapes_only="a b")
-
-
 _register_arithmetic("Add", Formula.__add__, "`a + b`.")
 _register_arithmetic("Sub", Formula.__sub__, "`a - b`.")
-_register_arithmetic("Mul", Formula.__mul__, "`a * b`.", gradient=_product_gradient)
+_register_arithmetic("Mul", Formula.__mul__, "`a * b`.")
 _register_arithmetic("Div", Formula.__truediv__, "`a / b`. Integers round toward zero.")
 
 
@@ -240,12 +231,23 @@ def _sum(front: Trace, *xs: Value) -> Any:
     return add_n(front, list(_uniform(xs).values())) if xs[1:] else xs[0]
 
 
+def _extreme_gradient(backward: Backward) -> None:
+    """A blob that is given twice does not tie with itself."""
+    numbers = sorted({x: n for n, x in reversed(list(enumerate(backward.op.input)))}.values())
+    read = [*backward.blobs("y dy"), *map(backward.input, numbers)]
+    backward.emit(f"{backward.op.type}Gradient", read, map(backward.input_gradient, numbers))
+
+
 def _register_extreme(name: str, step: Callable[..., Formula]) -> None:
+    def folded(*xs: Formula) -> Formula:
+        """From the right, as a step's formula repeats its first operand most."""
+        return functools.reduce(lambda rest, x: step(x, rest), reversed(xs))
+
     def forward(front: Trace, *xs: Value) -> Value:
         pending = list(_uniform(xs).values())
         while pending[1:]:
             some = listed("xs", pending[:_AT_ONCE])
-            pending[:_AT_ONCE] = [evaluated(front, lambda *x: functools.reduce(step, x), **some)]
+            pending[:_AT_ONCE] = [evaluated(front, folded, **some)]
         return pending[0]
 
     def backward(front: Trace, y: Value, dy: Value, *xs: Value) -> list[Value]:
@@ -253,7 +255,8 @@ def _register_extreme(name: str, step: Callable[..., Formula]) -> None:
         slope = lambda g, x, y: f.where(f.same(x, y), g, 0)  # noqa: E731
         return [evaluated(front, slope, dy=dy, x=x, y=y) for x in xs]
 
-    register(name, forward, doc=f"The {name.lower()} of arrays of one shape. NaN wins.")
+    doc = f"The {name.lower()} of arrays of one shape. NaN wins."
+    register(name, forward, doc=doc, gradient=_extreme_gradient)
     register(f"{name}Gradient", backward, "dxs...")
 
 
@@ -274,11 +277,13 @@ def weighted_total(*terms: Formula) -> Formula:
 
 def _weighted_gradient(backward: Backward) -> None:
     count, of_weights = len(backward.op.input), backward.argument("grad_on_w")
+    if of_weights is None:
+        of_weights = any(map(backward.wants_number, range(1, count, 2)))
     read = [backward.input(i, shape_only=not (of_weights or i % 2)) for i in range(count)]
     wanted = [*range(0, count, 2), *range(1, count * bool(of_weights), 2)]
-    backward.emit(
-        "WeightedSumGradient", backward.blobs("dy") + read, map(backward.input_gradient, wanted)
-    )
+    arguments: Any = {"grad_on_w": 1} if of_weights else {}
+    grads = map(backward.input_gradient, wanted)
+    backward.emit("WeightedSumGradient", backward.blobs("dy") + read, grads, **arguments)
 
 
 @operator("WeightedSum", gradient=_weighted_gradient)

@@ -10,18 +10,52 @@ from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.ops.arguments import choice, plural
-from demitasse.ops.dtypes import floating, require_integers
-from demitasse.ops.operator import Front
+from demitasse.ops.dtypes import floating, is_float, require_integers
+from demitasse.ops.operator import Arrays, Front, Operator
 from demitasse.ops.tape import Tape
 
 
 class _Tape(Tape):
-    """Only the arrays that it is told to watch are arguments, whatever functions call theirs."""
+    """Only the arrays that it is told to watch are arguments, whatever functions call theirs.
 
-    watch = Tape.array
+    It knows an array by identity, so a view that it did not make would pass no gradient.
+    """
+
+    def __init__(self, front: Trace) -> None:
+        super().__init__(front)
+        #: By slot, the arrays that follow from the arguments.
+        self._followed: dict[int, list[Value]] = {}
 
     def array(self, value: Any, name: str) -> Any:
         return self._front.array(value, name)
+
+    def watch(self, value: Value, name: str) -> Value:
+        array: Value = super().array(value, name)
+        self._followed.setdefault(array.slot, []).append(array)
+        return array
+
+    def follows(self, value: Value | None) -> bool:
+        known = self._followed.get(value.slot, []) if value else []
+        if known and value not in known:
+            raise BadValue(
+                "a view was taken outside the tape, so no gradient would pass through it"
+            )
+        return bool(known)
+
+    def _noted(self, inputs: Arrays, outputs: Sequence[Value]) -> Sequence[Value]:
+        if sum(map(self.follows, inputs)):
+            for value in (each for each in outputs if is_float(each.dtype)):
+                self._followed.setdefault(value.slot, []).append(value)
+        return outputs
+
+    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Value]:
+        return self._noted(inputs, super().apply(op, inputs, out))
+
+    def reshape(self, array: Value, shape: Sequence[int]) -> Value:
+        return self._noted([array], [super().reshape(array, shape)])[0]
+
+    def narrow(self, array: Value, axis: int, start: int, stop: int) -> Value:
+        return self._noted([array], [super().narrow(array, axis, start, stop)])[0]
 
 
 def pullback(
@@ -36,6 +70,7 @@ def pullback(
         if array is not None:
             floating(array.dtype, name)
     y = function(tape, *(array and tape.watch(array, name) for name, array in arrays.items()))
+    tape.follows(y)
     return list(tape.backward(front, [(y, fitted(front, dy, y.shape, "dy"))], names).values())
 
 

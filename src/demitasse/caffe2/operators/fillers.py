@@ -8,7 +8,6 @@ but are not those that Caffe2 draws.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,8 @@ import numpy as np
 from demitasse.caffe2.operators.common import holding, integers_in, listed, of_one_dtype
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
-from demitasse.caffe2.runtime.backward import stops
+from demitasse.caffe2.runtime.backward import Backward, lacks, stops
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
@@ -45,16 +45,14 @@ class Sizing(NamedTuple):
         return (*sizes, *self.extra_shape)
 
 
-def _typed(values: Any, dtype: DType) -> Any:
+def _typed(values: Any, dtype: DType, name: str) -> Any:
     """An argument's value or values in a dtype."""
     many = values if is_list(values) else [values]
     if len(many) and dtype.hasobject != isinstance(many[0], bytes):
         raise BadType(f"a value is {many[0]!r}, but the tensor has dtype {dtype}")
-    with np.errstate(all="ignore"):
-        array = (
-            tensors.strings(many, (len(many),)) if dtype.hasobject else np.array(many).astype(dtype)
-        )
-    return array if is_list(values) else array.reshape(())
+    if dtype.hasobject:
+        return tensors.strings(many, (len(many),) if is_list(values) else ())
+    return in_dtype(values, dtype, name)
 
 
 def _constant(value: Any, dtype: Any) -> Any:
@@ -63,10 +61,15 @@ def _constant(value: Any, dtype: Any) -> Any:
         raise BadType("value is a list, but must be one number or string")
     natural = INT64 if isinstance(value, int) else FLOAT32
     kind = natural if dtype is None else tensors.dtype_for(dtype)
-    return _typed(value if value is not None else b"" if kind.hasobject else 0, kind)
+    return _typed(value if value is not None else b"" if kind.hasobject else 0, kind, "value")
 
 
-@operator("ConstantFill", gradient=stops)
+def _fill_gradient(backward: Backward) -> None:
+    if backward.wants("given"):
+        backward.give("given", backward.step("SumElements", *backward.blobs("dy")))
+
+
+@operator("ConstantFill", gradient=_fill_gradient)
 def _constant_fill(
     front: Trace,
     like: Value | None = None,
@@ -82,7 +85,11 @@ def _constant_fill(
     kind = source.dtype if dtype is None else fill.dtype
     if kind == source.dtype and not kind.hasobject:
         return source.broadcast(Spec(shape, kind).shape)  # type: ignore[arg-type]
-    return front.host(lambda one: np.full(shape, one, kind), [source], shape, kind)
+
+    def filled(one: Any) -> Any:
+        return np.full(shape, _typed(one.item(), kind, "given"), kind)
+
+    return front.host(filled, [source], shape, kind)
 
 
 @operator("Float16ConstantFill")
@@ -118,7 +125,7 @@ def _register_given(name: str, natural: str) -> None:
     ) -> Value:
         kind = tensors.dtype_for(natural if dtype is None or name else dtype)
         return holding(
-            front, front.constant(_typed(values, kind)), sizing.of(front, like), "values"
+            front, front.constant(_typed(values, kind, "values")), sizing.of(front, like), "values"
         )
 
     doc = f"The `values` as {natural}" + ("." if name else ", or in `dtype`.")
@@ -135,6 +142,8 @@ def _between(site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DTy
     if not is_float(dtype):
         return site.random.integers(low, high, shape, dtype, endpoint=True)
     values = site.random.random(shape, np.float32)
+    if high - low > float(np.finfo(np.float32).max):
+        return (values.astype(float) * (high - low) + low).astype(np.float32)
     values *= np.float32(high - low)
     values += np.float32(low)
     return np.minimum(values, np.float32(high), out=values)
@@ -172,7 +181,11 @@ def _register_uniform(name: str, dtype: DType) -> None:
 
     doc = f"Random {dtype}, evenly from `min` to `max`, or from `low` to `high`."
     kind = float if is_float(dtype) else int
-    register(name, definition, doc=doc, gradient=stops, defaults={"min": kind(0), "max": kind(1)})
+    gradient, defaults = (
+        lacks("low high") if kind is float else stops,
+        {"min": kind(0), "max": kind(1)},
+    )
+    register(name, definition, doc=doc, gradient=gradient, defaults=defaults)
 
 
 _register_uniform("UniformFill", FLOAT32)
@@ -210,10 +223,8 @@ def _unique(
 
 
 def _normal(front: Trace, site: Site, shape: tuple[int, ...], mean: float, std: float) -> Value:
-    draw: Callable[..., Any] = site.random.standard_normal
-
     def drawn() -> Any:
-        return draw(shape, FLOAT32) * np.float32(std) + np.float32(mean)
+        return site.random.standard_normal(shape, FLOAT32) * np.float32(std) + np.float32(mean)
 
     return front.host(drawn, [], shape, FLOAT32, is_random=True)
 
@@ -252,7 +263,7 @@ def _msra(front: Trace, like: Value | None = None, *, site: Site, sizing: Sizing
     return _normal(front, site, shape, 0, math.sqrt(2 / _fan(shape, 1)))
 
 
-@operator("Range", inputs="start? stop step?", gradient=stops)
+@operator("Range", inputs="start? stop step?", gradient=lacks("start step"))
 def _range(front: Trace, *ends: Value) -> Value:
     """As Python's `range`, for floats too."""
     of_one_dtype(**listed("inputs", ends))

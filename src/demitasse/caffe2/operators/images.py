@@ -11,7 +11,8 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import holding, is_nhwc, pullback, with_rank
 from demitasse.caffe2.operators.geometry import Window
-from demitasse.caffe2.runtime.backward import stops, through
+from demitasse.caffe2.runtime.backward import Backward, stops, through
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.movement import pad
@@ -20,7 +21,7 @@ from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.arguments import bounded, choice, integer
 from demitasse.ops.dtypes import FLOAT32, UINT8, floating
-from demitasse.ops.elementwise import parameter, pointwise
+from demitasse.ops.elementwise import pointwise
 from demitasse.ops.segments.functions import segment_reduce
 from demitasse.ops.segments.gather import gather
 from demitasse.ops.windows.resample import upsample
@@ -110,7 +111,9 @@ def _pad(
     margins = _margins(x, window, mode)
     for axis, pair in margins.items():
         _require_room(x.shape[axis], pair, mode)
-    return pad(front, x, margins, mode, parameter(front, value, "value", floating(x.dtype, "x")))
+    return pad(
+        front, x, margins, mode, front.constant(in_dtype(value, floating(x.dtype, "x"), "value"))
+    )
 
 
 @operator("PadImageGradient", "dx")
@@ -166,7 +169,13 @@ def _require_channels(x: Value, axis: int, count: int) -> None:
         raise BadValue(f"x has shape {x.shape}, but must be images with {count} channels")
 
 
-@operator("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", gradient=stops)
+def _mean_gradient(backward: Backward) -> None:
+    if backward.wants("mean"):
+        total = backward.step("ReduceSum", *backward.blobs("dy"), axes=[0, 2, 3])
+        backward.give("mean", backward.step("Negative", total))
+
+
+@operator("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", gradient=_mean_gradient)
 def _preprocess(front: Trace, x: Value, mean: Value, *, site: Site, noise_std: float = 10.0) -> Any:
     """From pixels of four bytes to three float planes, less their means and with fixed noise."""
     _require_channels(x, 3, 4)

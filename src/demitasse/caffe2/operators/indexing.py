@@ -17,7 +17,7 @@ from demitasse.caffe2.operators.common import (
     pullback,
     with_rank,
 )
-from demitasse.caffe2.runtime.backward import Backward, GradientSlice, stops, through
+from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, through
 from demitasse.caffe2.runtime.padding import rows_given
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
@@ -157,7 +157,7 @@ def _top_k_gradient(front: Trace, dy: Value, indices: Value, x: Value, *, axis: 
     return front.apply(Put(axis, x.shape[axis], real(dy.dtype, "dy")), [dy, indices])[0]
 
 
-@operator("Unique", "y places?", gradient=stops)
+@operator("Unique", "y places?", gradient=lacks("x"))
 def _unique(front: Trace, x: Value) -> tuple[Value, Value]:
     """The distinct values in order, and the place of each element of `x` among them."""
     with_rank(x, "x", 1, 1)

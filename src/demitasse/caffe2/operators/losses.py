@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demitasse.caffe2.operators.common import alike, holding, matrix, pullback, with_rank
-from demitasse.caffe2.runtime.backward import stops, through
+from demitasse.caffe2.runtime.backward import Backward, by_name, stops
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
@@ -33,8 +33,8 @@ def _surprise(p: Formula) -> Formula:
     return -f.log(f.sloped_as(f.maximum(p, _LEAST), p))
 
 
-def _register(name: str, function: Callable[..., Any], inputs: str, doc: str) -> None:
-    """A function of a front and of the inputs, whose gradient is for the first of them alone."""
+def _register(name: str, function: Callable[..., Any], inputs: str, doc: str, **more: Any) -> None:
+    """A function of a front and of the inputs, whose gradient operator is for the first alone."""
 
     def forward(front: Trace, *arrays: Value) -> Any:
         floating(arrays[0].dtype, "x")
@@ -43,7 +43,7 @@ def _register(name: str, function: Callable[..., Any], inputs: str, doc: str) ->
     def backward(front: Trace, x: Value, *others: Value) -> list[Value]:
         return pullback(front, lambda t, x: function(t, x, *others[:-1]), others[-1], x=x)
 
-    register(name, forward, inputs=inputs, doc=doc)
+    register(name, forward, inputs=inputs, doc=doc, **more)
     register(f"{name}Gradient", backward, "dx", inputs=f"{inputs} dy")
 
 
@@ -75,9 +75,28 @@ def _mean(front: Front, x: Value) -> Any:
     return reduce_back(front, x, "mean", num_dims=x.ndim)
 
 
+def _surprises(backward: Backward, p: str) -> str:
+    return backward.step("Negative", backward.step("Log", backward.step("Clip", p, min=_LEAST)))
+
+
+def _entropy_gradient(backward: Backward) -> None:
+    by_name(backward)
+    if backward.wants("labels"):
+        x, dy = backward.blobs("x dy")
+        backward.give(
+            "labels", backward.step("Mul", _surprises(backward, x), dy, broadcast=1, axis=0)
+        )
+
+
 _register("AveragedLoss", _mean, "x", "The mean of all elements.")
 _register("LabelCrossEntropy", _label_entropy, "x labels", "`-log(x[i, labels[i]])` for each row.")
-_register("CrossEntropy", _entropy, "x labels", "The sum of `-labels * log(x)` in each row.")
+_register(
+    "CrossEntropy",
+    _entropy,
+    "x labels",
+    "The sum of `-labels * log(x)` in each row.",
+    gradient=_entropy_gradient,
+)
 
 
 def _two_classes(front: Front, x: Value) -> Any:
@@ -121,11 +140,57 @@ class Softmaxed(NamedTuple):
         return result
 
 
-@operator(
-    "SoftmaxWithLoss",
-    "y loss",
-    gradient=through("SoftmaxWithLossGradient", "x labels weights y dloss"),
-)
+def _softmax_rule(backward: Backward) -> None:
+    step, axis, terms = backward.step, backward.argument("axis", 1), []
+    if backward.given[1] is not None:
+        backward.emit("SoftmaxWithLossGradient", "x labels weights y dloss", "dx")
+        terms += backward.blobs("dx")
+        of_labels = bool(backward.argument("label_prob")) and backward.wants("labels")
+        if of_labels or backward.wants("weights"):
+            _labels_and_weights_gradient(backward)
+    if 0 in backward.unread:
+        terms.append(step("SoftmaxGradient", *backward.blobs("y dy"), axis=axis))
+        step("Sum", *terms, into=backward.input_gradient())
+
+
+def _labels_and_weights_gradient(backward: Backward) -> None:
+    step, argument = backward.step, backward.argument
+    labels, y, loss, dloss = backward.blobs("labels y loss dloss")
+    p, scale = step("Flatten", y, axis=argument("axis", 1)), float(argument("scale", 1))
+    if argument("label_prob"):
+        each = step("CrossEntropy", p, step("ResizeLike", labels, p))
+    else:  # From the logits, as the loss is.
+        each = _label_surprises(backward, p, labels)
+    ones = backward.filled(each, 1.0)
+    weights = (
+        step("ResizeLike", *backward.blobs("weights"), each) if backward.has("weights") else ones
+    )
+    by_count, total = argument("average_by_batch_size"), step("SumElements", weights)
+    # If the weights add up to 0, nothing counts.
+    counts = step("Abs", step("Sign", total))
+    divisor = step("SumElements", ones) if by_count else total
+    divisor = step("Add", divisor, step("Sub", backward.filled(counts, 1.0), counts))
+    share = step("Div", step("Mul", dloss, counts), divisor)
+    if argument("label_prob"):
+        rows = step("Mul", step("Scale", weights, scale=scale), share, broadcast=1)
+        backward.give("labels", step("Mul", _surprises(backward, p), rows, broadcast=1, axis=0))
+    if backward.has("weights"):
+        each = step("Scale", each, scale=scale)
+        each = each if by_count else step("Sub", each, loss, broadcast=1)
+        backward.give("weights", step("Mul", each, share, broadcast=1))
+
+
+def _label_surprises(backward: Backward, p: str, labels: str) -> str:
+    """Each row's loss: how far its label's logit is below the best, and the best one's loss."""
+    step = backward.step
+    logits = step("ResizeLike", *backward.blobs("x"), p)
+    column = step("Reshape", labels, shape=[-1, 1])
+    chosen = step("FlattenToVec", step("Gather", logits, column, axis=1, match_outer=1))
+    below = step("Sub", step("ReduceBackMax", logits), chosen)
+    return step("Add", below, _surprises(backward, step("ReduceBackMax", p)))
+
+
+@operator("SoftmaxWithLoss", "y loss", gradient=_softmax_rule)
 def _softmax_loss(
     front: Trace, x: Value, labels: Value, weights: Value | None = None, *, options: Softmaxed
 ) -> tuple[Value, Value]:
@@ -188,7 +253,30 @@ class Logistic(NamedTuple):
         return (z * 2 - 1) * f.softplus(-x) if self.log_D_trick else _logistic(x, z)
 
 
-@operator("SigmoidCrossEntropyWithLogits")
+def _sigmoid_rule(backward: Backward) -> None:
+    by_name(backward)
+    step, is_weighted = backward.step, "weights" in backward.schema.inputs.names
+    of_targets, of_weights = backward.wants("targets"), is_weighted and backward.wants("weights")
+    if not (of_targets or of_weights):
+        return
+    x, targets, dy = backward.blobs("x targets dy")
+    kind = {name: backward.argument(name, 0) for name in Logistic._fields if not is_weighted}
+
+    def losses(targets: str) -> str:
+        """That of each element."""
+        columns = [step("Reshape", blob, shape=[-1, 1]) for blob in (x, targets)]
+        return step("ResizeLike", step("SigmoidCrossEntropyWithLogits", *columns, **kind), x)
+
+    shares = step("ReduceBackMeanGradient", dy, x)
+    if of_weights:
+        backward.give("weights", step("Mul", shares, losses(targets)))
+    if of_targets:  # The loss is linear in them.
+        ends = [losses(backward.filled(x, value)) for value in (1.0, 0.0)]
+        shares = step("Mul", shares, *backward.blobs("weights")) if is_weighted else shares
+        backward.give("targets", step("Mul", shares, step("Sub", *ends)))
+
+
+@operator("SigmoidCrossEntropyWithLogits", gradient=_sigmoid_rule)
 def _sigmoid_loss(front: Any, x: Value, targets: Value, *, kind: Logistic) -> Any:
     """The binary cross-entropy of logits, averaged over the last axis."""
     return _mean_of_last(front, kind.formula, x=x, targets=targets)
@@ -199,7 +287,7 @@ def _sigmoid_gradient(front: Trace, dy: Value, x: Value, targets: Value, *, kind
     return pullback(front, lambda t, x: _sigmoid_loss(t, x, targets, kind=kind), dy, x=x)
 
 
-@operator("WeightedSigmoidCrossEntropyWithLogits")
+@operator("WeightedSigmoidCrossEntropyWithLogits", gradient=_sigmoid_rule)
 def _weighted_loss(front: Any, x: Value, targets: Value, weights: Value) -> Any:
     """`SigmoidCrossEntropyWithLogits`, with a weight for each element."""
     arrays = {"x": x, "targets": targets, "weights": weights}

@@ -38,6 +38,16 @@ def _flat(front: Trace, *arrays: Value) -> list[Value]:
     return [front.reshape(array, [array.size]) for array in arrays]
 
 
+def _statistics_gradient(backward: Backward) -> None:
+    """Those of `mean` and `var` in tests follow from those of `bias` and `scale`."""
+    (scale, var, dscale, dbias), step = backward.blobs("scale var dscale dbias"), backward.step
+    epsilon = backward.filled(var, backward.argument("epsilon", 1e-5))
+    inverse = step("Rsqrt", step("Add", var, epsilon))
+    slope = step("Negative", step("Mul", scale, inverse))
+    backward.give("mean", step("Mul", dbias, slope))
+    backward.give("var", step("Mul", step("Mul", dscale, slope), step("Scale", inverse, scale=0.5)))
+
+
 def _batch_gradient(backward: Backward) -> None:
     if backward.argument("is_test"):
         inputs = "x scale dy mean var"
@@ -45,6 +55,8 @@ def _batch_gradient(backward: Backward) -> None:
         sums = " dscale dbias" * (backward.argument("num_batches", 1) > 1)
         inputs = f"x scale dy saved_mean saved_inverse_std{sums}"
     backward.emit("SpatialBNGradient", inputs, "dx dscale dbias")
+    if backward.argument("is_test") and (backward.wants("mean") or backward.wants("var")):
+        _statistics_gradient(backward)
 
 
 @operator(
@@ -184,7 +196,25 @@ def _instance_norm_gradient(
 
 
 def _layer_gradient(backward: Backward) -> None:
-    backward.emit("LayerNormGradient", "dy y mean std x scale", "dx dscale dbias")
+    step, terms = backward.step, []
+    if backward.given[0] is not None:
+        backward.emit("LayerNormGradient", "dy y mean std x scale", "dx dscale dbias")
+        terms += backward.blobs("dx")
+    if not backward.unread:
+        return
+    rows = step("Flatten", *backward.blobs("x"), axis=backward.argument("axis", 1))
+
+    def spread(column: str) -> str:
+        return step("ReduceBackMeanGradient", step("FlattenToVec", column), rows)
+
+    shares = [spread(*backward.blobs("dmean"))] if 1 in backward.unread else []
+    if 2 in backward.unread:
+        centered = step(
+            "Sub", rows, step("FlattenToVec", *backward.blobs("mean")), broadcast=1, axis=0
+        )
+        shares.append(step("Mul", centered, spread(step("Div", *backward.blobs("dstd std")))))
+    terms += [step("ResizeLike", share, *backward.blobs("x")) for share in shares]
+    step("Sum", *terms, into=backward.input_gradient())
 
 
 @operator("LayerNorm", "y mean std", gradient=_layer_gradient)

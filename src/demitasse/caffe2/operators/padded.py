@@ -13,7 +13,9 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import cut_at, holding, with_rank
 from demitasse.caffe2.operators.lengths import checked, read_lengths, vector_of_integers
-from demitasse.caffe2.runtime.backward import Backward, stops, through
+from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
+from demitasse.caffe2.runtime.backward import Backward, through
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
@@ -22,7 +24,7 @@ from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.arguments import axis_of, choice, integer
-from demitasse.ops.dtypes import INT64, UINT8, floating, is_float, require_integers
+from demitasse.ops.dtypes import INT64, UINT8, floating, is_float, real, require_integers
 from demitasse.ops.elementwise import evaluated, pointwise
 from demitasse.ops.integers import CheckRange, Link
 
@@ -47,16 +49,22 @@ def _padded(front: Trace, data: Value, places: Value, padding: float) -> Value:
     if padding == 0:
         return rows
     marks = front.reshape(places, (*places.shape, *[1] * (data.ndim - 1)))
-    fill = (
-        padding if is_float(data.dtype) else front.constant(np.float64(padding).astype(data.dtype))
-    )
+    fill = front.constant(in_dtype(padding, real(data.dtype, "data"), "padding_value"))
     result: Value = evaluated(
         front, lambda x, at, fill: f.where(f.same(at, -1), fill, x), x=rows, at=marks, fill=fill
     )
     return result
 
 
-@operator("LengthsPad", gradient=stops)
+def _pad_gradient(backward: Backward) -> None:
+    (lengths,), step = backward.blobs("lengths"), backward.step
+    ids, room = step("LengthsToSegmentIds", lengths), backward.argument("target_length")
+    starts = step("Mul", ids, step("ConstantFill", ids, value=room, dtype=TensorProto.INT32))
+    places = step("Add", starts, step("LengthsRangeFill", lengths))
+    step("Gather", *backward.blobs("dy"), places, into=backward.input_gradient())
+
+
+@operator("LengthsPad", gradient=_pad_gradient)
 def _pad(
     front: Trace, data: Value, lengths: Value, *, target_length: int, padding_value: float = -1.0
 ) -> Value:
@@ -70,7 +78,13 @@ def _pad(
 
 
 def _pack_gradient(backward: Backward) -> None:
-    backward.emit("UnpackSegments", "lengths dy", "ddata")
+    if backward.argument("max_length", -1) == -1:
+        backward.emit("UnpackSegments", "lengths dy", "ddata")
+        return
+    # The rows that were cut off get zeros.
+    lengths, data, dy, ddata = backward.blobs("lengths data dy ddata")
+    zeros = backward.filled(backward.step("PackSegments", lengths, data), 0)
+    backward.step("UnpackSegments", lengths, backward.step("Concat", dy, zeros, axis=1), into=ddata)
 
 
 @operator("PackSegments", "y mask?", gradient=_pack_gradient)
@@ -92,7 +106,20 @@ def _pack(
     return _padded(front, data, places, -math.inf if pad_minf and is_float(data.dtype) else 0), mask
 
 
-@operator("UnpackSegments", gradient=through("PackSegments", "lengths dy", "ddata"))
+def _unpack_gradient(backward: Backward) -> None:
+    """`data` may have room for more than the longest segment, or with `max_length` for less."""
+    (lengths, data, dy, ddata), step = backward.blobs("lengths data dy ddata"), backward.step
+    if (most := backward.argument("max_length", -1)) != -1:
+        lengths = step("Cast", lengths, to=TensorProto.INT32)
+        lengths = step(
+            "Min", lengths, step("ConstantFill", lengths, value=most, dtype=TensorProto.INT32)
+        )
+    ends = step("Shape", packed := step("PackSegments", lengths, dy))
+    starts = step("ConstantFill", ends, value=0, dtype=TensorProto.INT64)
+    step("SliceGradient", data, starts, ends, packed, into=ddata)
+
+
+@operator("UnpackSegments", gradient=_unpack_gradient)
 def _unpack(front: Trace, lengths: Value, data: Value, *, max_length: int = -1) -> Value:
     """The inverse of `PackSegments`."""
     with_rank(data, "data", 2)
@@ -147,7 +174,7 @@ def _mask(
     The mode is sequence (past each row's limit), window (beyond `radius` of it), upper, lower,
     upperdiag or lowerdiag. Axes from `repeat_from_axis` on share their place in the mask.
     """
-    floating(x.dtype, "x")
+    in_dtype(fill_val, floating(x.dtype, "x"), "fill_val")
     choice(mode, "mode", ("sequence", "window", *_SIDES))
     first = 0 if batch is None else axis_of(batch, x.ndim, "x") + 1
     cuts = [

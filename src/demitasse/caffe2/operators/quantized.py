@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.operators.common import matrix, with_rank
-from demitasse.caffe2.operators.segments import reduce_segments
-from demitasse.caffe2.runtime.backward import stops, through
+from demitasse.caffe2.operators.segments import reduce_segments, weights_gradient
+from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import Site, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.movement import take
@@ -29,7 +29,17 @@ from demitasse.ops.spec import Spec
 _HALF = np.dtype("float16")
 
 
-@operator("FloatToHalf", gradient=through("HalfToFloat", "dy"))
+def _half_gradient(backward: Backward) -> None:
+    if backward.argument("clip"):
+        y, dy = (backward.step("HalfToFloat", blob) for blob in backward.blobs("y dy"))
+        backward.step(
+            "ClipGradient", y, dy, into=backward.input_gradient(), min=-65504.0, max=65504.0
+        )
+    else:
+        backward.emit("HalfToFloat", "dy", "dx")
+
+
+@operator("FloatToHalf", gradient=_half_gradient)
 def _to_half(front: Trace, x: Value, *, clip: bool = False) -> Any:
     """Round to float16. Values beyond its range become infinite, or with `clip` its largest."""
     return pointwise(front, lambda x: f.clip(x, -65504, 65504) if clip else x, {"x": x}, _HALF)
@@ -86,10 +96,15 @@ def _register_bag(bits: int, reducer: str) -> None:
         named = dict(zip(names.split()[1:], others, strict=True))
         return reduce_segments(front, reducer.removeprefix("Weighted").lower(), table, **named)
 
+    def of_weights(backward: Backward) -> None:
+        rows = backward.step("Gather", *backward.blobs("data indices"))
+        weights_gradient(backward, backward.step(f"Fused{bits}BitRowwiseQuantizedToFloat", rows))
+
+    gradient = of_weights if "weights" in names else stops
     doc = f"`SparseLengths{reducer}` of a table of fused {bits}-bit rows."
     name = f"SparseLengths{reducer}Fused{bits}BitRowwise"
     ragged = {"per_row": "weights indices", "per_segment": "y"}
-    register(name, definition, inputs=names, doc=doc, gradient=stops, **ragged)
+    register(name, definition, inputs=names, doc=doc, gradient=gradient, **ragged)
 
 
 for _bits, _is_compact in (8, False), (8, True), (4, False), (2, False):

@@ -10,7 +10,6 @@ from typing import Any
 
 from demitasse.caffe2.runtime import recurrence, tensors
 from demitasse.caffe2.runtime.backward import Backward
-from demitasse.caffe2.runtime.errors import log
 from demitasse.caffe2.runtime.nodes import Node
 from demitasse.caffe2.runtime.recurrence import Steps, Wiring, item
 from demitasse.caffe2.runtime.schema import operator
@@ -24,10 +23,9 @@ def _gradient(backward: Backward) -> None:
     op, losses = backward.op, list(backward.argument("outputs_with_grads", ()))
     if backward.argument("backward_step_net") is None:
         raise BadValue("it has no backward_step_net, as it was built with forward_only")
-    if lost := [op.output[n] for n, grad in enumerate(backward.given) if grad and n not in losses]:
-        # No error: gradient checkers name a gradient for every output, and feed only some.
-        log.warning("the gradients of %s are dropped, as they are not in outputs_with_grads", lost)
-    used = [n for n in losses if item(backward.given, n, "outputs_with_grads") is not None]
+    # The last output is no tensor. Only a checker, which names them all, has a gradient for it.
+    numbers = losses if backward.given[-1] else range(len(op.output))
+    used = [n for n in numbers if item(backward.given, n, "outputs_with_grads") is not None]
     inputs, wanted = range(len(op.input)), [0]
     for name in "param", "initial_recurrent_state_ids":
         wanted += [item(inputs, number, name) for number in backward.argument(name, ())]

@@ -88,10 +88,16 @@ def _weighted_gradient(backward: Backward) -> None:
     shape = f"_{backward.op.output[0]}_dims"
     backward.emit("Shape", "x", [shape], inherits=False)
     backward.emit("ReduceFrontWeightedSumGradient", [*backward.blobs("weights dy"), shape], "dx")
+    if backward.argument("grad_on_weights", True):
+        terms = backward.step("Mul", *backward.blobs("x dy"), broadcast=1)
+        rows = backward.step("Flatten", terms, axis=backward.argument("num_reduce_dim", 1))
+        backward.give("weights", backward.step("ReduceBackSum", rows))
 
 
 @operator("ReduceFrontWeightedSum", gradient=_weighted_gradient)
-def _weighted(front: Any, x: Value, weights: Value, *, num_reduce_dim: int = 1) -> Value:
+def _weighted(
+    front: Any, x: Value, weights: Value, *, num_reduce_dim: int = 1, grad_on_weights: bool = True
+) -> Value:
     """The sum over the first axes, with a weight for each term."""
     each = holding(front, weights, [math.prod(x.shape[:num_reduce_dim])], "weights")
     each = front.reshape(each, without_axes(x.shape, range(num_reduce_dim, x.ndim)))
@@ -103,7 +109,7 @@ def _weighted_dx(
     front: Trace, weights: Value, dy: Value, shape: Value, *, num_reduce_dim: int = 1
 ) -> list[Value]:
     x = front.placeholder(integers_in(front, shape, "shape"), dy.dtype)
-    options = {"num_reduce_dim": num_reduce_dim}
+    options: Any = {"num_reduce_dim": num_reduce_dim}
     return pullback(front, lambda t, x: _weighted(t, x, weights, **options), dy, x=x)
 
 

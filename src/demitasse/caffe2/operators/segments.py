@@ -121,14 +121,27 @@ def _backward(reducer: str, names: str, with_weights: bool) -> Any:
     return definition
 
 
+def weights_gradient(backward: Backward, rows: str) -> None:
+    """That of a weighted sum's weights, from a blob of the rows that they multiply."""
+    if "ids" in backward.schema.inputs.names:
+        (ids,) = backward.blobs("ids")
+    else:
+        ids = backward.step("LengthsToSegmentIds", *backward.blobs("lengths"))
+    spread = backward.step("Gather", *backward.blobs("dy"), ids)
+    backward.step("DotProduct", spread, rows, into=backward.blobs("dweights")[0])
+
+
 def _emit(choices: list[tuple[str, str]], backward: Backward) -> None:
-    of_weights = backward.schema.name.endswith("WeightedSum") and backward.argument(
-        "grad_on_weights"
-    )
+    names, of_weights = backward.schema.inputs.names, False
+    if "weights" in names:
+        asked = backward.argument("grad_on_weights")
+        of_weights = backward.wants("weights") if asked is None else bool(asked)
     if of_weights and len(choices) < 2:
-        raise BadValue("grad_on_weights goes only with lengths")
-    (kind, inputs), outputs = choices[bool(of_weights)], [backward.input_gradient(0)]
-    if "indices" in backward.schema.inputs.names:
+        data = backward.blobs("data indices" if "indices" in names else "data")
+        weights_gradient(backward, backward.step("Gather", *data) if data[1:] else data[0])
+        of_weights = False
+    (kind, inputs), outputs = choices[of_weights], [backward.input_gradient(0)]
+    if "indices" in names:
         outputs[0] += "_values"
         backward.found[0] = GradientSlice(backward.blobs("indices")[0], outputs[0])
     backward.emit(kind, inputs, outputs + backward.blobs("dweights" if of_weights else ""))
@@ -161,7 +174,7 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
         inputs=inputs,
         doc=f"The {what} of the rows `{rows}` in each segment, given by {family.given}.",
         gradient=partial(_emit, choices or [(f"{prefix}{reducer}Gradient", plain)]),
-        defaults={"grad_on_weights": False} if weights and gradients else {},
+        defaults={"grad_on_weights": False} if weights else {},
         **ragged,
     )
 

@@ -9,7 +9,9 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import alike
 from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime.arguments import converted
 from demitasse.caffe2.runtime.backward import Backward, stops, through
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
@@ -44,6 +46,8 @@ def elementwise(
     def forward(front: Trace, x: Value, **arguments: float) -> Any:
         if not (integers and x.dtype.kind in "iu"):
             floating(x.dtype, "x")
+        if "value" in arguments:
+            in_dtype(arguments["value"], x.dtype, "value")
         return evaluated(front, formula, x=x, **arguments)
 
     register(name, forward, doc=doc, defaults=defaults or {}, family=family, **more)
@@ -149,7 +153,10 @@ def _nan_check(front: Trace, x: Value, *others: Value) -> Value:
 
 
 def _cast_gradient(backward: Backward) -> None:
-    source, target = backward.argument("from_type"), backward.argument("to")
+    source, target = backward.argument("from_type"), backward.argument("to", 1)
+    codes = [converted("to", "Any", code) for code in (source, target) if code is not None]
+    if not all(is_float(tensors.dtype_for(code, "a type")) for code in codes):
+        return  # To or from integers, nothing changes smoothly.
     if source is None:
         raise BadValue("its gradient needs the argument from_type")
     backward.emit("Cast", "dy", "dx", inherits=False, to=source, from_type=target)

@@ -54,7 +54,8 @@ class RNNCell:
     ) -> tuple[Any, Any]:
         """The output at all steps; and for each state, its value at all steps and at the last.
 
-        `outputs_with_grads` counts the latter. By default it has those that the output is made of.
+        `outputs_with_grads` counts the latter, as for `recurrent_net`. By default it has those that
+        the output is made of.
         """
         initial_states = self._initial(model, initial_states)
         sequence = self.prepare_input(model, resolved(inputs))

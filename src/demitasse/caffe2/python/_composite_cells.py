@@ -365,8 +365,6 @@ class UnrolledCell(RNNCell):
         for values in zip(*history, strict=True):
             names = [values[0] + "_concat", values[0] + "_concat_info"]
             outputs += [net.Concat(list(values), names, axis=0)[0], values[-1]]
-        if outputs_with_grads is None:
-            outputs_with_grads = [2 * number for number in self.cell._output_states()]
-        for number in sorted(set(range(len(outputs))) - set(outputs_with_grads)):
-            net.ZeroGradient(outputs[number], [])
+        for state in states:  # A step's gradient needs that of each new state.
+            net.ZeroGradient(state, [])
         return self.cell._prepare_output_sequence(model, outputs), outputs

@@ -68,7 +68,7 @@ class Optimizer:
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_instance_num"}
+        return {name: value for name, value in vars(self).items() if name not in _NO_ATTRIBUTES}
 
     def get_cpu_blob_name(self, base_str: str, node_name: str = "") -> str:
         return f"{type(self).__name__}_{self._instance_num}_{base_str}{node_name}_cpu"
@@ -161,4 +161,5 @@ class Optimizer:
         return [info.grad]
 
 
+_NO_ATTRIBUTES = ("_instance_num", "_shapes")
 _NO_ARGUMENTS = ("self", "kwargs", "__class__")

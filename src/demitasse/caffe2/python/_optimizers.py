@@ -141,6 +141,7 @@ class AdagradOptimizer(Optimizer):
         self._keep(locals())
         _refuse(pruning_options=pruning_options, swa_options=swa_options, ema_options=ema_options)
         _refuse(weight_scale=weight_scale, counter_halflife=counter_halflife > 0)
+        self._shapes: dict[str, Any] = {}
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
         param, (lr, _) = param_info.blob, self._lr(net, param_init_net, param_info)
@@ -150,8 +151,9 @@ class AdagradOptimizer(Optimizer):
         if grad[1:] and self.decay != 1:
             raise BadValue(f"decay must be 1 for the sparse gradient of {param}")
         if decay and not grad[1:]:
-            shapes, _ = workspace.InferShapesAndTypes([param_init_net])
-            decay = None if len(shapes.get(str(param), ())) == 1 else decay
+            if str(param) not in self._shapes:
+                self._shapes, _ = workspace.InferShapesAndTypes([param_init_net])
+            decay = None if len(self._shapes.get(str(param), ())) == 1 else decay
         _operator(net, "Adagrad", grad, self.rowWise)(
             [*state, *grad, lr],
             state + _reports(self, param, grad),

@@ -15,6 +15,7 @@ from typing import Any
 
 from demitasse.caffe2.building import layers
 from demitasse.caffe2.building.references import DeviceOption
+from demitasse.caffe2.building.spelling import offering
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.model_helper import ModelHelper
 from demitasse.caffe2.runtime.errors import NetError
@@ -59,7 +60,9 @@ def Register(helper: Helper) -> None:
         if not isinstance(model, ModelHelper):
             raise NetError(f"brew.{name} takes a ModelHelper first, not a {type(model).__name__}")
         defaults = {k: v for k, v in model.arg_scope.items() if takes_any or k in parameters}
-        return helper(*args, **defaults | _scope.defaults.get(name, {}) | kwargs)
+        defaults |= _scope.defaults.get(name, {})
+        with offering(defaults.keys() - kwargs.keys()):
+            return helper(*args, **defaults | kwargs)
 
     _registry[name] = scoped
 
@@ -112,7 +115,7 @@ def _accuracy(
     model: Any, blob_in: Any, blob_out: Any, top_k: int | None = None, **kwargs: Any
 ) -> Any:
     """`Accuracy`."""
-    return model.net.Accuracy(blob_in, blob_out, top_k=top_k)
+    return model.net.Accuracy(blob_in, blob_out, top_k=top_k, **layers.without_hints(kwargs))
 
 
 def _add_weight_decay(model: Any, weight_decay: float) -> None:

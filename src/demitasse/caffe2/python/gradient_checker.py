@@ -70,7 +70,7 @@ def _net_subject(
     for name in set(boundary(net.Proto().op)[0]) - set(names):
         if Workspace.current.has_blob(name):
             workspace.feed_blob(name, Workspace.current.fetch_blob(name))
-    grads = whole.AddGradientOperators({loss: f"{loss}_grad" for loss in losses})
+    grads = whole.AddGradientOperators({loss: f"{loss}_grad" for loss in losses}, wanted=names)
 
     def feed(inputs: Iterable[Any], names: Iterable[str]) -> None:
         for name, value in zip(names, inputs, strict=True):

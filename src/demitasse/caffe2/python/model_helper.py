@@ -10,6 +10,7 @@ from typing import Any
 from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import (
     BlobReference,
+    listed,
     rename_blobs,
     require,
     require_operator,
@@ -151,10 +152,13 @@ class ModelHelper:
 
     # Gradients
 
-    def AddGradientOperators(self, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+    def AddGradientOperators(
+        self, ys: Any, skip: int = 0, wanted: Iterable[Any] = ()
+    ) -> dict[Any, Any]:
+        """As that of a `Net`, with the parameters among the `wanted`."""
         require(not self.gradient_ops_added, "the model has its gradient operators already")
         self.Validate()
-        self.grad_map = self.net.AddGradientOperators(*args, **kwargs)
+        self.grad_map = self.net.AddGradientOperators(ys, skip, [*self.params, *listed(wanted)])
         self.gradient_ops_added = True
         self.param_to_grad = self.get_param_to_grad(self.params)
         for param in self.params:

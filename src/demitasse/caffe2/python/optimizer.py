@@ -97,9 +97,11 @@ def _build(
     optimizer: Any,
     max_gradient_norm: float | None = None,
     allow_lr_injection: bool = False,
+    parameters: Any = None,
 ) -> Any:
     model.Validate()
-    infos, devices, factor = model.GetOptimizationParamInfo(), _get_param_to_device(model), None
+    infos = model.GetOptimizationParamInfo(parameters)
+    devices, factor = _get_param_to_device(model), None
     if max_gradient_norm is not None:
         factor = _clipping(model, infos, max_gradient_norm, devices)
     if allow_lr_injection:
@@ -117,8 +119,9 @@ def _build(
 def add_weight_decay(model: Any, weight_decay: float) -> None:
     """Add a multiple of each weight to its gradient. Biases are left alone."""
     builder, devices = WeightDecayBuilder(weight_decay), _get_param_to_device(model)
+    weights = set(model.weights)
     for info in model.GetOptimizationParamInfo():
-        if info.blob in model.weights:
+        if info.blob in weights:
             _apply(model, info, builder, devices)
 
 
@@ -139,10 +142,16 @@ def _builder(kind: Callable[..., Optimizer]) -> Callable[..., Any]:
 
 def _with_parameters(kind: Callable[..., Optimizer]) -> Callable[..., Any]:
     def build(
-        model: Any, base_learning_rate: float, parameters: Any = None, *args: Any, **kwargs: Any
+        model: Any,
+        base_learning_rate: float,
+        parameters: Any = None,
+        max_gradient_norm: float | None = None,
+        allow_lr_injection: bool = False,
+        **kwargs: Any,
     ) -> Any:
-        """As `build_sgd`. `parameters` is ignored, as it is by Caffe2."""
-        return _builder(kind)(model, base_learning_rate, *args, **kwargs)
+        """As `build_sgd`, for all the parameters or for those listed."""
+        optimizer = kind(base_learning_rate, **kwargs)
+        return _build(model, optimizer, max_gradient_norm, allow_lr_injection, parameters)
 
     return build
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from demitasse.caffe2.building.autodiff import GradientRegistry
-from demitasse.caffe2.building.net import Net
+from demitasse.caffe2.building.autodiff import differentiate
+from demitasse.caffe2.building.net import Net, boundary
 from demitasse.caffe2.building.references import BlobReference, CreateOperator
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import workspace
@@ -28,9 +28,15 @@ def _columns(prefix: str, names: str, rows: Sequence[Sequence[Any]]) -> dict[str
     return {prefix + name: [row[n] for row in rows] for n, name in enumerate(names.split())}
 
 
-def _backward(step: Any, nexts: Iterable[str]) -> tuple[Any, dict[str, str]]:
+def _backward(step: Any, nexts: Iterable[str], shared: Iterable[str]) -> tuple[Any, dict[str, str]]:
     """The backward step net, and the dense gradient of each of the step's inputs that has one."""
-    ops, found = GradientRegistry.GetBackwardPass(step.op, {y: f"{y}_grad" for y in nexts})
+    ops, found = differentiate(step.op, {y: f"{y}_grad" for y in nexts}, step.external_input)
+    written = {name for op in step.op for name in op.output}
+    if updated := [name for name in shared if name in written and name in found]:
+        raise BadValue(
+            f"the step net updates {updated[0]!r}, so for its gradient that must be a state, with "
+            "a link and a first value"
+        )
     grads = {}
     for name in step.external_input:
         if isinstance(grad := found.get(name), tuple):
@@ -49,6 +55,7 @@ def _separated(
     A state's value must only be read, and its next value be made by an operator for it alone.
     """
     (step := caffe2_pb2.NetDef()).CopyFrom(given)
+    step.external_input[:] = dict.fromkeys([*step.external_input, *boundary(step.op)[0]])
     written = {name for op in step.op for name in op.output}
     outside = {*step.external_input, *inputs, *links}
     names, states = written | outside, list[_State]()
@@ -100,7 +107,8 @@ def recurrent_net(
             any blob of the step.
         timestep: The step's blob for the number of the step.
         scope: The prefix of the names that are made.
-        outputs_with_grads: The numbers of the results that may have gradients.
+        outputs_with_grads: The numbers of the results whose gradients a gradient checker gives.
+            In a net, every result that a loss depends on has its gradient.
         recompute_blobs_on_backward: Ignored: every blob is kept.
         forward_only: Whether to leave out the gradient, and so keep no steps.
     """
@@ -112,8 +120,8 @@ def recurrent_net(
     priors = [str(prior) for prior, _ in initial_cell_inputs]
     if set(priors) != set(nexts):
         raise BadValue(f"the states are {priors}, but the links are from {list(nexts)}")
-    shared = [x for x in cell_net.Proto().external_input if x not in (row, clock, *priors)]
     step, found = _separated(cell_net.Proto(), {x: nexts[x] for x in priors}, [row, clock])
+    shared = [x for x in step.external_input if x not in (row, clock, *(s.before for s in found))]
     buffers = {f"{scope}/{x}_states": state for x, state in zip(priors, found, strict=True)}
     states = [(state.before, state.after, buffer) for buffer, state in buffers.items()]
     blobs = [sequence, *(first for _, first in initial_cell_inputs), *shared]
@@ -129,7 +137,7 @@ def recurrent_net(
         "timestep": clock,
     }
     if not forward_only:
-        backward, grads = _backward(step, [state.after for state in found])
+        backward, grads = _backward(step, [state.after for state in found], shared)
         back = [(f"{b}_grad", f"{state}_grad", 1) for _, b, state in states]
         sinks = [*((a, state) for a, _, state in states), (row, sequence)]
         back += [(grads[name], f"{buffer}_grad", 0) for name, buffer in sinks if name in grads]

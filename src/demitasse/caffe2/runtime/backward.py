@@ -19,14 +19,48 @@ class GradientSlice(NamedTuple):
     values: Any
 
 
+class Demand:
+    """What the backward pass of a net tells a rule. This base is for an operator on its own."""
+
+    def wants(self, name: str) -> bool:
+        """Whether an input needs a gradient that Caffe2 leaves out, as of labels and weights."""
+        return False
+
+    def counts(self, name: str, given: Sequence[Any]) -> bool:
+        """Whether the gradient that is named for an output may be other than zeros.
+
+        Caffe2's checkers name one for every output, and make only those that its rule reads.
+        """
+        return None in given
+
+    def kept(self, name: str) -> str:
+        """A blob that holds an input as it was before the operator overwrote it."""
+        raise BadValue(
+            f"its gradient needs the blob {name!r}, which it overwrites in place "
+            "(AddGradientOperators would keep a copy)"
+        )
+
+
+class _Given(str):
+    """The name of an output's gradient. In place, an input's gradient may have the same."""
+
+
 class Backward:
     """Blobs go by the names in the forward schema. `d` before a name means its gradient."""
 
-    def __init__(self, schema: Schema, op: Any, given: Sequence[Any]) -> None:
-        self.schema, self.op, self.given = schema, op, given
+    def __init__(self, schema: Schema, op: Any, given: Sequence[Any], demand: Demand) -> None:
+        self.schema, self.op, self.given, self._demand = schema, op, given, demand
         self.ops: list[Any] = []
         #: For each input, the name of its gradient, a `GradientSlice`, or None.
         self.found: list[Any] = [None] * len(op.input)
+        #: The numbers of the outputs whose gradients the rule has yet to read.
+        self.unread = {
+            number
+            for number, name in enumerate(op.output)
+            if given[1:2] and given[number] is not None and demand.counts(name, given)
+        }
+        self._written, self._made = set(op.output), set[str]()
+        self._firsts = {name: number for number, name in reversed(list(enumerate(op.input)))}
 
     def argument(self, name: str, default: Any = None) -> Any:
         return next((value_of(each) for each in self.op.arg if each.name == name), default)
@@ -34,22 +68,28 @@ class Backward:
     def has(self, name: str) -> bool:
         return bool(self.schema.inputs.numbers(name, len(self.op.input)))
 
+    def wants(self, name: str) -> bool:
+        """Whether to make the gradient of an input that Caffe2 gives none."""
+        return any(map(self.wants_number, self.schema.inputs.numbers(name, len(self.op.input))))
+
+    def wants_number(self, number: int) -> bool:
+        return self._demand.wants(self.op.input[number])
+
     def input(self, number: int, shape_only: bool = False) -> str:
         name: str = self.op.input[number]
-        if name in self.op.output and not shape_only:
-            raise BadValue(f"its gradient needs the blob {name!r}, which it overwrites in place")
-        return name
+        return self._demand.kept(name) if name in self._written and not shape_only else name
 
     def output_gradient(self, number: int = 0) -> str:
         if (grad := self.given[number]) is None or isinstance(grad, tuple):
             kind = "none" if grad is None else "a sparse one (EnsureDense would convert that)"
             raise BadValue(f"{self.op.output[number]!r} needs a dense gradient, but has {kind}")
-        return str(grad)
+        self.unread.discard(number)
+        return _Given(grad)
 
     def input_gradient(self, number: int = 0) -> str:
         """Name the gradient of an input. A blob that is several inputs has one for each."""
         name = self.op.input[number]
-        is_repeated = name in self.op.input[:number]
+        is_repeated = self._firsts[name] < number
         grad = self.found[number] = f"{name}_grad" + f"_{number}" * is_repeated
         return str(grad)
 
@@ -68,6 +108,15 @@ class Backward:
                 found += map(self.input_gradient, inputs.numbers(name[1:], len(op.input)))
         return found
 
+    def _intact(self, name: str) -> str:
+        """The blob, or if it is an output's gradient that has been overwritten, an earlier copy."""
+        if not isinstance(name, _Given) or name not in self._made:
+            return name
+        if (copy := f"_{name}_given") not in self._made:
+            self.emit("Copy", [str(name)], [copy], inherits=False)
+            self.ops.insert(0, self.ops.pop())
+        return copy
+
     def emit(
         self,
         kind: str,
@@ -79,9 +128,11 @@ class Backward:
         **arguments: Any,
     ) -> None:
         """Add an operator. If it `inherits`, it has the forward arguments besides those given."""
+        read = self.blobs(inputs, shapes_only) if isinstance(inputs, str) else inputs
         op = caffe2_pb2.OperatorDef(type=kind, name="", is_gradient_op=True)
-        op.input.extend(self.blobs(inputs, shapes_only) if isinstance(inputs, str) else inputs)
+        op.input.extend(list(map(self._intact, read)))
         op.output.extend(self.blobs(outputs) if isinstance(outputs, str) else outputs)
+        self._made.update(op.output)
         op.arg.extend(make_argument(name, value) for name, value in arguments.items())
         op.arg.extend(each for each in self.op.arg if inherits and each.name not in arguments)
         if self.op.HasField("device_option"):
@@ -89,6 +140,21 @@ class Backward:
         if self.op.HasField("engine"):
             op.engine = self.op.engine
         self.ops.append(op)
+
+    def step(self, kind: str, *inputs: str, into: str = "", **arguments: Any) -> str:
+        """Add an operator of a formula, on blobs by their own names. Gives its result's name."""
+        result = into or f"_{self.op.output[0]}_grad_step_{len(self._made)}"
+        outputs = [result, f"_{result}_dims"] if kind in ("Reshape", "Concat") else [result]
+        self.emit(kind, inputs, outputs, inherits=False, **arguments)
+        return result
+
+    def filled(self, like: str, value: float) -> str:
+        """A blob of the shape and of the floating dtype of another."""
+        return self.step("Scale", self.step("Pow", like, exponent=0.0), scale=float(value))
+
+    def give(self, name: str, elements: str) -> None:
+        """The gradient of an input is a blob's elements, in the shape of that input."""
+        self.step("ResizeLike", elements, *self.blobs(name), into=self.blobs(f"d{name}")[0])
 
 
 def through(kind: str, inputs: str, outputs: str = "dx", **more: Any) -> Callable[[Backward], None]:
@@ -98,6 +164,21 @@ def through(kind: str, inputs: str, outputs: str = "dx", **more: Any) -> Callabl
 
 def stops(backward: Backward) -> None:
     """The outputs do not change smoothly with the inputs, so no gradient passes."""
+    backward.unread.clear()
+
+
+def lacks(names: str) -> Callable[[Backward], None]:
+    """As `stops`, but the outputs do change smoothly with some inputs, which get no gradient."""
+
+    def rule(backward: Backward) -> None:
+        if wanted := [name for name in names.split() if backward.wants(name)]:
+            raise BadValue(
+                f"it has no gradient for {' and '.join(wanted)}; StopGradient before it would say "
+                "that none is needed"
+            )
+        stops(backward)
+
+    return rule
 
 
 def passes(backward: Backward) -> None:
@@ -113,15 +194,22 @@ def by_name(backward: Backward) -> None:
     backward.emit(schema.name, inputs, outputs, shapes_only=schema.shapes_only)
 
 
-def gradient_of(op: Any, given: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def gradient_of(
+    op: Any, given: Sequence[Any], demand: Demand | None = None
+) -> tuple[list[Any], list[Any]]:
     """The operators of a gradient, and each input's gradient among their outputs."""
     if (schema := schemas().get(op.type)) is None:
         raise NetError(f"there is no operator {unknown(op.type)} to take the gradient of")
-    backward = Backward(schema, op, given)
+    backward = Backward(schema, op, given, demand or Demand())
     try:
         schema.check_arity(op)
         if op.input:
             (schema.gradient or by_name)(backward)
+            if backward.unread:
+                raise BadValue(
+                    f"a loss depends on {op.output[min(backward.unread)]!r}, through which it has "
+                    "no gradient; StopGradient after it would say that none is needed"
+                )
     except Error as error:
         blobs = f"from {', '.join(op.input)} to {', '.join(op.output)}"
         raise NetError(f"cannot differentiate {op.type}, {blobs}: {error}") from None

@@ -1,0 +1,28 @@
+"""The numbers of an argument in a tensor's dtype, which must be able to hold them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from demitasse.eager.arrays import NumPyArray
+from demitasse.errors import BadValue
+from demitasse.ops.dtypes import DType, is_float
+
+
+def in_dtype(values: Any, dtype: DType, name: str) -> NumPyArray:
+    """Floats are rounded, but not to infinity. Integers and bools must stay what they are."""
+    given = np.asarray(values)
+    with np.errstate(all="ignore"):
+        array = given.astype(dtype)
+        if is_float(dtype):
+            is_lost = np.isinf(array) & np.isfinite(given)
+        else:
+            is_lost = (array != given) | ((array < 0) != (given < 0))
+    if is_lost.any():
+        place = f"[{is_lost.argmax()}]" if given.ndim else ""
+        raise BadValue(
+            f"{name}{place} is {given.flat[is_lost.argmax()]}, which {dtype} cannot hold"
+        )
+    return array
