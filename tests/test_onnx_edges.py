@@ -103,3 +103,12 @@ def test_a_recurrent_layer_of_nothing_keeps_its_first_state(kind, gates, steps, 
 
 def test_hardmax_along_an_empty_axis():
     assert run("Hardmax", [floats(0, 3)], axis=0)[0].shape == (0, 3)
+
+
+@pytest.mark.parametrize("width", [3, 70_000])
+def test_softmax_of_a_row_that_is_masked_throughout_is_nan(width):
+    x = np.full((2, width), -np.inf, "f")
+    x[1, :2] = 5
+    (y,) = run("Softmax", [x])
+    assert np.isnan(y[0]).all()
+    assert y[1].tolist() == [0.5, 0.5] + [0] * (width - 2)

@@ -23,6 +23,7 @@ def _normalise(
     summary: Summary,
     out: Operand,
     in_logs: bool,
+    masks: bool,
     has_exponentials: bool = False,
 ) -> None:
     peak, total = summary.fields
@@ -31,6 +32,8 @@ def _normalise(
         factor = log(total) + where(masked, peak.like(math.inf), 0)
     else:
         factor = (~masked).to(total.type) / total
+    if not masks:
+        factor = where(masked, peak.like(math.nan), factor)
 
     def write(row: Row) -> None:
         if has_exponentials:
@@ -51,6 +54,7 @@ def softmax_segments(
     summand: Summand,
     out: Operand,
     in_logs: bool,
+    masks: bool,
 ) -> None:
     """Finish each segment that is one piece, and shelve a summary of every other piece."""
     # The exponentials wait in the result, if it can hold them exactly and give them back fast.
@@ -74,7 +78,7 @@ def softmax_segments(
         with k.when(~piece.whole, rarely=True):
             blocking.shelve(segment, piece, summary)
         with k.otherwise():
-            _normalise(segment, piece, summand, summary, out, in_logs, keeps)
+            _normalise(segment, piece, summand, summary, out, in_logs, masks, keeps)
 
 
 def softmax_pieces(
@@ -85,10 +89,10 @@ def softmax_pieces(
     summand: Summand,
     out: Operand,
     in_logs: bool,
+    masks: bool,
 ) -> None:
     """Finish the segments that were cut, once their summaries are merged."""
     with each_piece(k, walk, grid, blocking.piece) as (segment, piece), k.when(~piece.whole):
         slot = walk.offsets.at(piece.segment) // blocking.piece
-        _normalise(
-            segment, piece, summand, blocking.shelf.load(k, slot, segment.site), out, in_logs
-        )
+        summary = blocking.shelf.load(k, slot, segment.site)
+        _normalise(segment, piece, summand, summary, out, in_logs, masks)

@@ -30,10 +30,11 @@ from demitasse.onnx.operators.common import (
     numbers,
 )
 from demitasse.onnx.registry import Site, operator
-from demitasse.ops.dense.arithmetic import softmax
 from demitasse.ops.dense.axes import reduce_axes, summed, without_axes
 from demitasse.ops.dtypes import FLOAT64, INT64, is_float
 from demitasse.ops.segments.functions import over_axes
+from demitasse.ops.segments.grouping import Grouping
+from demitasse.ops.segments.softmax import Softmax
 
 _UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -127,6 +128,11 @@ operator("ArgMax")(partial(_position, "argmax"))
 operator("ArgMin")(partial(_position, "argmin"))
 
 
+def _softmax(front: ModelTrace, x: Value, axis: int) -> Value:
+    op = Softmax(Grouping("even", 1), axis, log=False, name="x", masks=False)
+    return front.apply(op, (x, None, None, None))[0]
+
+
 def log_softmax(front: ModelTrace, x: Value, axis: int) -> Value:
     """The largest element's 1 stays out of the sum, so that a log near 0 keeps its digits."""
     if not x.size:
@@ -163,7 +169,7 @@ def _normalized(
     return front.reshape(how(front, rows, axis), x.shape)
 
 
-operator("Softmax")(partial(_normalized, softmax))
+operator("Softmax")(partial(_normalized, _softmax))
 operator("LogSoftmax")(partial(_normalized, log_softmax))
 operator("Hardmax")(partial(_normalized, _hardmax))
 

@@ -72,6 +72,8 @@ class Softmax(NamedTuple):
     log: bool
     dtype: DType | None = None
     name: str = "data"
+    #: Otherwise a segment that is -inf throughout gets NaN, as ONNX's formula gives.
+    masks: bool = True
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         natural = inexact(real(inputs[0].dtype, self.name))
@@ -98,7 +100,7 @@ class Softmax(NamedTuple):
             )
             blocking = schedules.blocking_for(walker, walk, LogSumExp(), summand)
             grid = schedules.piece_grid(walk, known(blocking.piece), schedules.COSTLY)
-            arguments = grid.size, walk, grid, blocking, summand, operand, self.log
+            arguments = grid.size, walk, grid, blocking, summand, operand, self.log, self.masks
             plan.launch(softmax.softmax_segments, *arguments)
             schedules.merge_pieces(walker, walk, blocking, LogSumExp(), None)
             if schedules.shelf_slots(walk, known(blocking.piece)):
