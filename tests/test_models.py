@@ -2,9 +2,11 @@
 
 import math
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -100,6 +102,15 @@ def test_a_second_process_reads_a_model_without_importing_onnx(tmp_path):
     options = {"env": os.environ | {"DEMITASSE_CACHE_DIR": str(tmp_path / "cache")}, "text": True}
     printed = [subprocess.check_output([sys.executable, "-c", code], **options) for _ in range(2)]
     assert printed == ["x True\n", "x False\n"]
+
+
+def test_a_model_loads_when_the_package_is_in_a_zip(tmp_path):
+    path, package = str(saved(tmp_path, LAYER, w=W)), Path(dm.__file__).parent
+    archive = shutil.make_archive(tmp_path / "app", "zip", package.parent, package.name)
+    code = f"import demitasse as dm; print(dm.__file__, *dm.load({path!r}).inputs)"
+    options = {"env": os.environ | {"PYTHONPATH": archive}, "text": True}
+    origin, name = subprocess.check_output([sys.executable, "-c", code], **options).rsplit(" ", 1)
+    assert (origin.startswith(archive), name) == (True, "x\n")
 
 
 NAN, INF, BIG = math.nan, math.inf, 2**62 + 1

@@ -47,12 +47,16 @@ def _digested() -> bytes:
     return json.dumps({"messages": messages, "schemas": schemas, "opset": opset}).encode()
 
 
+def _mark(library: Path) -> tuple[int, str]:
+    """Its header tells builds apart. Its date changes whenever a frozen program unpacks it."""
+    with library.open("rb") as file:
+        return library.stat().st_size, file.read(4096).hex()
+
+
 def _digest() -> Any:
-    """The compiled module of `onnx` tells its releases apart. Without one, nothing is kept."""
     found = importlib.util.find_spec("onnx")
-    folder = Path(found.origin).parent if found and found.origin else None
-    builds = [x.stat() for x in folder.glob("onnx_cpp2py_export*")] if folder else []
-    marks = sorted((x.st_size, x.st_mtime_ns) for x in builds)
+    builds = Path(found.origin).parent.glob("onnx_cpp2py_export*") if found and found.origin else ()
+    marks = sorted(_mark(x) for x in builds if x.is_file())
     key = cache.key_for(f"onnx digest {_FORMAT} {marks}") if marks else None
     if (data := cache.read(key) if key else None) is None:
         data = _digested()
