@@ -170,6 +170,7 @@ class ModelTrace(Trace):
         """
         if (x.slot, dtype) not in self._twins:
             whole = self._whole[x.slot]
+            self.count_work(-1)  # The limit is on the steps that the file asks for.
             if self.is_fixed(whole) and whole.size <= _FEW:
                 twin = self.host(np.asarray, [whole], whole.shape, dtype)
             else:
