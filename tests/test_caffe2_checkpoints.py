@@ -15,6 +15,8 @@ from caffe2.python import core, workspace
 from caffe2_training import SAVED, checkpoint
 from record_caffe2 import RECORDING
 
+from demitasse.graph import drafts
+
 THEIRS = base64.b64decode(json.loads(RECORDING.read_text())["checkpoint"])
 
 
@@ -125,9 +127,25 @@ def test_a_full_disk_or_a_kill_leaves_the_earlier_file(path, is_killed):
     assert path.read_bytes() == THEIRS
     if is_killed:
         assert ended.returncode == -signal.SIGXFSZ
+        assert len(list(path.parent.iterdir())) == 2
+        workspace.FeedBlob("w", np.float32([1]))
+        run("Save", later := path.with_name("later"), ["w"])
+        assert set(path.parent.iterdir()) == {path, later}
     else:
         assert f"cannot save to {path}" in ended.stderr
         assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_save_leaves_a_live_draft_and_other_files_alone(path):
+    others = [path.with_name(name) for name in ("film.part", ".notes.part")]
+    for each in others:
+        each.write_bytes(b"mine")
+    workspace.FeedBlob("w", np.float32([1]))
+    with drafts.replacing(path) as file:
+        file.write(b"slow")
+        run("Save", path, ["w"])
+    assert path.read_bytes() == b"slow"
+    assert set(path.parent.iterdir()) == {path, *others}
 
 
 def options_of(*rules):

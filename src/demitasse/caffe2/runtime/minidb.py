@@ -10,14 +10,11 @@ from __future__ import annotations
 
 import math
 import os
-import secrets
-import shutil
 import struct
 import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -27,6 +24,7 @@ from google.protobuf.message import DecodeError
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import tensors
 from demitasse.errors import BadType, BadValue, Error
+from demitasse.graph import drafts
 
 #: Caffe2's number of elements in a chunk.
 CHUNK = 10**6
@@ -67,29 +65,13 @@ def _write(file: BinaryIO, records: list[tuple[bytes, Callable[[], Any]]]) -> No
 def save(path: Path, blobs: Mapping[str, Any], chunks: Mapping[str, int]) -> None:
     """The file is replaced at once, and only when the new one is whole on the disk."""
     records = [each for name, x in blobs.items() for each in _records(name, x, chunks[name])]
-    target = Path(os.path.realpath(path))
-    if target.exists() and not target.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise BadValue(f"cannot save to {path}, which is not a regular file")
-    draft = target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.part")
     try:
-        with draft.open("xb") as file:
-            with suppress(FileNotFoundError):
-                shutil.copymode(target, draft)
+        with drafts.replacing(path) as file:
             _write(file, records)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(target)
     except OSError as error:
         raise BadValue(f"cannot save to {path}: {error.strerror}") from None
-    finally:
-        with suppress(OSError):
-            draft.unlink()
-    with suppress(OSError):  # Not every system can sync a folder.
-        folder = os.open(target.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
 
 
 def _read(file: BinaryIO) -> Iterator[tuple[bytes, bytes]]:
