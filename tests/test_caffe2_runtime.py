@@ -43,6 +43,29 @@ def test_a_script_runs_unchanged(tmp_path):
     assert (done.stderr, done.returncode) == ("there is no file absent.py\n", 2)
 
 
+WORKERS = """
+import multiprocessing, caffe2
+from caffe2.python import workspace
+
+def doubled(number):
+    workspace.FeedBlob("x", [number])
+    return int(workspace.FetchBlob("x")[0]) * 2
+
+if __name__ == "__main__":
+    for method in {"spawn", "forkserver"} & {*multiprocessing.get_all_start_methods()}:
+        with multiprocessing.get_context(method).Pool(1) as pool:
+            assert pool.apply_async(doubled, [21]).get(120) == 42
+    print("done")
+"""
+
+
+def test_workers_that_start_afresh_find_caffe2(tmp_path):
+    (tmp_path / "pooled.py").write_text(WORKERS)
+    command = [sys.executable, "-m", "demitasse.caffe2", tmp_path / "pooled.py"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.stdout == "done\n", done.stderr[-2000:]
+
+
 def test_only_what_exists_can_be_imported():
     import demitasse.caffe2.python.core as ours
 

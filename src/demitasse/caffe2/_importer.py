@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import importlib.abc
 import importlib.util
+import os
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -30,12 +31,15 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 
 _IMPORTER = _Importer()
+_STARTUP = os.path.join(os.path.dirname(__file__), "_startup")
 
 
 def install() -> None:
-    """Let `from caffe2.python import core` and the like import this runtime."""
+    """Let `from caffe2.python import core` and the like import this runtime, in workers too."""
     loaded = sys.modules.get("caffe2")
     if loaded is not None and getattr(loaded, "__loader__", None) is not _IMPORTER:
         raise RuntimeError("install() must come first, but another caffe2 is imported already")
     if _IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTER)
+    if _STARTUP not in sys.path:
+        sys.path.insert(1, _STARTUP)  # The first is the script's folder.
