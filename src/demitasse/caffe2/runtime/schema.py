@@ -8,9 +8,7 @@ cost and the steps to run.
 from __future__ import annotations
 
 import difflib
-import importlib
 import inspect
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,6 +20,7 @@ import numpy as np
 from demitasse.caffe2.runtime import arguments
 from demitasse.caffe2.runtime.lazy import lazy
 from demitasse.errors import BadValue
+from demitasse.graph.randomness import Source
 from demitasse.jit import llvm
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -86,13 +85,16 @@ class Site:
 
     def __init__(self, proto: Any, device: Any) -> None:
         self.proto, self.outputs = proto, len(proto.output)
-        self._seed = device.random_seed if device.HasField("random_seed") else None
+        self._source = Source(device.random_seed if device.HasField("random_seed") else None)
 
-    @lazy
+    @property
     def random(self) -> np.random.Generator:
-        """Each operator has its own, so that the order in which they run does not matter."""
-        seed = int.from_bytes(os.urandom(16), "little") if self._seed is None else self._seed
-        return np.random.default_rng(seed)
+        """Each operator has its own, so that the order in which they run does not matter.
+
+        Ask at each draw: a forked child gets another, and so does each run of a model.
+        """
+        generator: np.random.Generator = self._source.generator()
+        return generator
 
 
 @dataclass(eq=False)
@@ -250,8 +252,10 @@ def schemas() -> Mapping[str, Schema]:
 def _load_operators() -> None:
     with llvm.lock:
         # NumPy would import its two while an operator runs, the second for `np.unique`.
-        for name in "demitasse.caffe2.operators", "numpy.random", "numpy.ma":
-            importlib.import_module(name)
+        import numpy.ma
+        import numpy.random  # noqa: F401
+
+        import demitasse.caffe2.operators  # noqa: F401
 
 
 def unknown(name: str | bytes) -> str:
