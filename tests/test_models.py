@@ -232,28 +232,18 @@ def test_listed_weights_a_dummy_input_and_cuda_options(tmp_path, pair):
     )
 
 
-def test_a_predictor_compiles_its_net_and_keeps_what_was_fed(pair):
+def test_a_predictor_compiles_its_net(pair):
     init, net, expected = pair
     net.external_input.append("data"), net.external_output.append("prob")
     predictor = workspace.Predictor(init, net)
     assert_close(predictor.run([IMAGES])[0], expected)
     (plan,) = predictor._model._plans.values()
     assert len(plan.stages) == 1
-    predictor.run({"fc_w": np.zeros((5, 36), "f"), "fc_b": np.zeros(5, "f")})
-    assert_close(predictor.run([IMAGES[:1]])[0], np.full((1, 5), 0.2, "f"))
+    zeros = {"fc_w": np.zeros((5, 36), "f"), "fc_b": np.zeros(5, "f")}
+    assert_close(predictor.run({"data": IMAGES[:1], **zeros})[0], np.full((1, 5), 0.2, "f"))
+    assert_close(predictor.run([IMAGES])[0], expected)
     with pytest.raises(RuntimeError, match="Conv"):
         predictor.run([IMAGES[:, :2]])
-
-
-def test_a_predictor_keeps_state_between_runs():
-    init, net = core.Net("init"), core.Net("net")
-    init.ConstantFill([], "total", shape=[1])
-    net.AddExternalInput("x")
-    net.AddExternalOutput(net.Add(["total", "x"], "total"))
-    predictor = workspace.Predictor(init, net)
-    assert [predictor.run([np.float32([2])])[0][0] for _ in range(3)] == [2, 4, 6]
-    assert predictor.run({"total": np.float32([10])})[0][0] == 12
-    assert predictor.run({})[0][0] == 14
 
 
 def test_a_write_through_an_alias(tmp_path):

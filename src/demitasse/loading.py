@@ -40,7 +40,7 @@ def read_graph(path: str | os.PathLike[str], init: str | os.PathLike[str] | None
             with llvm.lock:
                 from demitasse.onnx.reading import read_model
         except ModuleNotFoundError as error:
-            need = f"the package {error.name}: pip install 'demitasse[onnx]'"
+            need = f"the package {error.name}: pip install onnx"
             raise BadValue(f"{file} is an ONNX model, which needs {need}") from None
         return read_model(file)
 

@@ -6,6 +6,8 @@ import os
 import stat
 from pathlib import Path
 
+import webencodings
+
 from demitasse.errors import BadValue, TooLarge
 
 #: Protobuf can hold no more.
@@ -13,8 +15,8 @@ _LARGEST_MESSAGE = 2**31 - 1
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def size_of(path: Path) -> int:
-    """That of a file that holds something. A pipe or a device could hang a reader."""
+def size_of(path: Path, may_be_empty: bool = False) -> int:
+    """That of a regular file. A pipe or a device could hang a reader."""
     try:
         if not stat.S_ISREG((info := path.stat()).st_mode):
             raise BadValue(f"{path} is not a regular file")
@@ -22,7 +24,7 @@ def size_of(path: Path) -> int:
             start = file.read(len(_LFS_POINTER))
     except (OSError, UnicodeError) as error:
         raise BadValue(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
-    if not start:
+    if not start and not may_be_empty:
         raise BadValue(f"{path} is empty")
     if start == _LFS_POINTER:
         raise BadValue(f"{path} is a Git LFS pointer: fetch the file itself with `git lfs pull`")
@@ -35,6 +37,20 @@ def read_bytes(path: Path, count: int = -1) -> bytes:
         raise TooLarge(f"{path} is larger than protobuf's limit of 2 GiB")
     with path.open("rb") as file:
         return file.read(count)
+
+
+def decoded(data: bytes) -> str:
+    """A text file's bytes: UTF-8, or UTF-16 after a byte order mark."""
+    advice = "save it as UTF-8"
+    try:
+        text, _ = webencodings.decode(data, "utf-8", errors="strict")
+    except UnicodeDecodeError as error:
+        line, byte = error.object.count(b"\n", 0, error.start) + 1, error.object[error.start]
+        cause = f"line {line} has the byte {byte:#04x}, which is not valid {error.encoding.upper()}"
+        raise BadValue(f"{cause}: {advice}") from None
+    if "\0" in text:
+        raise BadValue(f"it has NUL characters, as UTF-32 and unmarked UTF-16 do: {advice}")
+    return text
 
 
 def is_beside(path: Path, model: Path) -> bool:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -14,31 +13,38 @@ from google.protobuf.message import DecodeError
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.lowering import lower
 from demitasse.errors import BadValue, Error
-from demitasse.graph.files import read_bytes
+from demitasse.graph.files import decoded, read_bytes, size_of
 from demitasse.graph.form import Graph, listing
-
-_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_net(path: Path) -> Any:
+    """It may have no operators, as an init net may. Such a net may be an empty file."""
+    if not size_of(path, may_be_empty=True):
+        return caffe2_pb2.NetDef()
     data, problem = read_bytes(path), "it is damaged, cut off or of another kind"
     with suppress(DecodeError, UnicodeError):
         net = caffe2_pb2.NetDef.FromString(data)
         if net.op and all(op.type for op in net.op):
             return net
-    with suppress(UnicodeError):
-        text = data.decode("utf-16" if data.startswith(_MARKS) else "utf-8").removeprefix("\ufeff")
-        try:
-            net = text_format.Parse(text, caffe2_pb2.NetDef())
-            if net.op:
-                return net
-            problem = "it has no operators"
-        except RecursionError:
-            problem = "it is nested too deeply"
-        except (text_format.ParseError, ValueError) as error:
-            if text[:200].replace("\n", "").replace("\r", "").replace("\t", "").isprintable():
-                problem = f"as text it is cut off or wrong at {str(error)[:200]!r}"
+        net.DiscardUnknownFields()
+        if not net.op and net.ByteSize() == len(data):
+            return net
+    try:
+        return text_format.Parse(text := decoded(data), caffe2_pb2.NetDef())
+    except BadValue as error:
+        problem += f". If it is text, {error}"
+    except RecursionError:
+        problem = "it is nested too deeply"
+    except (text_format.ParseError, ValueError) as error:
+        if text[:200].replace("\n", "").replace("\r", "").replace("\t", "").isprintable():
+            problem = f"as text it is cut off or wrong at {str(error)[:200]!r}"
     raise BadValue(f"{path} is neither an ONNX model nor a Caffe2 net: {problem}")
+
+
+def _require_operators(net: Any, path: Path) -> None:
+    if not net.op:
+        size_of(path)
+        raise BadValue(f"{path} is neither an ONNX model nor a predict net: it has no operators")
 
 
 def _is_init(net: Any) -> bool:
@@ -58,7 +64,7 @@ def _paired(net: Any, path: Path, init: Any, init_path: Path | None) -> Graph:
 
 def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) -> Graph:
     """Unless the init net is named, it is the one among the neighbours that fills this net."""
-    net = read_net(path)
+    _require_operators(net := read_net(path), path)
     init = None if init_path is None else read_net(init_path)
     if _is_init(net) and all("Fill" in op.type for op in net.op):
         hint = "the two are swapped" if init and not _is_init(init) else "name the predict net"
@@ -81,6 +87,8 @@ def read_folder(
     predicting = list(distinct.values())
     if not predicting and damaged:
         raise next(iter(damaged.values()))
+    for path in () if predicting else reversed(expected):
+        _require_operators(nets[path], path)
     if len(predicting) != 1:
         names = listing(sorted(path.name for path in predicting))
         raise BadValue(f"{folder} must hold one predict net or ONNX model, but holds {names}")
@@ -104,20 +112,20 @@ def _with_its_init(
     net: Any, path: Path, nets: dict[Path, Any], damaged: dict[Path, Error]
 ) -> Graph:
     read = {name for op in net.op for name in op.input}
-    fitting = {
-        each: init
+    fitting = [
+        each
         for each, init in nets.items()
         if _is_init(init) and any(not read.isdisjoint(op.output) for op in init.op)
-    }
-    twins = [
-        each for each in [*fitting, *damaged] if each.stem == path.stem.replace("predict", "init")
     ]
+    empty = [each for each, init in nets.items() if not init.op]
+    twin = path.stem.replace("predict", "init")
+    twins = [each for each in [*fitting, *damaged, *empty] if each.stem == twin]
     if len(twins) > 1:
         twins = [each for each in twins if each.suffix == path.suffix]
-    choices = twins or list(fitting) or list(damaged)[:1]
+    choices = twins or fitting or list(damaged)[:1]
     if len(choices) > 1:
         names = listing([each.name for each in choices])
         raise BadValue(f"{path} has several init nets beside it, so one must be named: {names}")
     if choices and choices[0] in damaged:
         raise damaged[choices[0]]
-    return _paired(net, path, *((fitting[choices[0]], choices[0]) if choices else (None, None)))
+    return _paired(net, path, *((nets[choices[0]], choices[0]) if choices else (None, None)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,8 @@ from demitasse.graph.values import Value
 
 #: Operators whose inputs after the first are learnt.
 _LAYERS = ("Conv", "FC", "LC", "SpatialBN", "InstanceNorm", "PRelu", "ElementwiseLinear")
+#: Those whose first input is a table.
+_LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSegment")
 
 
 def operators_in(net: Any, depth: int = 0) -> Iterator[Any]:
@@ -40,8 +43,22 @@ def touches_files(op: Any) -> bool:
     return prints or op.type in ("Save", "Load")
 
 
-def _is_layer(kind: str) -> bool:
-    return kind.startswith(_LAYERS) and "Gradient" not in kind
+def _layers(lowered: Sequence[Node]) -> list[Node]:
+    return [x for x in lowered if x.kind.startswith(_LAYERS) and "Gradient" not in x.kind]
+
+
+def learnt_in(lowered: Sequence[Node]) -> set[str]:
+    """The weights of layers."""
+    return {name for node in _layers(lowered) for name in node.inputs[1:]}
+
+
+def _lookups(net: Any) -> Iterator[tuple[str, list[str]]]:
+    """Each table whose rows are looked up, and the blobs that say which: ids, lengths and so on."""
+    for op in net.op:
+        is_by_row = not any(each.name == "axis" and each.i for each in op.arg)
+        ids = op.input[1 + ("Positional" in op.type) :]
+        if op.type.startswith(_LOOKUPS) and "Gradient" not in op.type and is_by_row and ids:
+            yield op.input[0], ids
 
 
 def _define(node: nodes.Node, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
@@ -136,7 +153,9 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
     with blaming(lambda: init_source):
         weights = _weights(fillers, outside)
     with blaming(lambda: source):
-        inputs = _inputs(net, lowered, outside, weights, init_source if fillers else None)
+        # An empty file may be a net with no operators, or a download that failed.
+        owes_weights = fillers or (init is not None and not init.ByteSize())
+        inputs = _inputs(net, lowered, outside, weights, init_source if owes_weights else None)
     weights = {name: array for name, array in weights.items() if name not in inputs}
     unread = set(net.external_input).difference(outside)
     return Graph(source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered, unread)
@@ -173,8 +192,8 @@ def _inputs(
     weights: Mapping[str, NumPyArray],
     init_source: str | None,
 ) -> list[str]:
-    """Those that the init net leaves out, or fills only so that the blob exists."""
-    learnt = {name for node in lowered if _is_layer(node.kind) for name in node.inputs[1:]}
+    """Those that the init net leaves out, or fills only with a dummy or a sample."""
+    learnt = learnt_in(lowered)
     written = {name for node in lowered for name in node.outputs}
     absent = [name for name in outside if name not in weights]
     in_place = {name for node in lowered for name in node.inputs if name in node.outputs}
@@ -191,5 +210,18 @@ def _inputs(
         return is_blank and (name in leading or array.shape == (1, 1))
 
     found = [x for x in outside if x in absent or (x not in learnt and is_dummy(x))]
-    found = found or [name for name in outside if name in leading and name not in learnt][:1]
+    lookups = [x for x in _lookups(net) if x[0] in weights and x[0] not in found]
+    learnt |= {table for table, _ in lookups}
+    # Caffe2 lists the inputs first.
+    first = list(takewhile(lambda name: name not in learnt, net.external_input))
+    free = [name for name in outside if name not in learnt]
+    guess = [x for x in first[:1] if x in free] or [x for x in free if x in leading][:1]
+    samples = []
+    for _, ids in lookups:
+        # The ids of a `Gather` may be constants too, such as positions.
+        is_asked = len(ids) > 1 or ids[0] in first or not (found or first)
+        samples += ids if is_asked and weights.keys() >= set(ids) else []
+    if samples and not first:
+        guess = [name for x in _layers(lowered) for name in x.inputs[:1] if name in free]
+    found = (found or guess) + samples
     return [name for name in dict.fromkeys([*net.external_input, *found]) if name in found]

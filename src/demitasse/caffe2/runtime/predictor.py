@@ -11,14 +11,22 @@ from contextlib import suppress
 from typing import Any
 
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.lowering import nodes_of, operators_in, read_first, written_aliases
+from demitasse.caffe2.runtime.lowering import (
+    learnt_in,
+    nodes_of,
+    operators_in,
+    read_first,
+    written_aliases,
+)
 from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 from demitasse.errors import Error
-from demitasse.graph.form import Graph, Node
+from demitasse.graph.form import Graph, Node, listing, needed
 from demitasse.graph.model import Model
+from demitasse.ops.dtypes import FLOAT32
 
 
 def _is_pure(op: Any) -> bool:
@@ -27,31 +35,60 @@ def _is_pure(op: Any) -> bool:
     return bool(op.output) and (not has_runner or op.type in ("Alias", "RecurrentNetwork"))
 
 
+def _initialized(init_net: Any, outer: Workspace) -> Workspace:
+    """A workspace with what an init net makes. The net reads copies of the outer one's blobs."""
+    proto, workspace = message_from(caffe2_pb2.NetDef, init_net), Workspace()
+    needs = {name for op in proto.op for name in op.input if outer.has_blob(name)}
+    for name in needs:
+        blob = outer.blob(name)
+        workspace.create_blob(name).value = blob.fetch() if blob.is_tensor() else blob.value
+    workspace.run_net(proto)
+    for name in needs.difference(*(op.output for op in proto.op)):
+        workspace.remove_blob(name)
+    return workspace
+
+
+def _is_placeholder(array: Any) -> bool:
+    """What Caffe2's exporter fills an input with, so that its blob exists."""
+    return array.shape == (1, 1) and array.dtype == FLOAT32 and not array.any()
+
+
 class Predictor:
     """Runs `init_net` once, and `predict_net` at each call. Several threads take turns.
 
+    A blob comes from the call, or else from the init net, or else from the workspace that was
+    current when the predictor was made. What a call gives counts for that call alone.
     The net is compiled as a whole, unless it keeps state, has other effects or runs on a GPU.
     """
 
     def __init__(self, init_net: Any, predict_net: Any) -> None:
-        proto = message_from(caffe2_pb2.NetDef, predict_net)
-        self._workspace, self._lock = Workspace(), threading.Lock()
+        proto, outer = message_from(caffe2_pb2.NetDef, predict_net), Workspace.current
+        self._workspace, self._lock = _initialized(init_net, outer), threading.Lock()
+        #: During a call, what the blobs that it has taken over are to hold again.
+        self._kept: dict[Blob, tuple[Any, bool]] = {}
         _alive.add(self)
-        self._workspace.run_net(init_net)
-        for name in proto.external_input:
+        own = self._workspace.blobs
+        read = [name for op in proto.op for name in op.input]
+        for name in [*proto.external_input, *filter(outer.has_blob, read)]:
             self._workspace.create_blob(name)
         self._net = CreatedNet(proto, self._workspace)
         nodes, outputs = nodes_of(proto), tuple(proto.external_output)
         self._reads = read_first([*nodes, Node("", "", outputs, (), None)])
-        #: Blobs that one run leaves for the next, unless they are fed. Then all that were fed.
+        #: Blobs that one run leaves for the next, unless they are given.
         self._carried = {name for node in nodes for name in node.outputs} & {*self._reads}
-        self._fed: set[str] = set()
-        held = {
-            name: blob.on_host() for name, blob in self._workspace.blobs.items() if blob.is_tensor()
+        self._borrowed = {
+            x: outer.blob(x) for x in self._reads if x not in own and outer.has_blob(x)
         }
+        held = {name: blob.on_host() for name, blob in own.items() if blob.is_tensor()}
+        for name in set(proto.external_input) - self._carried - learnt_in(nodes):
+            if name in held and _is_placeholder(held[name]):
+                del held[name]
+                own[name].value = None
+        wanted = needed(nodes, outputs)[1]
+        self._needed = [self._workspace.create_blob(x) for x in self._reads if x in wanted]
         weights = {name: held[name] for name in self._reads if name in held}
         inputs = dict.fromkeys(name for name in self._reads if name not in held)
-        graph = Graph(proto.name, inputs, dict.fromkeys([*outputs, *self._carried]), weights, nodes)
+        graph = Graph(proto.name, inputs, dict.fromkeys(outputs), weights, nodes)
         is_pure = all(map(_is_pure, operators_in(proto)))
         is_pure &= not written_aliases(nodes, [*outputs, *self._reads])
         is_pure &= all(node.device is None for node in self._net.nodes)
@@ -64,34 +101,57 @@ class Predictor:
             if len(inputs) > (most := len(proto.external_input)):
                 raise NetError(f"net {proto.name!r} has {most} inputs, but got {len(inputs)}")
             inputs = dict(zip(proto.external_input, inputs, strict=False))
-        blobs = [self._workspace.blob(name_of(name)) for name in inputs]
+        given = {name_of(name): value for name, value in inputs.items()}
+        names = dict.fromkeys([*given, *self._borrowed])
+        blobs = {name: self._workspace.blob(name) for name in names}
         with self._lock:
-            for blob, value in zip(blobs, inputs.values(), strict=True):
-                blob.feed(value)
-            self._fed.update(names := {blob.name for blob in blobs})
-            if self._model and self._carried <= names:
-                feeds = {
-                    name: self._workspace.blob(name).value
-                    for name in self._reads
-                    if name in self._fed
-                }
-                with suppress(Error):  # The net may yet run, or else says more of why it cannot.
-                    results = self._model.run(feeds)
-                    for name in self._carried:
-                        self._workspace.blob(name).feed(results[name])
-                    return [results[name] for name in proto.external_output]
-            self._net.run()
-            return [self._workspace.fetch_blob(name) for name in proto.external_output]
+            self._kept = {blob: (blob.value, blob.is_shared) for blob in blobs.values()}
+            try:
+                for name, blob in blobs.items():
+                    blob.is_shared = False  # Or a value would be written over the one that is kept.
+                    if name in given:
+                        blob.feed(given[name])
+                    else:
+                        blob.value = self._borrowed[name].value
+                results = self._results(blobs, given.keys() >= self._carried)
+                for name in self._carried.intersection(blobs):
+                    if name in given:  # Neither this call's state nor the older may pass for it.
+                        self._kept[blobs[name]] = None, False
+                    else:
+                        self._borrowed[name].store(blobs[name].value)
+                return results
+            finally:
+                self._end_call()
+
+    def _end_call(self) -> None:
+        for blob, kept in self._kept.items():
+            blob.value, blob.is_shared = kept
+        self._kept = {}
+
+    def _results(self, fed: Mapping[str, Blob], is_stateless: bool) -> list[Any]:
+        proto = self._net.proto
+        if missing := [blob.name for blob in self._needed if blob.value is None]:
+            raise NetError(
+                f"net {proto.name!r}: no array was given for the input {listing(missing)}"
+            )
+        if self._model and is_stateless:
+            feeds = {name: fed[name].on_host() for name in self._reads if name in fed}
+            with suppress(Error):  # The net may yet run, or else says more of why it cannot.
+                results = self._model.run({k: x for k, x in feeds.items() if x is not None})
+                return [results[name] for name in proto.external_output]
+        self._net.run()
+        return [self._workspace.fetch_blob(name) for name in proto.external_output]
 
 
 _alive: weakref.WeakSet[Predictor] = weakref.WeakSet()
 
 
-def _renew_locks() -> None:
+def _end_calls() -> None:
     """A thread whose turn it was does not exist in a forked child."""
     for predictor in _alive:
         predictor._lock = threading.Lock()
+        predictor._end_call()
 
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_renew_locks)
+    os.register_at_fork(after_in_child=_end_calls)
