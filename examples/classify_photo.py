@@ -1,6 +1,6 @@
 """Say what a photo shows, with one of timm's pretrained ResNets. PyTorch is not needed.
 
-    pip install 'demitasse[onnx,image]' huggingface_hub safetensors
+    pip install '.[onnx,image]' huggingface_hub safetensors
     python examples/classify_photo.py cat.png
 
 The weights come from Hugging Face, and are written out as an ONNX model on the way.

@@ -1,5 +1,6 @@
 import json
 import re
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from caffe2.python import core
 from onnx import helper
 from onnx_models import assert_close, floats, parsed, saved
 from PIL import Image
@@ -162,7 +164,10 @@ def test_info_and_cache_clear(command, tmp_path, monkeypatch):
         ("run net.onnx x.npy -o no/y.npz", "cannot be written"),
         ("run net.onnx x.npy -o y.txt", "must end in"),
         ("run net.onnx x.npy --fetch t --fetch y -o y.npy", "choose among 't', 'y'"),
-        ("run net.onnx x.npy --fetch w -o in.png --labels cut.png", "--labels has"),
+        (
+            "run net.onnx x.npy --fetch w -o in.png --labels cut.png",
+            "cut.png: line 1 has the byte 0x89",
+        ),
         ("inspect net.onnx --shape 1x3", "--shape is '1x3'"),
         ("inspect net.onnx --shape 1,4", "the input 'x' has shape"),
         ("inspect net.onnx --dot net.onnx", "would be lost"),
@@ -188,3 +193,192 @@ def test_it_runs_as_a_program(tmp_path):
     assert (done.returncode, failed.returncode, misused.returncode) == (0, 1, 2)
     assert "inspect" in done.stdout
     assert "Traceback" not in failed.stderr + misused.stderr
+
+
+def test_version(command):
+    assert command("--version") == f"demitasse {dm.__version__}\n"
+
+
+def test_an_abandoned_draft_goes_with_the_next_output(command, tmp_path):
+    Path(".old.npy.0123456789ab.part").write_bytes(b"half")
+    command("run net.onnx x.npy -o out.npy")
+    assert not [*tmp_path.glob(".*")]
+
+
+# Labels
+
+
+def labels_of(command, content, status=0):
+    Path("names.txt").write_bytes(content)
+    found = command("run net.onnx x.npy --labels names.txt --json", status)
+    if status:
+        return found
+    return [x["label"] for x in sorted(found["outputs"]["y"]["top"][0], key=lambda x: x["index"])]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"])
+def test_labels_are_split_only_at_line_ends(command, encoding, end):
+    names = ["caf\xe9\x85cr\xe8me", "\u732b\u2028\x0c\x1cdog"]
+    assert labels_of(command, f"\ufeff{end.join(names)}{end}".encode(encoding)) == names
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("cat\ncaf\xe9\n".encode("cp1252"), "names.txt: line 2 has the byte 0xe9"),
+        ("cat\ndog".encode("utf-16-le"), "names.txt: it has NUL characters"),
+        ("cat\ndog".encode("utf-32"), "names.txt: "),
+        ("cat\ndog".encode("utf-16")[:-1], "not valid UTF-16"),
+        (b"cat\ndog\nfox", "has 3 lines, but 'y' has 2 classes"),
+        (b"\n\n", "has 0 lines"),
+    ],
+)
+def test_labels_that_cannot_be_right_are_refused(command, content, message):
+    assert message in labels_of(command, content, 1)
+
+
+# Pictures
+
+RAMP = np.arange(48).reshape(6, 8)
+INK = np.uint8(RAMP % 3 == 0) * 255
+
+
+def seen(command, picture, name, options="", status=0, **saving):
+    """The first channel that the model gets."""
+    saved(Path(), SAME)
+    picture.save(name, **saving)
+    said = command(f"run net.onnx {name} -o out.npy {options}", status)
+    return said if status else np.load("out.npy")[0, 0]
+
+
+@pytest.mark.parametrize("name", ["deep.png", "deep.tif"])
+@pytest.mark.parametrize("step", [1, 1394])
+def test_sixteen_bits_keep_their_precision(command, name, step):
+    picture = Image.fromarray(np.uint16(RAMP * step))
+    assert_close(seen(command, picture, name), np.float32(RAMP * step / 257))
+    assert seen(command, picture, name, "--size 4x3").shape == (3, 4)
+
+
+def test_sixteen_bits_in_which_zero_is_white(command):
+    saved(Path(), SAME)
+    Image.fromarray(np.uint16(INK) * 257).save("scan.tif")
+    black, white = (struct.pack("<HHIH", 262, 3, 1, value) for value in (1, 0))
+    Path("scan.tif").write_bytes(Path("scan.tif").read_bytes().replace(black, white))
+    command("run net.onnx scan.tif -o out.npy")
+    np.testing.assert_array_equal(np.load("out.npy")[0, 0], 255 - INK)
+
+
+@pytest.mark.parametrize("samples", [np.float32(RAMP / 48), np.int32(RAMP)])
+def test_samples_with_no_white_are_refused(command, samples):
+    said = seen(command, Image.fromarray(samples), "scan.tif", status=1)
+    assert re.match(r"error: scan\.tif holds (floats|signed or 32-bit integers)", said)
+
+
+def palette_of_blacks():
+    picture = Image.frombytes("P", (8, 6), (INK // 255).tobytes())
+    picture.putpalette([0, 0, 0, 0, 0, 0])
+    return picture
+
+
+@pytest.mark.parametrize(
+    ("picture", "saving"),
+    [
+        (Image.fromarray(np.dstack([0 * INK] * 3 + [INK])), {}),
+        (Image.fromarray(np.dstack([0 * INK, INK])), {}),
+        (palette_of_blacks(), {"transparency": 0}),
+        (Image.fromarray(np.uint8(INK == 0)), {"transparency": 1}),
+        (Image.fromarray(np.uint16(INK == 0)), {"transparency": 1}),
+        (Image.fromarray(np.dstack([np.uint8(INK == 0)] * 3)), {"transparency": (1, 1, 1)}),
+    ],
+)
+def test_ink_on_a_transparent_ground_is_seen_on_white(command, picture, saving):
+    np.testing.assert_array_equal(seen(command, picture, "ink.png", **saving), 255 - INK)
+
+
+def test_white_ink_needs_a_background_and_a_model_may_take_alpha(command):
+    pixels = np.dstack([np.full_like(INK, 255)] * 3 + [INK])
+    chalk = Image.fromarray(pixels)
+    assert "chalk.png is transparent" in seen(command, chalk, "chalk.png", status=1)
+    np.testing.assert_array_equal(seen(command, chalk, "chalk.png", "--background black"), INK)
+    assert "--background is" in seen(command, chalk, "chalk.png", "--background x", 1)
+    saved(Path(), SAME.replace("1,3,H,W", "1,4,H,W"))
+    command("run net.onnx chalk.png -o out.npy")
+    np.testing.assert_array_equal(np.load("out.npy")[0], pixels.transpose(2, 0, 1))
+    command("run net.onnx chalk.png -o out.ppm --background black")
+    with Image.open("out.ppm") as image:
+        np.testing.assert_array_equal(np.asarray(image)[..., 0], INK)
+
+
+@pytest.mark.parametrize("name", ["turned.png", "turned.tif"])
+def test_a_picture_is_turned_upright(command, name):
+    (exif := Image.Exif())[0x0112] = 6
+    got = seen(command, Image.fromarray(PIXELS), name, exif=exif)
+    np.testing.assert_array_equal(got, np.rot90(PIXELS[..., 0], -1))
+
+
+def test_cmyk_is_converted(command):
+    got = seen(command, Image.fromarray(PIXELS).convert("CMYK"), "print.tif")
+    np.testing.assert_array_equal(got, PIXELS[..., 0])
+
+
+@pytest.mark.parametrize("name", ["two.gif", "two.tif", "two.png"])
+def test_several_frames_are_refused(command, name):
+    frames = {"save_all": True, "append_images": [Image.fromarray(255 - INK)]}
+    said = seen(command, Image.fromarray(INK), name, status=1, **frames)
+    assert f"{name} holds 2 frames" in said
+
+
+def test_a_cameras_preview_is_no_frame(command):
+    frames = {"format": "MPO", "save_all": True, "append_images": [Image.new("RGB", (2, 2))]}
+    assert (seen(command, Image.new("RGB", (8, 6), "white"), "shot.jpg", **frames) == 255).all()
+
+
+# Dtypes
+
+
+@pytest.mark.parametrize("dtype", ["float64", ">f8", "int64"])
+def test_numpys_default_dtypes_are_taken(command, dtype):
+    np.save("x.npy", (x := np.arange(6).reshape(2, 3)).astype(dtype))
+    command("run net.onnx x.npy --fetch t -o out.npy")
+    assert_close(np.load("out.npy"), np.float32(x) @ W)
+    assert command("profile net.onnx x.npy --runs 1 --json")["flops"] > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "message"),
+    [
+        ("int32", [1, 2**31], "has 2147483648, which does not fit in int32"),
+        ("uint64", [1, -1], "has -1, which does not fit"),
+        ("float", [1, 1e39], "has 1e+39, which does not fit in float32"),
+        ("float", [1, 2**24 + 1], "has 16777217, which does not fit"),
+        ("int64", [1, 2.5], "must have dtype int64"),
+    ],
+)
+def test_no_value_is_lost_to_a_dtype(command, tmp_path, kind, values, message):
+    saved(tmp_path, f"g ({kind}[2] x) => ({kind}[2] y) {{ y = Identity(x) }}")
+    np.save("x.npy", values)
+    assert message in command("run net.onnx x.npy", 1)
+    np.save("x.npy", np.int32([3, 4]))
+    assert command("run net.onnx x.npy --json")["outputs"]["y"]["values"] == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("kind", "weight", "x", "dtype", "values"),
+    [
+        ("FC", np.float32([[1, 10]]), np.float64([[1, 2]]), "float32", [[26]]),
+        ("FC", np.float64([[1, 10]]), np.float32([[1, 2]]), "float64", [[26]]),
+        ("Add", np.int32([1]), np.int64([2]), "int32", [3]),
+        ("Add", np.int64([1]), np.int32([2]), "int64", [3]),
+        ("ResizeLike", np.float32([1]), np.float64([0.1]), "float64", [0.1]),
+    ],
+)
+def test_an_input_of_a_caffe2_net_follows_the_weights(command, kind, weight, x, dtype, values):
+    init, net = core.Net("init"), core.Net("predict")
+    init.Const(weight, "w", weight.dtype), init.Const([5], "b", weight.dtype)
+    getattr(net, kind)(["x", "w", "b"][: 2 + (kind == "FC")], "y")
+    for name, each in ("init", init), ("predict", net):
+        Path(f"{name}.pb").write_bytes(each.Proto().SerializeToString())
+    np.save("x.npy", x)
+    y = command("run predict.pb x.npy --json")["outputs"]["y"]
+    assert (y["dtype"], y["values"]) == (dtype, values)

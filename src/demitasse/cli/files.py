@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import uuid
+import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -16,8 +16,9 @@ from demitasse.cli.images import Coding
 from demitasse.cli.options import named, next_input, no_such_input
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.files import size_of
-from demitasse.graph.form import Graph
+from demitasse.graph import drafts
+from demitasse.graph.files import decoded, read_bytes, size_of
+from demitasse.graph.form import Graph, blaming
 
 _ARRAY_STARTS = b"\x93NUMPY", b"PK\x03\x04"
 #: A zip file has 16 bits for the bytes of a name.
@@ -74,6 +75,14 @@ def read_inputs(
     return arrays, used, paths
 
 
+def read_labels(path: Path) -> list[str]:
+    """One to a line. Blank lines count, but for those at the end."""
+    data = read_bytes(path)
+    with blaming(lambda: str(path)):
+        text = decoded(data).rstrip()
+    return [line.strip() for line in re.split(r"\r\n?|\n", text)] if text else []
+
+
 def check_target(path: Path | None, sources: Iterable[Path | None]) -> None:
     """Before any long work."""
     if path is None:
@@ -87,16 +96,11 @@ def check_target(path: Path | None, sources: Iterable[Path | None]) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
     """The file changes only once all of it is written."""
-    target = Path(os.path.realpath(path))
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
     try:
-        with draft.open("xb") as file:
+        with drafts.replacing(path) as file:
             yield file
-        draft.replace(target)
     except OSError as error:
         raise BadValue(f"{path} cannot be written: {error.strerror or error}") from None
-    finally:
-        draft.unlink(missing_ok=True)
 
 
 def storable(array: NumPyArray) -> NumPyArray:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import warnings
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from demitasse.cli.pictures import FORMATS, flattened, pillow, read_picture
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
 from demitasse.graph.form import Graph
@@ -26,18 +26,6 @@ _ORDERS = {
     "gray": ("L", [0]),
 }
 _USUAL_ORDERS = {1: "gray", 3: "rgb", 4: "rgba"}
-#: Those that Pillow decodes itself. For some others it would start a program.
-FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP", ".bmp": "BMP"}
-FORMATS |= {".gif": "GIF", ".tif": "TIFF", ".tiff": "TIFF", ".ppm": "PPM", ".pgm": "PPM"}
-
-
-def _pillow() -> Any:
-    try:
-        import PIL.Image
-        import PIL.ImageOps
-    except ModuleNotFoundError:
-        raise BadValue("images need Pillow: pip install 'demitasse[image]'") from None
-    return PIL
 
 
 def _numbers(text: str, option: str, channels: int) -> NumPyArray:
@@ -63,17 +51,20 @@ class Coding:
     scale: str = "1"
     channels: str | None = None
     layout: str | None = None
+    background: str | None = None
     dtype: DType = FLOAT32
+    #: Whether the net reads the alpha channel that it takes.
+    reads_alpha: bool = True
 
     def completed(self, graph: Graph, name: str) -> Coding:
         """With what the model tells of an input, wherever no option does."""
         spec, told = graph.inputs.get(name), Coding()
-        given = {key: x for key, x in vars(self).items() if x is not None and key != "dtype"}
+        given: dict[str, Any] = {key: x for key, x in vars(self).items() if isinstance(x, str)}
         if any(
             node.kind.startswith("PackedInt8BGRA") and name in node.inputs[:1]
             for node in graph.nodes
         ):
-            told = Coding(channels="bgra", layout="nhwc", dtype=UINT8)
+            told = Coding(channels="bgra", layout="nhwc", dtype=UINT8, reads_alpha=False)
         elif spec and len(spec.shape) == 4:
             is_last = spec.shape[1] not in _USUAL_ORDERS and spec.shape[3] in _USUAL_ORDERS
             layout = self.layout or ("nhwc" if is_last else "nchw")
@@ -96,23 +87,17 @@ class Coding:
 
     def read(self, path: Path) -> NumPyArray:
         """A batch of one. To reach a size, the picture is scaled to cover it, and cropped."""
-        (mode, places, mean, scale), pil = self._parts(self.channels or "rgb"), _pillow()
+        (mode, places, mean, scale), pil = self._parts(self.channels or "rgb"), pillow()
         size = re.fullmatch(r"([1-9]\d{0,3})(?:x([1-9]\d{0,3}))?", self.size or "")
         if self.size is not None and not size:
             raise BadValue(f"--size is {self.size!r}, but must be like 224 or 640x480, below 10000")
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", pil.Image.DecompressionBombWarning)
-                with pil.Image.open(path, formats=[*set(FORMATS.values())]) as stored:
-                    image = pil.ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):
-                image = pil.Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(UINT8))
-            image = (image.convert("RGBA") if image.mode == "P" else image).convert(mode)
-        except Exception as error:  # Each decoder has errors of its own.
-            raise BadValue(f"{path} is no .npy, .npz or image that can be read: {error}") from None
+        image = read_picture(path, mode, self.background, mode == "RGBA" and self.reads_alpha)
         if size:
             image = pil.ImageOps.fit(image, (int(size[1]), int(size[2] or size[1])))
-        values: NumPyArray = (np.atleast_3d(image)[None, ..., places] - mean) * scale
+        pixels = np.atleast_3d(image)
+        if image.mode == "F":
+            pixels = np.dstack([*[pixels.clip(0, 255)] * 3, np.full_like(pixels, 255)])
+        values: NumPyArray = (pixels[None, ..., places] - mean) * scale
         if self.dtype.kind in "iu":
             values = np.rint(values).clip(np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
         return (values if self._is_channels_last() else values.transpose(0, 3, 1, 2)).astype(
@@ -137,10 +122,11 @@ class Coding:
         pixels = (
             np.rint(np.nan_to_num(values.astype(float))).clip(0, 255).astype(UINT8)[..., places]
         )
-        image = _pillow().Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
-        is_opaque = mode == "RGBA" and FORMATS[suffix] in ("JPEG", "PPM")
+        image = pillow().Image.fromarray(pixels[..., 0] if mode == "L" else pixels)
+        if mode == "RGBA" and FORMATS[suffix] in ("JPEG", "PPM", "BMP"):
+            image = flattened(image, self.background).convert("RGB")
         try:
-            (image.convert("RGB") if is_opaque else image).save(file, FORMATS[suffix])
+            image.save(file, FORMATS[suffix])
         except Exception as error:
             raise BadValue(
                 f"a result of {array.shape} cannot be saved as {suffix}: {error}"

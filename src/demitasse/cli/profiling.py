@@ -10,7 +10,7 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from demitasse.cli import files, images, options, terminal
+from demitasse.cli import dtypes, files, images, options, terminal
 from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.execution import room_for
 from demitasse.errors import BadValue
@@ -48,7 +48,9 @@ def profile(
         files.check_target(trace, [*graph.files, *sources])
         specs = options.specs_of(graph, shape or [])
         arrays |= {x: _made_up(x, specs.get(x)) for x in graph.inputs if x not in arrays}
-        timings, whole = profiling.profile(net, arrays, fetch or None, runs)
+        timings, whole = profiling.profile(
+            net, dtypes.fitted(graph, arrays, fetch), fetch or None, runs
+        )
     steps: list[dict[str, Any]] = [
         {
             "nodes": [node.label for node in nodes],

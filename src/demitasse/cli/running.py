@@ -10,10 +10,9 @@ from typing import Annotated, Any
 import numpy as np
 from typer import Option
 
-from demitasse.cli import files, images, options, terminal
+from demitasse.cli import dtypes, files, images, options, pictures, terminal
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.files import read_bytes
 from demitasse.graph.form import listing
 from demitasse.graph.model import Model
 from demitasse.loading import read_graph
@@ -38,23 +37,24 @@ def run(
     scale: Annotated[str, Option(help="Then multiplies them. Fractions work: 1/255.")] = "1",
     channels: Annotated[str | None, Option(help="rgb, bgr, rgba, bgra or gray.")] = None,
     layout: Annotated[str | None, Option(help="nchw or nhwc.")] = None,
+    background: Annotated[
+        str | None, Option(metavar="COLOUR", help="Shows through transparency. By default white.")
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
     """Run a model on arrays or images."""
     suffix = output.suffix.lower() if output else ".npz"
-    if suffix not in (".npz", ".npy", *images.FORMATS):
+    if suffix not in (".npz", ".npy", *pictures.FORMATS):
         raise BadValue(f"{output} must end in .npz, .npy or that of an image, such as .png")
-    names = (
-        read_bytes(labels).decode("utf-8-sig", "replace").rstrip().splitlines() if labels else []
-    )
+    names = files.read_labels(labels) if labels else None
     with terminal.progress("Loading") as track:
         net = Model(graph := read_graph(model, init), track)
-        coding = images.Coding(size, mean, scale, channels, layout)
+        coding = images.Coding(size, mean, scale, channels, layout, background)
         arrays, coding, sources = files.read_inputs(graph, inputs or [], coding)
         files.check_target(output, [*graph.files, labels, *sources])
         if suffix != ".npz" and len(wanted := fetch or graph.outputs) != 1:
             raise BadValue(f"{output} holds one array: choose among {listing(wanted)} with --fetch")
-        results = net.run(arrays, fetch or None)
+        results = net.run(dtypes.fitted(graph, arrays, fetch), fetch or None)
     count = top or (5 if labels else 0)
     best = {name: _best(name, x, count, names) for name, x in results.items() if count}
     if output:
@@ -100,14 +100,14 @@ def _listed(values: Any) -> Any:
     return str(values) if isinstance(values, float) and not math.isfinite(values) else values
 
 
-def _best(name: str, array: NumPyArray, count: int, names: Sequence[str]) -> list[list[Any]]:
+def _best(name: str, array: NumPyArray, count: int, names: Sequence[str] | None) -> list[list[Any]]:
     """For each item of the batch."""
     if array.dtype.hasobject or not array.size or sum(size > 1 for size in array.shape[1:]) > 1:
         raise BadValue(
             f"the output {name!r} is {terminal.described(array)}, not a score for each class"
         )
     scores = array.astype(float).reshape(len(array) if array.ndim > 1 else 1, -1)
-    if names and len(names) != scores.shape[1]:
+    if names is not None and len(names) != scores.shape[1]:
         raise BadValue(
             f"--labels has {len(names)} lines, but {name!r} has {scores.shape[1]} classes"
         )
