@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from caffe2.python import core, workspace
 from onnx_models import compiled
+
+import demitasse as dm
 
 DRAWS = {
     "normal": "z = RandomNormalLike<seed=3.0>(x)",
@@ -125,3 +128,50 @@ def test_forked_children_draw_their_own_numbers_unless_seeded(attributes, count)
 
     draw()
     assert len({in_a_child(draw), in_a_child(draw), draw().tobytes()}) == count
+
+
+# Caffe2
+
+KINDS = ["GaussianFill", "UniformFill", "XavierFill", "Dropout"]
+
+
+def drawing(kind, **arguments):
+    net = core.Net("net")
+    getattr(net, kind)("x", ["z", "mask"][: 1 + (kind == "Dropout")], **arguments)
+    net.Proto().external_output.append("z")
+    return net
+
+
+def loaded(folder, net):
+    (path := folder / "predict_net.pb").write_bytes(net.Proto().SerializeToString())
+    return dm.load(path)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_loaded_net_draws_the_same_whatever_was_planned(tmp_path, kind):
+    net = drawing(kind, random_seed=7)
+    net.BooleanMask(["z", net.GT(["z", "half"], broadcast=1)], "some")
+    first, second, found = loaded(tmp_path, net), loaded(tmp_path, net), []
+    for size in 64, 64, 80, 64:
+        feeds = {"x": np.ones(size, "f"), "half": np.float32([0.5])}
+        z, some = first.run(feeds, ["z", "some"]).values()
+        assert some.tolist() == z[z > 0.5].tolist()
+        assert z.tolist() == second.run(feeds)["z"].tolist()
+        found.append(z[:64].tobytes())
+    assert len(set(found)) == 4
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
+@pytest.mark.parametrize("kind", KINDS)
+def test_forked_children_of_a_net_draw_their_own_numbers(tmp_path, kind):
+    model = loaded(tmp_path, net := drawing(kind))
+    workspace.FeedBlob("x", ONES)
+    workspace.CreateNet(net)
+
+    def in_the_workspace():
+        workspace.RunNet(net)
+        return workspace.FetchBlob("z")
+
+    for draw in in_the_workspace, lambda: model.run({"x": ONES})["z"]:
+        draw()
+        assert len({in_a_child(draw), in_a_child(draw), draw().tobytes()}) == 3
