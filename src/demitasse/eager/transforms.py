@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from demitasse.eager import execution, replays
+from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.calls import seed
 from demitasse.eager.front import DEFINITIONS, NUMPY, NumPyFront
+from demitasse.eager.watch import Watch
 from demitasse.errors import BadType, BadValue, brief, speaking_as
 from demitasse.ops.containers import PackedTable
 from demitasse.ops.dtypes import is_float
@@ -29,14 +31,14 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pull
     A pullback can be differentiated in turn, for second derivatives: the result of
     `vjp(pullback, grad_out)` is the dict of gradients, and its pullback takes a dict like it.
     """
+    front = _KeepsArguments()
     if isinstance(op, Pullback):
-        tape = Tape(NUMPY, op._tape)
-        result = op._pull(tape, *args, **kwargs)
-        return result, Pullback(op._operator, tape, result)
-    tape, definition = Tape(_KeepsArguments()), _definition(op, "vjp")
+        result = op._pull(tape := Tape(front, op._tape), *args, **kwargs)
+        return result, Pullback(op._operator, tape, result, front.taken, op._watch)
+    tape, definition = Tape(front), _definition(op, "vjp")
     with speaking_as(op.__name__):
         result = definition(tape, *args, **kwargs)
-    return result, Pullback(op, tape, result)
+    return result, Pullback(op, tape, result, front.taken)
 
 
 def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
@@ -59,6 +61,21 @@ def _definition(op: Any, caller: str) -> Callable[..., Any]:
 
 
 class _KeepsArguments(NumPyFront):
+    def __init__(self) -> None:
+        #: The arrays that the caller can still write to, by name.
+        self.taken: dict[str, NumPyArray] = {}
+
+    def array(self, value: Any, name: str) -> NumPyArray:
+        return self._taking(NUMPY.array(value, name), name)
+
+    def integers(self, value: Any, name: str) -> NumPyArray:
+        return self._taking(NUMPY.integers(value, name), name)
+
+    def _taking(self, array: NumPyArray, name: str) -> NumPyArray:
+        if name != "segments":  # Those own their arrays.
+            self.taken[name] = array
+        return array
+
     @staticmethod
     def apply(op: Operator, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
         if isinstance(out, np.ndarray) and execution.overlaps(out, inputs):
@@ -71,17 +88,34 @@ def _parameter(name: str) -> str:
     return name.partition("[")[0]
 
 
+def _arrays_in(result: Any) -> list[NumPyArray]:
+    if isinstance(result, dict | list | tuple):
+        parts = result.values() if isinstance(result, dict) else result
+        return [array for part in parts for array in _arrays_in(part)]
+    return [result] if isinstance(result, np.ndarray) else []
+
+
 class Pullback:
     """Turns the gradient of a result into those of the arguments, by parameter name.
 
-    It reads the arguments when it is called, so call it before you update them.
+    It keeps no copies of the arguments, and raises if one that a gradient needs has changed.
     """
 
     __module__ = "demitasse"
 
-    def __init__(self, operator: Callable[..., Any], tape: Tape, result: Any) -> None:
+    def __init__(
+        self,
+        operator: Callable[..., Any],
+        tape: Tape,
+        result: Any,
+        taken: dict[str, NumPyArray],
+        earlier: Watch | None = None,
+    ) -> None:
         self._operator, self._tape = operator, tape
         self._result = result.copy() if isinstance(result, dict | list) else result
+        results = _arrays_in(result)
+        taken |= {f"result {number}": array for number, array in enumerate(results)}
+        self._watch = Watch(tape, results, taken, earlier)
 
     def __call__(self, grad_out: ArrayLike, wrt: Iterable[str] | None = None) -> dict[str, Any]:
         """`wrt` names the arguments to compute gradients for: by default, all floating ones."""
@@ -105,6 +139,7 @@ class Pullback:
                     )
             wanted = [each for name in names for each in given if _parameter(each) == name]
             seeds = self._seeds(front, grad_out)
+            self._watch.check(wanted)
             if front is NUMPY:
                 grads = replays.gradients(self._tape, seeds, wanted)
             else:

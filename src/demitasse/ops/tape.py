@@ -96,6 +96,9 @@ class Tape:
     def packed_table(self, array: Array, packing: Packing) -> Any:
         return self._front.packed_table(array, packing)
 
+    def uses(self, array: Array) -> list[Record]:
+        return [record for record in self._records if any(x is array for x in record.inputs)]
+
     def outline(self, more: Arrays) -> tuple[Hashable, list[Array]]:
         """The tape and some more arrays, with a number in place of each array; and those arrays."""
         arrays: list[Array] = []
