@@ -41,7 +41,7 @@ def test_one_step(name, is_sparse, shape, dtype, layout):
     rng = np.random.default_rng(0)
     state_shape = shape[:1] if name == "rowwise_adagrad" else shape
     before = [rng.normal(size=shape), *rng.uniform(0.5, 1, (STATES[name], *state_shape))]
-    squares = [np.float32 if dtype is np.float16 else dtype] * STATES[name]
+    squares = [np.promote_types(dtype, np.float32)] * STATES[name]
     before = [array.astype(t) for array, t in zip(before, [dtype, *squares], strict=True)]
     rows = np.array([0, 4, 8]) if is_sparse else np.arange(9)
     values = rng.normal(size=(len(rows), *shape[1:])).astype(dtype)
@@ -91,6 +91,7 @@ def test_a_bad_index_changes_nothing(index, text):
         ({"moment": [1.0, 1, 1]}, "must be a NumPy array"),
         ({"moment": np.frombuffer(bytes(24))}, "read-only"),
         ({"moment": np.ones(3, np.float16)}, "too small for squares"),
+        ({"moment": np.ones(3, ml_dtypes.bfloat16)}, "too small for squares"),
         ({"lr": np.nan}, "lr is nan"),
         ({"eps": -1}, "eps is -1"),
     ],
@@ -100,6 +101,19 @@ def test_bad_arguments_change_nothing(change, text):
     with pytest.raises(dm.Error, match=text):
         dm.optim.adagrad(**arguments)
     assert arguments["param"].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(("dtype", "beta1"), [(ml_dtypes.bfloat16, 0.9), (np.float16, 0.99)])
+def test_adams_moments_are_halves_only_where_they_do_not_stall(dtype, beta1):
+    param, grad = np.zeros(50, np.float32), np.linspace(1, 2, 50, dtype=np.float32)
+    half, full = np.zeros(50, dtype), np.zeros(50, np.float32)
+    with pytest.raises(TypeError, match=r"moment2 has dtype b?float16"):
+        dm.optim.adam(param, grad, full, half, lr=1e-3, step=1)
+    with pytest.raises(ValueError, match=f"beta1 is 0.995, but must be at most {beta1}"):
+        dm.optim.adam(param, grad, half, full, lr=1e-3, step=1, beta1=0.995)
+    for step in range(1, 3001):
+        dm.optim.adam(param, grad, half, full, lr=1e-3, step=step, beta1=beta1)
+    np.testing.assert_allclose(param, -3, rtol=0.05)
 
 
 def test_state_must_have_its_own_memory():

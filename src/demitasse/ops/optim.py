@@ -23,6 +23,9 @@ from demitasse.ops.revise import revise_rows
 from demitasse.ops.sparse import check_rows, check_sparse
 from demitasse.ops.spec import Cost, Spec, bytes_of, total
 
+#: A running mean stops once its steps round away. With these, that is within 5% of its goal.
+_MOST_DECAY = {"bfloat16": 0.9, "float16": 0.99}
+
 
 def sgd(
     front: Front, /, param: Array, grad: ArrayLike, *, lr: float, weight_decay: float = 0
@@ -94,6 +97,10 @@ def adam(
     for name, given in ("beta1", beta1), ("beta2", beta2):
         beta = bounded(given, name, 0, below=1)
         settings += beta, 1 - beta, 1 / (1 - beta**step)
+    dtype = front.array(moment1, "moment1").dtype
+    if dtype.itemsize == 2 and settings[1] > (most := _MOST_DECAY.get(dtype.name, 1)):
+        rule = f"must be at most {most} for a moment1 of dtype {dtype.name}, which would stall"
+        raise BadValue(f"beta1 is {beta1}, but {rule}")
     targets = {"param": param, "moment1": moment1, "moment2": moment2}
     _descend(front, "adam", targets, grad, lr, weight_decay, *settings)
 
@@ -146,8 +153,11 @@ class Descend(Movement):
         if by_row and not shape:
             raise BadValue("param has shape (), but must have rows")
         for name, array in zip(self.names[1:], state, strict=True):
-            if name != "moment1" and array.dtype.name == "float16":
-                raise BadType(f"{name} has dtype float16, whose range is too small for squares")
+            if name != "moment1" and array.dtype.name in _MOST_DECAY:
+                raise BadType(
+                    f"{name} has dtype {array.dtype.name}, but must be float32 or float64: "
+                    "half precision is too small for squares, whose sum would stop growing"
+                )
             if tuple(array.shape) != (wanted := shape[:1] if by_row else shape):
                 raise BadValue(
                     f"{name} has shape {tuple(array.shape)}, but must have shape {wanted}"
