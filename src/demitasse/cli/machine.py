@@ -8,18 +8,20 @@ from demitasse.jit import cache
 from demitasse.jit.pool import get_num_threads
 from demitasse.jit.target import cpu_target
 
+_NOWHERE = "no folder, as neither HOME nor DEMITASSE_CACHE_DIR is set"
+
 
 def info(as_json: options.Json = False) -> None:
     """Show the CPU target, the number of threads and the kernel cache."""
-    sizes, folder = cache.entries(), str(cache.directory())
-    held = {"folder": folder, "entries": len(sizes), "bytes": sum(sizes.values())}
+    sizes, folder = cache.entries(), cache.directory()
+    held = {"folder": folder and str(folder), "entries": len(sizes), "bytes": sum(sizes.values())}
     facts = {"version": __version__, "cpu_target": cpu_target(), "threads": get_num_threads()}
     if as_json:
         terminal.say_json({**facts, "cache": held})
         return
     values = [
         *map(str, facts.values()),
-        f"{folder} ({len(sizes):,} entries, {held['bytes']:,} bytes)",
+        f"{folder or _NOWHERE} ({len(sizes):,} entries, {held['bytes']:,} bytes)",
     ]
     rows = zip(["Version", "CPU target", "Threads", "Cache"], values, strict=True)
     terminal.say_table(list(rows), "<<")
@@ -32,4 +34,4 @@ def clear(as_json: options.Json = False) -> None:
     if as_json:
         terminal.say_json({"entries": len(sizes), "bytes": sum(sizes.values())})
     else:
-        terminal.say(f"Deleted {len(sizes):,} entries from {cache.directory()}")
+        terminal.say(f"Deleted {len(sizes):,} entries from {cache.directory() or _NOWHERE}")

@@ -16,7 +16,6 @@ from demitasse.cuda.formulas import evaluate, same
 from demitasse.cuda.images import as_given, for_each_tap, padded, planar, tap_axes, windows
 from demitasse.cuda.tensors import bits, upload, working
 from demitasse.jit.types import U64
-from demitasse.kernels.cpu.stencil import Rule
 from demitasse.ops import dtypes
 from demitasse.ops.operator import Arrays
 from demitasse.ops.windows.columns import Columns
@@ -61,21 +60,24 @@ def _max_pool(op: MaxPool, inputs: Arrays, job: Job) -> list[Tensor]:
     return [as_given(geometry, each) for each in (peaks, *firsts)]
 
 
-def _slide(geometry: Geometry, rule: Rule, sides: str, adjoint: bool, *fields: Tensor) -> Tensor:
+def _slide(op: Slide, *fields: Tensor) -> Tensor:
+    geometry, rule, sides, adjoint, *_ = op
     places, device = images.positions(geometry, fields[0].device), fields[0].device
+    numbers = [upload(np.array(number, rule.type.name), device) for number in op.numbers]
     taps = [
         windows(geometry, padded(geometry, x)) if side == "x" else for_each_tap(geometry, x)
         for x, side in zip(fields, sides, strict=True)
     ]
 
     def terms(block: images.Block) -> Tensor:
-        (term,) = evaluate([rule.term], rule.type, [x[block] for x in taps], device, places[block])
+        operands = [*(x[block] for x in taps), *numbers]
+        (term,) = evaluate([rule.term], rule.type, operands, device, places[block])
         term = term.expand(taps[0][block].shape)
         return term if adjoint else torch.where(places[block] < 0, 0, term)
 
     total = (images.spread_sums if adjoint else images.gather_sums)(geometry, terms)
     if rule.finish is not None:
-        (total,) = evaluate([rule.finish], rule.type, [*fields, total], device)
+        (total,) = evaluate([rule.finish], rule.type, [*fields, *numbers, total], device)
     return as_given(geometry, total)
 
 
@@ -84,7 +86,7 @@ def _any_slide(op: Slide, inputs: Arrays, job: Job) -> list[Tensor]:
     if _is_empty(inputs, job):
         return [job.empty().zero_()]
     fields = [planar(op.geometry, x.tensor) for x in inputs]
-    return [_slide(op.geometry, op.rule, op.sides, op.adjoint, *fields)]
+    return [_slide(op, *fields)]
 
 
 @form(LpPool)
@@ -92,7 +94,8 @@ def _lp_pool(op: LpPool, inputs: Arrays, job: Job) -> list[Tensor]:
     if _is_empty(inputs, job):
         return [job.empty()]
     x = working(planar(op.geometry, inputs[0].tensor), op.rule.type)
-    return [_slide(op.geometry, op.rule, "xy", False, x, _peaks(op.geometry, x.abs()))]
+    powers = Slide(op.geometry, op.rule, "xy", False, op.dtype, (op.p,))
+    return [_slide(powers, x, _peaks(op.geometry, x.abs()))]
 
 
 @form(Resample)

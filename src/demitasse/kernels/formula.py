@@ -64,8 +64,13 @@ class Formula:
     def __abs__(self) -> Formula:
         return Formula("abs", self)
 
-    def __pow__(self, exponent: float) -> Formula:
-        """Unless the exponent is 0, 1 or 2, the base must not be negative."""
+    def __pow__(self, exponent: Term) -> Formula:
+        """Unless the exponent is the number 0, 1 or 2, the base must not be negative.
+
+        An exponent that is a formula counts as a constant in derivatives, and must not be 0.
+        """
+        if isinstance(exponent, Formula):
+            return Formula("power", self, exponent)
         if exponent in (0, 1, 2):
             return (ONE, self, self * self)[int(exponent)]
         return sqrt(self) if exponent == 0.5 else Formula("power", self, exponent)
@@ -139,6 +144,11 @@ def exp_below(x: Formula, peak: Formula) -> Formula:
     The peak only keeps the result in range, so it counts as a constant in derivatives.
     """
     return Formula("shifted_exp", x, peak)
+
+
+def exponent(number: float, operand: Formula) -> Term:
+    """For `**`: a number whose power is cheap, or else the operand that holds it at run time."""
+    return number if number in (0, 0.5, 1, 2) else operand
 
 
 def sqrt(x: Formula) -> Formula:
@@ -247,7 +257,8 @@ def derivative(f: Formula, x: Formula) -> Formula:
         case "abs", (a,), (da,):
             return sign(a) * da
         case "power", (a, exponent), (da, _):
-            return a ** (exponent.number - 1) * exponent * da
+            less = exponent.number - 1 if exponent.operation == "constant" else exponent - 1
+            return a**less * exponent * da
         case "softplus", (a,), (da,):
             return sigmoid(a) * da
         case "sigmoid", (a,), (da,):

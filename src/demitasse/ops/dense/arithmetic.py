@@ -161,8 +161,19 @@ def local_response_norm(
         bounded(alpha, "alpha", 0),
         bounded(beta, "beta"),
     )
-    arrays = {"x": x, "sums": nearby_squares(front, x, axis, depth)}
-    return pointwise(front, lambda x, s: x / (s * scale + offset) ** power, arrays, dtype)
+    arrays, exact = (
+        {"x": x, "sums": nearby_squares(front, x, axis, depth)},
+        dtype_of(working(dtype)),
+    )
+    for name, number in ("bias", offset), ("alpha", scale), ("beta", power):
+        arrays[name] = parameter(front, float(number), name, exact)
+
+    def normalized(
+        x: Formula, sums: Formula, bias: Formula, alpha: Formula, beta: Formula
+    ) -> Formula:
+        return x / (sums * alpha + bias) ** f.exponent(power, beta)
+
+    return pointwise(front, normalized, arrays, dtype)
 
 
 def nearby_squares(front: Front, x: Array, axis: int, depth: int) -> Array:

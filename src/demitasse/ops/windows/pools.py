@@ -22,7 +22,7 @@ from demitasse.ops.windows import stencils
 from demitasse.ops.windows.geometry import Geometry, Padding, PerAxis, Window, geometry_of, hashable
 from demitasse.ops.windows.resample import Resample
 
-_A, _B, _C = map(f.operand, range(3))
+_A, _B, _C, _D, _E = map(f.operand, range(5))
 _IF_FIRST = f.where(f.is_position(_B), _A, 0)
 
 
@@ -145,6 +145,8 @@ class Slide(NamedTuple):
     sides: str
     adjoint: bool
     dtype: DType
+    #: Fields after the inputs, which are the same everywhere. A new value needs no new kernel.
+    numbers: tuple[float, ...] = ()
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [self.geometry.spec("x" if self.adjoint else "y", inputs[0], self.dtype)]
@@ -156,6 +158,7 @@ class Slide(NamedTuple):
         geometry, sizes = self.geometry, self.geometry.sizes_for(inputs[0])
         pairs = zip([*inputs, *outputs], self.sides + ("x" if self.adjoint else "y"), strict=True)
         *fields, out = (Strided.of(tensor, geometry.labels(side), sizes) for tensor, side in pairs)
+        fields += [Strided(plan.constant(self.rule.type, [each]), {}) for each in self.numbers]
         stencils.slide(plan, geometry, sizes, self.adjoint, self.rule, fields, [out])
 
     def gradient(
@@ -205,7 +208,7 @@ class MaxPool(NamedTuple):
             return front.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
         (peaks,) = front.apply(self._replace(indices=()), inputs)
         if self.ties == "split":
-            rule = Rule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / f.operand(3))
+            rule = Rule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / _D)
             (grad,) = front.apply(
                 Slide(geometry, rule, "xyy", False, dtype_of(type)), (x, peaks, grad)
             )
@@ -230,8 +233,9 @@ class LpPool(NamedTuple):
 
     @property
     def rule(self) -> Rule:
-        """Powers are taken relative to a second field, the largest size in the window."""
-        return Rule(self._type, _ratio(_A, _B) ** self.p, finish=_B * _C ** (1 / self.p))
+        """Powers are taken relative to a second field, the window's peak. The third is `p`."""
+        power, root = f.exponent(self.p, _C), f.exponent(1 / self.p, 1 / _C)
+        return Rule(self._type, _ratio(_A, _B) ** power, finish=_B * _D**root)
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [self.geometry.spec("y", inputs[0], self.dtype)]
@@ -245,13 +249,14 @@ class LpPool(NamedTuple):
         out = Strided.of(outputs[0], geometry.labels("y"), sizes)
         peaks = Strided.scratch(plan, type, list(out.strides), sizes)
         stencils.slide(plan, geometry, sizes, False, Rule(type, abs(_A), "max"), [x], [peaks])
-        stencils.slide(plan, geometry, sizes, False, self.rule, [x, peaks], [out])
+        p = Strided(plan.constant(type, [self.p]), {})
+        stencils.slide(plan, geometry, sizes, False, self.rule, [x, peaks, p], [out])
 
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
         (x,), type = inputs, self._type
         (norms,) = front.apply(self._replace(dtype=dtype_of(type)), inputs)
-        rule = Rule(type, _C * _ratio(_A, _B) ** (self.p - 1), finish=f.operand(3) * f.sign(_A))
-        op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"))
+        rule = Rule(type, _C * _ratio(_A, _B) ** f.exponent(self.p - 1, _D), finish=_E * f.sign(_A))
+        op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"), (self.p - 1,))
         return front.apply(op, (x, norms, grads[0]))
