@@ -131,6 +131,29 @@ def test_an_infinity_reaches_only_its_windows(name, layout):
     assert not np.isnan(pullback(np.ones_like(out))["weight"]).any()
 
 
+@pytest.mark.parametrize("poison", [np.inf, np.nan])
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize(
+    ("shape", "weight", "options"),
+    [
+        ((2, 3, 5), (3, 2, 3), {}),
+        ((1, 4, 5, 4), (4, 3, 4, 3), {"stride": (2, 3), "padding": 1, "groups": 2}),
+        ((1, 20, 6, 5), (20, 1, 3, 3), {"groups": 20, "dilation": 2}),
+        ((1, 64, 20, 20), (64, 64, 3, 3), {"padding": 1}),
+    ],
+)
+def test_a_transposed_weight_reaches_only_its_outputs(shape, weight, options, layout, poison):
+    rng, options = np.random.default_rng(0), options | {"layout": layout, "weight_layout": "IOK"}
+    x, weight = reference.back(np.abs(normal(rng, *shape)) + 1, layout), normal(rng, *weight)
+    bias, alone = normal(rng, weight.shape[1] * options.get("groups", 1)), np.zeros_like(weight)
+    alone[(-1,) * weight.ndim] = 1
+    is_reached = reference.conv_transpose(x, alone, **options) > 0
+    expected = np.where(is_reached, poison, reference.conv_transpose(x, weight, bias, **options))
+    weight[alone > 0] = poison
+    got = dm.conv_transpose(x, weight, bias, **options)
+    np.testing.assert_allclose(got, expected, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_transposes_are_adjoint(seed):
     """<conv(x, w), y> is <x, dx> and <w, dw>, exactly, in small integers."""

@@ -254,3 +254,22 @@ def test_bad_gradients():
     grads, second = dm.vjp(pullback, out)
     with pytest.raises(ValueError, match="no second derivative"):
         second(grads)
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize(("kernel", "stride", "padding"), [(3, 2, 0), (4, 4, 0), (5, 3, 1)])
+def test_a_ceil_mode_pool_may_be_wider_than_its_input(size, kernel, stride, padding):
+    torch = pytest.importorskip("torch")
+    x = np.random.default_rng(0).normal(size=(2, 3, size, 7))
+    options = {"stride": stride, "padding": padding, "ceil_mode": True}
+    if size + 2 * padding + stride <= kernel:
+        with pytest.raises(ValueError, match=f"the kernel spans {kernel}"):
+            dm.max_pool(x, kernel, **options)
+        return
+    for name, more in ("max_pool", {}), ("avg_pool", {"count_include_pad": True}):
+        tensor = torch.tensor(x, requires_grad=True)
+        expected = getattr(torch.nn.functional, name + "2d")(tensor, kernel, **options, **more)
+        expected.backward(expected.detach())
+        got, pullback = dm.vjp(getattr(dm, name), x, kernel, **options, **more)
+        np.testing.assert_allclose(got, expected.detach())
+        np.testing.assert_allclose(pullback(got)["x"], tensor.grad)

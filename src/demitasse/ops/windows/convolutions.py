@@ -18,6 +18,7 @@ from demitasse.ops.strided import Sizes, Strided, copy, laid_out, merged, padded
 from demitasse.ops.windows import stencils, winograd
 from demitasse.ops.windows.columns import margins, windows
 from demitasse.ops.windows.geometry import Axis, Geometry
+from demitasse.ops.windows.margins import mend
 
 
 class Phase(NamedTuple):
@@ -87,6 +88,8 @@ class Planner:
             self._adjoint_by_taps(y, w, x)
         else:
             self._adjoint_by_phases(y, w, bias, x)
+        if self.type.is_float and not (self._is_pointwise or _is_local(w)):
+            mend(self.plan, self.geometry, self.sizes, (y, w, bias, x), self._is_depthwise(w))
 
     def weights(self, x: Strided, y: Strided, w: Strided) -> None:
         if self._is_depthwise(w):

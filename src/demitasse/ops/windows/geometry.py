@@ -222,13 +222,16 @@ def axes_of(window: Window, sizes: Sequence[int], subject: str = "the input") ->
                 )
         else:
             before, after = padding
-            if (room := size + before + after - extent) < 0:
+            # With ceil_mode the last window may overhang by less than a stride, even the only one.
+            overhang = stride - 1 if ceil_mode and size + before > 0 else 0
+            if (room := size + before + after - extent) < -overhang:
                 raise BadValue(
                     f"the kernel spans {extent} on spatial axis {number}, but {subject} has size "
                     f"{size} there, {size + before + after} with padding"
                 )
             count = room // stride + 1
-            count += ceil_mode and room % stride > 0 and count * stride < size + before
+            if ceil_mode and room % stride > 0 and count * stride < size + before:
+                count += 1
         if max(size, count * stride, extent, abs(before), abs(after)) >= 1 << 40:
             raise BadValue(f"the windows of spatial axis {number} reach too far for memory")
         axes.append(Axis(size, count, kernel, stride, dilation, before, after))
@@ -244,7 +247,7 @@ def _named(name: str, size: int, stride: int, extent: int) -> tuple[int, int, in
         before = abs(total) // 2 * (1 if total > 0 else -1)
         return count, before, total - before
     total = max(total, 0)
-    before = (total + (name == "same_lower")) // 2
+    before = (total + int(name == "same_lower")) // 2
     return count, before, total - before
 
 

@@ -132,7 +132,8 @@ def convolve(
     def images(array: Strided) -> Images:
         return Images(array.buffer, tuple(map(array.stride, ["n", *spatial])))
 
-    marks = Marks(plan.scratch(BOOL, count * math.prod(squares)), plan.flag())
+    any_marked = plan.flag()
+    marks = Marks(plan.scratch(BOOL, count * math.prod(squares)), any_marked)
     zeros = plan.constant(F32, np.zeros(sizes["i"]))
     edges = Edges((down.before, across.before), (down.size, across.size), zeros)
     slices = sizes["i"], sizes[k0], x.stride(k0)
@@ -171,5 +172,5 @@ def convolve(
         cut = Cut.of(math.prod(squares), 8)
         row = replace(panels.tile, rows=SIDE)
         plain = Plain(row, cut, source, weights, result, marks.each)
-        with plan.when(marks.any):
+        with plan.when(any_marked):
             plan.launch(sum_marked, count * cut.tasks, plain)
