@@ -50,8 +50,8 @@ def test_graph_network_uses_the_graph(tmp_path):
     assert percentages("graph_network.py", tmp_path / "graph.npz", "--steps", "60")[0] > 90
 
 
-def check_session(text, name):
-    names = {"dm": dm, "np": np, "__name__": "__main__"}
+def check_session(text, name, **names):
+    names["__name__"] = "__main__"
     test = doctest.DocTestParser().get_doctest(text, names, name, name, 0)
     with mock.patch.dict(DEFINITIONS):  # An example may publish an operator.
         assert doctest.DocTestRunner().run(test).failed == 0
@@ -59,11 +59,11 @@ def check_session(text, name):
 
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring(name):
-    check_session(getattr(dm, name).__doc__, name)
+    check_session(getattr(dm, name).__doc__, name, dm=dm, np=np)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_manual(page):
+def test_manual_runs_as_pasted(page):
     check_session(page.read_text(encoding="utf-8").replace("```", "\n"), page.name)
 
 
