@@ -102,6 +102,18 @@ def check_vmap_and_constants_within_shard_map():
     assert_close(run(lambda x: dj.segment_reduce(x, ids=ids)), expected)
 
 
+def check_vmap_of_shard_map_over_a_mesh_axis():
+    if jax.__version_info__ < (0, 10):  # Its own operators then refuse unmapped arguments here.
+        return
+    mapped = partial(jax.shard_map, mesh=GRID, in_specs=(P(), P("a"), P("a")), out_specs=P("a"))
+    got, expected = (
+        jax.jit(two_orders(jax.vmap(f, (None, 0, None), spmd_axis_name=name)))
+        for f, name in [(mapped(ours), "b"), (theirs, None)]
+    )
+    given = TABLE, np.stack([WEIGHTS, -2 * WEIGHTS]), BAGS
+    assert_close(got(*given), expected(*given))
+
+
 def check_pmap():
     batches = WEIGHTS[:, None], BAGS[:, None]
     got, expected = (jax.pmap(two_orders(f), in_axes=(None, 0, 0)) for f in (ours, theirs))

@@ -122,7 +122,8 @@ def _on_windows(op: Convolve) -> Bilinear:
         return sum(sums, start=next(sums))
 
     def of_w(a: Tensor, b: Tensor) -> Any:
-        windows, total = images.windows(geometry, images.padded(geometry, a)), None
+        windows = images.windows(geometry, images.padded(geometry, a))
+        total: Any = None
         for block in blocks:
             part = _einsum(x, y, w)(columns(windows, block), b.unflatten(1, groups))
             total = part.new_empty([sizes[label] for label in w]) if total is None else total

@@ -86,7 +86,7 @@ def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> lis
     function = jax.custom_vjp(partial(_evaluate, call, known))
     function.defvjp(forward, backward, symbolic_zeros=True)
     if staging.is_in_shard_map():  # Which takes symbolic zeros only under `jit`.
-        return jax.jit(lambda *given: function(*staging.varying_alike(given)))(*arrays)
+        return list(jax.jit(lambda *given: function(*staging.varying_alike(given)))(*arrays))
     return function(*arrays)
 
 

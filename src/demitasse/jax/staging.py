@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import jax
@@ -31,7 +31,7 @@ def varying_alike(arrays: Any) -> Any:
     function that its releases name differently. XLA removes this `select`.
     """
     flags = [x[None][:0].astype(bool).all() for x in jax.tree.leaves(arrays)]
-    always = jax.numpy.stack(flags).all()
+    always = reduce(jax.numpy.logical_and, flags)
     return jax.tree.map(lambda x: jax.lax.select(always, x, x), arrays)
 
 
