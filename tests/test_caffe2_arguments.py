@@ -69,6 +69,11 @@ def test_helpers_and_optimizers_refuse_what_they_would_pass_on():
         optimizer.build_sgd(model, 0.1, momentom=0.9)
 
 
+def test_integers_do_not_wrap_in_an_argument():
+    with pytest.raises(dm.Error, match=rf"values\[1\] is {2**63}"):
+        utils.MakeArgument("values", np.uint64([1, 2**63]))
+
+
 def result_of(op):
     workspace.blobs.update(x=IMAGE, w=np.ones((1, 1, 2, 2), np.float32))
     workspace.RunOperatorOnce(op)

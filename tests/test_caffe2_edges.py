@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from caffe2.python import core, workspace
+from caffe2.python import core, utils, workspace
 from caffe2_cases import CASES, i32, i64
 from record_caffe2 import operator_of
 
@@ -312,7 +312,9 @@ def test_text_that_is_no_utf8_is_refused():
 
 
 def test_the_sum_of_integers_is_never_an_average():
-    assert run("SumElementsInt", i32(2, 4), average=1) == 6
+    assert run("SumElementsInt", i32(2, 4), arg=[utils.MakeArgument("average", 1)]) == 6
+    with pytest.raises(RuntimeError, match="no argument average"):
+        run("SumElementsInt", i32(2, 4), average=1)
 
 
 def test_inference_takes_blobs_of_unstated_type_for_what_is_needed():
@@ -335,4 +337,4 @@ def test_inference_takes_blobs_of_unstated_type_for_what_is_needed():
 )
 def test_a_divisor_must_hold_floats(kind, inputs, outputs):
     with pytest.raises(RuntimeError, match="has dtype int32"):
-        run(kind, *inputs, outputs=outputs, counter_halflife=5)
+        run(kind, *inputs, outputs=outputs, counter_halflife=5 if "Adagrad" in kind else None)

@@ -101,6 +101,22 @@ def test_the_workspace_supplies_what_the_init_net_leaves_out(adder):
     assert run([one(1)]) == 6
 
 
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_a_weight_written_in_the_workspace_replaces_the_init_nets(adder, is_trained):
+    workspace.blobs.update(b=one(2), one=one(1), at=np.int32([0]))
+    run = adder(filling(b=one(7)))
+    with workspace.WorkspaceGuard("apart"):
+        apart = adder(filling(b=one(7)))
+    assert run([one(1)]) == 8
+    for total in 3, 4:
+        if is_trained:
+            inputs = ["b", "one", "at", "one", "one"]
+            workspace.RunOperatorOnce(core.CreateOperator("ScatterWeightedSum", inputs, "b"))
+        else:
+            workspace.FeedBlob("b", one(total))
+        assert [run([one(1)]), apart([one(1)])] == [total + 1, 8]
+
+
 def test_state_in_the_workspace_is_updated_there(adder):
     workspace.FeedBlob("b", one(1))
     run = adder(out="b")
@@ -206,6 +222,13 @@ def test_an_empty_file_does_not_pass_for_weights_or_a_predict_net(tmp_path):
         loaded(tmp_path, net_of(DENSE[:1], ""), b"")
     with pytest.raises(dm.Error, match=r"predict_net\.pb is empty"):
         loaded(tmp_path, caffe2_pb2.NetDef(), filling(w=TABLE))
+
+
+def test_a_comment_ends_at_a_carriage_return(tmp_path):
+    text = b'op { type: "Relu" input: "x" output: "y" }\r# Then:\r'
+    text += b'op { type: "Sqr" input: "y" output: "z" }'
+    (path := tmp_path / "net.pbtxt").write_bytes(text)
+    assert dm.load(path).run({"x": one(3)}) == {"z": 9}
 
 
 def test_a_text_net_in_a_code_page_is_refused_with_the_cause(tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -80,7 +79,7 @@ def read_labels(path: Path) -> list[str]:
     data = read_bytes(path)
     with blaming(lambda: str(path)):
         text = decoded(data).rstrip()
-    return [line.strip() for line in re.split(r"\r\n?|\n", text)] if text else []
+    return [line.strip() for line in text.split("\n")] if text else []
 
 
 def check_target(path: Path | None, sources: Iterable[Path | None]) -> None:

@@ -40,7 +40,7 @@ def read_bytes(path: Path, count: int = -1) -> bytes:
 
 
 def decoded(data: bytes) -> str:
-    """A text file's bytes: UTF-8, or UTF-16 after a byte order mark."""
+    """A text file's bytes: UTF-8, or UTF-16 after a byte order mark. Lines end in `\\n`."""
     advice = "save it as UTF-8"
     try:
         text, _ = webencodings.decode(data, "utf-8", errors="strict")
@@ -50,7 +50,7 @@ def decoded(data: bytes) -> str:
         raise BadValue(f"{cause}: {advice}") from None
     if "\0" in text:
         raise BadValue(f"it has NUL characters, as UTF-32 and unmarked UTF-16 do: {advice}")
-    return text
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def is_beside(path: Path, model: Path) -> bool:

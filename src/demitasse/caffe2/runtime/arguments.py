@@ -10,6 +10,7 @@ import numpy as np
 
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.errors import log
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.errors import BadType, BadValue
 
 Ints: TypeAlias = tuple[int, ...]
@@ -35,7 +36,7 @@ def make_argument(name: str, value: Any) -> Any:
     argument = caffe2_pb2.Argument(name=name)
     if isinstance(value, np.ndarray) and value.dtype.kind in "fiub":
         is_float = value.dtype.kind == "f"
-        flat = value.ravel() if is_float else value.ravel().astype(np.int64)
+        flat = value.ravel() if is_float else in_dtype(value.ravel(), np.dtype(np.int64), name)
         (argument.floats if is_float else argument.ints).extend(flat.tolist())
         return argument
     value = value.ravel().tolist() if isinstance(value, np.ndarray) else _plain(value)

@@ -17,15 +17,18 @@ from demitasse.errors import Error
 class Blob:
     """A tensor in it is row-major, in native byte order or on a GPU. Only its aliases share it."""
 
-    __slots__ = ("is_shared", "name", "value")
+    __slots__ = ("is_shared", "name", "value", "writes")
 
     def __init__(self, name: str = "") -> None:
         self.name = name
         self.value: Any = None
         #: It is an alias or has one, so its memory is kept for as long as the size allows.
         self.is_shared = False
+        #: It grows whenever the blob is fed or is an operator's output, even in place.
+        self.writes = 0
 
     def store(self, value: Any) -> None:
+        self.writes += 1
         if self.is_shared:
             old = self.value
             if self.is_tensor() and type(value) in (np.ndarray, DeviceArray):

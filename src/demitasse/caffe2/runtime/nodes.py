@@ -127,6 +127,7 @@ class Node:
                 blob.store(result)
             else:
                 blob.value = result
+                blob.writes += 1
 
     def _unprepared(self, key: Any, arrays: list[Any]) -> list[Any]:
         replay: Callable[[list[Any]], list[Any]]

@@ -56,8 +56,8 @@ def _is_placeholder(array: Any) -> bool:
 class Predictor:
     """Runs `init_net` once, and `predict_net` at each call. Several threads take turns.
 
-    A blob comes from the call, or else from the init net, or else from the workspace that was
-    current when the predictor was made. What a call gives counts for that call alone.
+    A blob comes from the call, for that call alone. Otherwise it comes from the init net or from
+    the workspace that was current when the predictor was made, whichever wrote it last.
     The net is compiled as a whole, unless it keeps state, has other effects or runs on a GPU.
     """
 
@@ -76,9 +76,10 @@ class Predictor:
         self._reads = read_first([*nodes, Node("", "", outputs, (), None)])
         #: Blobs that one run leaves for the next, unless they are given.
         self._carried = {name for node in nodes for name in node.outputs} & {*self._reads}
-        self._borrowed = {
-            x: outer.blob(x) for x in self._reads if x not in own and outer.has_blob(x)
-        }
+        shared = {name: outer.blob(name) for name in self._reads if outer.has_blob(name)}
+        self._borrowed = {name: blob for name, blob in shared.items() if name not in own}
+        #: The init net's values stand in for these blobs, until they are written again.
+        self._hidden = [(blob, blob.writes) for name, blob in shared.items() if name in own]
         held = {name: blob.on_host() for name, blob in own.items() if blob.is_tensor()}
         for name in set(proto.external_input) - self._carried - learnt_in(nodes):
             if name in held and _is_placeholder(held[name]):
@@ -102,9 +103,9 @@ class Predictor:
                 raise NetError(f"net {proto.name!r} has {most} inputs, but got {len(inputs)}")
             inputs = dict(zip(proto.external_input, inputs, strict=False))
         given = {name_of(name): value for name, value in inputs.items()}
-        names = dict.fromkeys([*given, *self._borrowed])
-        blobs = {name: self._workspace.blob(name) for name in names}
         with self._lock:
+            self._borrowed |= {x.name: x for x, writes in self._hidden if x.writes != writes}
+            blobs = {name: self._workspace.blob(name) for name in [*given, *self._borrowed]}
             self._kept = {blob: (blob.value, blob.is_shared) for blob in blobs.values()}
             try:
                 for name, blob in blobs.items():
