@@ -178,9 +178,9 @@ def caffe2_program(rng):
 
     def use(folder):
         init, net = ((folder / f"{role}_net.pb").read_bytes() for role in ("init", "predict"))
+        workspace.ResetWorkspace()
         if is_predictor:
             return workspace.Predictor(init, net).run(feeds)
-        workspace.ResetWorkspace()
         workspace.RunNetOnce(init)
         workspace.blobs.update(feeds)
         workspace.RunNetOnce(net)
