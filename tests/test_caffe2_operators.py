@@ -10,7 +10,7 @@ import pytest
 from caffe2.python import core, workspace
 from caffe2_cases import CASES, upstream
 from caffe2_programs import PROGRAMS
-from record_caffe2 import RECORDING, decoded, operator_of, run
+from record_caffe2 import RECORDING, decoded, encoded, operator_of, run
 
 RECORDED = json.loads(RECORDING.read_text())
 #: Their gradients are other operators, which are right at 0, do not overwrite their input, have
@@ -45,18 +45,20 @@ def assert_same(got, recorded):
             np.testing.assert_array_equal(ours, theirs)
 
 
+def assert_as_recorded(name, outputs, grads):
+    case, (results, _, slopes) = CASES[name], RECORDED[name]
+    assert_same(outputs, results)
+    if case.kind == "ReduceFrontWeightedSum":  # Caffe2 has no gradient for the weights.
+        slopes = [slopes[0], [encoded(case.inputs[0] @ upstream(outputs[0]))]]
+    for ours, theirs in zip(grads, slopes, strict=True):
+        assert_same(ours, theirs)
+
+
 @each_case
 def test_results_and_gradients(name):
-    (outputs, calls, grads), recorded = run(CASES[name]), RECORDED[name]
-    assert_same(outputs, recorded[0])
-    assert calls == recorded[1] or CASES[name].kind in OTHER_GRADIENTS
-    if CASES[name].kind == "ReduceFrontWeightedSum":  # Caffe2 has none for the weights.
-        assert recorded[2][1] == []
-        np.testing.assert_allclose(
-            grads[1].pop(), CASES[name].inputs[0] @ upstream(outputs[0]), 1e-5
-        )
-    for ours, theirs in zip(grads, recorded[2], strict=True):
-        assert_same(ours, theirs)
+    outputs, calls, grads = run(CASES[name])
+    assert_as_recorded(name, outputs, grads)
+    assert calls == RECORDED[name][1] or CASES[name].kind in OTHER_GRADIENTS
 
 
 @each_case

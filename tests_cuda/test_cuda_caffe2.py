@@ -10,7 +10,7 @@ from caffe2.python import hypothesis_test_util as hu
 from caffe2_cases import CASES
 from caffe2_training import TRAININGS
 from record_caffe2 import RECORDING, run
-from test_caffe2_operators import RECORDED, assert_same
+from test_caffe2_operators import assert_as_recorded
 
 import demitasse.caffe2
 from demitasse.caffe2.runtime import devices
@@ -43,9 +43,7 @@ def test_results_and_gradients(name, warnings):
     case = CASES[name]
     with core.DeviceScope(GPU):
         outputs, _, grads = run(case)
-    assert_same(outputs, RECORDED[name][0])
-    for ours, theirs in zip(grads, RECORDED[name][2], strict=True):
-        assert_same(ours, theirs)
+    assert_as_recorded(name, outputs, grads)
     if not any(x.dtype.kind in "OSU" for x in [*outputs, *map(np.asarray, case.inputs)]):
         assert set(warnings()) <= ON_THE_CPU
         assert is_on_the_gpu(case.outputs[0]) == (case.kind not in ("Iter", "EnsureCPUOutput"))

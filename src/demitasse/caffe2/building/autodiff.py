@@ -13,6 +13,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from demitasse.caffe2.building.gradient_blobs import GradientBlobs
 from demitasse.caffe2.building.references import BlobReference, CreateOperator, step_nets
 from demitasse.caffe2.building.versions import Version, Versions
 from demitasse.caffe2.proto import caffe2_pb2
@@ -159,11 +160,7 @@ class _Sweep(Demand):
         self._result: dict[str, tuple[Any, int]] = {}
         #: The shares of each version whose writer is still to be visited.
         self._terms: dict[Version, list[_Term]] = defaultdict(list)
-        #: How many of those are in each blob, which must not be overwritten until none is. The
-        #: blobs of the forward operators never may be.
-        self._holders: Counter[str] = Counter(forward.latest.keys())
-        #: For the name of a gradient, the number of the first spare that may be free.
-        self._spares: Counter[str] = Counter()
+        self._blobs = GradientBlobs(forward.latest)
         #: The versions that have a gradient from anything but `ZeroGradient`.
         self._nonzero: set[Version] = set()
         self._kept: set[str] = set()
@@ -199,37 +196,28 @@ class _Sweep(Demand):
 
     def _copy(self, op: Any, version: Version) -> str:
         if version not in self.copies:
-            name = self._free("_{}_version_{}".format(*version))
+            name = self._blobs.free("_{}_version_{}".format(*version))
             self.copies[version] = caffe2_pb2.OperatorDef(
                 type="Copy", input=version[:1], output=[name]
             )
             if op.HasField("device_option"):
                 self.copies[version].device_option.CopyFrom(op.device_option)
-            self._holders[name] += 1
+            self._blobs.hold([name])
             self._kept.add(name)
         return str(self.copies[version].output[0])
 
-    # Shares and their names
+    # Shares
 
     def _add(self, version: Version, term: _Term) -> None:
         self._terms[version].append(term)
-        self._holders.update(_names(term.grad))
+        self._blobs.hold(_names(term.grad))
         self._result[version[0]] = term.grad, len(self.ops)
         self.reached.add(version)
 
     def _take(self, version: Version) -> list[_Term]:
         terms = self._terms.pop(version, [])
-        self._holders.subtract(name for term in terms for name in _names(term.grad))
-        self._spares.pop(f"{version[0]}_grad", None)
+        self._blobs.release([x for term in terms for x in _names(term.grad)], f"{version[0]}_grad")
         return terms
-
-    def _free(self, name: str, taken: Collection[str] = ()) -> str:
-        """The name of a gradient, or if that blob is in use another."""
-        free = name
-        while self._holders[free] or free in taken:
-            free = f"_{name}_autosplit_{self._spares[name]}"
-            self._spares[name] += 1
-        return free
 
     def seed(self, name: str, grad: Any) -> None:
         if grad is None:
@@ -291,37 +279,13 @@ class _Sweep(Demand):
                 for n, name in enumerate(names):
                     if name in writings:
                         wanted = usual if name == f"{usual}_{place}" else name
-                        names[n] = self._claim(ops, writings, name, uses[grad] > 1, wanted)
+                        names[n] = self._blobs.claim(ops, writings, name, uses[grad] > 1, wanted)
                 grad = GradientSlice(*names) if isinstance(grad, tuple) else names[0]
             self._add(
                 version := (op.input[place], read[op.input[place]]), _Term(grad, op.device_option)
             )
             if op.type != "ZeroGradient":
                 self._nonzero.add(version)
-
-    def _claim(
-        self,
-        ops: list[Any],
-        writings: dict[str, list[tuple[int, int]]],
-        name: str,
-        is_shared: bool,
-        wanted: str,
-    ) -> str:
-        """Give a blob that some operators write the name `wanted`, or a spare if that is in use.
-
-        `writings` has the operators and the places at which each name is written. If several
-        inputs' gradients have that name, it is the last writing that is renamed.
-        """
-        places = writings[name]
-        if (wanted == name and not self._holders[name]) or (is_shared and len(places) == 1):
-            return name
-        free = self._free(wanted, writings)
-        writings[free] = [places.pop()] if is_shared else writings.pop(name)
-        for i, j in writings[free]:
-            ops[i].output[j] = free
-        for op in ops[writings[free][0][0] + 1 :]:
-            op.input[:] = [free if each == name else each for each in op.input]
-        return free
 
     def _with_versions(
         self, op: Any, ops: list[Any], grads: list[Any], given: list[Any], versions: dict[str, int]
@@ -376,15 +340,15 @@ class _Sweep(Demand):
             joined = [
                 emit("Concat", each, whole, f"{whole}_split", axis=0)
                 for part, each in parts
-                for whole in [self._free(f"{name}_{part}_concat")]
+                for whole in [self._blobs.free(f"{name}_{part}_concat")]
             ]
             total: Any = GradientSlice(*joined)
         else:
             for place, grad in enumerate(grads):
                 if isinstance(grad, tuple):
-                    dense = self._free(f"{name}_dense_{place}")
+                    dense = self._blobs.free(f"{name}_dense_{place}")
                     grads[place] = emit("SparseToDense", [*grad, self._like(version)], dense)
-            out = self._free(name)
+            out = self._blobs.free(name)
             total = emit("Sum", sorted(grads, key=out.__ne__), out)
         for op in self.ops[first:] if devices else ():
             op.device_option.CopyFrom(_for_sums(devices[0]))

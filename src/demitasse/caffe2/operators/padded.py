@@ -110,10 +110,8 @@ def _unpack_gradient(backward: Backward) -> None:
     """`data` may have room for more than the longest segment, or with `max_length` for less."""
     (lengths, data, dy, ddata), step = backward.blobs("lengths data dy ddata"), backward.step
     if (most := backward.argument("max_length", -1)) != -1:
-        lengths = step("Cast", lengths, to=TensorProto.INT32)
-        lengths = step(
-            "Min", lengths, step("ConstantFill", lengths, value=most, dtype=TensorProto.INT32)
-        )
+        cut = step("Clip", step("Cast", lengths, to=TensorProto.FLOAT), max=float(most))
+        lengths = step("Cast", cut, to=TensorProto.INT32)
     ends = step("Shape", packed := step("PackSegments", lengths, dy))
     starts = step("ConstantFill", ends, value=0, dtype=TensorProto.INT64)
     step("SliceGradient", data, starts, ends, packed, into=ddata)

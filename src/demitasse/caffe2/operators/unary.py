@@ -155,8 +155,10 @@ def _nan_check(front: Trace, x: Value, *others: Value) -> Value:
 def _cast_gradient(backward: Backward) -> None:
     source, target = backward.argument("from_type"), backward.argument("to", 1)
     codes = [converted("to", "Any", code) for code in (source, target) if code is not None]
+    # To or from integers, nothing changes smoothly. But Caffe2's checkers ask for the latter's.
+    codes = codes[-1:] if backward.is_alone else codes
     if not all(is_float(tensors.dtype_for(code, "a type")) for code in codes):
-        return  # To or from integers, nothing changes smoothly.
+        return
     if source is None:
         raise BadValue("its gradient needs the argument from_type")
     backward.emit("Cast", "dy", "dx", inherits=False, to=source, from_type=target)

@@ -161,5 +161,5 @@ class Optimizer:
         return [info.grad]
 
 
-_NO_ATTRIBUTES = ("_instance_num", "_shapes")
+_NO_ATTRIBUTES = ("_instance_num", "_inferred")
 _NO_ARGUMENTS = ("self", "kwargs", "__class__")

@@ -141,7 +141,15 @@ class AdagradOptimizer(Optimizer):
         self._keep(locals())
         _refuse(pruning_options=pruning_options, swa_options=swa_options, ema_options=ema_options)
         _refuse(weight_scale=weight_scale, counter_halflife=counter_halflife > 0)
-        self._shapes: dict[str, Any] = {}
+        #: An init net, and the shapes of its blobs.
+        self._inferred: tuple[Any, dict[str, Any]] = None, {}
+
+    def _rank(self, init_net: Any, name: str) -> int:
+        net, shapes = self._inferred
+        if net is not init_net or (name not in shapes and init_net.BlobIsDefined(name)):
+            shapes, _ = workspace.InferShapesAndTypes([init_net])
+            self._inferred = init_net, shapes
+        return len(shapes.get(name, ()))
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
         param, (lr, _) = param_info.blob, self._lr(net, param_init_net, param_info)
@@ -151,9 +159,7 @@ class AdagradOptimizer(Optimizer):
         if grad[1:] and self.decay != 1:
             raise BadValue(f"decay must be 1 for the sparse gradient of {param}")
         if decay and not grad[1:]:
-            if str(param) not in self._shapes:
-                self._shapes, _ = workspace.InferShapesAndTypes([param_init_net])
-            decay = None if len(self._shapes.get(str(param), ())) == 1 else decay
+            decay = None if self._rank(param_init_net, str(param)) == 1 else decay
         _operator(net, "Adagrad", grad, self.rowWise)(
             [*state, *grad, lr],
             state + _reports(self, param, grad),

@@ -50,6 +50,8 @@ class Backward:
 
     def __init__(self, schema: Schema, op: Any, given: Sequence[Any], demand: Demand) -> None:
         self.schema, self.op, self.given, self._demand = schema, op, given, demand
+        #: The operator is differentiated on its own, and not as part of a net.
+        self.is_alone = type(demand) is Demand
         self.ops: list[Any] = []
         #: For each input, the name of its gradient, a `GradientSlice`, or None.
         self.found: list[Any] = [None] * len(op.input)
