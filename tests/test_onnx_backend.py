@@ -20,7 +20,8 @@ MANUAL = (Path(__file__).parents[1] / "docs/onnx.md").read_text()
 #: These must fail, so that the list cannot outlive its reasons.
 KNOWN = {
     r"bernoulli.*_expanded": "it expects one generator's draws",
-    r"logsoftmax_small_.*_expanded(_ver18)?": "the expansion loses the digits that it expects",
+    r"logsoftmax_small_.*float(32|64).*_expanded(_ver18)?": "the expansion loses their digits",
+    r"attention_4d_causal_fp16_expanded": "it is off by one float16 place",
     r"averagepool_3d_.*pad_is_1_ceil_mode_is_True": "it counts places beyond the padding",
 }
 UNTESTED_BY_ONNX = {"ConcatFromSequence", "GlobalLpPool", "SplitToSequence"}
