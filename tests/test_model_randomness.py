@@ -161,6 +161,15 @@ def test_a_loaded_net_draws_the_same_whatever_was_planned(tmp_path, kind):
     assert len(set(found)) == 4
 
 
+def test_seeded_fixed_noise_is_the_same_in_each_plan(tmp_path):
+    net = core.Net("net")
+    net.PackedInt8BGRANHWCToNCHWCStylizerPreprocess(["x", "mean"], "z", random_seed=1)
+    model = loaded(tmp_path, net)
+    one, two = (model.run({"x": np.zeros((n, 2, 2, 4), "u1"), "mean": ONES[:3]}) for n in (1, 2))
+    assert one["z"].std() > 1
+    assert one["z"][0].tolist() == two["z"][1].tolist()
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no fork")
 @pytest.mark.parametrize("kind", KINDS)
 def test_forked_children_of_a_net_draw_their_own_numbers(tmp_path, kind):

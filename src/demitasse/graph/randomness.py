@@ -81,6 +81,8 @@ class Source:
                 else:
                     made[self] = self._started()
             return made[self]
+        if self._seed is not None and _run.get():  # For a constant, which each plan draws again.
+            return self._started()
         # A forked child goes on with a seeded sequence, and starts an unseeded one of its own.
         owner = os.getpid() if self._seed is None else 0
         return self._kept.get(owner) or self._kept.setdefault(owner, self._started())
