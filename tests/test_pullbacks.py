@@ -38,11 +38,13 @@ def test_what_no_gradient_reads_may_change():
     table = normal(9000, 4)
     out, of_sum = dm.vjp(dm.embedding_bag, table, [[0, 8]], "sum")
     _, of_max = dm.vjp(dm.embedding_bag, table, [[0, 8]], "max", ties="split")
+    _, of_first = dm.vjp(dm.embedding_bag, table, [[0, 8]], "max")
     expected = of_sum(out)["table"], of_max(out)["table"]
     table[1:8] = table[9:] = 0
     assert_array_equal(of_max(out)["table"], expected[1])
     table[:] = 0
     assert_array_equal(of_sum(out)["table"], expected[0])
+    assert_array_equal(of_first(out)["table"], expected[1])
 
 
 def test_a_changed_result_gives_no_wrong_gradient():
@@ -82,7 +84,7 @@ def test_no_table_is_copied(order):
     table = np.ones((1 << 18, 16), np.float32, order)
 
     def step():
-        out, pullback = dm.vjp(dm.embedding_bag, table, [[5, 9]], "max", sparse_grad=True)
+        out, pullback = dm.vjp(dm.embedding_bag, table, [[5, 9]], "std", sparse_grad=True)
         pullback(out)
 
     assert peak_bytes(step) < table.nbytes // 16

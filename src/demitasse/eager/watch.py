@@ -82,7 +82,7 @@ class Watch:
 
 def _gathering(tape: Tape, array: NumPyArray) -> tuple[NumPyArray, int] | tuple[()]:
     match tape.uses(array):
-        case [Record([table, *_, indices], _, _, Reduce() as op)] if table is array:
+        case [Record([table, _, _, _, _, indices], _, _, Reduce() as op)] if table is array:
             return () if indices is None else (indices, op.axis)
     return ()
 

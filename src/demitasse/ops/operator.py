@@ -28,9 +28,9 @@ Arrays: TypeAlias = Sequence[Any]
 class Operator(Protocol):
     """An immutable set of options, with four rules. Equal operators share their plans.
 
-    If its gradient would repeat much of its work, it may have an attribute `noting`: an operator
-    with one more output, which a tape runs in its place and hands to that one's gradient as a
-    last input.
+    If a small array would spare its gradient from reading a large input, it may have a method
+    `with_residual(front, inputs, out)`. That gives the outputs and then this array, or else None. A
+    tape calls it in place of `apply`, and hands the residual to the gradient as a last input.
     """
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:

@@ -55,11 +55,10 @@ class Tape:
         return self._front.integers(value, name)
 
     def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
-        if (noting := getattr(op, "noting", None)) is not None:
-            *outputs, notes = self._front.apply(noting, inputs)
-            self._records.append(Record([*inputs, notes], outputs, noting.gradient, noting))
-            return outputs
-        outputs = list(self._front.apply(op, inputs, out))
+        if hasattr(op, "with_residual") and (found := op.with_residual(self._front, inputs, out)):
+            outputs, inputs = [*found[:-1]], [*inputs, found[-1]]
+        else:
+            outputs = list(self._front.apply(op, inputs, out))
         self._records.append(Record(inputs, outputs, op.gradient, op))
         return outputs
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,9 +97,20 @@ class Reduce(NamedTuple):
             walker, reducer, summand, outputs[0], None if is_free else self.empty_value(result)
         )
 
+    def with_residual(self, front: Front, inputs: Arrays, out: Any) -> Arrays | None:
+        """The positions of the first maxima or minima."""
+        reduce, _, ties = self.options
+        if reduce not in ("max", "min") or ties != "first" or not dtypes.is_float(inputs[0].dtype):
+            return None
+        (result,) = front.apply(self, inputs, out)
+        options, dtype = Options("arg" + reduce, 0, ties), dtypes.counting(self.ragged(inputs).rows)
+        op = self._replace(options=options, fill=None, dtype=dtypes.dtype_of(dtype))
+        return result, *front.apply(op, inputs)
+
     def gradient(
         self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
     ) -> Arrays:
+        inputs, residuals = inputs[:6], inputs[6:]
         (data, weights), reduction = inputs[:2], REDUCTIONS[self.options.reduce]
         if (rule := reduction.slope) is None:
             if not self.sparse_grad:
@@ -108,6 +119,9 @@ class Reduce(NamedTuple):
             return [front.sparse_rows(front.integers([], "indices"), none, data.shape)]
         if weights is not None:
             return self._weighted_gradient(front, inputs, grads[0], wanted)
+        if residuals:
+            terms, x, g, firsts = self._terms(front, inputs, grads[0], *residuals)
+            return [self._collected(front, terms, f.where(f.is_position(firsts), g, 0), x, data)]
         ragged, rows = self.ragged(inputs), None
 
         def of_columns(data: Array, grad: Array, bounds: Array) -> Array:
@@ -130,15 +144,18 @@ class Reduce(NamedTuple):
         terms, x, g = self._terms(front, inputs, grad)
         w = terms.at(inputs[1], POSITION)
         of_data, of_weights = reductions.weighted_slopes(terms, x, w, g, self.options, wanted[1])
-        found = [None, terms.collect(of_weights, w) if wanted[1] else None]
-        if wanted[0] and self.sparse_grad:
-            found[0] = front.sparse_rows(*terms.collect_rows(of_data, x), inputs[0].shape)
-        elif wanted[0]:
-            found[0] = terms.collect(of_data, x)
-        return found
+        found = terms.collect(of_weights, w) if wanted[1] else None
+        return [self._collected(front, terms, of_data, x, inputs[0]) if wanted[0] else None, found]
 
-    def _terms(self, front: Front, inputs: Arrays, grad: Array) -> tuple[Terms, Formula, Formula]:
-        """With the leaves for the data and for the result's gradient."""
+    def _collected(
+        self, front: Front, terms: Terms, slope: Formula, x: Formula, data: Array
+    ) -> Any:
+        if self.sparse_grad:
+            return front.sparse_rows(*terms.collect_rows(slope, x), data.shape)
+        return terms.collect(slope, x)
+
+    def _terms(self, front: Front, inputs: Arrays, *like_result: Array) -> tuple[Any, ...]:
+        """With the leaves for the data, and for arrays such as the result's gradient."""
         ragged = self.ragged(inputs)
         terms, place = (
             Terms(front, ragged, structure_of(inputs), self.working_type(inputs, ragged)),
@@ -146,7 +163,8 @@ class Reduce(NamedTuple):
         )
         if self.options.reduce != "sum":
             terms, place = terms.occupied()
-        return terms, terms.at(inputs[0], place_of(ragged), self.packing), terms.at(grad, place)
+        x = terms.at(inputs[0], place_of(ragged), self.packing)
+        return terms, x, *[terms.at(array, place) for array in like_result]
 
     def working_type(self, inputs: Arrays, ragged: Ragged) -> Type:
         return reductions.working_type(self.options.reduce, *self.dtypes(inputs, ragged))

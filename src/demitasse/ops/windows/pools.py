@@ -173,10 +173,9 @@ class MaxPool(NamedTuple):
     #: The dtypes of its outputs after the values, each of which holds the winners' positions.
     indices: tuple[DType, ...]
 
-    @property
-    def noting(self) -> MaxPool | None:
-        notes = (*self.indices, dtype_of(self._positions))
-        return self._replace(indices=notes) if self.ties == "first" else None
+    def with_residual(self, front: Front, inputs: Arrays, out: None) -> Arrays | None:
+        op = self._replace(indices=(*self.indices, dtype_of(self._positions)))
+        return front.apply(op, inputs) if self.ties == "first" else None
 
     @property
     def _positions(self) -> Type:
@@ -203,7 +202,7 @@ class MaxPool(NamedTuple):
         x, grad, geometry = inputs[0], grads[0], self.geometry
         type, dtype = working(x.dtype), real(x.dtype, "x")
         if self.ties == "first":
-            firsts = inputs[1]  # From `noting`.
+            firsts = inputs[1]  # The residual.
             rule = Rule(type, _IF_FIRST, position_type=self._positions)
             return front.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
         (peaks,) = front.apply(self._replace(indices=()), inputs)
