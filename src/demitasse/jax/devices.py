@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from demitasse.eager import replays
 from demitasse.eager.calls import Call
 from demitasse.errors import BadValue, speaking_as
+from demitasse.ops.dtypes import is_float
 
 
 @jax.tree_util.register_static
@@ -34,7 +35,8 @@ class Unread:
         return cls(array.shape, array.dtype, tuple(jax.typeof(array).sharding.spec), home)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
+        blank = np.nan if is_float(self.dtype) else 0
+        return np.broadcast_to(np.array(blank, self.dtype), self.shape)
 
 
 def check_supported(call: Call, name: str, platform: str) -> None:

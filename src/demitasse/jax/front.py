@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -92,7 +92,9 @@ def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> lis
 
 def _saved(call: Call, values: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
     """What the gradients read. JAX hands on a NumPy argument as it is, and that may change."""
-    unread = call.unread(_specs(values), wanted) if any(wanted) else range(len(values))
+    is_plain = all(isinstance(x, str | int | float | None) for x in call.options.values())
+    key = call.definition, (*call.options.items(),), (*call.names,), call.wrt
+    unread = (_unread if is_plain else _unread.__wrapped__)(*key, (*_specs(values),), (*wanted,))
     saved = list(values)
     for number, value in enumerate(values):
         if value is None or isinstance(value, Unread):
@@ -102,6 +104,14 @@ def _saved(call: Call, values: Sequence[Any], wanted: Sequence[bool]) -> list[An
         elif not isinstance(value, jax.Array):
             saved[number] = jax.numpy.array(value)
     return saved
+
+
+@lru_cache(maxsize=1024)
+def _unread(
+    definition: Definition, options: Any, names: Any, wrt: Any, specs: Any, wanted: Any
+) -> Sequence[int]:
+    call = Call(definition, dict(options), names, None, wrt)
+    return call.unread(specs, wanted) if any(wanted) else range(len(specs))
 
 
 def _specs(arrays: Sequence[Any]) -> list[Any]:
