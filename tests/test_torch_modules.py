@@ -52,7 +52,10 @@ def test_it_does_what_pytorchs_does(options, form):
         options = options | {"include_last_offset": True}
     elif options.get("mode") == "sum":
         inputs.append(upstream(inputs[0].float()).requires_grad_())
-    torch.testing.assert_close(*(outcome(module, *inputs) for module in pair(**options)))
+    ours, theirs = pair(**options)
+    if form == "rectangle":  # It has no offsets, but PyTorch 2.9 would drop its last bag.
+        theirs.include_last_offset = False
+    torch.testing.assert_close(outcome(ours, *inputs), outcome(theirs, *inputs))
 
 
 @pytest.mark.parametrize("sparse", [False, True])

@@ -8,19 +8,19 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
-from torch_calls import assert_same, gradients, upstream
+from torch_calls import assert_same, compile_whole, gradients, upstream
 
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.torch import scatter as ts
 
 X, IDS = torch.arange(12.0).sin().reshape(6, 2), torch.tensor([2, 0, 2, 3, 0, 2])
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 
 
 def compiled(function):
     torch.compiler.reset()
-    return torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
+    return compile_whole(function, dynamic=True, backend="aot_eager")
 
 
 def profiled(function):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import tensor
-from torch_calls import assert_same, flat, gradients
+from torch_calls import assert_same, compile_whole, flat, gradients
 
 import demitasse as dm
 import demitasse.torch as dt
@@ -282,7 +282,7 @@ TRACED = {
 @pytest.mark.parametrize("name", TRACED)
 def test_compile_and_vmap(name):
     function, src, others = TRACED[name], source(4, 2), (INDEX, tensor([0, 1, 4]))
-    got = torch.compile(function, fullgraph=True, backend="aot_eager")(src, *others)
+    got = compile_whole(function, backend="aot_eager")(src, *others)
     assert_agree(got, function(src, *others), src)
     with torch.device("meta"):  # The default device plays no part.
         assert_same(function(src, *others), got)
@@ -344,7 +344,7 @@ def test_bad_input(function, args, kind, text):
     ],
 )
 def test_a_size_that_is_a_tensor_compiles(function):
-    compiled = torch.compile(function, backend="aot_eager", fullgraph=True)
+    compiled = compile_whole(function, backend="aot_eager")
     x = torch.arange(8.0).reshape(4, 2).requires_grad_()
     for ids in tensor([0, 2, 2, 1]), tensor([5, 0, 0, 3]):
         got, expected = compiled(x, ids), function(x, ids)

@@ -6,14 +6,14 @@ import pytest
 import torch
 from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch_calls import CALLS, assert_same, flat, gradients, split, tensors, upstream
+from torch_calls import CALLS, assert_same, compile_whole, flat, gradients, split, tensors, upstream
 
 import demitasse as dm
 import demitasse.torch as dt
 
 X, IDS = torch.arange(12.0).sin().reshape(6, 2), torch.tensor([2, 0, 2, 3, 0, 2])
 #: PyTorch calls its own deprecated functions when it loads its compiler, or its forward mode.
-pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 HAS_COMPILER = any(map(shutil.which, ["g++", "clang++", "cl"]))
 #: A cached graph would outlive a change to our rules.
 INDUCTOR = {"fx_graph_cache": False, "compile_threads": 1}
@@ -38,6 +38,8 @@ class Recorder(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+# PyTorch 2.14 warns of its own copies of the arguments.
+@pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
 @pytest.mark.parametrize("name", CALLS)
 def test_opcheck(name):
     given = tensors(CALLS[name], grad=True)
@@ -209,7 +211,7 @@ def graph(nodes, edges):
 
 
 def test_one_compiled_graph_serves_all_sizes():
-    compiled = torch.compile(attention, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled = compile_whole(attention, dynamic=True, backend="aot_eager")
     compiled(*graph(5, 11))
     with torch.compiler.set_stance("fail_on_recompile"):
         for given in graph(9, 40), graph(3000, 7):
@@ -225,7 +227,7 @@ def test_every_operator_compiles():
         return [function(given[name]) for name, (function, _) in calls.items()]
 
     backend = {"options": INDUCTOR} if HAS_COMPILER else {"backend": "aot_eager"}
-    results = torch.compile(net, fullgraph=True, **backend)(given), net(given)
+    results = compile_whole(net, **backend)(given), net(given)
     assert_same(*([x, gradients(x, given, materialize_grads=True)] for x in results))
 
 
@@ -237,7 +239,7 @@ def test_inductor_beside_its_own_kernels():
 
     images = upstream(torch.empty(2, 3, 4, 4)).contiguous(memory_format=torch.channels_last)
     given = *graph(5, 11), images.requires_grad_()
-    got, expected = torch.compile(net, fullgraph=True, options=INDUCTOR)(*given), net(*given)
+    got, expected = compile_whole(net, options=INDUCTOR)(*given), net(*given)
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(gradients(got, given), gradients(expected, given))
 
@@ -259,7 +261,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("name", SPELLINGS)
 def test_other_arguments_compile(name):
     x = X.clone().requires_grad_()
-    got = torch.compile(SPELLINGS[name], fullgraph=True, backend="aot_eager")(x)
+    got = compile_whole(SPELLINGS[name], backend="aot_eager")(x)
     expected = SPELLINGS[name](x)
     assert_same([got, gradients(got, x)], [expected, gradients(expected, x)])
 
@@ -269,7 +271,7 @@ def test_an_update_compiles():
         dt.optim.adagrad(param, X, moment, lr=0.5)
 
     got, expected = ([X.clone(), X.abs()] for _ in range(2))
-    torch.compile(step, fullgraph=True, backend="aot_eager")(*got)
+    compile_whole(step, backend="aot_eager")(*got)
     step(*expected)
     assert_same(got, expected)
     assert not got[0].equal(X)
@@ -281,8 +283,7 @@ def test_a_sparse_gradient_in_a_compiled_net():
 
     table = X.clone().requires_grad_()
     (got,), (expected,) = (
-        gradients(f(table), table)
-        for f in (torch.compile(net, fullgraph=True, backend="aot_eager"), net)
+        gradients(f(table), table) for f in (compile_whole(net, backend="aot_eager"), net)
     )
     assert got.is_sparse
     assert_same(got, expected)
@@ -317,7 +318,7 @@ def test_graph_breaks_leave_our_own_code_uncompiled():
 
 
 def test_bad_values_in_a_compiled_net():
-    compiled = torch.compile(attention, fullgraph=True, backend="aot_eager")
+    compiled = compile_whole(attention, backend="aot_eager")
     x, weight, sources, targets = graph(5, 11)
     targets[4] = 5
     with pytest.raises(dm.Error, match=r"segment_softmax: ids\[4\] is 5, but there are 5 segments"):

@@ -81,6 +81,15 @@ CALLS = {
 }
 
 
+def compile_whole(function, **options):
+    """Since PyTorch 2.10, `fullgraph` also captures sizes that depend on values."""
+    compiled = torch.compile(function, fullgraph=True, **options)
+    if torch.__version__ >= (2, 10):
+        return compiled
+    flags = {"capture_scalar_outputs": True, "capture_dynamic_output_shape_ops": True}
+    return torch._dynamo.config.patch(flags)(lambda *args: compiled(*args))
+
+
 def drawn(name, dtype, seed=0):
     """A random call."""
     return RECORDS[name].draw(np.random.default_rng([seed, *name.encode()]), np.dtype(dtype))

@@ -38,7 +38,8 @@ class Definition:
 
     def named(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         """All arguments by name. The function itself refuses unknown and missing ones."""
-        arguments = dict(zip(self.positional, args, strict=False))
+        # The compiler of PyTorch 2.9 takes `strict=False` for True.
+        arguments = dict(zip(self.positional, args))  # noqa: B905
         arguments.update(kwargs)
         if len(arguments) != len(args) + len(kwargs):
             self.signature.bind(*args, **kwargs)

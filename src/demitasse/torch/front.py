@@ -100,9 +100,10 @@ def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any
     from demitasse.torch.functions import segment_broadcast
 
     name, weights = binding.arrays[0], named(binding.name, stacked, arguments["weights"], "weights")
-    table, indices, skip = (arguments.get(key) for key in (name, "indices", "padding_idx"))
+    table: Any = arguments.get(name)
+    indices, skip = arguments.get("indices"), arguments.get("padding_idx")
     is_packed = isinstance(table, (QuantizedRows, quantized_rows.QuantizedRows))
-    source: Any = table.data if is_packed else table  # type: ignore[union-attr]
+    source = table.data if is_packed else table
     if indices is None or isinstance(source, (Tensor, *LISTS)):
         return arguments
     if not (isinstance(weights, Tensor) and state.may_be_recorded([weights])):
@@ -120,7 +121,8 @@ def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any
     if skip is not None:
         places = places.masked_fill(indices.long() == skip, -1)
     if is_packed:
-        rows = QuantizedRows(rows, table.bits, table.shape[1])  # type: ignore[union-attr]
+        width = table.width if type(table) is QuantizedRows else table.shape[1]
+        rows = QuantizedRows(rows, table.bits, width)
     return arguments | {name: rows, "indices": places, "padding_idx": None if skip is None else -1}
 
 

@@ -291,7 +291,7 @@ def _stacked(value: Any, name: str, like: Tensor) -> Tensor:
 
 def _constant(value: Any, name: str) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
-        if torch.compiler.is_exporting() and isinstance(value, np.ndarray):
+        if state.is_exporting() and isinstance(value, np.ndarray):
             # PyTorch would store a constant that has no values.
             raise BadType(f"{name} is from NumPy or Segments, but strict export needs a tensor")
         is_untyped = isinstance(value, (list, tuple)) and not value

@@ -53,6 +53,11 @@ def can_read(*tensors: Tensor) -> bool:
     return not (torch.compiler.is_compiling() or is_watched(tensors))
 
 
+def is_exporting() -> bool:
+    """The compiler of PyTorch 2.9 takes `torch.compiler.is_exporting()` to be always true."""
+    return torch.compiler._is_exporting_flag
+
+
 def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
     """In forward mode too, so that a tangent is refused and not dropped."""
     if torch.is_grad_enabled():

@@ -56,7 +56,7 @@ class Grouping(NamedTuple):
             raise BadValue(f"{self.kind} has shape {bounds.shape}, but must be 1-D")
         if self.kind == "ids":
             return self.count
-        count = bounds.shape[0] - (self.kind == "offsets")
+        count = bounds.shape[0] - int(self.kind == "offsets")
         if count < 0:
             raise BadValue("offsets is empty, but must have one entry more than there are segments")
         if self.count not in (None, count):

@@ -84,10 +84,7 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
         a
         for a in own
         if a != dim
-        and (
-            is_traced
-            or (index.shape[a] != 1 and (torch.compiler.is_exporting() or index.stride(a)))
-        )
+        and (is_traced or (index.shape[a] != 1 and (state.is_exporting() or index.stride(a))))
     ]
     index, has_entries = index.expand(src.shape), is_traced or src.numel()
     if has_entries and not varying:
@@ -217,7 +214,7 @@ def _check_tensors(name: str, **tensors: Any) -> None:
 
 def _check_broadcast(subject: str, index: Tensor, first: int, count: int, src: Tensor) -> None:
     """The first `count` axes of an index line up with those of `src` from `first` on."""
-    pairs = zip(index.shape[:count], src.shape[first:], strict=False)
+    pairs = zip(index.shape[:count], src.shape[first:])  # noqa: B905
     if index.ndim > src.ndim or any([size != 1 and size != full for size, full in pairs]):  # noqa: C419
         shapes = f"{tuple(index.shape)}, but must broadcast to src of shape {tuple(src.shape)}"
         raise BadValue(f"{subject} has shape {shapes}")
