@@ -73,10 +73,10 @@ def wait(x):
     else:
         together.wait()
     return x
-def stall(count, draw=os.urandom):
-    return wait(draw(count)) if threading.current_thread().name == "filler" else draw(count)
+def stall(seed, start=np.random.default_rng):
+    return wait(start(seed)) if threading.current_thread().name == "filler" else start(seed)
 register_operator("TestWait", wait)
-net, os.urandom = core.Net("both"), stall
+net, np.random.default_rng = core.Net("both"), stall
 net.AddExternalOutput(net.Sum([net.TestWait(net.AddExternalInput("x")), net.TestWait("x")], "y"))
 net.Proto().type = "dag"
 predictor = workspace.Predictor(core.Net("init"), net)
