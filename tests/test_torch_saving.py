@@ -183,7 +183,7 @@ def test_a_table_may_change(route, rows, kind):
     if kind != "array":
         table = dm.quantize_rows(table)
         memory, values = table.data, table.dequantize()
-        if kind == "bytes" or route is compiled:
+        if kind == "bytes":
             table = dt.QuantizedRows(memory, 8, 2)
 
     def bags(weights, table=table):

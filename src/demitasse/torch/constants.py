@@ -29,7 +29,10 @@ def copy_options(call: Call) -> None:
 def copy_in_graph(call: Call) -> None:
     """`torch.compile` takes a NumPy array as an input, on the same memory."""
     for name in call.definition.arrays:
-        if isinstance(value := call.options.get(name), np.ndarray):
+        value = call.options.get(name)
+        if isinstance(value, QuantizedRows) and name == call.definition.arrays[0]:
+            value, call.packing = value._bytes, value._packing
+        if isinstance(value, np.ndarray):
             call.options[name] = copy_of(as_tensor(value, name))
 
 
