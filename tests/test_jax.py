@@ -318,3 +318,24 @@ def test_a_constant_table_is_not_copied_whole(bags, padding_idx, kind, outer):
 def test_a_bad_index_into_a_constant_table_is_worded_for_the_whole():
     with pytest.raises(IndexError, match=r"indices\[0, 1\] is 6, but table has 6 rows"):
         jax.grad(lambda w: dj.embedding_bag(X, [[0, 6]], "sum", weights=w).sum())(X[:1])
+
+
+@pytest.mark.parametrize("reduce", ["sum", "mean"])
+@pytest.mark.parametrize("padding_idx", [None, 2])
+def test_a_jitted_pullback_keeps_the_quantized_rows_that_it_read(reduce, padding_idx):
+    table = dm.quantize_rows(np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32))
+    indices, weights = np.int32([[4, 2, 0], [1, 1, 3]]), np.float32([[1, 2, 3], [4, 5, 6]])
+    options = {"reduce": reduce, "padding_idx": padding_idx}
+    out, pullback = dm.vjp(dm.embedding_bag, table, indices, weights=weights, **options)
+    expected = pullback(out)["weights"]
+    bag = jax.jit(lambda i, w: dj.embedding_bag(table, i, weights=w, **options))
+    _, pullback = jax.block_until_ready(jax.vjp(lambda w: bag(indices, w), jnp.array(weights)))
+    table.data[:] = 0
+    np.testing.assert_allclose(pullback(out)[0], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_pullback_keeps_quantized_rows_that_are_all_reduced():
+    table = dm.quantize_rows(np.float32([[0, 255], [0, 510]]))
+    out, pullback = jax.vjp(lambda w: dj.segment_reduce(table, lengths=[2], weights=w), jnp.ones(2))
+    table.data[:] = 0
+    assert pullback(jnp.ones_like(out))[0].tolist() == [255, 510]

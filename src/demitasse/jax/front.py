@@ -12,10 +12,12 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from demitasse.eager.calls import Call, Definition
 from demitasse.eager.front import DEFINITIONS
+from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.errors import BadValue, speaking_as
 from demitasse.jax import constants, devices, staging
 from demitasse.jax.devices import Unread
 from demitasse.ops.dtypes import is_float
+from demitasse.ops.segments.functions import embedding_bag
 from demitasse.ops.spec import Spec
 
 P = ParamSpec("P")
@@ -23,6 +25,7 @@ R = TypeVar("R")
 
 #: The arguments whose values may decide the size of a result.
 _SIZING = ("lengths", "offsets", "ids")
+_BAG = Definition(embedding_bag)
 
 
 def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
@@ -68,19 +71,21 @@ def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> lis
     wanted = [False] * len(arrays)
     # What is saved must then suit them all.
     may_want = [isinstance(x, jax.core.Tracer) and is_float(x.dtype) for x in arrays]
+    later = _on_gathered_rows(call)
 
     def forward(*primals: Any) -> tuple[list[Any], list[Any]]:
         values = [each.value if isinstance(each, CustomVJPPrimal) else each for each in primals]
         for number, each in enumerate(primals):
             if isinstance(each, CustomVJPPrimal) and each.perturbed and is_float(each.value.dtype):
                 wanted[number] = True
-        return _invoke(call, values, known), _saved(call, values, may_want)
+        held = values if later is call else _with_gathered_rows(call, values)
+        return _invoke(call, values, known), _saved(later, held, may_want)
 
     def backward(values: list[Any], grads: list[Any]) -> tuple[Any, ...]:
         given = [None if isinstance(g, SymbolicZero) or not is_float(g.dtype) else g for g in grads]
         if not any(wanted) or all(grad is None for grad in given):
-            return (None,) * len(values)
-        found = iter(_invoke(call.derivative(len(grads), wanted), [*values, *given]))
+            return (None,) * len(arrays)
+        found = iter(_invoke(later.derivative(len(grads), wanted), [*values, *given]))
         return tuple([next(found) if want else None for want in wanted])
 
     function = jax.custom_vjp(partial(_evaluate, call, known))
@@ -88,6 +93,31 @@ def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> lis
     if staging.is_in_shard_map():  # Which takes symbolic zeros only under `jit`.
         return list(jax.jit(lambda *given: function(*staging.varying_alike(given)))(*arrays))
     return function(*arrays)
+
+
+def _on_gathered_rows(call: Call) -> Call:
+    """Quantized rows are read in place, and may have changed by the time of the gradient.
+
+    So that of the weights is of a call whose last array holds the rows that this one gathered.
+    """
+    table = call.definition.arrays[0]
+    is_quantized = isinstance(call.options.get(table), QuantizedRows)
+    if call.wrt or not (is_quantized and {"indices", "weights"} <= {*call.names}):
+        return call
+    options = {name: value for name, value in call.options.items() if name != table}
+    skipped = None if options.get("padding_idx") is None else -1
+    return Call(call.definition, options | {"padding_idx": skipped}, [*call.names, table])
+
+
+def _with_gathered_rows(call: Call, values: Sequence[Any]) -> list[Any]:
+    number, skipped = call.names.index("indices"), call.options.get("padding_idx")
+    indices, table = values[number], call.options[call.definition.arrays[0]]
+    options = {"table": table, "reduce": "sum", "padding_idx": skipped}
+    (rows,) = _invoke(Call(_BAG, options, ["indices"]), [indices.reshape(-1, 1)])
+    places = jax.numpy.arange(indices.size).reshape(indices.shape)
+    if skipped is not None:
+        places = jax.numpy.where(indices.astype(places.dtype) == skipped, -1, places)
+    return [*values[:number], places, *values[number + 1 :], rows]
 
 
 def _saved(call: Call, values: Sequence[Any], wanted: Sequence[bool]) -> list[Any]:
