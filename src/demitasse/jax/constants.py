@@ -34,7 +34,8 @@ def captured(definition: Definition, arguments: dict[str, Any]) -> dict[str, Any
     for name, value in arguments.items():
         if name in kept:
             continue
-        if isinstance(value, list | tuple | np.ndarray) or (isinstance(value, QuantizedRows) and arguments.get("indices") is None):
+        is_read_whole = isinstance(value, QuantizedRows) and arguments.get("indices") is None
+        if is_read_whole or isinstance(value, list | tuple | np.ndarray):
             kept[name] = copy.deepcopy(value)
         elif name in definition.arrays and not isinstance(value, jax.Array | QuantizedRows | None):
             kept[name] = as_array(value, name).copy()
