@@ -21,7 +21,7 @@ BAG = {"table": X, "indices": IDS, "lengths": np.array([3, 1]), "weights": np.on
     [
         (dm.segment_reduce, {"data": X, "ids": IDS}, "data", "ids"),
         (dm.segment_reduce, {"data": X, "ids": IDS, "reduce": "mean"}, "data", "ids"),
-        (dm.segment_reduce, {"data": X, "ids": IDS, "reduce": "max"}, "data", "data ids"),
+        (dm.segment_reduce, {"data": X, "ids": IDS, "reduce": "var"}, "data", "data ids"),
         (dm.embedding_bag, BAG | {"reduce": "sum"}, "table", "indices lengths weights"),
         (dm.embedding_bag, BAG | {"reduce": "sum"}, "weights", "table indices lengths"),
         (dm.matmul, {"a": X, "b": X.T.copy()}, "a", "b"),
