@@ -34,8 +34,9 @@ from demitasse.kernels.cpu.winograd.transforms import (
 
 #: As shares of a square's scale, of which its errors are at most some 2e-7. An output is in doubt
 #: below the first, or below the second if every channel has one so small, as then it is no chance.
-#: It stands if the magnitudes of its terms add up to the third.
-_LONE, _COMMON, _ENOUGH = 2.0**-15, 2.0**-11, 2.0**-9
+#: It stands if the magnitudes of its terms add up to twice that. Each further doubt in a square is
+#: less likely to be chance, and needs more, up to the third.
+_LONE, _COMMON, _ENOUGH = 2.0**-16, 2.0**-11, 2.0**-9
 #: A point that each pixel but the corners' reaches, and each tap that multiplies it.
 _SAMPLED = (0, 3), (3, 0), (3, 3), (3, 5), (5, 3)
 
@@ -87,11 +88,12 @@ class Check:
         failed.value |= (~(scale < math.inf)).any()
         limit = where((least.value > _COMMON * scale).any(), scale.like(_LONE), _COMMON) * scale
         with k.when((least.value < limit).any() & ~failed.value):
+            needed = k.var(2 * limit)
             with k.range(0, extent[0]) as i, k.range(0, extent[1]) as j:
                 is_small = self._magnitude(i, j).load(self._form) < limit
                 with k.when(is_small.any() & ~failed.value, rarely=True):
-                    needed = where(is_small, _ENOUGH * scale, 0)
-                    failed.value = self._falls_short(i, j, column, needed)
+                    failed.value = self._falls_short(i, j, column, where(is_small, needed.value, 0))
+                    needed.value = minimum(4 * needed.value, _ENOUGH * scale)
 
     def _magnitude(self, i: Int, j: Int) -> Pointer:
         return self._magnitudes + (i * SIDE + j) * self._form.lanes
