@@ -16,6 +16,7 @@ from demitasse.jit.types import UNSIGNED
 from demitasse.kernels.cpu import fingerprint as kernels
 from demitasse.kernels.cpu.operands import Tile
 from demitasse.kernels.cpu.tasks import Cut
+from demitasse.ops.layout import rows_ahead
 from demitasse.ops.operator import Arrays, Movement
 from demitasse.ops.plan import Plan, Tensor
 from demitasse.ops.spec import Spec
@@ -25,11 +26,13 @@ _SMALL_BYTES = 1 << 16
 #: An array in one piece is read as rows of this size.
 _ROW_BYTES = 1 << 12
 _TASK_BYTES = 1 << 17
+#: Finding a row takes about as long as reading so many bytes in order.
+_SEEK_BYTES = 128
 
 
 def fingerprint(array: NumPyArray, indices: NumPyArray | None = None, axis: int = 0) -> bytes:
     """Equal for equal bytes. With `indices`, places along `axis` that they lack may not count."""
-    if indices is not None and indices.size < array.shape[axis] and array.nbytes > _SMALL_BYTES:
+    if indices is not None and _are_few(indices.size, array, axis):
         rows, indices = np.moveaxis(array, axis, 0) if axis else array, indices.reshape(-1)
         if rows[:1].flags.c_contiguous and rows.strides[0] > 0:
             return _hashed(rows.reshape(len(rows), -1), np.ascontiguousarray(indices))
@@ -41,6 +44,12 @@ def fingerprint(array: NumPyArray, indices: NumPyArray | None = None, axis: int 
     if array.flags.c_contiguous or not array[:1].flags.c_contiguous:
         return _hashed(array.reshape(1, -1), None)
     return _hashed(array.reshape(len(array), -1), None)
+
+
+def _are_few(count: int, array: NumPyArray, axis: int) -> bool:
+    """Whether it costs less to read so many rows than the whole array."""
+    size: int = array.nbytes
+    return size > _SMALL_BYTES and count * (size // array.shape[axis] + _SEEK_BYTES) < size
 
 
 def _in_memory_order(array: NumPyArray) -> NumPyArray:
@@ -80,8 +89,9 @@ class Fingerprint(Movement):
         (matrix, indices), (cut, step, size, last) = inputs, self._rows(inputs)
         width = min(1 << size.bit_length() - 1, plan.target.vector_bytes)
         first = matrix.buffer.cast(UNSIGNED[min(width, 8)])
-        rows = kernels.Rows(first, step, size, last, indices and indices.buffer)
         words = Tile(max(width // 8, 1), 1)
+        ahead = rows_ahead(plan.target, words, size, far=True, scattered=True)
+        rows = kernels.Rows(first, step, size, last, indices and indices.buffer, ahead)
         plan.launch(kernels.fingerprint, cut.tasks, cut, rows, words, outputs[0].buffer)
 
 

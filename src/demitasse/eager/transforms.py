@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from demitasse.eager import execution, replays
-from demitasse.eager.arrays import NumPyArray
+from demitasse.eager.arrays import NumPyArray, as_array, as_integers
 from demitasse.eager.calls import seed
 from demitasse.eager.front import DEFINITIONS, NUMPY, NumPyFront
 from demitasse.eager.watch import Watch
@@ -66,12 +66,11 @@ class _KeepsArguments(NumPyFront):
         self.taken: dict[str, NumPyArray] = {}
 
     def array(self, value: Any, name: str) -> NumPyArray:
-        return self._taking(NUMPY.array(value, name), name)
+        array = self.taken[name] = as_array(value, name)
+        return array
 
     def integers(self, value: Any, name: str) -> NumPyArray:
-        return self._taking(NUMPY.integers(value, name), name)
-
-    def _taking(self, array: NumPyArray, name: str) -> NumPyArray:
+        array = as_integers(value, name)
         if name != "segments":  # Those own their arrays.
             self.taken[name] = array
         return array
@@ -89,10 +88,10 @@ def _parameter(name: str) -> str:
 
 
 def _arrays_in(result: Any) -> list[NumPyArray]:
-    if isinstance(result, dict | list | tuple):
-        parts = result.values() if isinstance(result, dict) else result
-        return [array for part in parts for array in _arrays_in(part)]
-    return [result] if isinstance(result, np.ndarray) else []
+    if isinstance(result, np.ndarray):
+        return [result]
+    parts = result.values() if isinstance(result, dict) else result
+    return [x for part in parts for x in _arrays_in(part)] if isinstance(parts, Iterable) else []
 
 
 class Pullback:
@@ -113,9 +112,7 @@ class Pullback:
     ) -> None:
         self._operator, self._tape = operator, tape
         self._result = result.copy() if isinstance(result, dict | list) else result
-        results = _arrays_in(result)
-        taken |= {f"result {number}": array for number, array in enumerate(results)}
-        self._watch = Watch(tape, results, taken, earlier)
+        self._watch = Watch(tape, _arrays_in(result), taken, earlier)
 
     def __call__(self, grad_out: ArrayLike, wrt: Iterable[str] | None = None) -> dict[str, Any]:
         """`wrt` names the arguments to compute gradients for: by default, all floating ones."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ import numpy as np
 from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.fingerprints import fingerprint
 from demitasse.eager.front import NUMPY
+from demitasse.eager.replays import layout_of
 from demitasse.errors import BadValue, Error
 from demitasse.ops.operator import Arrays
 from demitasse.ops.reading import arrays_read
@@ -18,76 +19,69 @@ from demitasse.ops.segments.reduce import Reduce
 from demitasse.ops.tape import Record, Tape
 
 
-class _Seen(NamedTuple):
+class _Watched(NamedTuple):
+    """Arrays are given by their numbers in the tape's outline."""
+
     name: str
+    array: int
     #: For a table: the indices that are gathered from it, and along which axis.
-    gathering: tuple[NumPyArray, int] | tuple[()]
-    fingerprint: bytes
+    indices: int | None = None
+    axis: int = 0
+
+    def fingerprint(self, arrays: Arrays) -> bytes:
+        indices = None if self.indices is None else arrays[self.indices]
+        return fingerprint(arrays[self.array], indices, self.axis)
 
 
 class Watch:
     """Over those of a tape's arrays that the caller can reach and a gradient reads."""
 
     def __init__(
-        self,
-        tape: Tape,
-        results: Arrays,
-        reachable: Mapping[str, NumPyArray],
-        earlier: Watch | None = None,
+        self, tape: Tape, results: Arrays, taken: dict[str, NumPyArray], earlier: Watch | None
     ) -> None:
-        """An `earlier` watch is that of a tape which this one continues."""
+        """`taken` has the arguments. An `earlier` watch is of a tape which this one continues."""
         self._tape, self._results = tape, results
-        outline, self._arrays = tape.outline([*results, *tape.arguments.values()])
-        self._reads = _reads_of((outline, *[(x.shape, x.dtype) for x in self._arrays]))
-        self._reachable: dict[str, NumPyArray] = {
-            **(earlier._reachable if earlier else {}),
-            **reachable,
-        }
+        outline, arrays = tape.outline([*results, *tape.arguments.values()])
+        self._arrays, self._known = arrays, _known((outline, *taken, *map(layout_of, arrays)))
+        self._taken: dict[str, NumPyArray] = earlier._taken | taken if earlier else taken
         #: By identity.
-        self._seen: dict[int, _Seen] = dict(earlier._seen) if earlier else {}
-        for array in self._read_for([*tape.arguments]):
-            if id(array) not in self._seen and (name := self._owner(array)):
-                gathering = _gathering(tape, array)
-                self._seen[id(array)] = _Seen(name, gathering, fingerprint(array, *gathering))
+        self._seen: dict[int, bytes] = dict(earlier._seen) if earlier else {}
+        for each in self._watched(tuple(tape.arguments)):
+            if (key := id(arrays[each.array])) not in self._seen:
+                self._seen[key] = each.fingerprint(arrays)
 
     def check(self, names: Sequence[str]) -> None:
         """Raise unless the gradients of these arguments would be those of the call as it was."""
-        changed = [
-            seen
-            for array in self._read_for(names)
-            if (seen := self._seen.get(id(array)))
-            and fingerprint(array, *seen.gathering) != seen.fingerprint
-        ]
-        if changed:
-            # Other indices make a table look changed too.
-            name = min(changed, key=lambda seen: bool(seen.gathering)).name
-            raise BadValue(
-                f"{name} has changed since the call, but this gradient needs it as it was: "
-                "call the pullback first, or give vjp a copy"
-            )
+        for each in self._watched(tuple(dict.fromkeys(names))):
+            if each.fingerprint(self._arrays) != self._seen[id(self._arrays[each.array])]:
+                raise BadValue(
+                    f"{each.name} has changed since the call, but this gradient needs it as it "
+                    "was: call the pullback first, or give vjp a copy"
+                )
 
-    def _owner(self, array: NumPyArray) -> str | None:
-        found = (name for name, x in self._reachable.items() if np.may_share_memory(array, x))
-        return next(found, None)
-
-    def _read_for(self, names: Sequence[str]) -> list[NumPyArray]:
-        if (numbers := self._reads.get(key := tuple(dict.fromkeys(names)))) is None:
-            try:
-                read = {*map(id, arrays_read(NUMPY, self._tape, self._results, names))}
-            except Error:  # The pullback will raise it, if it is asked for that gradient.
-                read = {*map(id, self._arrays)}
-            numbers = self._reads[key] = [n for n, x in enumerate(self._arrays) if id(x) in read]
-        return [self._arrays[number] for number in numbers]
-
-
-def _gathering(tape: Tape, array: NumPyArray) -> tuple[NumPyArray, int] | tuple[()]:
-    match tape.uses(array):
-        case [Record([table, _, _, _, _, indices], _, _, Reduce() as op)] if table is array:
-            return () if indices is None else (indices, op.axis)
-    return ()
+    def _watched(self, names: tuple[str, ...]) -> list[_Watched]:
+        if (found := self._known.get(names)) is not None:
+            return found
+        try:
+            read = arrays_read(NUMPY, self._tape, self._results, names)
+        except Error:  # The pullback will raise it, if it is asked for that gradient.
+            read = self._arrays
+        reachable = self._taken | {f"result {n}": x for n, x in enumerate(self._results)}
+        numbers, found = {id(x): n for n, x in enumerate(self._arrays)}, []
+        for array in read:
+            owners = [name for name, x in reachable.items() if np.may_share_memory(array, x)]
+            watched = [_Watched(name, numbers[id(array)]) for name in owners[:1]]
+            match self._tape.uses(array):
+                case [Record([table, _, _, _, _, indices], _, _, Reduce() as op)] if table is array:
+                    place = numbers.get(id(indices))
+                    watched = [each._replace(indices=place, axis=op.axis) for each in watched]
+            found += watched
+        # Tables go last, since other indices make them look changed too.
+        found = self._known[names] = sorted(found, key=lambda each: each.indices is not None)
+        return found
 
 
 @lru_cache(maxsize=1024)
-def _reads_of(outline: Hashable) -> dict[tuple[str, ...], list[int]]:
-    """For tapes that are alike: the numbers of the arrays that some arguments' gradients read."""
+def _known(outline: Hashable) -> dict[tuple[str, ...], list[_Watched]]:
+    """For tapes that are alike: what to watch for the gradients of some arguments."""
     return {}

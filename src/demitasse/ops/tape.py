@@ -23,6 +23,21 @@ class Record(NamedTuple):
     rule: object = None
 
 
+class _Numbering(NamedTuple):
+    #: By identity.
+    numbers: dict[int, int]
+    arrays: list[Array]
+
+    def of(self, group: Arrays) -> tuple[int, ...]:
+        numbers, arrays = self
+        found = []
+        for array in group:
+            found.append(number := numbers.setdefault(id(array), len(arrays)))
+            if number == len(arrays):
+                arrays.append(array)
+        return tuple(found)
+
+
 def _reshape_back(front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
     return [front.reshape(grads[0], inputs[0].shape)]
 
@@ -36,6 +51,7 @@ class Tape:
     def __init__(self, front: Front, earlier: Tape | None = None) -> None:
         self._front = front
         self._records: list[Record] = list(earlier._records) if earlier else []
+        self._outlined: tuple[tuple[Hashable, ...], _Numbering] | None = None
         #: The floating-point arguments, by name.
         self.arguments: dict[str, Array] = dict(earlier.arguments) if earlier else {}
         #: For an argument that is a list of arrays, the names of them all.
@@ -100,21 +116,16 @@ class Tape:
 
     def outline(self, more: Arrays) -> tuple[Hashable, list[Array]]:
         """The tape and some more arrays, with a number in place of each array; and those arrays."""
-        arrays: list[Array] = []
-        numbers = {id(None): -1}
-
-        def numbered(group: Arrays) -> tuple[int, ...]:
-            for array in group:
-                if id(array) not in numbers:
-                    numbers[id(array)] = len(arrays)
-                    arrays.append(array)
-            return tuple([numbers[id(array)] for array in group])
-
-        steps = [
-            (type(rule), rule, numbered(inputs), numbered(outputs))
-            for inputs, outputs, _, rule in self._records
-        ]
-        return (*steps, numbered(more)), arrays
+        if self._outlined is None or len(self._outlined[0]) != len(self._records):
+            known = _Numbering({id(None): -1}, [])
+            steps = [
+                (type(rule), rule, known.of(inputs), known.of(outputs))
+                for inputs, outputs, _, rule in self._records
+            ]
+            self._outlined = tuple(steps), known
+        outline, known = self._outlined
+        known = _Numbering(known.numbers.copy(), known.arrays.copy())
+        return (outline, known.of(more)), known.arrays
 
     def backward(
         self, front: Front, seeds: Iterable[tuple[Array, Array]], names: Sequence[str]

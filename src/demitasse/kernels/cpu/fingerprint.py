@@ -16,8 +16,6 @@ SUMS = 8
 #: Odd, and with no pattern in their bits.
 _KEY_STEP, _KEY_MIXER = 0x61C8864680B583EB, 0x2545F4914F6CDD1D
 _LOW_HALF = 0xFFFFFFFF
-#: How many gathered rows ahead are prefetched.
-_AHEAD = 16
 
 
 class Rows(NamedTuple):
@@ -30,6 +28,8 @@ class Rows(NamedTuple):
     last: Int
     #: Those to read, if not all. One out of range stands for some bytes within the rows.
     indices: Pointer | None
+    #: How many of those ahead to prefetch.
+    ahead: Int
 
 
 def fingerprint(k: Kernel, cut: Cut, rows: Rows, words: Tile, out: Pointer) -> None:
@@ -49,9 +49,9 @@ def fingerprint(k: Kernel, cut: Cut, rows: Rows, words: Tile, out: Pointer) -> N
         with k.range(*cut.share(k, task)) as number:
             row = start_of(number)
             if rows.indices is not None:
-                later = start_of(k.min(number + _AHEAD, cut.total - 1))
+                later = start_of(k.min(number + rows.ahead, cut.total - 1))
                 with k.range(0, rows.size + k.target.cache_line - 1, k.target.cache_line) as place:
-                    later.bytes_on(k.min(place, rows.size - 1)).prefetch()
+                    later.bytes_on(k.min(place, rows.size - 1)).prefetch(far=True)
             with k.range(0, rows.size, width) as place:
                 counter.value += _KEY_STEP
                 key = (counter.value ^ counter.value >> 32) * _KEY_MIXER
