@@ -180,6 +180,7 @@ class Result(NamedTuple):
                 ]
                 value = evaluate(k, self.finish, value.type, [value, *extras].__getitem__)
             self.y.pixel(corner, i, j).store(value.spread(form), mask)
+            self.y.pixel(corner, i, j + SIDE).prefetch()  # For the next square.
 
         return write
 

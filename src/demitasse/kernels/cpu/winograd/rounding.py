@@ -78,8 +78,10 @@ class Check:
         walk = 3 * sqrt(k.value(channels * slices).to(F32)) * peak
         scale = maximum(walk, 8 * peak_of([product(*point) for point in _SAMPLED]))
 
+        sums: dict[tuple[int, int], Value] = {}
+
         def note(i: int, j: int, value: Value) -> None:
-            self._magnitude(i, j).store(size := abs(value))
+            sums[i, j], size = value, abs(value)
             least.value, total.value = minimum(size, least.value), total.value + size
 
         yield note
@@ -88,6 +90,8 @@ class Check:
         failed.value |= (~(scale < math.inf)).any()
         limit = where((least.value > _COMMON * scale).any(), scale.like(_LONE), _COMMON) * scale
         with k.when((least.value < limit).any() & ~failed.value):
+            for place, value in sums.items():
+                self._magnitude(*place).store(abs(value))
             needed = k.var(2 * limit)
             with k.range(0, extent[0]) as i, k.range(0, extent[1]) as j:
                 is_small = self._magnitude(i, j).load(self._form) < limit
