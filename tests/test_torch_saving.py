@@ -277,3 +277,23 @@ def test_a_step_reaches_a_strided_numpy_array(route):
     param = np.zeros((2, 6), np.float32).T
     route(lambda: dt.optim.sgd(param, X, lr=1))()
     assert_same(-X, param)
+
+
+@pytest.mark.parametrize("reduce", ["min", "max"])
+def test_an_extreme_of_a_scatter_keeps_only_positions(reduce):
+    x = X.clone().requires_grad_()
+    expected = gradients(dt.segment_reduce(x, reduce, ids=IDS, num_segments=9), x)
+    with noting_saved() as kept:
+        result = ts.scatter(hidden := x + 0, IDS, 0, dim_size=9, reduce=reduce)
+    assert sum(kept.values()) == IDS.nbytes + 4 * result.numel()
+    hidden.zero_()
+    torch.testing.assert_close(gradients(result, x), expected)
+
+
+def test_an_option_in_a_tensor_is_read_at_each_call():
+    table, skipped, kernel = torch.tensor([[1.0], [2]]), torch.tensor(0), torch.tensor(1)
+    for kept in 2, 1:
+        assert dt.embedding_bag(table, [[0, 1]], "sum", padding_idx=skipped).item() == kept
+        assert dt.max_pool(table.T[None], (kernel,)).shape == (1, 1, kept)
+        skipped += 1
+        kernel += 1

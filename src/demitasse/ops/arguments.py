@@ -22,14 +22,12 @@ _LIMIT = 1 << 63
 def remembered(check: Callable[..., R]) -> Callable[..., R]:
     """Check each set of options once, not at every call.
 
-    Options of different types stay apart, as 0 and False do. Only 0.0 and -0.0 could be taken for
-    each other, so options that hold either are checked afresh.
+    Options of different types stay apart, as 0 and False do.
     """
 
     @functools.lru_cache(maxsize=1024, typed=True)
     def once(*options: Any) -> R | None:
-        has_zero = any(isinstance(x, float | np.floating) and x == 0 for x in options)
-        return None if has_zero else check(*options)
+        return None if _is_ambiguous(options) else check(*options)
 
     def recall(*options: Any) -> R:
         try:
@@ -40,6 +38,16 @@ def remembered(check: Callable[..., R]) -> Callable[..., R]:
         return check(*options)
 
     return recall
+
+
+def _is_ambiguous(option: Any) -> bool:
+    """As a key. 0.0 equals -0.0, and a tensor equals itself whatever is written to it."""
+    if isinstance(option, tuple):
+        return any(map(_is_ambiguous, option))
+    if isinstance(option, float | np.floating):
+        return bool(option == 0)
+    is_number = hasattr(type(option), "__index__") or hasattr(type(option), "__float__")
+    return is_number and not isinstance(option, int | np.generic)
 
 
 def integer(value: Any, name: str, least: int = -_LIMIT) -> int:

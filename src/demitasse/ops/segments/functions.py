@@ -230,6 +230,26 @@ def reduce_padded(
     return front.apply(op, (x, weights, lengths, None, None, None), out)[0]
 
 
+def segment_extreme(
+    front: Front,
+    /,
+    data: ArrayLike,
+    positions: ArrayLike,
+    reduce: str,
+    *,
+    offsets: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    num_segments: int | None = None,
+    axis: int = 0,
+) -> Array:
+    """A `max` or `min` whose gradient goes to the given `positions`, and so needs no data."""
+    grouping, arrays = group(front, None, offsets, ids, None, num_segments, None)
+    data, positions = front.array(data, "data"), front.integers(positions, "positions")
+    options = choice(reduce, "reduce", ("max", "min")), 0, "first", None, None
+    op = _operator(grouping, axis, 1, "data", None, None, False, False, *options)
+    return front.apply(op, (data, None, *arrays, None, positions))[0]
+
+
 def over_axes(reduce: str, axis: int, span: int, ties: str = "first", dtype: Any = None) -> Reduce:
     """For other operators: the reduction of `span` axes from `axis` on."""
     return _over(WHOLE, axis, span, reduce, 0, ties, None, dtype)

@@ -32,7 +32,10 @@ from demitasse.ops.spec import Cost, Spec, bytes_of, elements, total
 
 
 class Reduce(NamedTuple):
-    """Inputs: data, weights, the three arrays of the grouping, and indices."""
+    """Inputs: data, weights, the three arrays of the grouping, and indices.
+
+    One more may follow, which only the gradient reads: the positions of the first maxima or minima.
+    """
 
     options: Options
     grouping: Grouping
@@ -51,6 +54,12 @@ class Reduce(NamedTuple):
         ragged, weights = self.ragged(inputs), inputs[1]
         if weights is not None:
             self._check_weights(ragged, tuple(weights.shape))
+        for positions in inputs[6:]:
+            dtypes.require_integers(positions.dtype, "positions")
+            if tuple(positions.shape) != (shape := ragged.reduced_shape):
+                raise BadValue(
+                    f"positions has shape {positions.shape}, but must have shape {shape}"
+                )
         dtype = self.dtypes(inputs, ragged)[1]
         if self.fill is not None or dtype.kind == "u":
             self.empty_value(dtype)
@@ -98,9 +107,9 @@ class Reduce(NamedTuple):
         )
 
     def with_residual(self, front: Front, inputs: Arrays, out: Any) -> Arrays | None:
-        """The positions of the first maxima or minima."""
         reduce, _, ties = self.options
-        if reduce not in ("max", "min") or ties != "first" or not dtypes.is_float(inputs[0].dtype):
+        is_missing = reduce in ("max", "min") and ties == "first" and len(inputs) == 6
+        if not (is_missing and dtypes.is_float(inputs[0].dtype)):
             return None
         (result,) = front.apply(self, inputs, out)
         options, dtype = Options("arg" + reduce, 0, ties), dtypes.counting(self.ragged(inputs).rows)
@@ -170,7 +179,7 @@ class Reduce(NamedTuple):
         return reductions.working_type(self.options.reduce, *self.dtypes(inputs, ragged))
 
     def ragged(self, inputs: Arrays) -> Ragged:
-        data, _, bounds, _, _, indices = inputs
+        data, _, bounds, _, _, indices = inputs[:6]
         shape, name = tuple(data.shape), self.name
         if self.packing:
             shape = (shape[0], self.packing.width)
@@ -232,7 +241,7 @@ class Reduce(NamedTuple):
 
 
 def structure_of(inputs: Arrays) -> Arrays:
-    return inputs[2:5] if inputs[5] is None else inputs[2:]
+    return inputs[2:5] if inputs[5] is None else inputs[2:6]
 
 
 def place_of(ragged: Ragged) -> str:

@@ -12,11 +12,16 @@ from demitasse.eager.execution import room_for
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ops.arguments import integer, plural
 from demitasse.ops.dtypes import require_integers
+from demitasse.ops.segments.functions import segment_extreme
 from demitasse.torch import devices, state
 from demitasse.torch.checks import checked, refusal
 from demitasse.torch.dtypes import numpy_dtype
+from demitasse.torch.front import separate
 from demitasse.torch.functions import segment_broadcast, segment_reduce
+from demitasse.torch.library import Binding, invoke
 from demitasse.torch.schemas import traced_size
+
+_EXTREME = Binding(segment_extreme)
 
 
 class Groups(NamedTuple):
@@ -33,22 +38,36 @@ class Groups(NamedTuple):
     is_padded: bool = False
 
     def reduce(self, reduce: str, **options: Any) -> Tensor:
-        result = segment_reduce(self.rows, reduce, **self.segments, **options)
+        return self._shaped(segment_reduce(self.rows, reduce, **self.segments, **options))
+
+    def extreme(self, reduce: str, with_winners: bool) -> tuple[Tensor, Any]:
+        """Each group's min or max. If asked, its position along `dim` too, or one past the end."""
+        rows, size = self.rows, self.src.shape[self.dim]
+        # A tracer or a transform is shown the plain reduction, whose gradient reads the rows again.
+        is_recorded = rows.requires_grad and torch.is_grad_enabled() and state.can_read(rows)
+        if not (with_winners or is_recorded):
+            return self.reduce(reduce), None
+        dtype = torch.int64 if with_winners or rows.numel() >= 1 << 31 else torch.int32
+        found = segment_reduce(rows, "arg" + reduce, **self.segments, dtype=dtype)
+        if is_recorded:
+            arguments = {"data": rows, "positions": found, "reduce": reduce, **self.segments}
+            values = self._shaped(invoke(*separate(_EXTREME, arguments))[0])
+        else:
+            values = self.reduce(reduce)
+        if not with_winners:
+            return values, None
+        if self.shape is None:
+            return values, found % (size + 1)
+        found, flattened = self._shaped(found), self.src.ndim - rows.ndim + 1
+        inner = math.prod(self.src.shape[self.dim + 1 : flattened])
+        return values, torch.where(found < 0, size, found // _at_least_1(inner) % _at_least_1(size))
+
+    def _shaped(self, result: Tensor) -> Tensor:
         if self.shape is not None:
             result = result.reshape(self.shape)
         if self.is_padded:
             result = result.narrow(self.dim, 1, result.shape[self.dim] - 2).contiguous()
         return result
-
-    def winners(self, reduce: str) -> Tensor:
-        """The position along `dim` of each group's min or max, or one past the end if empty."""
-        size = self.src.shape[self.dim]
-        if self.shape is None:
-            return self.reduce("arg" + reduce, fill_value=-1) % (size + 1)
-        found = self.reduce("arg" + reduce)
-        flattened = self.src.ndim - self.rows.ndim + 1
-        inner = math.prod(self.src.shape[self.dim + 1 : flattened])
-        return torch.where(found < 0, size, found // _at_least_1(inner) % _at_least_1(size))
 
 
 def _at_least_1(size: Any) -> Any:

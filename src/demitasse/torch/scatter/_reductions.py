@@ -15,7 +15,7 @@ SEGMENT_REDUCERS = ("sum", "add", "mean", "min", "max")
 def reduced(groups: Groups, reduce: str, out: Tensor | None, rounding: str = "trunc") -> Tensor:
     """The old contents of `out` take part. `rounding` is that of a mean of integers."""
     if reduce in ("min", "max"):
-        return groups.reduce(reduce) if out is None else extreme(groups, reduce, out)[0]
+        return (groups.extreme(reduce, False) if out is None else extreme(groups, reduce, out))[0]
     dtype = groups.src.dtype
     if reduce == "mul":
         product = groups.reduce("prod").to(dtype)
@@ -33,7 +33,7 @@ def reduced(groups: Groups, reduce: str, out: Tensor | None, rounding: str = "tr
 
 
 def extreme(groups: Groups, reduce: str, out: Tensor | None) -> tuple[Tensor, Tensor]:
-    values, winners = groups.reduce(reduce), groups.winners(reduce)
+    values, winners = groups.extreme(reduce, True)
     if out is None:
         return values, winners
     nobody = groups.src.shape[groups.dim]
