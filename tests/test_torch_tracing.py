@@ -76,12 +76,26 @@ def stored(traced):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_sizes_are_not_frozen(name):
-    traced = stored(torch.jit.trace(FUNCTIONS[name], graph(4, 5, 1), check_trace=False))
+    traced = stored(torch.jit.trace(FUNCTIONS[name], graph(4, 5, 1)))
     for given in graph(9, 20, 3, 1), graph(6, 7, 2, 2):
         got, expected = traced(*given), FUNCTIONS[name](*given)
         torch.testing.assert_close(
             *([x, gradients(x, given, materialize_grads=True)] for x in (got, expected))
         )
+
+
+@pytest.mark.filterwarnings("ignore:torch.from_numpy results are registered as constants")
+def test_constants_are_traced_alike_with_gradients_and_without():
+    table = torch.arange(18.0).view(9, 2).numpy()
+    rows = dm.quantize_rows(table, 8)
+
+    def function(x, s, i, p):
+        bags = [dt.embedding_bag(t, i, "sum", offsets=p, weights=s[:, 0]) for t in (table, rows)]
+        return *bags, dt.add_n([x[0, :1], table[0, :1]])
+
+    traced, given = torch.jit.trace(function, graph(4, 5, 1)), graph(9, 20, 3, 1)
+    got, expected = traced(*given), function(*given)
+    torch.testing.assert_close(*([x, gradients(x, given)] for x in (got, expected)))
 
 
 def test_every_operator_is_traced():
@@ -92,12 +106,14 @@ def test_every_operator_is_traced():
         def of_leaves(*leaves, function=function, tree=tree):
             return tuple(flat(function(tree.unflatten(leaves))))
 
-        traced = torch.jit.trace(of_leaves, tuple(leaves), check_trace=False)
+        traced = torch.jit.trace(of_leaves, tuple(leaves))
         others = [x * 0.5 if x.is_floating_point() else x for x in leaves]
         assert_same(traced(*others), of_leaves(*others))
 
 
-@pytest.mark.parametrize("options", [{}, {"mode": "max", "max_norm": 0.5}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"mode": "max", "max_norm": 0.5, "scale_grad_by_freq": True}], ids=str
+)
 def test_a_bag_takes_other_batches(options):
     torch.manual_seed(0)
     bag = dt.EmbeddingBag(9, 2, **options)

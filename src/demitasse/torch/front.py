@@ -112,8 +112,8 @@ def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any
         source = source if torch.compiler.is_dynamo_compiling() else as_array(source, name)
         indices = as_tensor(stacked(indices, "indices"), "indices", weights)
         axis = axis_of(integer(arguments.get("axis", 0), "axis"), source.ndim, name)
-        if indices.numel() > source.shape[axis]:  # Then each row once is the lesser.
-            return arguments
+        if not state.is_jit_tracing() and indices.numel() > source.shape[axis]:
+            return arguments  # Each row once is the lesser.
         rows: Any = segment_broadcast(source, ids=indices.reshape(-1), ignore_id=skip, axis=axis)
     except Error:
         return arguments  # The call as it was made raises the error in its own terms.

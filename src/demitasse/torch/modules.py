@@ -10,6 +10,7 @@ from torch import Tensor
 from demitasse.errors import BadValue, speaking_as
 from demitasse.ops.arguments import choice
 from demitasse.ops.segments.reductions import REDUCTIONS
+from demitasse.torch import state
 from demitasse.torch.functions import embedding_bag, segment_reduce
 
 _LINEAR = "sum", "mean"
@@ -54,7 +55,8 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
                 torch.embedding_renorm_(table.detach(), rows, self.max_norm, self.norm_type)
             if self.scale_grad_by_freq:
                 table = _ShareGradient.apply(table, counts)
-            if self.max_norm is not None and self.mode not in _LINEAR and table.requires_grad:
+            is_read = self.mode not in _LINEAR and state.may_be_recorded([table])
+            if self.max_norm is not None and is_read:
                 # The gradient reads the rows, and the next call may rescale the table before it.
                 table = embedding_bag(
                     table, rows[:, None], "sum", padding_idx=skip, sparse_grad=is_sparse

@@ -71,12 +71,15 @@ def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
 
 
 def may_be_recorded(tensors: Sequence[Any]) -> bool:
-    """For a backward pass. A tensor under `vmap` does not tell whether it requires grad."""
+    """For a backward pass. A tensor under `vmap` does not tell whether it requires grad.
+
+    A trace serves with gradients and without, and `torch.jit.trace` checks that it is the same.
+    """
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor.requires_grad or (is_transformed() and tensor.is_floating_point()):
                 return True
-    return False
+    return is_jit_tracing() and any(tensor.is_floating_point() for tensor in tensors)
 
 
 def at_one_level() -> Any:
