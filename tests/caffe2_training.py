@@ -34,12 +34,12 @@ def _finished(model, output, batch):
     return model, [batch] * 10
 
 
-def _optimized(name, *args, sparse=True, dense=True, **kwargs):
+def _optimized(name, *args, sparse=True, dense=True, ids=(1, 4, 1), **kwargs):
     model, x = model_helper.ModelHelper("model"), "x"
     if sparse:
         model.AddParameter(table := model.param_init_net.XavierFill([], "table", shape=[5, 4]))
         x = model.Gather([table, "ids"], "rows")
-    batch = {**_floats(np.random.RandomState(0), x=(3, 4)), "ids": np.int32([1, 4, 1])}
+    batch = {**_floats(np.random.RandomState(0), x=(3, 4)), "ids": np.int32(ids)}
     result = _finished(model, brew.fc(model, x, "y", 4, 2) if dense else x, batch)
     getattr(optimizer, f"build_{name}")(model, *args, **kwargs)
     return result
@@ -78,12 +78,16 @@ def _attending(kind, model, x, lengths, param):
 
 TRAININGS = {
     **{name: partial(_example, name) for name in ("digits", "recommender", "reverser")},
-    "sgd": partial(_optimized, "sgd", 0.1, max_gradient_norm=0.3, allow_lr_injection=True),
+    # Caffe2's norm is wrong if an index repeats, and its RAdam if a gradient is dense.
+    "sgd": partial(
+        _optimized, "sgd", 0.1, ids=(1, 4, 2), max_gradient_norm=0.3, allow_lr_injection=True
+    ),
+    "radam": partial(_optimized, "adam", 0.05, enableRAdam=True, dense=False),
     "momentum": partial(_optimized, "sgd", 0.1, momentum=0.9, sparse_dedup_aggregator="mean"),
     "lars": partial(_optimized, "sgd", 0.1, lars=0.5, sparse=False),
     "adagrad": partial(_optimized, "adagrad", 0.1, weight_decay=0.3),
     "rowwise adagrad": partial(_optimized, "adagrad", 0.1, rowWise=True, dense=False),
-    "adam": partial(_optimized, "adam", 0.05, enableRAdam=True),
+    "adam": partial(_optimized, "adam", 0.05),
     "rowwise adam": partial(_optimized, "adam", 0.05, rowWise=True, dense=False),
     "adadelta": partial(_optimized, "adadelta", 1.0),
     "wngrad": partial(_optimized, "wngrad", 10.0),

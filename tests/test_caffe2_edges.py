@@ -11,6 +11,7 @@ from caffe2_cases import CASES, i32, i64
 from record_caffe2 import operator_of
 
 from demitasse.caffe2.runtime.subjects import subject_of
+from demitasse.jit import compiler
 from demitasse.testing import check_gradient
 
 INF, NAN = np.inf, np.nan
@@ -338,3 +339,19 @@ def test_inference_takes_blobs_of_unstated_type_for_what_is_needed():
 def test_a_divisor_must_hold_floats(kind, inputs, outputs):
     with pytest.raises(RuntimeError, match="has dtype int32"):
         run(kind, *inputs, outputs=outputs, counter_halflife=5 if "Adagrad" in kind else None)
+
+
+def test_a_new_beta_compiles_no_new_kernel():
+    x = np.linspace(-2, 3, 6, dtype=np.float32).reshape(1, 6, 1, 1)
+
+    def misses(beta):
+        net = core.Net("normalized")
+        net.AddGradientOperators([net.LRN("x", "y", size=1, alpha=1.0, beta=beta)])
+        workspace.FeedBlob("x", x)
+        workspace.RunNetOnce(net)
+        y, dx = workspace.FetchBlobs(["y", "x_grad"])
+        np.testing.assert_allclose(y, x / (base := 1 + x * x) ** beta, 1e-5)
+        np.testing.assert_allclose(dx, (1 - 2 * beta * x * x / base) / base**beta, 1e-4, 1e-6)
+        return compiler.load.cache_info().misses
+
+    assert misses(0.31) == misses(0.37)

@@ -167,6 +167,23 @@ def test_each_gradient_that_is_given_is_still_in_its_blob():
     assert all(workspace.FetchBlob(grad) == right[name] for name, grad in grads.items())
 
 
+@pytest.mark.parametrize(
+    "ones",
+    [
+        lambda net, x: net.ConstantFill(x, value=1, dtype=core.DataType.INT32),
+        lambda net, x: net.Dropout(x, 2, ratio=0.0)[1],
+        lambda net, x: net.ResizeLike([net.Const([1, 1], dtype=np.int32), x]),
+        lambda net, x: net.Gather([net.Const([1, 1], dtype=np.int32), net.TopK(x, 2, k=2)[1]]),
+        lambda net, x: net.Cast(net.Exp(x), to=core.DataType.INT32),
+    ],
+)
+def test_targets_that_take_only_shapes_or_places_from_a_model_need_no_gradient(ones):
+    net = core.Net("targets")
+    logits = net.Copy("x", "logits")
+    loss = net.SigmoidCrossEntropyWithLogits([logits, net.Cast(ones(net, logits), to="float")])
+    assert gradients(net, [loss], x=[0, 0]) == {"x": [-0.25, -0.25]}
+
+
 def test_steps_that_are_flat_pass_no_gradient():
     net, kinds = core.Net("flat"), core.DataType
     whole = net.Cast("x", to=kinds.INT32, from_type=kinds.FLOAT)

@@ -146,6 +146,48 @@ def test_only_the_listed_parameters_are_updated():
     assert workspace.FetchBlobs(["a", "b"]) == [0, -1]
 
 
+def _table_after(ids, steps, build, **settings):
+    """From zeros, with a gradient of 1 for each element gathered, or without ids for all."""
+    model = model_helper.ModelHelper("model")
+    model.AddParameter(table := model.param_init_net.ConstantFill([], "table", shape=[2, 4]))
+    rows = table if ids is None else model.Gather([table, model.net.Const(ids, dtype=np.int32)])
+    model.AddGradientOperators([model.SumElements(rows, "loss")])
+    build(model, 1.0, **settings)
+    workspace.RunNetOnce(model.param_init_net)
+    workspace.CreateNet(model.net)
+    workspace.RunNet(model.net, steps)
+    return workspace.FetchBlob(table)
+
+
+@pytest.mark.parametrize("ids", [[1, 1, 1, 1], [[1, 1], [1, 1]]])
+@pytest.mark.parametrize(("limit", "step"), [(2.0, 1), (np.inf, 4)])
+def test_clipping_adds_up_the_rows_of_a_repeated_index(ids, limit, step):
+    table = _table_after(ids, 1, optimizer.build_sgd, max_gradient_norm=limit)
+    np.testing.assert_allclose(table, [[0] * 4, [-step] * 4], 1e-6)
+
+
+@pytest.mark.parametrize(("ids", "by_row"), [(None, False), ([0, 1], True)])
+def test_every_form_of_adam_is_rectified_as_the_sparse_one_is(ids, by_row):
+    sparse = _table_after([0, 1], 10, optimizer.build_adam, enableRAdam=True)
+    table = _table_after(ids, 10, optimizer.build_adam, enableRAdam=True, rowWise=by_row)
+    np.testing.assert_allclose(table, sparse, 1e-5)
+    assert table.min() > -4  # Four steps by the momentum alone, and then small ones.
+
+
+def test_each_name_scope_decays_only_its_own_weights():
+    model, x, losses = model_helper.ModelHelper("towers"), core.BlobReference("x"), []
+    for tower in "ab":
+        with core.NameScope(tower):
+            losses.append(brew.fc(model, x, "y", 1, 1, ("ConstantFill", {"value": 3.0})))
+    model.AddGradientOperators(losses)
+    for tower, decay in ("a", 1.0), ("b", 2.0):
+        with core.NameScope(tower):
+            brew.add_weight_decay(model, decay)
+    workspace.FeedBlob(x, np.float32([[0]]))
+    workspace.RunNetOnce(model.GetCompleteNet())
+    assert workspace.FetchBlobs(["a/y_w_grad", "b/y_w_grad"]) == [3, 6]
+
+
 def test_many_repeated_indices_are_applied_in_turn():
     ids = np.random.default_rng(0).integers(0, 100, 20000)
     w, m, grad = floats(100, 24), np.zeros((100, 24), np.float32), floats(20000, 24)

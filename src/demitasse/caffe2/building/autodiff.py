@@ -17,9 +17,8 @@ from demitasse.caffe2.building.gradient_blobs import GradientBlobs
 from demitasse.caffe2.building.references import BlobReference, CreateOperator, step_nets
 from demitasse.caffe2.building.versions import Version, Versions
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime.backward import Demand, GradientSlice, gradient_of, stops
+from demitasse.caffe2.runtime.backward import Demand, GradientSlice, gradient_of, smooth_blobs
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.schema import schemas
 from demitasse.errors import BadType, BadValue
 
 
@@ -139,11 +138,12 @@ def _following(forward: IR, sources: set[Version], names: Collection[str]) -> se
     found = set(sources)
     for op, (read, written) in zip(forward.operators, forward.versions, strict=True):
         found.update(version for version in read.items() if version[0] in names)
-        is_flat = op.type not in GradientRegistry.gradient_registry_ and (
-            op.type in schemas() and schemas()[op.type].gradient is stops
-        )
-        if not (is_flat or found.isdisjoint(read.items())):
-            found.update(written.items())
+        if found.isdisjoint(read.items()):
+            continue
+        has_own_rule = op.type in GradientRegistry.gradient_registry_
+        inputs, outputs = (op.input, op.output) if has_own_rule else smooth_blobs(op)
+        if any((name, read[name]) in found for name in inputs):
+            found.update((name, written[name]) for name in outputs)
     return found
 
 

@@ -14,11 +14,15 @@ from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.arguments import converted, is_list, make_argument, value_of
 from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import Schema, schemas
 from demitasse.errors import BadValue, Error, brief
+from demitasse.ops.dtypes import FLOAT32, FLOAT64
 
 _TYPES = caffe2_pb2.TensorProto
 _RATE_SETTINGS = """
@@ -56,6 +60,8 @@ _IDLE: dict[str, dict[str, Any]] = {
     "ChannelShuffle": {"kernel": 1, "stride": 1, "pad": 0},
     "ConstantFill": {"values": 0},
     "(Uniform|Gaussian|Xavier|MSRA)Fill": {"dtype": _TYPES.FLOAT},
+    "GaussianFill": {"dtype": b"float"},
+    "SoftmaxWithLoss": {"spatial": 0},
     "UniformIntFill": {"dtype": _TYPES.INT32},
     r"Float16\w+Fill": {"dtype": _TYPES.FLOAT16},
 }
@@ -91,7 +97,7 @@ def add_arguments(op: Any, keywords: Mapping[str, Any]) -> None:
     held = {each.name for each in op.arg}
     op.arg.extend(make_argument(name, value) for name, value in given.items())
     schema = schemas().get(op.type) if given else None
-    if schema is None or not schema.family.startswith("demitasse.caffe2.operators."):
+    if schema is None or not schema.is_builtin:
         return
     values = {each.name: value_of(each) for each in op.arg}
     try:
@@ -99,6 +105,8 @@ def add_arguments(op: Any, keywords: Mapping[str, Any]) -> None:
             if name in held:
                 raise BadValue(f"{name} is given both as a keyword and in arg")
             _check_one(schema, name, values[name])
+            if op.type != "Clip":  # A bound beyond float32 is as good as none.
+                _check_range(name, given[name])
         _check_together(schema, op, values, given)
     except Error as error:
         raise NetError(f"{op.type}: {error}") from None
@@ -126,6 +134,14 @@ def _check_one(schema: Schema, name: str, value: Any) -> None:
         raise BadValue(f"{name} is a list, but must be one value: write {name}s={list(value)}")
     else:
         converted(name, kinds[name], value)
+
+
+def _check_range(name: str, value: Any) -> None:
+    """An argument holds float32, whatever the dtype that it is for."""
+    if isinstance(value, list | tuple) and any(isinstance(each, float) for each in value):
+        value = np.asarray(value)
+    if isinstance(value, float) or (isinstance(value, np.ndarray) and value.dtype == FLOAT64):
+        in_dtype(value, FLOAT32, name)
 
 
 def _may_go_unread(schema: Schema, name: str, value: Any) -> bool:

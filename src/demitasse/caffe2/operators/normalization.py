@@ -10,6 +10,7 @@ from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arguments import integer
 from demitasse.ops.dense.arithmetic import nearby_squares
@@ -288,7 +289,8 @@ def _response_norm(
     floating(x.dtype, "x")
     sums = nearby_squares(front, x, x.ndim - 1 if is_nhwc(order) else 1, size // 2)
     base = evaluated(front, lambda s, a, b: s * a + b, sums=sums, alpha=alpha / size, bias=bias)
-    return [evaluated(front, lambda x, base: x * base**-beta, x=x, base=base), base]
+    y = evaluated(front, lambda x, b, p: x * b ** f.exponent(-beta, p), x=x, base=base, power=-beta)
+    return [y, base]
 
 
 @operator("LRNGradient", "dx")

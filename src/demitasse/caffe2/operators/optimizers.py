@@ -144,11 +144,11 @@ class Adam(NamedTuple):
     epsilon: float = 1e-5
     enableRAdam: bool = False
 
-    def at(self, count: Any, rectified: bool) -> tuple[float, float, float]:
+    def at(self, count: Any) -> tuple[float, float, float]:
         """What is added to the root, and the factors of the two moments."""
         t, beta1, beta2 = count + np.float64(1), np.float32(self.beta1), np.float32(self.beta2)
         first, second, limit = 1 - beta1**t, 1 - beta2**t, 2 / np.float64(1 - beta2) - 1
-        if not rectified:
+        if not self.enableRAdam:
             return self.epsilon, np.sqrt(second) / first, 1
         if (length := limit - 2 * t * beta2**t / second) < 5:  # Too soon to trust the variance.
             return 1, 1 / first, 0
@@ -166,7 +166,7 @@ class Adam(NamedTuple):
 def _adam(
     front: Trace, indices: Value | None, *inputs: Value, settings: Adam, site: Site
 ) -> list[Value]:
-    """`iter` counts from 0. `enableRAdam` is for `SparseAdam`. `RowWise`: one `moment2` a row."""
+    """`iter` counts from 0. `enableRAdam` rectifies it. `RowWise`: one `moment2` a row."""
     param, moment1, moment2, grad, lr, count = inputs
     require_integers(count.dtype, "iter")
     step, by_row = Step(front, site, param, indices), site.proto.type.startswith("RowWise")
@@ -174,9 +174,8 @@ def _adam(
     outputs.append(step.state("moment2", moment2, 2, by_row))
     step.grad(grad)
     outputs += [step.new_result("direction", grad)] if site.outputs > 3 else []
-    rectified = settings.enableRAdam and site.proto.type == "SparseAdam"
     count = holding(front, count, (), "iter")
-    factors = front.host(lambda count: settings.at(count, rectified), [count], [3], "float64")
+    factors = front.host(settings.at, [count], [3], "float64")
     eps, unbias1, unbias2 = (front.narrow(factors, 0, n, n + 1) for n in range(3))
     step.numbers(lr=lr, width=step.width, eps=eps)
     step.numbers(keep1=settings.beta1, take1=1 - settings.beta1, unbias1=unbias1)

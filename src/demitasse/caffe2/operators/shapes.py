@@ -233,6 +233,8 @@ def _slice_gradient(
 ) -> Value:
     ranges = _ranges(front, x, more[:-1], starts, ends)
     dy = holding(front, more[-1], _sliced(front, x, ranges).shape, "dy")
+    if dy.shape == x.shape:
+        return dy
 
     def placed(values: Any) -> Any:
         whole = np.zeros(x.shape, dy.dtype)

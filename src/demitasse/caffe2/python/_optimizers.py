@@ -269,7 +269,7 @@ class FtrlOptimizer(Optimizer):
 
 
 class AdamOptimizer(Optimizer):
-    """`enableRAdam` is for sparse gradients. `use_smart_decay` changes nothing for dense ones."""
+    """`use_smart_decay` changes nothing for dense gradients."""
 
     def __init__(
         self,
@@ -310,7 +310,7 @@ class AdamOptimizer(Optimizer):
             beta1=self.beta1,
             beta2=self.beta2,
             epsilon=self.epsilon,
-            enableRAdam=self.enableRAdam if grad[1:] else None,
+            enableRAdam=self.enableRAdam or None,
         )
 
 

@@ -15,6 +15,7 @@ from typing import Any
 
 from demitasse.caffe2.building import layers
 from demitasse.caffe2.building.references import DeviceOption
+from demitasse.caffe2.building.scopes import CurrentNameScope
 from demitasse.caffe2.building.spelling import offering
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.model_helper import ModelHelper
@@ -119,12 +120,13 @@ def _accuracy(
 
 
 def _add_weight_decay(model: Any, weight_decay: float) -> None:
-    """Add `weight_decay` times each weight to its gradient."""
+    """Add `weight_decay` times each weight of the current name scope to its gradient."""
     if weight_decay <= 0:
         return
     rate = model.param_init_net.ConstantFill([], "wd", shape=[1], value=weight_decay)
     one = model.param_init_net.ConstantFill([], "ONE", shape=[1], value=1.0)
-    for weight in model.weights:
+    scope = CurrentNameScope()
+    for weight in (each for each in model.weights if str(each).startswith(scope)):
         grad = model.param_to_grad[weight]
         model.net.WeightedSum([grad, one, weight, rate], grad)
 

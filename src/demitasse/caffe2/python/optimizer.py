@@ -24,6 +24,7 @@ from demitasse.caffe2.python._optimizers import (
     WeightDecayBuilder,
     WngradOptimizer,
 )
+from demitasse.caffe2.runtime.backward import GradientSlice
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.errors import BadValue
 
@@ -71,14 +72,24 @@ def set_lr_injection(lr_injection_value: float) -> None:
     workspace.FeedBlob(BlobReference(_INJECTION), np.array([lr_injection_value], np.float32))
 
 
+def _elements(net: Any, info: Any) -> Any:
+    """Those of a gradient. The rows of a sparse one that have the same index are added up."""
+    if not isinstance(info.grad, GradientSlice):
+        return info.grad
+    indices = net.FlattenToVec(info.grad.indices)
+    row_shape = net.Slice(net.Shape(info.blob), starts=[1], ends=[-1])
+    shape, _ = net.Concat([net.Shape(indices), row_shape], 2, axis=0)
+    rows, _ = net.Reshape([info.grad.values, shape], 2)
+    return net.DeduplicateGradientSlices(GradientSlice(indices, rows)).values
+
+
 def _clipping(model: Any, infos: Sequence[Any], limit: float, devices: Mapping[str, Any]) -> Any:
     """The factor that brings the norm of all gradients together within a limit."""
-    net, squares = model.net, []
+    net, squares, limit = model.net, [], min(limit, float(np.finfo(np.float32).max))
     for number, info in enumerate(infos):
         device = get_param_device(info.blob, info.grad, devices, caffe2_pb2.DeviceOption())
         with NameScope("norm_clipped_grad_update"), DeviceScope(device):
-            grad = core.output_to_list(info.grad)[-1]
-            total = net.SumSqrElements(grad, f"grad_{number}_squared_sum")
+            total = net.SumSqrElements(_elements(net, info), f"grad_{number}_squared_sum")
             is_away = core.IsGPUDeviceType(device.device_type)
             squares.append(net.EnsureCPUOutput(total, total + "_cpu") if is_away else total)
     with NameScope("norm_clipped_grad_update"), DeviceScope(DeviceOption(caffe2_pb2.CPU)):

@@ -6,10 +6,18 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime.arguments import make_argument, value_of
+from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime.arguments import converted, make_argument, value_of
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.schema import Schema, schemas, unknown
+from demitasse.caffe2.runtime.schema import Ports, Schema, schemas, unknown
 from demitasse.errors import BadValue, Error
+from demitasse.ops.dtypes import is_float
+
+#: The schemas' names for blobs that hold places or sizes, or that count only by their shape.
+_DISCRETE = frozenset({
+    "axis", "clock", "count", "ends", "flat_indices", "ids", "indices", "lengths", "like", "limits",
+    "mask", "new_shape", "old_shape", "places", "sizes", "starts", "tiles",
+})  # fmt: skip
 
 
 class GradientSlice(NamedTuple):
@@ -194,6 +202,23 @@ def by_name(backward: Backward) -> None:
         raise BadValue("it has no gradient; StopGradient after it would say that none is needed")
     inputs, outputs = (" ".join(ports.names) for ports in (schema.inputs, schema.outputs))
     backward.emit(schema.name, inputs, outputs, shapes_only=schema.shapes_only)
+
+
+def smooth_blobs(op: Any) -> tuple[Sequence[str], Sequence[str]]:
+    """The inputs and the outputs of an operator between which a gradient may pass."""
+    if (schema := schemas().get(op.type)) is None or not schema.is_builtin:
+        return op.input, op.output
+    targets = [converted("to", "Any", value_of(x)) for x in op.arg if x.name == "to"]
+    rounds = op.type == "Cast" and not all(is_float(tensors.dtype_for(x, "to")) for x in targets)
+    if rounds or schema.gradient is stops:
+        return (), ()
+
+    def smooth(ports: Ports, blobs: Sequence[str]) -> list[str]:
+        names = _DISCRETE.intersection(ports.names)
+        flat = {number for name in names for number in ports.numbers(name, len(blobs))}
+        return [blob for number, blob in enumerate(blobs) if number not in flat]
+
+    return smooth(schema.inputs, op.input), smooth(schema.outputs, op.output)
 
 
 def gradient_of(

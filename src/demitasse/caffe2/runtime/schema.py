@@ -145,6 +145,10 @@ class Schema:
         return Ports(tuple(self.output_names.split()))
 
     @property
+    def is_builtin(self) -> bool:
+        return self.family.startswith("demitasse.caffe2.operators.")
+
+    @property
     def doc(self) -> str:
         text = self.text or inspect.getdoc(self.definition)
         return text or f"The gradient of `{self.name.rpartition('Grad')[0]}`."
