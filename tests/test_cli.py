@@ -311,9 +311,10 @@ def test_white_ink_needs_a_background_and_a_model_may_take_alpha(command):
 
 
 @pytest.mark.parametrize("name", ["turned.png", "turned.tif"])
-def test_a_picture_is_turned_upright(command, name):
+@pytest.mark.parametrize("pixels", [PIXELS, PIXELS[..., 0], PIXELS[..., 0] * np.uint16(257)])
+def test_a_picture_is_turned_upright(command, name, pixels):
     (exif := Image.Exif())[0x0112] = 6
-    got = seen(command, Image.fromarray(PIXELS), name, exif=exif)
+    got = seen(command, Image.fromarray(pixels), name, exif=exif)
     np.testing.assert_array_equal(got, np.rot90(PIXELS[..., 0], -1))
 
 

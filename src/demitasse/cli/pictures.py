@@ -45,7 +45,8 @@ def _opened(path: Path) -> Any:
     pil = pillow()
     with warnings.catch_warnings():
         warnings.simplefilter("error", pil.Image.DecompressionBombWarning)
-        with pil.Image.open(path, formats=[*set(FORMATS.values())]) as stored:
+        # Given a path, Pillow maps a plain TIFF into memory, and garbles one that lies on its side.
+        with path.open("rb") as file, pil.Image.open(file, "r", [*{*FORMATS.values()}]) as stored:
             stored.seek(_only_frame(stored, path))
             tags = dict(getattr(stored, "tag_v2", {}))
             bits = tags.get(_BITS, (16,))[0]
@@ -102,4 +103,5 @@ def read_picture(path: Path, mode: str, background: str | None, keeps_alpha: boo
     except BadValue:
         raise
     except Exception as error:  # Each decoder has errors of its own.
-        raise BadValue(f"{path} is no .npy, .npz or image that can be read: {error}") from None
+        cause = "" if isinstance(error, pillow().UnidentifiedImageError) else f": {error}"
+        raise BadValue(f"{path} is no .npy, .npz or image that can be read{cause}") from None
