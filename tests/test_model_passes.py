@@ -13,6 +13,7 @@ from demitasse.graph.constants import Store
 from demitasse.graph.executable import Executable
 from demitasse.graph.flow import Flow
 from demitasse.graph.memory import Life, arrange
+from demitasse.graph.passes import folding
 from demitasse.onnx.lowering import lower
 
 X = floats(2, 4, 6, 6)
@@ -95,6 +96,18 @@ def test_a_scale_does_not_fold_where_that_would_change_the_result(kind, rest, sc
         (expected,) = ReferenceEvaluator(parsed(text, **weights)).run(None, feeds)
     np.testing.assert_allclose(y, expected, rtol=1e-6)
     assert (np.signbit(y) == np.signbit(expected))[expected == 0].all()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+def test_a_new_shape_does_not_read_the_scaled_weights_again(monkeypatch, dtype):
+    sizes, extremes = [], folding._extremes
+    monkeypatch.setattr(folding, "_extremes", lambda x: sizes.append(x.size) or extremes(x))
+    w, c = floats(256, 256, 1, 1).astype(dtype), (floats(256, 1, 1) ** 2 + 1).astype(dtype)
+    nodes = "t = Conv(x, w) k = Mul(t, c) y = Div(k, c)"
+    model = compiled(f"g (float[] x) => (float[] y) {{ {nodes} }}", w=w, c=c)
+    for batch in 2, 3:
+        model.run({"x": floats(batch, 256, 2, 2).astype(dtype)})
+        assert sizes.count(w.size) == 2
 
 
 def test_formulas_merge_unless_a_result_is_wanted():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
+from typing import Any
 
 from demitasse.eager.arrays import NumPyArray
 
@@ -19,6 +20,8 @@ class Constant:
         self._made: Callable[[], NumPyArray | None] = lambda: None
         #: How many others may have to be made in turn for it.
         self.depth = depth
+        #: What passes have found by reading it, so that no later plan need read it again.
+        self.facts: dict[Hashable, Any] = {}
 
     def array(self) -> NumPyArray:
         array = self._made()

@@ -156,18 +156,18 @@ def _scaled(flow: Flow, convolution: Native, step: Native, is_shifted: bool) -> 
         return None
     if (slope := f.derivative(after.formula, x)) != f.ONE:
         place, scales = _weights_place(op), flow.array(constant(x + slope, zeros, 0))
-        if not ((is_shifted or (scales > 0).all()) and _fit(flow.array(inputs[place]), scales)):
+        if not ((is_shifted or (scales > 0).all()) and _fit(flow, inputs[place], scales)):
             return None
         inputs[place] = constant(x * slope, inputs[place], op.weight_labels.index(labels))
     return Native(op, inputs, step.outputs, nodes=together(convolution, step))
 
 
-def _fit(weights: NumPyArray, scales: NumPyArray) -> bool:
+def _fit(flow: Flow, weights: Value, scales: NumPyArray) -> bool:
     """Whether no product of a weight and a scale overflows, or underflows and loses digits."""
-    (least, most), (low, high) = (
-        _extremes(weights.astype(scales.dtype, copy=False)),
-        _extremes(scales),
-    )
+    facts, key = flow.constants[weights.slot].facts, ("extremes", *weights.elements[1:])
+    if key not in facts:
+        facts[key] = _extremes(flow.array(weights).astype(scales.dtype, copy=False))
+    (least, most), (low, high) = facts[key], _extremes(scales)
     limits = np.finfo(scales.dtype)
     is_small = high <= _LARGEST_SCALE and most * high <= float(limits.max)
     return is_small and (low >= 1 or least * low >= float(limits.tiny))
