@@ -21,6 +21,8 @@ WRITTEN_OUT = {
         y = Div(p, far)""",
     "branch": """s = Mul(x, x) y = If(yes) <then_branch = a () => (float[] t) { t = Sqrt(s) },
         else_branch = b () => (float[] e) { e = Identity(s) }>""",
+    "loop": """s = Scan(x) <num_scan_inputs = 1, body = a (float[] r) => (float[] t) {
+        t = Mul(r, r) }> y = Sqrt(s)""",
 }
 
 
@@ -53,6 +55,10 @@ def test_only_the_output_is_rounded(name, dtype):
         ("y = Cast<to=1>(s)", [90000, 2025]),
         ("y = Identity(s)", [np.inf, 2025]),
         ("y = IsInf(s)", [True, False]),
+        ("w = Cast<to=1>(s) y = IsInf(w)", [True, False]),
+        ("w = Cast<to=11>(s) y = IsInf(w)", [True, False]),
+        ("w = Cast<to=11>(s) n = Neg(w) y = IsInf(n)", [False, False]),
+        ("w = Cast<to=1>(x) t = Mul(w, w) y = IsInf(t)", [False, False]),
     ],
 )
 def test_a_cast_to_a_half_rounds(nodes, expected):
@@ -64,6 +70,13 @@ def test_asking_for_an_inner_value_changes_no_other():
     model = compiled(untyped("s = Mul(x, x) y = Sqrt(s)"))
     s, y = model.run({"x": np.float16([300, 3])}, ["s", "y"]).values()
     assert (s.dtype, s.tolist(), y.tolist()) == (np.float16, [np.inf, 9], [300, 3])
+
+
+def test_a_sequence_is_joined_in_float32():
+    nodes = (
+        "s = Mul(x, x) q = SequenceConstruct(s, x) j = ConcatFromSequence<axis=0>(q) y = Sqrt(j)"
+    )
+    assert compiled(untyped(nodes)).run({"x": np.float16([400])})["y"].tolist() == [400, 20]
 
 
 def test_a_scatter_sums_in_float32():

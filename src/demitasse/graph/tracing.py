@@ -16,14 +16,14 @@ from demitasse.errors import BadValue, TooLarge
 from demitasse.graph.form import Graph, Node, blaming, naming, needed
 from demitasse.graph.halves import alike
 from demitasse.graph.randomness import repeatable
-from demitasse.graph.steps import Foreign, Guard, Host, Step
+from demitasse.graph.steps import Foreign, Guard, Host, Native, Step
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
 from demitasse.jit.types import F32
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.formula import operand
 from demitasse.ops.dense.movement import Transpose
-from demitasse.ops.dtypes import DType
+from demitasse.ops.dtypes import FLOAT32, FLOAT64, DType
 from demitasse.ops.epilogues import Pointwise
 from demitasse.ops.operator import Arrays, Operator
 from demitasse.ops.segments.contract import Contract, Source
@@ -53,9 +53,10 @@ class ModelTrace(Trace):
         self._within: list[Node] = []
         #: How many steps that may draw each node has had, in all turns of loops and in all calls.
         self._turns, self._places = Counter[Node](), itertools.count()
-        #: Each slot that has been converted, by the new dtype, and those that lost by it.
+        #: Each slot that has been converted, by the new dtype.
         self._twins: dict[tuple[int, DType], Value] = {}
-        self._rounded: set[int] = set()
+        #: The twins that lost by it, by the slots that they were made from.
+        self._halves: dict[int, Value] = {}
 
     def input(self, given: NumPyArray | Spec) -> Value:
         self._given_bytes += (value := super().input(given)).nbytes
@@ -153,6 +154,12 @@ class ModelTrace(Trace):
             return super().copy(array)
         return self.apply(Transpose(tuple(range(array.ndim))), [array])[0]
 
+    def join(self, pieces: Sequence[Value], axis: int) -> Value:
+        if not any(map(self.is_rounded, pieces)):
+            return super().join(pieces, axis)
+        whole = super().join([self.twin(x, FLOAT32) for x in pieces], axis)
+        return self.twin(whole, pieces[0].dtype)
+
     def _joins_natively(self, pieces: Sequence[Value]) -> bool:
         """But sizes and the like are not worth a kernel."""
         return not all(self.is_fixed(x) and x.size <= _FEW for x in pieces)
@@ -177,12 +184,22 @@ class ModelTrace(Trace):
                 (twin,) = self.apply(Pointwise(operand(0), F32, Spec(whole.shape, dtype)), [whole])
             self._twins |= {(x.slot, dtype): twin, (twin.slot, x.dtype): whole}
             if dtype.itemsize < x.dtype.itemsize:
-                self._rounded.add(twin.slot)
+                self._halves[x.slot] = twin
         return alike(x, self._twins[x.slot, dtype])
 
     def is_rounded(self, x: Value) -> bool:
         """Whether its twin holds more than it does."""
-        return x.slot in self._rounded
+        return (
+            twin := self._twins.get((x.slot, FLOAT32))
+        ) is not None and twin.slot in self._halves
+
+    def before_casts(self, x: Value) -> Value:
+        """The half whose twin `x` is, as it is or in float64. Or else `x`."""
+        step, source = self._makers.get(x.slot), x
+        if isinstance(step, Native) and isinstance(step.op, Pointwise) and x.dtype == FLOAT64:
+            is_cast = step.op.formula == operand(0) and step.inputs[0].shape == x.shape
+            source = step.inputs[0] if is_cast and x == step.outputs[0] else x
+        return alike(source, self._halves[source.slot]) if source.slot in self._halves else x
 
     # Graphs
 

@@ -185,4 +185,5 @@ def _is_inf(front: ModelTrace, x: Value, *, detect_negative: int, detect_positiv
 
     if not (detect_negative or detect_positive):
         return front.constant(False).broadcast(x.shape)
-    return mapped(front, formula, None, [x], BOOL)
+    # PyTorch's exporters cast a half up first, and mean to ask whether it has overflowed.
+    return mapped(front, formula, None, [front.before_casts(x)], BOOL)
