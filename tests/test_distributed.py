@@ -47,6 +47,12 @@ try:
     sys.exit(9)  # One that is caught ends nothing.
 except SystemExit as request:
     assert request.code == 9
+def fail():
+    try:
+        1 / 0
+    except ZeroDivisionError as error:  # Nor does one that is kept for a debugger, as by pytest.
+        sys.last_value, sys.last_traceback = error, error.__traceback__
+fail()
 if MPI.COMM_WORLD.rank == 1:
     {failure}
 {call}
@@ -69,6 +75,7 @@ CAFFE2 = {
         (OURS, "pass", None),
         (OURS, "sys.exit(1)", ""),
         (OURS, "exit('no data')", "no data"),
+        (OURS, "sys.excepthook = print; open('')", "FileNotFoundError"),
         (CAFFE2, "1 / 0", "ZeroDivisionError"),
     ],
 )

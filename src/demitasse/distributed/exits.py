@@ -4,6 +4,7 @@ for it in a collective call.
 
 from __future__ import annotations
 
+import atexit
 import builtins
 import inspect
 import sys
@@ -38,17 +39,20 @@ def _noting(leave: Callable[..., Any]) -> Callable[..., Any]:
     return exit
 
 
+def _note_an_uncaught_exception() -> None:
+    """Python keeps it, whoever has replaced `sys.excepthook`. Pytest keeps those that it catches
+    in the same place, but they have not reached the outermost frame.
+    """
+    traceback = getattr(sys, "last_traceback", None)
+    if traceback is not None and traceback.tb_frame.f_back is None:
+        set_abort_status(sys.last_value)
+
+
 def end_the_job_on_failure() -> None:
     """mpi4py then aborts in place of finalizing, after the program's own cleanup has run."""
     if MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() == 1:
         return
-    report = sys.excepthook
-
-    def excepthook(kind: type[BaseException], error: BaseException, traceback: Any) -> None:
-        set_abort_status(error)
-        report(kind, error, traceback)
-
-    sys.excepthook = excepthook
-    for module in sys, builtins:
-        if hasattr(module, "exit"):
-            vars(module)["exit"] = _noting(module.exit)
+    atexit.register(_note_an_uncaught_exception)
+    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
+        if hasattr(module, name):
+            setattr(module, name, _noting(getattr(module, name)))
