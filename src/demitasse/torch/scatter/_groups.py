@@ -47,7 +47,7 @@ class Groups(NamedTuple):
         is_recorded = rows.requires_grad and torch.is_grad_enabled() and state.can_read(rows)
         if not (with_winners or is_recorded):
             return self.reduce(reduce), None
-        dtype = torch.int64 if with_winners or rows.numel() >= 1 << 31 else torch.int32
+        dtype: Any = torch.int64 if with_winners or rows.numel() >= 1 << 31 else torch.int32
         found = segment_reduce(rows, "arg" + reduce, **self.segments, dtype=dtype)
         if is_recorded:
             arguments = {"data": rows, "positions": found, "reduce": reduce, **self.segments}
