@@ -259,6 +259,20 @@ def test_concrete_arrays_that_a_jitted_function_closes_over_decide_sizes(name, o
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
+@pytest.mark.parametrize("kind", [np.array, jnp.array])
+def test_second_derivatives_where_values_decide_a_size(kind, outer):
+    x, counts = jnp.array([1.0, 2, 3]), kind([0, 3, 3])
+
+    def curvature(function):
+        slope = jax.grad(lambda x: (function(x) ** 2).sum() / 2)
+        return outer(jax.grad(lambda x: slope(x).sum()))(x).tolist()
+
+    assert curvature(lambda x: dj.segment_reduce(x, ids=counts)) == [1, 2, 2]
+    assert curvature(lambda x: dj.segment_reduce(x, "max", ids=counts)) == [1, 0, 1]
+    assert curvature(lambda x: dj.segment_broadcast(x, lengths=counts)) == [0, 3, 3]
+
+
+@pytest.mark.parametrize("outer", [lambda f: f, jax.jit])
 def test_gradients_reach_the_pieces_of_a_list(outer):
     def loss(a, b, w):
         return dj.segment_reduce([a, b, a], weights=(w, 2.0, w), lengths=[3]).sum()

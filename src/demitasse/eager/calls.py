@@ -110,11 +110,24 @@ class Call:
 
     def unread(self, inputs: Sequence[Spec | None], wanted: Sequence[bool]) -> list[int]:
         """The numbers of the arrays of which the `wanted` gradients need only shape and dtype."""
+        inputs = self._with_made_up_grads(inputs) if self.wrt else inputs
         results = self.results(Reading(NUMPY), inputs)
         grads = [Spec(x.shape, x.dtype) if is_float(x.dtype) else None for x in results]
         reading = Reading(NUMPY)
         self.derivative(len(grads), wanted).results(reading, [*inputs, *grads])
         return [n for n, x in enumerate(inputs) if x is not None and id(x) not in reading.read]
+
+    def _with_made_up_grads(self, inputs: Sequence[Spec | None]) -> Sequence[Spec | None]:
+        """`Reading` makes up the sizes that depend on values, and the `grads` must fit those."""
+        first = self.names.index("grads[0]")
+        fitted, grads = [*inputs[:first]], iter(inputs[first:])
+        plain = Call(self.definition, self.options, self.names[:first], self.packing)
+        results = plain.results(Reading(NUMPY), fitted)
+        for names in self.wrt:
+            for result, grad in zip(results, grads, strict=False):
+                fitted.append(None if grad is None else Spec(result.shape, grad.dtype))
+            results = [fitted[self.names.index(name)] for name in names]
+        return fitted
 
     def _gradients(self, front: Front, grads: Arrays, arguments: dict[str, Any]) -> Sequence[Any]:
         tape, used = Tape(Deferring(front)), 0
