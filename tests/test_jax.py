@@ -1,6 +1,7 @@
 """`demitasse.jax` gives what NumPy does, under `jit`, `grad` and `vmap`."""
 
 import array
+import gc
 import inspect
 import tracemalloc
 from pathlib import Path
@@ -302,6 +303,18 @@ def test_a_pullback_keeps_only_what_it_reads(reduce, is_read, outer):
     assert (X.shape in [np.shape(each) for each in jax.tree.leaves(pullback)]) == is_read
     expected = dm.vjp(dm.segment_reduce, X, reduce, ids=IDS)[1](X[:4])["data"]
     assert_same(pullback(X[:4]), [2 * expected])
+
+
+def test_no_closure_holds_the_arguments():
+    def total(x):
+        return dj.segment_reduce(2 * x, ids=IDS).sum()
+
+    x = jnp.ones((len(IDS), 37))
+    _, pullback = jax.vjp(total, x)
+    gc.collect()
+    assert [each is x for each in jax.live_arrays() if each.shape == x.shape] == [True]
+    with jax.checking_leaks():
+        assert_same(jax.jit(jax.grad(total))(x), pullback(1.0)[0])
 
 
 @pytest.mark.parametrize("outer", [lambda f: f, jax.jit])

@@ -84,7 +84,7 @@ def _invoke(call: Call, arrays: Sequence[Any], known: Sequence[Any] = ()) -> lis
     def backward(values: list[Any], grads: list[Any]) -> tuple[Any, ...]:
         given = [None if isinstance(g, SymbolicZero) or not is_float(g.dtype) else g for g in grads]
         if not any(wanted) or all(grad is None for grad in given):
-            return (None,) * len(arrays)
+            return (None,) * len(wanted)
         found = iter(_invoke(later.derivative(len(grads), wanted), [*values, *given]))
         return tuple([next(found) if want else None for want in wanted])
 
