@@ -122,6 +122,16 @@ def test_a_bag_with_max_norm_is_called_twice(options):
     torch.testing.assert_close(*found)
 
 
+@pytest.mark.parametrize("dim", [0, 1])
+def test_an_extreme_of_inferred_size_does_not_keep_its_source(dim):
+    x = X.clone().requires_grad_()
+    source = x.transpose(0, dim) * 1
+    values, winners = ts.scatter_max(source, IDS, dim)
+    expected = torch.zeros(7, 2).scatter(0, winners.transpose(0, dim), 1)[:6]
+    source.zero_()
+    assert torch.equal(torch.autograd.grad(values.sum(), x)[0], expected)
+
+
 def test_what_is_read_may_not_change():
     x = X.clone().requires_grad_() * 1
     result = dt.segment_reduce(x, "var", ids=IDS)

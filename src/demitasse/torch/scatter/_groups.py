@@ -51,6 +51,7 @@ class Groups(NamedTuple):
         found = segment_reduce(rows, "arg" + reduce, **self.segments, dtype=dtype)
         if is_recorded:
             arguments = {"data": rows, "positions": found, "reduce": reduce, **self.segments}
+            arguments["num_segments"] = found.shape[self.segments.get("axis", 0)]
             values = self._shaped(invoke(*separate(_EXTREME, arguments))[0])
         else:
             values = self.reduce(reduce)
