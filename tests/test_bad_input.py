@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from unittest import mock
 
 import guards
 import numpy as np
@@ -10,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import demitasse as dm
+from demitasse.eager.watch import Watch
 from demitasse.jit import compiler
 
 X = np.ones((6, 4), np.float32)
@@ -156,7 +158,10 @@ def test_arguments_spoilt_before_the_pullback(sparse_grad, reduce):
         arguments = {"indices": np.array([0, 1, 2]), "lengths": np.array([2, 1])}
         out, pullback = dm.vjp(dm.segment_reduce, X, reduce, sparse_grad=sparse_grad, **arguments)
         arguments[name][1] = 99
-        with pytest.raises(dm.Error, match=text):
+        with pytest.raises(dm.Error, match=f"{name} has changed"):
+            pullback(out)
+        # Another thread may write after that check.
+        with mock.patch.object(Watch, "check"), pytest.raises(dm.Error, match=text):
             pullback(out)
 
 

@@ -99,7 +99,7 @@ def test_second_derivatives(name, rng):
         result, [given[key] for key in grads], given["grad_out"], create_graph=True
     )
     seconds = torch.autograd.grad(
-        firsts, [given[key] for key in expected], placed([*probes.values()])
+        firsts, [given[key] for key in expected], placed([*probes.values()]), materialize_grads=True
     )
     for ours, theirs in zip(seconds, expected.values(), strict=True):
         assert_close(fetched(ours), theirs, slack=8)
