@@ -14,6 +14,9 @@ NUMBERS = [*FLOATS, *INTEGERS, np.dtype(bool)]
 _ODD_DTYPES = ["bool", "complex64", "object", "U1", "M8[s]", "m8[s]", "longdouble", "i2,i2", "V4"]
 
 
+_BEYOND = 2**63, -(2**63) - 1
+
+
 def wild_like(rng, number):
     is_integer = isinstance(number, int | np.integer)
     if is_integer and rng.random() < 0.3:
@@ -41,7 +44,7 @@ def with_wild_element(rng, array):
     place = rng.integers(array.size)
     wild = wild_like(rng, array.flat[place]) if is_integer else pick(rng, WILD_FLOATS)
     with np.errstate(all="ignore"):
-        array.flat[place] = np.array(wild).astype(array.dtype) if wild != 2**63 else 0
+        array.flat[place] = np.array(wild).astype(array.dtype) if wild not in _BEYOND else 0
     return array
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, workspace
 
 import demitasse as dm
@@ -107,6 +108,23 @@ def test_the_ends_of_a_dtype_are_filled_exactly(value, dtype):
 def test_a_constant_must_fit_its_dtype():
     with pytest.raises(dm.Error, match=r"array\[1\] is 4294967296, which int32 cannot hold"):
         core.Net("constant").Const(np.int64([1, 2**32]), dtype=np.int32)
+
+
+@pytest.mark.parametrize("values", [[2**24 + 1, 0.1, -np.pi * 1e20, np.inf], 1 / 3, [0.5]])
+def test_a_float64_constant_keeps_all_its_bits(values):
+    net = core.Net("constant")
+    net.Const(values, "y", dtype=np.float64)
+    workspace.RunNetOnce(net)
+    assert workspace.FetchBlob("y").tolist() == values
+
+
+def test_a_fill_of_no_numbers_or_of_too_many_is_refused():
+    with pytest.raises(dm.Error, match="must hold numbers"):
+        result("GivenTensorIntFill", shape=[1], values=[caffe2_pb2.TensorProto()])
+    net = core.Net("huge")
+    net.ConstantFill([], "y", shape=[2**62, 1])
+    with pytest.raises(dm.Error, match="too large"):
+        workspace.InferShapesAndTypes([net])
 
 
 def test_a_range_wider_than_float32_is_filled_evenly():

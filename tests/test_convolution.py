@@ -261,3 +261,9 @@ def test_new_image_sizes_stop_compiling():
         return compiler.load.cache_info().misses
 
     assert run(60) == run(60)
+
+
+@pytest.mark.parametrize("dtype", [bool, np.int8])
+def test_whole_weights_of_a_transposed_convolution(dtype):
+    got = dm.conv_transpose(np.float32([[[1, 2]]]), np.ones((1, 1, 2), dtype))
+    assert got.tolist() == [[[1, 3, 2]]]

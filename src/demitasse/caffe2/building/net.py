@@ -27,7 +27,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import make_argument
 from demitasse.caffe2.runtime.backward import GradientSlice
-from demitasse.caffe2.runtime.fitting import in_dtype
+from demitasse.caffe2.runtime.fitting import float32_parts, in_dtype
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import message_from
 from demitasse.errors import BadType, BadValue
@@ -212,6 +212,9 @@ class Net:
         )
         code = None if is_plain else tensors.code_for(values.dtype)
         fill = getattr(self, f"GivenTensor{kind}Fill")
+        if kind == "Double" and len(parts := float32_parts(values)) > 1:
+            terms = [fill([], 1, shape=values.shape, values=part) for part in parts]
+            return self.Sum(terms, blob_out or 1)
         return fill([], blob_out or 1, shape=values.shape, values=values, dtype=code)
 
     def LogInfo(self, *msg_or_blobs: Any) -> None:

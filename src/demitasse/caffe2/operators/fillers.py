@@ -19,6 +19,7 @@ from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
 from demitasse.caffe2.runtime.backward import Backward, lacks, stops
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.eager.execution import room_for
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
@@ -84,6 +85,7 @@ def _constant_fill(
     source = front.constant(fill) if given is None else holding(front, given, (), "given")
     kind = source.dtype if dtype is None else fill.dtype
     if kind == source.dtype and not kind.hasobject:
+        room_for([(shape, kind)], 1 << 62)  # Even a view of one value needs sizes that NumPy takes.
         return source.broadcast(Spec(shape, kind).shape)  # type: ignore[arg-type]
 
     def filled(one: Any) -> Any:

@@ -88,7 +88,11 @@ class Planner:
             self._adjoint_by_taps(y, w, x)
         else:
             self._adjoint_by_phases(y, w, bias, x)
-        if self.type.is_float and not (self._is_pointwise or _is_local(w)):
+        if (
+            w.buffer.type.is_float
+            and self.type.is_float
+            and not (self._is_pointwise or _is_local(w))
+        ):
             mend(self.plan, self.geometry, self.sizes, (y, w, bias, x), self._is_depthwise(w))
 
     def weights(self, x: Strided, y: Strided, w: Strided) -> None:
