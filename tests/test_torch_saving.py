@@ -141,10 +141,14 @@ def test_what_is_read_may_not_change():
 
 
 class Exporter:
-    """Another library's array."""
-
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 @pytest.mark.parametrize("route", ROUTES[:3])
