@@ -6,21 +6,22 @@ import time
 
 import numpy as np
 
+from demitasse.jit.machine import Machine
 from demitasse.jit.program import Program
 from demitasse.jit.target import host
-from demitasse.jit.types import F32, Form
+from demitasse.jit.types import F32, VectorShape
 from demitasse.jit.values import fma
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 
 _STEPS = 10_000
 
 
 def _seconds(program, addresses):
     program.finish()
-    times, memory = [], np.empty(program.memory_bytes, np.uint8)
+    times, machine = [], Machine(lambda size: np.empty(size, np.uint8))
     for _ in range(5):
         start = time.perf_counter()
-        program.run(addresses, memory.ctypes.data, program.threads())
+        machine.run_alone(program, addresses)
         times.append(time.perf_counter() - start)
     return statistics.median(times)
 
@@ -31,7 +32,7 @@ def _large_array():
 
 
 def _read(k, cut, data, out):
-    form = Form(k.target.lanes(F32), 8)
+    form = VectorShape(k.target.lanes(F32), 8)
     with k.tasks() as task:
         total = k.var(k.value(0, F32).spread(form))
         with k.range(*cut.share(k, task), form.size) as i:
@@ -41,14 +42,14 @@ def _read(k, cut, data, out):
 
 def read_bandwidth():
     """Bytes a second that all cores together read from memory. It changes with other load."""
-    data, cut = _large_array(), Cut.of(1 << 27, 1 << 16)
+    data, cut = _large_array(), Partition.of(1 << 27, 1 << 16)
     out, program = np.empty(cut.tasks, np.float32), Program(host(), 2)
     program.launch(_read, cut.tasks, cut, program.buffer(0, F32), program.buffer(1, F32))
     return data.nbytes / _seconds(program, [data.ctypes.data, out.ctypes.data])
 
 
 def _multiply_add(k, out):
-    form = Form(k.target.lanes(F32), k.target.registers * 3 // 4)
+    form = VectorShape(k.target.lanes(F32), k.target.registers * 3 // 4)
     with k.tasks() as task:
         factor, total = out[task], k.var(k.iota(form, F32))
         with k.range(0, _STEPS):

@@ -8,7 +8,7 @@ import guards
 import numpy as np
 
 import demitasse as dm
-from demitasse.caffe2.runtime.schema import Site
+from demitasse.caffe2.runtime.schema import NodeContext
 from demitasse.eager import execution
 
 #: What Demitasse is told that the machine has, and what the process may really map.
@@ -19,7 +19,7 @@ _ACCIDENT = re.compile(r"^(Type|Key|ZeroDivision|Unicode\w+)Error|unpack|zip\(|(
 
 def confine():
     """For the rest of the process. Caffe2's random operators then always draw the same."""
-    Site.random = property(lambda site: np.random.default_rng(0))
+    NodeContext.random = property(lambda site: np.random.default_rng(0))
     execution._memory = lambda: MACHINE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (MAPPED_BYTES, MAPPED_BYTES))
 

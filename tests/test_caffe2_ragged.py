@@ -11,7 +11,7 @@ import pytest
 from caffe2.python import core, model_helper, optimizer, workspace
 from caffe2_training import EXAMPLES
 
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas
 
 PADDED = sorted(name for name, schema in schemas().items() if schema.per_row)
@@ -71,8 +71,8 @@ def assert_as_exact(net, given):
 @pytest.fixture
 def traces(monkeypatch):
     """The nodes that were traced, once for each time."""
-    seen, trace = [], Node.trace
-    monkeypatch.setattr(Node, "trace", lambda self, *x: seen.append(self) or trace(self, *x))
+    seen, trace = [], NetOperator.trace
+    monkeypatch.setattr(NetOperator, "trace", lambda self, *x: seen.append(self) or trace(self, *x))
     return seen
 
 

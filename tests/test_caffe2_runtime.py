@@ -15,7 +15,7 @@ from google.protobuf import text_format
 
 import demitasse as dm
 from demitasse.caffe2 import register_operator
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
@@ -167,8 +167,8 @@ def test_a_net_that_cannot_be_created_says_why_and_changes_nothing():
 
 
 def test_an_operator_is_prepared_once_for_each_shape(monkeypatch):
-    traced, trace = [], Node.trace
-    monkeypatch.setattr(Node, "trace", lambda *given: traced.append(1) or trace(*given))
+    traced, trace = [], NetOperator.trace
+    monkeypatch.setattr(NetOperator, "trace", lambda *given: traced.append(1) or trace(*given))
     net = core.Net("once")
     net.Reshape(["x", "shape"], ["y", "old"], engine="CUDNN")
     workspace.CreateNet(net, input_blobs=["x", "shape"])

@@ -13,9 +13,8 @@ import demitasse as dm
 from demitasse.caffe2.runtime.dag import predecessors
 from demitasse.caffe2.runtime.nets import checked_nodes
 from demitasse.eager.front import NUMPY
-from demitasse.ops.integers import Link
-from demitasse.ops.segments.grouping import Grouping, Ragged
-from demitasse.ops.segments.shards import Deal
+from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
+from demitasse.primitives.segments.shards import Deal
 
 
 @needs_mpi
@@ -110,7 +109,7 @@ def test_dealing_to_more_owners_and_rows_than_a_test_can_have(owners, rows):
     rng = np.random.default_rng(0)
     lengths = rng.integers(0, 40, 3000)
     indices, bags = rng.integers(0, rows, lengths.sum()), np.repeat(np.arange(3000), lengths)
-    link = Link("indices", rows, None, "")
+    link = IndexBounds("indices", rows, None, "")
     ragged = Ragged((len(indices), 1), 0, 1, Grouping("lengths", 3000), (link,))
     totals, dealt, sizes, homes, shares, positions = NUMPY.apply(
         Deal(ragged, owners, True), [lengths, None, None, indices]

@@ -16,7 +16,7 @@ from processes import run_python
 
 import demitasse as dm
 import demitasse.jax as dj
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.dtypes import is_float
 
 NAMES = [name for name in dj.__all__ if name != "Segments"]
 X, IDS = np.sin(np.arange(12, dtype=np.float32)).reshape(6, 2), np.array([2, 0, 2, 3, 0, 2])

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 from demitasse.jit import math
-from demitasse.jit.program import ALIGNMENT, Failure, Program
+from demitasse.jit.machine import Machine
+from demitasse.jit.program import Program
 from demitasse.jit.target import host
-from demitasse.jit.types import F32, Form, type_of
+from demitasse.jit.types import F32, VectorShape, type_of
 
 
 def run(target, kernel, tasks, arrays, *arguments):
@@ -16,14 +17,12 @@ def run(target, kernel, tasks, arrays, *arguments):
     buffers = [program.buffer(slot, type_of(array.dtype)) for slot, array in enumerate(arrays)]
     program.launch(kernel, tasks, *buffers, *arguments)
     program.finish()
-    memory = guards.garbage(program.memory_bytes + ALIGNMENT, np.uint8, at_end=False)
-    return program.run(
-        [array.ctypes.data for array in arrays], memory.ctypes.data, program.threads()
-    )
+    machine = Machine(lambda size: guards.garbage(size, np.uint8))
+    return machine.run_alone(program, [array.ctypes.data for array in arrays])
 
 
 def _map(k, source, out, count, name):
-    form = Form(k.target.lanes(F32))
+    form = VectorShape(k.target.lanes(F32))
     with k.range(0, count, form.size) as i:
         x = (source + i).load(form)
         (out + i).store(getattr(math, name)(x) if name else x)
@@ -99,7 +98,8 @@ def test_control_flow_and_the_lowest_failure(threads):
     assert run(host(), _collatz, len(starts), [starts, steps]) is None
     assert (steps[26], steps.max(), steps.argmax() + 1) == (111, 261, 6171)
     starts[[9000, 4321, 4322]] = 0
-    assert run(host(), _collatz, len(starts), [starts, steps]) == Failure(0, 4321)
+    halt = run(host(), _collatz, len(starts), [starts, steps])
+    assert (halt.step, halt.position) == (0, 4321)
 
 
 @pytest.mark.parametrize(
@@ -107,7 +107,7 @@ def test_control_flow_and_the_lowest_failure(threads):
     [
         (lambda k, x: x[0] + k.value(1), "cannot mix"),
         (lambda k, x: bool(x[0] > 0), "branch with k.when"),
-        (lambda k, x: x.load(Form(4)) + x.load(Form(2)), "cannot spread"),
+        (lambda k, x: x.load(VectorShape(4)) + x.load(VectorShape(2)), "cannot spread"),
     ],
 )
 def test_mistakes_in_a_kernel_are_refused(kernel, text):

@@ -42,13 +42,13 @@ def after(nodes, *rewrites, outputs="float[] y"):
 
 def test_dead_steps_go():
     nodes = "t = Exp(x) s2 = Shape(t) y = Reshape(x, s2)"
-    assert (kinds(after(nodes)), kinds(after(nodes, passes.drop_dead))) == (["Pointwise"], [])
+    assert (kinds(after(nodes)), kinds(after(nodes, passes.drop_dead))) == (["Elementwise"], [])
 
 
 def test_constants_fold():
     nodes = "e = Tanh(m) p = MatMul(e, m) y = Mul(x, p)"
     assert len(after(nodes).steps) == 3
-    assert kinds(after(nodes, passes.fold_constants)) == ["Pointwise"]
+    assert kinds(after(nodes, passes.fold_constants)) == ["Elementwise"]
 
 
 def test_random_numbers_do_not_fold():
@@ -67,7 +67,7 @@ def test_batch_norm_and_scales_fold_into_a_convolution(conv):
 @pytest.mark.parametrize("rest", ["y = Mul(t, m)", "y = Mul(t, t)", "k = Mul(t, c) y = Add(k, t)"])
 def test_other_factors_do_not(rest):
     flow = after(f"t = {CONV}(x, w) {rest}", passes.fold_constants, passes.fold_scales)
-    assert kinds(flow)[:2] == ["Convolve", "Pointwise"]
+    assert kinds(flow)[:2] == ["Convolve", "Elementwise"]
 
 
 INF, NAN = np.inf, np.nan
@@ -119,13 +119,13 @@ def test_formulas_merge_unless_a_result_is_wanted():
 @pytest.mark.parametrize("product", [f"{CONV}(x, w, b)", "MatMul(x, m)"])
 def test_a_residual_and_an_activation_fuse_into_the_store(product):
     nodes = f"t = {product} r = Add(t, x) y = Relu(r)"
-    assert kinds(after(nodes, passes.merge_pointwise, passes.fuse_stores)) == ["Finished"]
+    assert kinds(after(nodes, passes.merge_pointwise, passes.fuse_stores)) == ["WithEpilogue"]
 
 
 def test_channels_go_last_and_come_back_only_at_the_edge():
     nodes = f"t = {CONV}(x, w) p = MaxPool<kernel_shape=[2,2]>(t) r = Relu(p) y = Conv(r, w)"
     flow = after(nodes, passes.channels_last, passes.own_outputs)
-    assert kinds(flow) == ["Convolve", "MaxPool", "Pointwise", "Convolve", "Transpose"]
+    assert kinds(flow) == ["Convolve", "MaxPool", "Elementwise", "Convolve", "Transpose"]
     assert [step.outputs[0].shape[-1] for step in flow.steps] == [4, 4, 4, 4, 3]
 
 
@@ -142,7 +142,7 @@ def test_joined_pieces_are_made_in_place():
         outputs="float[] y, float[] p",
     )
     assert kinds(flow).count("Transpose") == 1
-    assert "Join" not in kinds(flow)
+    assert "Concatenate" not in kinds(flow)
 
 
 def test_a_join_that_is_in_place_follows_its_home():
@@ -208,10 +208,10 @@ def test_weights_are_packed_once_for_all_batch_sizes():
 def test_all_together_on_each_target(each_target):
     nodes = f"""t = {CONV}(x, w) n = BatchNormalization(t, s, b, b, v) a = Add(n, x) r = Relu(a)
         k = {CONV}(r, w, b) j = Concat<axis=1>(r, k) y = GlobalAveragePool(j)"""
-    assert kinds(after(nodes, passes.optimize)) == ["Finished", "Convolve", "Resample"]
+    assert kinds(after(nodes, passes.optimize)) == ["WithEpilogue", "Convolve", "Resample"]
     model = compiled(f"g (float[] x) => (float[] y) {{ {nodes} }}", **WEIGHTS)
     model.run({"x": X})
-    assert steps_of(model) == ["Finished", "Convolve", "Resample"]
+    assert steps_of(model) == ["WithEpilogue", "Convolve", "Resample"]
 
 
 @pytest.mark.parametrize(("channels", "size"), [(24, 28), (40, 14), (320, 7)])

@@ -91,10 +91,13 @@ def test_a_scatter_sums_in_float32():
 @pytest.mark.parametrize(
     ("nodes", "steps"),
     [
-        ("y = MatMul(x, w)", ["Einsum", "Pointwise"]),
-        ("t = MatMul(x, w) r = Relu(t) y = MatMul(r, w)", ["Finished", "Einsum", "Pointwise"]),
-        ("y = ReduceMean(x)", ["Reduce", "Pointwise"]),
-        ("s = Mul(x, x) y = Add(s, x)", ["Pointwise"]),
+        ("y = MatMul(x, w)", ["Einsum", "Elementwise"]),
+        (
+            "t = MatMul(x, w) r = Relu(t) y = MatMul(r, w)",
+            ["WithEpilogue", "Einsum", "Elementwise"],
+        ),
+        ("y = ReduceMean(x)", ["Reduce", "Elementwise"]),
+        ("s = Mul(x, x) y = Add(s, x)", ["Elementwise"]),
         ("y = Gather(x, places)", ["Gather"]),
         ("y = Concat<axis=0>(x, x)", ["Transpose", "Transpose"]),
     ],

@@ -7,7 +7,7 @@ from checks import RECORDS
 import demitasse as dm
 from demitasse.eager.calls import Call, Definition
 from demitasse.eager.front import DEFINITIONS, NUMPY
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.dtypes import is_float
 from demitasse.ops.reading import arrays_read
 from demitasse.ops.tape import Tape
 

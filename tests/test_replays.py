@@ -13,7 +13,7 @@ from demitasse.eager import replays
 from demitasse.eager.arrays import address_of
 from demitasse.eager.calls import Call, Definition
 from demitasse.eager.front import DEFINITIONS, NUMPY
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.dtypes import is_float
 from demitasse.ops.tape import Tape
 
 BY_NAME = {public.__name__: Definition(function) for public, function in DEFINITIONS.items()}

@@ -12,8 +12,8 @@ from checks import (
 )
 
 import demitasse as dm
-from demitasse.ops.segments import scratch
-from demitasse.ops.segments.grouping import Ragged
+from demitasse.ir.ragged import Ragged
+from demitasse.primitives.segments import scratch
 
 KEEPS_STATISTICS = ["max", "prod", "logsumexp", "std"]
 

@@ -11,13 +11,12 @@ from processes import run_python
 
 import demitasse as dm
 from demitasse.eager import execution
+from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.jit import llvm, program, runtime, target
 from demitasse.jit.compiler import Variant
 from demitasse.kernels.cpu.reducers import LogSumExp
-from demitasse.ops.draw import DrawRows
-from demitasse.ops.integers import Link
-from demitasse.ops.segments.grouping import Grouping, Ragged
-from demitasse.ops.segments.shards import Deal, Merge
+from demitasse.primitives.draw import DrawRows
+from demitasse.primitives.segments.shards import Deal, Merge
 
 PLATFORMS = [
     target.NEON.on("aarch64-unknown-linux-gnu"),
@@ -71,7 +70,7 @@ def exercise():
 
 def exercise_shards(ids):
     """Through their operators, as the public functions would start MPI."""
-    half, link = np.dtype(np.float16), Link("indices", 50_000, None, "")
+    half, link = np.dtype(np.float16), IndexBounds("indices", 50_000, None, "")
     (rows,) = execution.run(DrawRows(range(9), 3, half, 0, "normal", 1.0), [])
     ragged = Ragged((len(ids), 3), 0, 1, Grouping("even", 3), (link,))
     _, _, lengths, _, shares = execution.run(Deal(ragged, 3, False), [None, None, None, ids])
@@ -98,7 +97,7 @@ def test_kernels_compile(platform, monkeypatch):
 
     def record(self, *arguments):
         step = launch(self, *arguments)
-        variants.add(self.variants[step])
+        variants.add(self.steps[step].variant)
         return step
 
     stand_in = runnable(platform.name)

@@ -66,10 +66,10 @@ def test_every_operator_has_a_form():
         for _, kind in inspect.getmembers(module, inspect.isclass)
         if hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
-    assert {k.__name__ for k in kinds - set(execution.FORMS)} == {
+    assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
         "Operator",
-        "Pointwise",
-        "Finished",
+        "Elementwise",
+        "WithEpilogue",
         "CheckSparse",
     }
 

@@ -107,6 +107,6 @@ def install(monkeypatch):
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)
         monkeypatch.setattr(builder, "create_masked_load", watched_load)
         monkeypatch.setattr(builder, "create_masked_store", watched_store)
-        for kind, form in execution.FORMS.items():
-            monkeypatch.setitem(execution.FORMS, kind, placed(form))
+        for kind, form in execution.LOWERINGS.items():
+            monkeypatch.setitem(execution.LOWERINGS, kind, placed(form))
     return launched

@@ -50,12 +50,12 @@ from demitasse.eager.sparse_rows import SparseRows
 from demitasse.eager.transforms import Pullback, infer, vjp
 from demitasse.errors import Error
 from demitasse.graph.model import Model
+from demitasse.ir.geometry import Window
+from demitasse.ir.spec import Spec
 from demitasse.jit.pool import get_num_threads, set_num_threads
 from demitasse.jit.target import cpu_target
 from demitasse.loading import load
 from demitasse.ops.inference import Inference
-from demitasse.ops.spec import Spec
-from demitasse.ops.windows.geometry import Window
 
 __version__ = "0.1.0"
 

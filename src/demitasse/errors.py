@@ -40,7 +40,7 @@ class TooLarge(BadValue, MemoryError):
 
 
 @contextmanager
-def speaking_as(operator: str) -> Iterator[None]:
+def error_context(operator: str) -> Iterator[None]:
     """Name the operator in any error. Of nested ones, the outermost is what the user called."""
     try:
         yield

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.files import is_beside, read_bytes
-from demitasse.graph.form import Graph, listing
+from demitasse.graph.form import SourceGraph, listing
 from demitasse.graph.model import Model
 from demitasse.jit import llvm
 
@@ -26,7 +26,9 @@ def load(path: str | os.PathLike[str], init: str | os.PathLike[str] | None = Non
     return Model(read_graph(path, init))
 
 
-def read_graph(path: str | os.PathLike[str], init: str | os.PathLike[str] | None = None) -> Graph:
+def read_graph(
+    path: str | os.PathLike[str], init: str | os.PathLike[str] | None = None
+) -> SourceGraph:
     file, init_file = _path(path, "path"), None if init is None else _path(init, "init")
     is_folder = os.path.isdir(file)
     if is_folder and (models := [each for each in _files(file) if each.suffix.lower() == ".onnx"]):

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from demitasse.cli.terminal import described, plain
 from demitasse.graph.inspection import Facts
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 

@@ -11,8 +11,8 @@ import numpy as np
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue, Error
 from demitasse.graph import tracing
-from demitasse.graph.form import Graph, blaming, needed
-from demitasse.ops.dtypes import FLOAT32, INT32, DType, is_float
+from demitasse.graph.form import SourceGraph, blaming, needed
+from demitasse.ir.dtypes import FLOAT32, INT32, DType, is_float
 
 
 def _converted(name: str, array: NumPyArray, dtype: DType) -> NumPyArray:
@@ -31,14 +31,14 @@ def _converted(name: str, array: NumPyArray, dtype: DType) -> NumPyArray:
     return result
 
 
-def _usual(graph: Graph, floats: bool) -> DType:
+def _usual(graph: SourceGraph, floats: bool) -> DType:
     """The dtype of most of the weights of that kind."""
     dtypes = [x.dtype for x in graph.weights.values()]
     counts = Counter(x for x in dtypes if (is_float(x) if floats else x.kind == "i"))
     return counts.most_common(1)[0][0] if counts else FLOAT32 if floats else INT32
 
 
-def _is_taken(graph: Graph, arrays: Mapping[str, NumPyArray], outputs: Sequence[str]) -> bool:
+def _is_taken(graph: SourceGraph, arrays: Mapping[str, NumPyArray], outputs: Sequence[str]) -> bool:
     with suppress(Error), blaming(str):
         tracing.trace(graph, {k: np.asarray(x, order="C") for k, x in arrays.items()}, outputs)
         return True
@@ -46,7 +46,7 @@ def _is_taken(graph: Graph, arrays: Mapping[str, NumPyArray], outputs: Sequence[
 
 
 def fitted(
-    graph: Graph, given: Mapping[str, NumPyArray], fetch: Sequence[str] | None
+    graph: SourceGraph, given: Mapping[str, NumPyArray], fetch: Sequence[str] | None
 ) -> dict[str, NumPyArray]:
     """An input that declares no dtype stays as it is if it can, and else is like the weights."""
     arrays, outputs = dict(given), list(fetch or graph.outputs)

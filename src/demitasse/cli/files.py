@@ -17,7 +17,7 @@ from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
 from demitasse.graph import drafts
 from demitasse.graph.files import decoded, read_bytes, size_of
-from demitasse.graph.form import Graph, blaming
+from demitasse.graph.form import SourceGraph, blaming
 
 _ARRAY_STARTS = b"\x93NUMPY", b"PK\x03\x04"
 #: A zip file has 16 bits for the bytes of a name.
@@ -39,7 +39,7 @@ def _stored(path: Path) -> Any:
 
 
 def read_inputs(
-    graph: Graph, texts: Sequence[str], coding: Coding
+    graph: SourceGraph, texts: Sequence[str], coding: Coding
 ) -> tuple[dict[str, NumPyArray], Coding, list[Path]]:
     """The arrays, the coding of the last image, and the files. Unnamed ones fill inputs in turn."""
     arrays, loose, paths, used = dict[str, NumPyArray](), [], [], coding

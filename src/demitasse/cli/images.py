@@ -13,9 +13,9 @@ import numpy as np
 from demitasse.cli.pictures import FORMATS, flattened, pillow, read_picture
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.form import Graph
-from demitasse.ops.arguments import choice
-from demitasse.ops.dtypes import FLOAT32, UINT8, DType, is_float
+from demitasse.graph.form import SourceGraph
+from demitasse.ir.arguments import choice
+from demitasse.ir.dtypes import FLOAT32, UINT8, DType, is_float
 
 #: Pillow's mode for each order of channels, and the places of its bands in that order.
 _ORDERS = {
@@ -56,7 +56,7 @@ class Coding:
     #: Whether the net reads the alpha channel that it takes.
     reads_alpha: bool = True
 
-    def completed(self, graph: Graph, name: str) -> Coding:
+    def completed(self, graph: SourceGraph, name: str) -> Coding:
         """With what the model tells of an input, wherever no option does."""
         spec, told = graph.inputs.get(name), Coding()
         given: dict[str, Any] = {key: x for key, x in vars(self).items() if isinstance(x, str)}

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from demitasse.errors import BadValue
-from demitasse.graph.form import Graph, blaming, listing
+from demitasse.graph.form import SourceGraph, blaming, listing
 from demitasse.graph.model import check_fits
-from demitasse.ops.dtypes import FLOAT32, as_dtype, real
-from demitasse.ops.spec import Spec
+from demitasse.ir.dtypes import FLOAT32, as_dtype, real
+from demitasse.ir.spec import Spec
 
 ModelPath = Annotated[
     Path, Argument(help="An ONNX file, a Caffe2 predict net, or a folder that holds either.")
@@ -40,18 +40,18 @@ def named(text: str, names: Collection[str]) -> tuple[str | None, str]:
     return None, text
 
 
-def no_such_input(name: str, graph: Graph) -> BadValue:
+def no_such_input(name: str, graph: SourceGraph) -> BadValue:
     return BadValue(f"{graph.source} has no input {name!r}: it takes {listing(graph.inputs)}")
 
 
-def next_input(graph: Graph, taken: Collection[str], text: str) -> str:
+def next_input(graph: SourceGraph, taken: Collection[str], text: str) -> str:
     for name in graph.inputs:
         if name not in taken:
             return name
     raise BadValue(f"no input is left for {text!r}: {graph.source} takes {listing(graph.inputs)}")
 
 
-def specs_of(graph: Graph, shapes: Sequence[str]) -> dict[str, Spec]:
+def specs_of(graph: SourceGraph, shapes: Sequence[str]) -> dict[str, Spec]:
     """Those given, and otherwise those declared, with 1 for a batch that is left open."""
     pairs, specs = [named(text, graph.inputs) for text in shapes], dict[str, Spec]()
     for name, text in sorted(pairs, key=lambda pair: pair[0] is None):

@@ -17,8 +17,8 @@ from demitasse.errors import BadValue
 from demitasse.graph import profiling
 from demitasse.graph.form import blaming
 from demitasse.graph.model import Model
+from demitasse.ir.dtypes import is_float
 from demitasse.loading import read_graph
-from demitasse.ops.dtypes import is_float
 
 
 def _made_up(name: str, spec: Any) -> NumPyArray:

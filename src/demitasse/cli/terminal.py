@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from demitasse.graph.executable import Tracker
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 
 def plain(text: str) -> str:

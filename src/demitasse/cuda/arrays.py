@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from demitasse.eager.arrays import NumPyArray
-from demitasse.ops.dtypes import DType
+from demitasse.ir.dtypes import DType
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -5,9 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from demitasse.cuda.forms import Job, form
-from demitasse.ops.dense.boxes import Suppress
-from demitasse.ops.operator import Arrays
+from demitasse.cuda.lowerings import Job, lowering
+from demitasse.ir.primitive import Arrays
+from demitasse.primitives.boxes import NonMaxSuppression
 
 #: So many boxes are compared with each other at once.
 BLOCK = 2048
@@ -22,8 +22,8 @@ def _overlaps(a: Tensor, b: Tensor, threshold: float) -> Tensor:
     return shared / (of_a + of_b - shared) > threshold
 
 
-@form(Suppress)
-def _suppress(op: Suppress, inputs: Arrays, job: Job) -> list[Tensor]:
+@lowering(NonMaxSuppression)
+def _suppress(op: NonMaxSuppression, inputs: Arrays, job: Job) -> list[Tensor]:
     corners, order = inputs[0].tensor.double(), inputs[1].tensor
     near, far = corners[:, :2], corners[:, 2:]
     boxes, kept = torch.cat([torch.minimum(near, far), torch.maximum(near, far)], 1), order[:0]

@@ -13,22 +13,22 @@ from torch import Tensor
 
 from demitasse.cuda import boxes, movement, pools, products, quantize, segments, selection, updates
 from demitasse.cuda.arrays import DeviceArray
-from demitasse.cuda.forms import FORMS, Job
+from demitasse.cuda.lowerings import LOWERINGS, Job
 from demitasse.cuda.tensors import TO_TORCH, convert
 from demitasse.eager.execution import room_for
 from demitasse.errors import TooLarge
-from demitasse.ops.operator import Arrays, Operator
-from demitasse.ops.plan import contiguous_strides
+from demitasse.ir.primitive import Arrays, Primitive
+from demitasse.ir.strides import contiguous_strides
 
 #: Importing a module registers the forms in it.
 FAMILIES = boxes, movement, pools, products, quantize, segments, selection, updates
 
 
-def run(op: Operator, inputs: Arrays, device: torch.device) -> list[DeviceArray]:
+def run(op: Primitive, inputs: Arrays, device: torch.device) -> list[DeviceArray]:
     """The outputs are row-major and have memory of their own. An update has none."""
     specs: Sequence[Any] = op.shapes(inputs)
     with allocating([(spec.shape, spec.dtype) for spec in specs], device):
-        results = FORMS[type(op)](op, inputs, Job(device, specs))
+        results = LOWERINGS[type(op)](op, inputs, Job(device, specs))
         if results is None:
             return []
         taken, outputs = {_memory(x.tensor) for x in inputs if x is not None}, []

@@ -34,8 +34,8 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "normal_cdf": lambda x: torch.special.erfc(x * -math.sqrt(0.5)) * 0.5,
     "is_nan": torch.isnan,
     "is_finite": torch.isfinite,
-    "fixed": lambda x: x,
-    "sloped_as": lambda x: x,
+    "stop_gradient": lambda x: x,
+    "straight_through": lambda x: x,
     "shifted_exp": lambda x, peak: torch.where(x == peak, 0, x - peak).exp(),
 }
 
@@ -65,7 +65,7 @@ def evaluate(
             return working(operands[int(f.number)], type)
         if f.operation == "is_position":
             return operands[int(f.arguments[0].number)] == position  # type: ignore[no-any-return]
-        given = [*map(value_of, f.arguments[: 1 if f.operation == "sloped_as" else None])]
+        given = [*map(value_of, f.arguments[: 1 if f.operation == "straight_through" else None])]
         if f.operation == "greater" and type is U64:
             given = [x ^ -(1 << 63) for x in given]
         return given[0] if (f.operation, type) == ("abs", U64) else _OPERATIONS[f.operation](*given)

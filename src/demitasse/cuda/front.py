@@ -16,8 +16,8 @@ from demitasse.cuda.tensors import upload, wrap
 from demitasse.eager.arrays import as_array, as_integers
 from demitasse.eager.execution import check_distinct
 from demitasse.errors import BadType, BadValue
-from demitasse.ops.containers import PackedTable, Packing, SparseGradient
-from demitasse.ops.operator import Array, Arrays, Operator, check_out
+from demitasse.ir.containers import PackedTable, Packing, SparseGradient
+from demitasse.ir.primitive import Array, Arrays, Primitive, check_out
 from demitasse.ops.quantize import packing_of
 
 
@@ -35,7 +35,7 @@ class DeviceFront:
     def integers(self, value: Any, name: str) -> Array:
         return self.array(value if type(value) is DeviceArray else as_integers(value, name), name)
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         if out is None:
             return execution.run(op, inputs, self._device)
         _check_writable(out, "out")
@@ -43,7 +43,7 @@ class DeviceFront:
         out[...] = execution.run(op, inputs, self._device)[0]
         return [out]
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         targets = inputs[: len(names)]
         for number, (name, array) in enumerate(zip(names, targets, strict=True)):
             _check_writable(array, name)
@@ -56,7 +56,7 @@ class DeviceFront:
         ]
         execution.run(op, [*targets, *others], self._device)
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         return int(self.apply(op, inputs)[0].tensor)
 
     def values(self, array: Array) -> list[int] | None:

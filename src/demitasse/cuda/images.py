@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from demitasse.ops.windows.geometry import Geometry
+from demitasse.ir.geometry import Geometry
 
 #: An index of some taps, for windows as `[batch, channels, taps..., windows...]`.
 Block = tuple[slice, ...]

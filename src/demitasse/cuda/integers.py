@@ -15,9 +15,10 @@ from demitasse.cuda.launches import launch, parts
 from demitasse.cuda.tensors import bits
 from demitasse.eager import execution
 from demitasse.errors import BadValue
+from demitasse.ir.primitive import Primitive
+from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels.cuda import survey as kernel
-from demitasse.ops.integers import CheckRange, Link
-from demitasse.ops.operator import Operator
+from demitasse.primitives.segments.sorting import CheckRange
 
 _BLOCK, _MOST_PROGRAMS = 1024, 512
 _MOST = (1 << 63) - 1
@@ -65,7 +66,7 @@ def _survey(values: Tensor, skip: int | None) -> Survey:
     return Survey(lows[0], highs[1], lows[2], highs[3], int(each[:, 4].sum()), *lows[5:])
 
 
-def checked(array: DeviceArray, link: Link) -> Tensor:
+def checked(array: DeviceArray, link: IndexBounds) -> Tensor:
     if not (array.notes.get("is_sound") or survey(array, link.skip).lies_below(link.bound)):
         refuse(CheckRange(link), array)
     return flat(array)
@@ -82,6 +83,6 @@ def total(lengths: DeviceArray) -> int | None:
     return exact if exact <= _MOST else None
 
 
-def refuse(op: Operator, *inputs: Any) -> NoReturn:
+def refuse(op: Primitive, *inputs: Any) -> NoReturn:
     execution.run(op, [*map(on_host, inputs)])
     raise BadValue("an argument was changed while the call was reading it")

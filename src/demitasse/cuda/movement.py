@@ -5,34 +5,34 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from demitasse.cuda.forms import Job, form
 from demitasse.cuda.integers import refuse
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import TO_TORCH, bits, convert
-from demitasse.ops.along import Put, Take
-from demitasse.ops.dense.movement import CheckFinite, Transpose
-from demitasse.ops.operator import Arrays
-from demitasse.ops.pieces import Join, Split
+from demitasse.ir.primitive import Arrays
+from demitasse.primitives.along import Put, Take
+from demitasse.primitives.movement import CheckFinite, Transpose
+from demitasse.primitives.pieces import Concatenate, Split
 
 
-@form(Transpose)
+@lowering(Transpose)
 def _transpose(op: Transpose, inputs: Arrays, job: Job) -> list[Tensor]:
     return [inputs[0].tensor.permute(op.axes)]
 
 
-@form(CheckFinite)
+@lowering(CheckFinite)
 def _check_finite(op: CheckFinite, inputs: Arrays, job: Job) -> list[Tensor]:
     if (x := inputs[0].tensor).is_floating_point() and not x.isfinite().all():
         refuse(op, *inputs)
     return [x]
 
 
-@form(Join)
-def _join(op: Join, inputs: Arrays, job: Job) -> list[Tensor]:
+@lowering(Concatenate)
+def _join(op: Concatenate, inputs: Arrays, job: Job) -> list[Tensor]:
     dtype = TO_TORCH[op.dtype]
     return [torch.cat([bits(convert(x.tensor, dtype)) for x in inputs], op.axis).view(dtype)]
 
 
-@form(Split)
+@lowering(Split)
 def _split(op: Split, inputs: Arrays, job: Job) -> list[Tensor]:
     return list(inputs[0].tensor.split(list(op.sizes), op.axis))
 
@@ -41,7 +41,7 @@ def _within(places: Tensor, size: int) -> Tensor:
     return (places >= 0) & (places < size)
 
 
-@form(Take)
+@lowering(Take)
 def _take(op: Take, inputs: Arrays, job: Job) -> list[Tensor]:
     whole, places = inputs[0].tensor, inputs[1].tensor.long()
     if not whole.numel():
@@ -51,7 +51,7 @@ def _take(op: Take, inputs: Arrays, job: Job) -> list[Tensor]:
     return [torch.where(exists, taken, 0).view(whole.dtype)]
 
 
-@form(Put)
+@lowering(Put)
 def _put(op: Put, inputs: Arrays, job: Job) -> list[Tensor]:
     """What has no place goes to a spare one, which is cut off."""
     values, places, shape = inputs[0].tensor, inputs[1].tensor.long(), list(job.specs[0].shape)

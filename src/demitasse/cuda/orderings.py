@@ -9,19 +9,19 @@ from torch import Tensor
 
 from demitasse.cuda import integers
 from demitasse.cuda.arrays import DeviceArray
-from demitasse.cuda.forms import Job, form
 from demitasse.cuda.integers import checked, flat, refuse, survey
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import upload, wrap
+from demitasse.ir.containers import SortedSegments
+from demitasse.ir.dtypes import INT64, counting
+from demitasse.ir.primitive import Arrays
+from demitasse.ir.ragged import IndexBounds, Ragged
+from demitasse.ir.spec import Spec
 from demitasse.jit.types import I32
 from demitasse.kernels.formula import ONE
-from demitasse.ops.containers import SortedSegments
-from demitasse.ops.dtypes import INT64, counting
-from demitasse.ops.integers import CheckRange, Link
-from demitasse.ops.operator import Arrays
-from demitasse.ops.segments import sorting
-from demitasse.ops.segments.contract import Contract
-from demitasse.ops.segments.grouping import LargestId, Ragged
-from demitasse.ops.spec import Spec
+from demitasse.primitives.segments import sorting
+from demitasse.primitives.segments.gather_apply import GatherApplyReduce
+from demitasse.primitives.segments.sorting import CheckRange, LargestId
 
 
 class Ordering(NamedTuple):
@@ -90,7 +90,7 @@ def _of_ids(ragged: Ragged, ids: DeviceArray) -> Ordering:
     return Ordering(wrap(torch.searchsorted(keys, starts)), order)
 
 
-def sort_keys(array: DeviceArray, link: Link) -> Tensor:
+def sort_keys(array: DeviceArray, link: IndexBounds) -> Tensor:
     """Checked values in the narrower type, with the bound itself for those that are skipped."""
     values = checked(array, link)
     keys = values.to(torch.int32 if counting(link.bound) is I32 else torch.int64)
@@ -100,7 +100,7 @@ def sort_keys(array: DeviceArray, link: Link) -> Tensor:
 def limits(ragged: Ragged, lengths: DeviceArray) -> Tensor:
     """The checked `lengths` of a reduction over whole axes."""
     if not survey(lengths).lies_below(ragged.rows + 1):
-        counts = Contract(ONE, (), ragged, I32, "count", Spec(ragged.reduced_shape, INT64))
+        counts = GatherApplyReduce(ONE, (), ragged, I32, "count", Spec(ragged.reduced_shape, INT64))
         refuse(counts, lengths, None, None)
     return flat(lengths)
 
@@ -117,26 +117,26 @@ def labels(offsets: DeviceArray, rows: int) -> Tensor:
     return offsets.notes["labels"]  # type: ignore[no-any-return]
 
 
-@form(CheckRange)
+@lowering(CheckRange)
 def _check_range(op: CheckRange, inputs: Arrays, job: Job) -> list[Tensor]:
     checked(inputs[0], op.link)
     return []
 
 
-@form(sorting.MakeOffsets)
+@lowering(sorting.MakeOffsets)
 def _make_offsets(op: sorting.MakeOffsets, inputs: Arrays, job: Job) -> list[Any]:
     offsets: Any = ordering(op.ragged, inputs[0], None, None).offsets
     return [offsets.tensor]
 
 
-@form(sorting.SortIds)
+@lowering(sorting.SortIds)
 def _sort_ids(op: sorting.SortIds, inputs: Arrays, job: Job) -> list[Any]:
     found: Any = ordering(op.ragged, inputs[0], None, None)
     in_order = torch.arange(op.ragged.rows, device=job.device)
     return [found.offsets.tensor, in_order if found.order is None else found.order]
 
 
-@form(sorting.LabelRows)
+@lowering(sorting.LabelRows)
 def _label_rows(op: sorting.LabelRows, inputs: Arrays, job: Job) -> list[Tensor]:
     offsets, _, length = ordering(op.ragged, inputs[0], inputs[1], None)
     if offsets is not None and not op.within:
@@ -147,7 +147,7 @@ def _label_rows(op: sorting.LabelRows, inputs: Arrays, job: Job) -> list[Tensor]
     return [positions % (length or 1) if op.within else positions // (length or 1)]
 
 
-@form(sorting.DistinctRows)
+@lowering(sorting.DistinctRows)
 def _distinct_rows(op: sorting.DistinctRows, inputs: Arrays, job: Job) -> list[Tensor]:
     keys, bound = sort_keys(inputs[0], op.link), op.link.bound
     if inputs[1] is not None:
@@ -159,7 +159,7 @@ def _distinct_rows(op: sorting.DistinctRows, inputs: Arrays, job: Job) -> list[T
     return [distinct, offsets, order, (distinct < bound).sum()]
 
 
-@form(sorting.CloseGaps)
+@lowering(sorting.CloseGaps)
 def _close_gaps(op: sorting.CloseGaps, inputs: Arrays, job: Job) -> list[Tensor]:
     keys, order = torch.sort(sort_keys(inputs[0], op.id_link), stable=True)
     ranks = torch.where(keys < op.id_link.bound, _ranks(keys), -1)
@@ -171,12 +171,12 @@ def _ranks(keys: Tensor) -> Tensor:
     return (keys != torch.cat([keys[:1], keys[:-1]])).cumsum(0)
 
 
-@form(LargestId)
+@lowering(LargestId)
 def _largest_id(op: LargestId, inputs: Arrays, job: Job) -> list[Tensor]:
     return [_number(max(survey(inputs[0], op.ignore_id).highest, -1), job)]
 
 
-@form(sorting.LastRun)
+@lowering(sorting.LastRun)
 def _last_run(op: sorting.LastRun, inputs: Arrays, job: Job) -> list[Tensor]:
     found = survey(inputs[0])
     if found.first != 0 or found.least_step < 0 or found.most_step > 1:
@@ -184,7 +184,7 @@ def _last_run(op: sorting.LastRun, inputs: Arrays, job: Job) -> list[Tensor]:
     return [_number(found.last, job)]
 
 
-@form(sorting.CountRows)
+@lowering(sorting.CountRows)
 def _count_rows(op: sorting.CountRows, inputs: Arrays, job: Job) -> list[Tensor]:
     is_last = op.grouping.kind == "offsets"
     return [_number(max(survey(inputs[0]).last, 0) if is_last else integers.total(inputs[0]), job)]

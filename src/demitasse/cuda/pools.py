@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from demitasse.cuda import images
-from demitasse.cuda.forms import Job, form
 from demitasse.cuda.formulas import evaluate, same
 from demitasse.cuda.images import as_given, for_each_tap, padded, planar, tap_axes, windows
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import bits, upload, working
+from demitasse.ir import dtypes
+from demitasse.ir.geometry import Geometry
+from demitasse.ir.primitive import Arrays
 from demitasse.jit.types import U64
-from demitasse.ops import dtypes
-from demitasse.ops.operator import Arrays
-from demitasse.ops.windows.columns import Columns
-from demitasse.ops.windows.geometry import Geometry
-from demitasse.ops.windows.pools import LpPool, MaxPool, Slide
-from demitasse.ops.windows.resample import Resample, triangle
+from demitasse.primitives.windows.columns import Columns
+from demitasse.primitives.windows.pools import LpPool, MaxPool, Slide
+from demitasse.primitives.windows.resample import Resample, triangle
 
 
 def _is_empty(inputs: Arrays, job: Job) -> bool:
@@ -37,7 +37,7 @@ def _peaks(geometry: Geometry, x: Tensor) -> Tensor:
     return functional.max_pool2d(x, kernel, stride, 0, dilation)
 
 
-@form(MaxPool)
+@lowering(MaxPool)
 def _max_pool(op: MaxPool, inputs: Arrays, job: Job) -> list[Tensor]:
     if _is_empty(inputs, job):
         return [job.empty(number) for number in range(len(job.specs))]
@@ -81,7 +81,7 @@ def _slide(op: Slide, *fields: Tensor) -> Tensor:
     return as_given(geometry, total)
 
 
-@form(Slide)
+@lowering(Slide)
 def _any_slide(op: Slide, inputs: Arrays, job: Job) -> list[Tensor]:
     if _is_empty(inputs, job):
         return [job.empty().zero_()]
@@ -89,7 +89,7 @@ def _any_slide(op: Slide, inputs: Arrays, job: Job) -> list[Tensor]:
     return [_slide(op, *fields)]
 
 
-@form(LpPool)
+@lowering(LpPool)
 def _lp_pool(op: LpPool, inputs: Arrays, job: Job) -> list[Tensor]:
     if _is_empty(inputs, job):
         return [job.empty()]
@@ -98,7 +98,7 @@ def _lp_pool(op: LpPool, inputs: Arrays, job: Job) -> list[Tensor]:
     return [_slide(powers, x, _peaks(op.geometry, x.abs()))]
 
 
-@form(Resample)
+@lowering(Resample)
 def _resample(op: Resample, inputs: Arrays, job: Job) -> list[Tensor]:
     if _is_empty(inputs, job):
         return [job.empty().zero_()]
@@ -132,7 +132,7 @@ def _suits_avg_pool(geometry: Geometry) -> bool:
     return is_small and [axis.dilation for axis in geometry.axes] == [1, 1]
 
 
-@form(Columns)
+@lowering(Columns)
 def _columns(op: Columns, inputs: Arrays, job: Job) -> list[Tensor]:
     geometry, x = op.geometry, inputs[0].tensor
     if _is_empty(inputs, job):

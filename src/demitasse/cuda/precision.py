@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from demitasse.cuda.tensors import TO_NUMPY, working
+from demitasse.ir import dtypes
+from demitasse.ir.dtypes import DType
 from demitasse.jit.types import F32, F64, I64
-from demitasse.ops import dtypes
-from demitasse.ops.dtypes import DType
 
 
 def product(

@@ -13,13 +13,13 @@ from typing import Any
 from torch import Tensor
 
 from demitasse.cuda import images
-from demitasse.cuda.forms import Job, form
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.precision import matrices, product
 from demitasse.cuda.tensors import convert
-from demitasse.ops.dense.matmul import Einsum
-from demitasse.ops.operator import Arrays
-from demitasse.ops.strided import Labels
-from demitasse.ops.windows.convolve import Convolve
+from demitasse.ir.geometry import Labels
+from demitasse.ir.primitive import Arrays
+from demitasse.primitives.einsum import Einsum
+from demitasse.primitives.windows.convolve import Convolve
 
 Bilinear = Callable[[Tensor, Tensor], Tensor]
 
@@ -51,7 +51,7 @@ def _einsum(a: Sequence[str], b: Sequence[str], out: Sequence[str]) -> Bilinear:
     return function
 
 
-@form(Einsum)
+@lowering(Einsum)
 def _multiply(op: Einsum, inputs: Arrays, job: Job) -> list[Tensor]:
     sizes, bias = op.sizes(inputs), inputs[2].tensor if inputs[2:] else None
     if 0 in sizes.values():
@@ -76,7 +76,7 @@ def _relabelled(x: Tensor, given: Labels, wanted: Labels, sizes: Mapping[str, in
     return moved.reshape([math.prod(sizes[label] for label in _flat([axis])) for axis in wanted])
 
 
-@form(Convolve)
+@lowering(Convolve)
 def _convolve(op: Convolve, inputs: Arrays, job: Job) -> list[Tensor]:
     geometry, sizes, result = op.geometry, op.sizes(), op.result
     taps, planar = geometry.spatial("k"), geometry._replace(channels_last=False)

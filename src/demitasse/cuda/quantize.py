@@ -5,16 +5,16 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from demitasse.cuda.forms import Job, form
 from demitasse.cuda.integers import refuse
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import working
+from demitasse.ir.containers import Packing
+from demitasse.ir.primitive import Arrays
 from demitasse.jit.types import F32
-from demitasse.ops.containers import Packing
-from demitasse.ops.operator import Arrays
-from demitasse.ops.quantize import Quantize
+from demitasse.primitives.quantize import Quantize
 
 
-@form(Quantize)
+@lowering(Quantize)
 def _quantize(op: Quantize, inputs: Arrays, job: Job) -> list[Tensor]:
     x = working(inputs[0].tensor, F32)
     (rows, width), packing = x.shape, Packing(op.bits, x.shape[1], op.is_compact)

@@ -18,7 +18,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cuda import reduce, spread
 from demitasse.kernels.cuda.evaluate import bits_of, lane_type, program
-from demitasse.kernels.cuda.reduce import Even, Listed, Result, Shelf
+from demitasse.kernels.cuda.reduce import Even, Listed, PartialsBuffer, Result
 from demitasse.kernels.cuda.reducers import Reducer
 from demitasse.kernels.cuda.walk import Tile, Walk
 from demitasse.kernels.formula import Formula
@@ -76,12 +76,16 @@ class Reduction(NamedTuple):
         deep = power_of_two(spans, room // (down * across))
         return tile_of(deep, down, power_of_two(columns, room // (down * deep)))
 
-    def shelf(self, rows: int, columns: int, device: torch.device, by_segment: bool) -> Shelf:
+    def shelf(
+        self, rows: int, columns: int, device: torch.device, by_segment: bool
+    ) -> PartialsBuffer:
         dtypes = getattr(torch, self.type.name), self.extras, torch.int64
         values, extras, counts = (
             dtype and torch.empty(rows * columns, dtype=dtype, device=device) for dtype in dtypes
         )
-        return Shelf(values, extras, None if by_segment else counts, tl.constexpr(by_segment))
+        return PartialsBuffer(
+            values, extras, None if by_segment else counts, tl.constexpr(by_segment)
+        )
 
 
 class _Schedule:
@@ -112,7 +116,7 @@ class _Schedule:
             spans = Listed(self._count, self._offsets.tensor, None, None, most)
         self._launch(kernel, walk, self._program, self._reduction, spans, to, self.tile)
 
-    def reduce(self, walk: Walk, to: Result | Shelf, device: torch.device) -> None:
+    def reduce(self, walk: Walk, to: Result | PartialsBuffer, device: torch.device) -> None:
         if self._offsets is not None or not self.is_cut:
             self.whole(reduce.reduce_spans, walk, to)
         if not self.is_cut:

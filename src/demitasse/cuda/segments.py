@@ -5,27 +5,26 @@ from __future__ import annotations
 from torch import Tensor
 
 from demitasse.cuda import formulas
-from demitasse.cuda.forms import Job, form
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.schedules import Reduction, reduce_rows, softmax_rows, spread_rows
 from demitasse.cuda.walks import Walker
+from demitasse.ir.dtypes import inexact, working
+from demitasse.ir.primitive import Arrays
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cuda.evaluate import can_evaluate
-from demitasse.ops.dense.boxes import Sample
-from demitasse.ops.dtypes import inexact, working
-from demitasse.ops.operator import Arrays
-from demitasse.ops.segments import reductions
-from demitasse.ops.segments.broadcast import Broadcast
-from demitasse.ops.segments.contract import Contract
-from demitasse.ops.segments.gather import Gather
-from demitasse.ops.segments.reduce import Reduce, place_of, structure_of
-from demitasse.ops.segments.softmax import Softmax
+from demitasse.primitives.boxes import Sample
+from demitasse.primitives.segments import reductions
+from demitasse.primitives.segments.broadcast import Broadcast, Gather
+from demitasse.primitives.segments.gather_apply import GatherApplyReduce
+from demitasse.primitives.segments.reduce import Reduce, place_of, structure_of
+from demitasse.primitives.segments.softmax import Softmax
 
 #: From this many elements on, one kernel beats several of PyTorch's, which start sooner.
 FUSED_ELEMENTS = 1 << 17
 
 
-@form(Reduce)
+@lowering(Reduce)
 def _reduce(op: Reduce, inputs: Arrays, job: Job) -> list[Tensor]:
     (data, weights), name, ragged = inputs[:2], op.options.reduce, op.ragged(inputs)
     walker, (given, result) = Walker(ragged, structure_of(inputs)), op.dtypes(inputs, ragged)
@@ -39,13 +38,13 @@ def _reduce(op: Reduce, inputs: Arrays, job: Job) -> list[Tensor]:
     return [out]
 
 
-@form(Sample)
+@lowering(Sample)
 def _sample(op: Sample, inputs: Arrays, job: Job) -> list[Tensor]:
     return _reduce(op.reduce, inputs[:6], job)
 
 
-@form(Contract)
-def _contract(op: Contract, inputs: Arrays, job: Job) -> list[Tensor]:
+@lowering(GatherApplyReduce)
+def _contract(op: GatherApplyReduce, inputs: Arrays, job: Job) -> list[Tensor]:
     ragged, formula, arrays = op.ragged, op.formula, inputs[: len(op.sources)]
     walker, out = Walker(ragged, inputs[len(arrays) :]), job.empty()
     is_plain = not ragged.span and op.reducer is None and op.out.shape == ragged.shape
@@ -71,14 +70,14 @@ def _contract(op: Contract, inputs: Arrays, job: Job) -> list[Tensor]:
     return [out]
 
 
-@form(Broadcast, Gather)
+@lowering(Broadcast, Gather)
 def _broadcast(op: Broadcast, inputs: Arrays, job: Job) -> list[Tensor]:
     walker, type = Walker(op.ragged(inputs), inputs[1:]), working(inputs[0].dtype)
     spread_rows(walker, walker.rows(inputs[0], SEGMENT), type, out := job.empty())
     return [out]
 
 
-@form(Softmax)
+@lowering(Softmax)
 def _softmax(op: Softmax, inputs: Arrays, job: Job) -> list[Tensor]:
     walker = Walker(op.ragged(inputs), inputs[1:])
     type = working(inexact(inputs[0].dtype), job.specs[0].dtype)

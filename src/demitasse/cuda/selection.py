@@ -7,14 +7,14 @@ import triton.language as tl
 from torch import Tensor
 
 from demitasse.cuda import launches, orderings
-from demitasse.cuda.forms import Job, form
 from demitasse.cuda.launches import launch, parts, power_of_two
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import bits
+from demitasse.ir.primitive import Arrays
 from demitasse.kernels.cuda import select
 from demitasse.kernels.cuda.select import RADIX, RADIX_BITS, Lines
-from demitasse.ops.dense.top_k import TopK
-from demitasse.ops.operator import Arrays
-from demitasse.ops.segments.top_k import SegmentTopK
+from demitasse.primitives.segments.top_k import SegmentTopK
+from demitasse.primitives.top_k import TopK
 
 #: Up to this k, the best so far stay in registers.
 MOST_KEPT = 32
@@ -22,7 +22,7 @@ MOST_KEPT = 32
 _PROGRAMS = 1024
 
 
-@form(TopK)
+@lowering(TopK)
 def _top_k(op: TopK, inputs: Arrays, job: Job) -> list[Tensor]:
     if 0 in job.specs[0].shape:
         return [job.empty(0), job.empty(1)]
@@ -98,7 +98,7 @@ def _select_by_digits(matrix: Tensor, k: int, largest: bool) -> Tensor:
     return places
 
 
-@form(SegmentTopK)
+@lowering(SegmentTopK)
 def _segment_top_k(op: SegmentTopK, inputs: Arrays, job: Job) -> list[Tensor]:
     """Each column is sorted by value and then by segment, so long segments cost no more."""
     data, ragged, shape = inputs[0].tensor, op.ragged(inputs), job.specs[0].shape

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.eager.arrays import NumPyArray
+from demitasse.ir.dtypes import DType, real
 from demitasse.jit.types import BY_NAME, U64, Type
-from demitasse.ops.dtypes import DType, real
 
 #: Complex numbers are here to be refused by the operators, in their own words.
 TO_NUMPY: dict[torch.dtype, DType] = {

@@ -10,8 +10,8 @@ from demitasse.eager.arrays import NumPyArray
 from demitasse.graph.steps import Host, Native, Step
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.quantize import Quantize
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
+from demitasse.primitives.quantize import Quantize
 
 
 def runs_on_host(step: Step) -> bool:

@@ -13,11 +13,13 @@ from torch import Tensor
 
 from demitasse.cuda import formulas as composed
 from demitasse.cuda import launches
-from demitasse.cuda.forms import Job, form
 from demitasse.cuda.integers import checked, flat, refuse, survey
 from demitasse.cuda.launches import launch, parts, power_of_two, tile_of
+from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import TO_NUMPY, convert
 from demitasse.cuda.walks import View, lay_out
+from demitasse.ir.dtypes import working
+from demitasse.ir.primitive import Arrays
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cpu.update import TABLE
@@ -25,30 +27,28 @@ from demitasse.kernels.cuda.evaluate import can_evaluate, program
 from demitasse.kernels.cuda.update import Rule, update_rows
 from demitasse.kernels.cuda.walk import Link, Walk
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import working
-from demitasse.ops.operator import Arrays
-from demitasse.ops.optim import Descend
-from demitasse.ops.revise import Revise
-from demitasse.ops.sparse import CheckSparse
+from demitasse.primitives.optimizer import OptimizerStep
+from demitasse.primitives.sparse import CheckSparse
+from demitasse.primitives.updates import InplaceUpdate
 
 
-@form(Descend)
-def _descend(op: Descend, inputs: Arrays, job: Job) -> None:
+@lowering(OptimizerStep)
+def _descend(op: OptimizerStep, inputs: Arrays, job: Job) -> None:
     *targets, grad, indices, settings = inputs
     if indices is not None:
         found = survey(indices)
         if not found.lies_below(rows := targets[0].shape[0]) or found.least_step < 1:
             refuse(CheckSparse((rows,)), indices, np.zeros(indices.shape))
     numbers = [*settings.tensor.unbind()]
-    if op.rule == "rowwise_adagrad":
+    if op.by_row:
         numbers.append(settings.tensor.new_full((), math.prod(grad.shape[1:])))
     operands = [(x.tensor, TABLE) for x in targets] + [(grad.tensor, POSITION)]
     operands += [(number, POSITION) for number in numbers]
     _revise_rows(op.formulas(len(numbers)), operands, grad.shape, indices and flat(indices))
 
 
-@form(Revise)
-def _revise(op: Revise, inputs: Arrays, job: Job) -> None:
+@lowering(InplaceUpdate)
+def _revise(op: InplaceUpdate, inputs: Arrays, job: Job) -> None:
     """Nothing is padded on a GPU, so there is no limit."""
     *arrays, _, indices, segments = inputs
     operands = [(x.tensor, place) for x, place in zip(arrays, op.places(inputs), strict=True)]

@@ -13,17 +13,16 @@ from torch import Tensor
 from demitasse.cuda import orderings
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.integers import checked
+from demitasse.ir.containers import Packing
+from demitasse.ir.dtypes import counting
+from demitasse.ir.primitive import Arrays
+from demitasse.ir.ragged import Ragged
+from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.types import F32, I32
 from demitasse.kernels import formula
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cuda.walk import AT_POSITION, AT_SEGMENT, Axes, Link, Operand, Walk
 from demitasse.kernels.formula import Formula
-from demitasse.ops.containers import Packing
-from demitasse.ops.dtypes import counting
-from demitasse.ops.layout import collapse
-from demitasse.ops.operator import Arrays
-from demitasse.ops.plan import contiguous_strides
-from demitasse.ops.segments.grouping import Ragged
 
 
 class View(NamedTuple):
@@ -146,7 +145,12 @@ class Walker:
         return self._walk(views, links, None, [out], axes)
 
     def _walk(
-        self, views: list[View], links: list[Link], order: Any, outputs: Any, axes: Sequence[int]
+        self,
+        views: list[View],
+        links: list[Link],
+        order: Any,
+        outputs: Any,
+        axes: Sequence[int],
     ) -> tuple[Walk, list[Operand]]:
         everything = [
             view._replace(kept=tuple([view.kept[axis] for axis in axes]))

@@ -13,10 +13,10 @@ from demitasse.distributed.collective import Collective, collective
 from demitasse.distributed.memory import CHUNK_BYTES, borrow, raw
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadIndex, BadType, BadValue
-from demitasse.ops.arguments import choice, integer, plural
-from demitasse.ops.dtypes import DType, dtype_of, is_float, real, working
-from demitasse.ops.operator import ArrayLike
-from demitasse.ops.segments.reductions import REDUCTIONS
+from demitasse.ir.arguments import choice, integer, plural
+from demitasse.ir.dtypes import DType, dtype_of, is_float, real, working
+from demitasse.ir.primitive import ArrayLike
+from demitasse.primitives.segments.reductions import REDUCTIONS
 
 K = TypeVar("K")
 

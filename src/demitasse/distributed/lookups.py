@@ -15,13 +15,14 @@ from demitasse.eager.arrays import NumPyArray, as_array, as_integers
 from demitasse.eager.calls import seed
 from demitasse.eager.front import NUMPY, NumPyFront
 from demitasse.errors import BadType, BadValue
+from demitasse.ir.dtypes import INT64, DType, dtype_of, is_float, real
+from demitasse.ir.spec import Spec
 from demitasse.kernels.cpu import reducers
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import INT64, DType, dtype_of, is_float, real
-from demitasse.ops.segments import functions, reductions
-from demitasse.ops.segments.reduce import Reduce
-from demitasse.ops.spec import Spec
+from demitasse.ops import reductions as functions
+from demitasse.primitives.segments import reductions
+from demitasse.primitives.segments.reduce import Reduce
 
 
 class _Reader:

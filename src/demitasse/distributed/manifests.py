@@ -20,7 +20,7 @@ import numpy as np
 from demitasse.distributed.collective import Collective
 from demitasse.distributed.updates import OPTIMIZERS, state_layouts
 from demitasse.errors import BadType, BadValue
-from demitasse.ops.dtypes import DType, as_dtype
+from demitasse.ir.dtypes import DType, as_dtype
 
 NAME, FORMAT, VERSION = "manifest.json", "demitasse.ShardedTable", 1
 #: The folder of one save, and all that a save puts in it.

@@ -15,8 +15,8 @@ from demitasse.eager.arrays import NumPyArray, address_of
 from demitasse.eager.front import NumPyFront
 from demitasse.eager.replays import address_or_0
 from demitasse.graph.recycling import Recycler
-from demitasse.ops.dtypes import DType
-from demitasse.ops.operator import Arrays, Front, Operator
+from demitasse.ir.dtypes import DType
+from demitasse.ir.primitive import Arrays, Front, Primitive
 
 #: Large arrays are moved, read and written this much at a time.
 CHUNK_BYTES = 4 << 20
@@ -39,7 +39,7 @@ def borrow(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
 
 class _Borrowing(NumPyFront):
     @staticmethod
-    def apply(op: Operator, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
+    def apply(op: Primitive, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
         call, addresses = execution.prepare(op, inputs), list(map(address_or_0, inputs))
         return execution.launch(call, addresses, inputs.__getitem__, allocate=_recycler.allocate)
 

@@ -12,16 +12,15 @@ import numpy as np
 from demitasse.distributed.collective import Collective, Parcel
 from demitasse.distributed.memory import FRONT, rows_of
 from demitasse.eager.arrays import NumPyArray
+from demitasse.ir.dtypes import INT64, DType, dtype_of
+from demitasse.ir.primitive import Arrays
+from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.jit.types import Type
 from demitasse.kernels.cpu.operands import SEGMENT
 from demitasse.kernels.cpu.reducers import Reducer
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import INT64, DType, dtype_of
-from demitasse.ops.integers import Link
-from demitasse.ops.operator import Arrays
-from demitasse.ops.segments.grouping import Grouping, Ragged
-from demitasse.ops.segments.reductions import REDUCTIONS, Options
-from demitasse.ops.segments.shards import Deal, Merge, ShareTerms
+from demitasse.primitives.segments.reductions import REDUCTIONS, Options
+from demitasse.primitives.segments.shards import Deal, Merge, ShareTerms
 
 
 def _room(count: int) -> int:
@@ -112,7 +111,7 @@ class RoutedTerms(ShareTerms):
 
     def __init__(self, call: Collective, route: Route, shard: NumPyArray, type: Type) -> None:
         rows, lengths = route.served_rows, route.served_lengths
-        link = Link("indices", len(shard), -1, "the owner has no such row")
+        link = IndexBounds("indices", len(shard), -1, "the owner has no such row")
         grouping = Grouping("lengths", len(lengths))
         ragged = Ragged((len(rows), shard.shape[1]), 0, 1, grouping, (link,), "indices")
         super().__init__(FRONT, ragged, (lengths, None, None, rows), type)

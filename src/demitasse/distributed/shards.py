@@ -12,9 +12,9 @@ from demitasse.distributed.memory import allocate, chunks, drop_pages
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.eager.front import NUMPY
 from demitasse.errors import BadType, BadValue
-from demitasse.ops.arguments import bounded, choice, integer
-from demitasse.ops.draw import DISTRIBUTIONS, DrawRows
-from demitasse.ops.dtypes import DType, as_dtype, floating
+from demitasse.ir.arguments import bounded, choice, integer
+from demitasse.ir.dtypes import DType, as_dtype, floating
+from demitasse.primitives.draw import DISTRIBUTIONS, DrawRows
 
 
 @dataclass

@@ -19,9 +19,9 @@ from demitasse.distributed.shards import Shard
 from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType
-from demitasse.ops.containers import SortedSegments
-from demitasse.ops.dtypes import DType
-from demitasse.ops.operator import ArrayLike
+from demitasse.ir.containers import SortedSegments
+from demitasse.ir.dtypes import DType
+from demitasse.ir.primitive import ArrayLike
 
 _numbers = itertools.count(1)
 

@@ -13,13 +13,13 @@ from demitasse.eager import execution
 from demitasse.eager.front import NUMPY, NumPyFront
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue
+from demitasse.ir.arguments import choice, scalar
+from demitasse.ir.dtypes import DType, dtype_of, working
+from demitasse.ir.primitive import Primitive
+from demitasse.ir.ragged import IndexBounds
 from demitasse.ops import optim
-from demitasse.ops.arguments import choice, scalar
-from demitasse.ops.dtypes import DType, dtype_of, working
-from demitasse.ops.integers import Link
-from demitasse.ops.operator import Operator
-from demitasse.ops.segments.functions import segment_reduce
-from demitasse.ops.segments.sorting import DistinctRows
+from demitasse.ops.reductions import segment_reduce
+from demitasse.primitives.segments.sorting import DistinctRows
 
 #: The arrays that each optimizer keeps. Checkpoints store these names.
 OPTIMIZERS = {
@@ -42,7 +42,7 @@ class _Rehearsal(NumPyFront):
     """Checks, plans and compiles an update, so that making it can no longer fail."""
 
     @staticmethod
-    def update(op: Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
+    def update(op: Primitive, inputs: Sequence[Any], names: Sequence[str]) -> None:
         execution.prepare(op, inputs, updates=True)
 
 
@@ -90,7 +90,7 @@ def _total(grad: Any, shape: tuple[int, ...]) -> SparseRows:
     indices = np.concatenate([each.indices for each in grads], dtype=np.int64, casting="unsafe")
     dtype = dtype_of(working(*(each.values.dtype for each in grads)))
     values = np.concatenate([each.values for each in grads], dtype=dtype, casting="unsafe")
-    link = Link("indices", shape[0], None, "")
+    link = IndexBounds("indices", shape[0], None, "")
     rows, offsets, order, count = NUMPY.apply(DistinctRows(link, link), (indices, None))
     sums = segment_reduce(NUMPY, values, indices=order, offsets=offsets[: count + 1])
     return SparseRows._trusted(rows[:count], sums, shape)

@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from demitasse.errors import BadType, BadValue, Error
-from demitasse.ops.containers import PackedTable, SparseGradient
-from demitasse.ops.dtypes import as_dtype
-from demitasse.ops.spec import Spec
+from demitasse.ir.containers import PackedTable, SparseGradient
+from demitasse.ir.dtypes import as_dtype
+from demitasse.ir.spec import Spec
 
 NumPyArray: TypeAlias = NDArray[Any]
 

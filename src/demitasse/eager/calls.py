@@ -13,14 +13,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from demitasse.eager.front import NUMPY
-from demitasse.errors import BadValue, Error, speaking_as
-from demitasse.ops.containers import PackedTable, Packing
+from demitasse.errors import BadValue, Error, error_context
+from demitasse.ir.containers import PackedTable, Packing
+from demitasse.ir.dtypes import is_float, real
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive
+from demitasse.ir.spec import Spec
 from demitasse.ops.deferred import Deferring, Forcing
-from demitasse.ops.dtypes import is_float, real
 from demitasse.ops.inference import Reckoner, packed
-from demitasse.ops.operator import Array, Arrays, Front, Operator
 from demitasse.ops.reading import Reading
-from demitasse.ops.spec import Spec
 from demitasse.ops.tape import Tape
 
 
@@ -105,7 +105,7 @@ class Call:
         arguments = self.arguments(inputs)
         if self.packing:
             arguments[self.names[0]] = packed(inputs[0], self.packing)
-        with speaking_as(self.definition.name):
+        with error_context(self.definition.name):
             return _flat(self.definition.function(_ShapesOnly(NUMPY), **arguments))
 
     def unread(self, inputs: Sequence[Spec | None], wanted: Sequence[bool]) -> list[int]:
@@ -167,10 +167,10 @@ class _ShapesOnly(Reckoner):
     def integers(self, value: Any, name: str) -> Array:
         return self.array(value, name) if isinstance(value, Spec) else NUMPY.integers(value, name)
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         is_traced = any(isinstance(each, Spec) for each in inputs)
         return super().count(op, inputs) if is_traced else NUMPY.count(op, inputs)
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         """With no cost rule, which would compare symbolic sizes and so restrict them."""
         return op.shapes(inputs)

@@ -15,11 +15,13 @@ import numpy as np
 
 from demitasse.eager.arrays import NumPyArray, address_of
 from demitasse.errors import BadType, BadValue, TooLarge
+from demitasse.ir.dtypes import UINT8, DType
+from demitasse.ir.primitive import Primitive, check_out
+from demitasse.ir.strides import contiguous_strides
 from demitasse.jit import target
+from demitasse.jit.machine import Halt, Machine
 from demitasse.jit.program import ALIGNMENT
-from demitasse.ops.dtypes import UINT8, DType
-from demitasse.ops.operator import Operator, check_out
-from demitasse.ops.plan import Plan, contiguous_strides
+from demitasse.plans.plan import Plan
 
 Inputs = Sequence[NumPyArray | None]
 
@@ -42,30 +44,23 @@ class Call(NamedTuple):
     aligns: bool
 
 
-class _Memory(NamedTuple):
-    owner: NumPyArray
-    address: int
-
-    @classmethod
-    def of(cls, size: int, allocate: Callable[..., NumPyArray] | None = None) -> _Memory:
-        owner = (allocate or _allocate)((size + ALIGNMENT,), UINT8)
-        return cls(owner, address_of(owner) + ALIGNMENT & -ALIGNMENT)
-
-
-#: Runs that need no more than this share a few blocks, whose pages then stay mapped.
 _KEPT_BYTES = 64 << 20
-_idle: deque[_Memory] = deque(maxlen=4)
+_idle: deque[Machine] = deque(maxlen=4)
 
 
-def _borrow() -> _Memory:
+def run_plan(plan: Plan, addresses: Sequence[int]) -> Halt | None:
     try:
-        return _idle.pop()
+        machine = _idle.pop()
     except IndexError:
-        return _Memory.of(_KEPT_BYTES)
+        machine = Machine(lambda size: allocate_aligned((size,), UINT8))
+    halt = machine.run_alone(plan, addresses)
+    if machine.largest < _KEPT_BYTES:
+        _idle.append(machine)
+    return halt
 
 
 @lru_cache(maxsize=1024)
-def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -> Call:
+def _prepare(kind: type, op: Primitive, out: Any, updates: bool, *layouts: Any) -> Call:
     """`kind` keys the cache too, since named tuples of different classes can be equal."""
     inputs = [layout and _Layout(*layout) for layout in layouts]
     specs = op.shapes(inputs)
@@ -83,12 +78,12 @@ def _prepare(kind: type, op: Operator, out: Any, updates: bool, *layouts: Any) -
             tensors[: len(specs)] if updates else tensors[len(inputs) :],
         )
     except (OverflowError, MemoryError):  # Of a size in an argument block, or of a table.
-        raise _too_large(fresh, plan.memory_bytes) from None
-    if needed + (scratch := plan.memory_bytes + plan.private_bytes) > _memory():
+        raise _too_large(fresh, plan.scratch_bytes) from None
+    if needed + (scratch := plan.scratch_bytes + plan.private_bytes) > _memory():
         raise _too_large(fresh, scratch)
     # Compiling can be interrupted, so none of it may come between writes to the caller's arrays.
-    plan.finish(lazily=not plan.keeps_outputs)
-    return Call(plan, fresh, plan.memory_bytes, needed >= _ALIGNED_BYTES)
+    plan.finish(None if plan.keeps_outputs else op.cost(inputs).flops or 0)
+    return Call(plan, fresh, plan.scratch_bytes, needed >= _ALIGNED_BYTES)
 
 
 def room_for(fresh: Sequence[tuple[tuple[int, ...], DType]], most: int | None = None) -> int:
@@ -109,7 +104,7 @@ def allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) -> list[NumPyArray]:
+def run(op: Primitive, inputs: Inputs, out: Any = None, updates: bool = False) -> list[NumPyArray]:
     if out is not None:
         check_writable(out, "out")
         if overlaps(out, inputs):
@@ -133,7 +128,7 @@ def run(op: Operator, inputs: Inputs, out: Any = None, updates: bool = False) ->
     return launch(_prepare(*key), addresses, inputs.__getitem__, out)
 
 
-def prepare(op: Operator, inputs: Sequence[Any], updates: bool = False) -> Call:
+def prepare(op: Primitive, inputs: Sequence[Any], updates: bool = False) -> Call:
     """For inputs that have a `shape`, `strides` and `dtype`, and need have no values yet."""
     layouts = [None if x is None else (x.shape, x.strides, x.dtype) for x in inputs]
     key: list[Any] = [type(op), op, False, updates, *layouts]
@@ -152,25 +147,22 @@ def launch(
     `allocate` makes large arrays, which must start on a cache line.
     """
     plan, fresh, needed, aligns = call
-    threads = plan.threads()
-    needed += threads * plan.private_bytes
     outputs = [] if out is None else [out]
     try:
         for shape, dtype in fresh:
             outputs.append((allocate or allocate_aligned if aligns else _allocate)(shape, dtype))
-        memory = _borrow() if needed <= _KEPT_BYTES else _Memory.of(needed, allocate)
+        addresses += map(address_of, outputs)
+        halt = run_plan(plan, addresses)
     except MemoryError:
         raise _too_large(fresh, needed) from None
-    addresses += map(address_of, outputs)
-    failure = plan.run(addresses, memory.address, threads)
-    if needed <= _KEPT_BYTES:
-        _idle.append(memory)
-    if failure:
-        raise plan.explain(failure, lambda tensor: read(plan.slot_of(tensor.buffer)))
+    if halt:
+        raise plan.explain(
+            halt.step, halt.position, lambda tensor: read(plan.slot_of(tensor.buffer))
+        )
     return outputs
 
 
-def update(op: Operator, inputs: Sequence[Any], names: Sequence[str]) -> None:
+def update(op: Primitive, inputs: Sequence[Any], names: Sequence[str]) -> None:
     targets = inputs[: len(names)]
     for number, (name, array) in enumerate(zip(names, targets, strict=True)):
         check_writable(array, name)

@@ -12,14 +12,14 @@ import numpy as np
 
 from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray
+from demitasse.ir.primitive import Arrays, Movement
+from demitasse.ir.spec import Spec
 from demitasse.jit.types import UNSIGNED
 from demitasse.kernels.cpu import fingerprint as kernels
 from demitasse.kernels.cpu.operands import Tile
-from demitasse.kernels.cpu.tasks import Cut
-from demitasse.ops.layout import rows_ahead
-from demitasse.ops.operator import Arrays, Movement
-from demitasse.ops.plan import Plan, Tensor
-from demitasse.ops.spec import Spec
+from demitasse.kernels.cpu.tasks import Partition
+from demitasse.plans.layout import rows_ahead
+from demitasse.plans.plan import Plan, Tensor
 
 #: So few bytes are their own fingerprint.
 _SMALL_BYTES = 1 << 16
@@ -71,7 +71,7 @@ def _hashed(rows: NumPyArray, indices: NumPyArray | None) -> bytes:
 class Fingerprint(Movement):
     """Inputs: a matrix whose rows are consecutive bytes, and the indices of some rows or None."""
 
-    def _rows(self, inputs: Arrays) -> tuple[Cut, int, int, int]:
+    def _rows(self, inputs: Arrays) -> tuple[Partition, int, int, int]:
         """The cut of the rows that are read, and in bytes their step, size and last start."""
         matrix, indices = inputs
         count, size = matrix.shape[0], matrix.shape[1] * matrix.dtype.itemsize
@@ -80,7 +80,7 @@ class Fingerprint(Movement):
             step = min(size, _ROW_BYTES)
             count, size, last = -(-size // step), step, size - step
         count = count if indices is None else indices.shape[0]
-        return Cut.of(count, _TASK_BYTES // max(size, 64)), step, size, last
+        return Partition.of(count, _TASK_BYTES // max(size, 64)), step, size, last
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [Spec((self._rows(inputs)[0].tasks, kernels.SUMS), np.uint64)]

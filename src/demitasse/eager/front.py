@@ -11,8 +11,8 @@ from demitasse.eager import arrays, execution
 from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import Error
-from demitasse.ops.containers import Packing
-from demitasse.ops.operator import Array, Arrays, Front, Operator
+from demitasse.ir.containers import Packing
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -24,7 +24,7 @@ class NumPyFront:
     apply = staticmethod(execution.run)
     update = staticmethod(execution.update)
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         return int(execution.run(op, inputs)[0])
 
     def values(self, array: Array) -> list[int] | None:

@@ -5,15 +5,16 @@ from typing import Any
 from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.front import publish
 from demitasse.eager.quantized_rows import QuantizedRows
-from demitasse.ops import quantize
-from demitasse.ops.dense import arithmetic, boxes, movement, partition
-from demitasse.ops.dense import matmul as matrices
-from demitasse.ops.dense import top_k as selection
-from demitasse.ops.segments import broadcast, functions
-from demitasse.ops.segments import softmax as shares
-from demitasse.ops.segments import top_k as rankings
-from demitasse.ops.windows import columns, pools, resample
-from demitasse.ops.windows import functions as convolutions
+from demitasse.ops import arithmetic, boxes, movement, partition, quantize, selection
+from demitasse.ops import convolution as convolutions
+from demitasse.ops import images as columns
+from demitasse.ops import images as resample
+from demitasse.ops import linear as matrices
+from demitasse.ops import pooling as pools
+from demitasse.ops import reductions as functions
+from demitasse.ops import segments as broadcast
+from demitasse.ops import segments as rankings
+from demitasse.ops import segments as shares
 
 #: An array, or with indices a pair of them.
 Either: type[Any] = object

@@ -6,10 +6,11 @@ from typing import Any
 
 from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray, as_array
-from demitasse.errors import speaking_as
-from demitasse.ops.containers import PackedTable
-from demitasse.ops.operator import ArrayLike
-from demitasse.ops.quantize import dequantizing, packing_of
+from demitasse.errors import error_context
+from demitasse.ir.containers import PackedTable
+from demitasse.ir.primitive import ArrayLike
+from demitasse.ops.quantize import packing_of
+from demitasse.primitives.quantize import dequantizing
 
 
 class QuantizedRows(PackedTable):
@@ -30,7 +31,7 @@ class QuantizedRows(PackedTable):
     __slots__ = ()
 
     def __init__(self, data: ArrayLike, bits: int = 8, width: int | None = None) -> None:
-        with speaking_as("QuantizedRows"):
+        with error_context("QuantizedRows"):
             data = as_array(data, "data")
             packing = packing_of(data, bits, width)
         # A view of its own, so that no one can change its shape under the packing.
@@ -54,7 +55,7 @@ class QuantizedRows(PackedTable):
 
     def dequantize(self) -> NumPyArray:
         """The whole table as float32."""
-        with speaking_as("QuantizedRows.dequantize"):
+        with error_context("QuantizedRows.dequantize"):
             op = dequantizing(len(self._bytes), self._packing)
             return execution.run(op, (self._bytes, None, None, None))[0]
 

@@ -18,8 +18,8 @@ from demitasse.eager.arrays import address_of
 from demitasse.eager.calls import Call
 from demitasse.eager.front import NUMPY
 from demitasse.errors import Error
-from demitasse.ops.containers import Packing, SortedSegments
-from demitasse.ops.operator import Array, Arrays, Front, Operator
+from demitasse.ir.containers import Packing, SortedSegments
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive
 from demitasse.ops.tape import Tape
 
 #: A replay frees nothing until it ends, so a call that makes more before its last step has none.
@@ -187,7 +187,7 @@ class _Recorder:
     def integers(self, value: Any, name: str) -> Array:
         return self._taken(NUMPY.integers(value, name))
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         is_known = out is None and all([id(x) in self._places for x in inputs])  # noqa: C419
         if not is_known or sum([x.nbytes for x in self._made]) > _MOST_HELD_BYTES:
             self._give_up()
@@ -200,7 +200,7 @@ class _Recorder:
                 self._made.append(output)
         return outputs
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         count = int(self.apply(op, inputs)[0])
         if self._is_repeatable:
             self._steps[-1] = self._steps[-1]._replace(expected=count)
@@ -217,7 +217,7 @@ class _Recorder:
         self._viewing(array, table._bytes)
         return table
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         self._give_up()
         NUMPY.update(op, inputs, names)
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from demitasse.eager.arrays import NumPyArray, as_integers
 from demitasse.eager.front import NUMPY
-from demitasse.errors import BadType, BadValue, speaking_as
-from demitasse.ops.arguments import integer
-from demitasse.ops.containers import SortedSegments
-from demitasse.ops.dtypes import counting, dtype_of, require_integers
-from demitasse.ops.operator import ArrayLike
-from demitasse.ops.segments.grouping import Grouping, Ragged, group
-from demitasse.ops.segments.sorting import CountRows, LabelRows, MakeOffsets, SortIds
+from demitasse.errors import BadType, BadValue, error_context
+from demitasse.ir.arguments import integer
+from demitasse.ir.containers import SortedSegments
+from demitasse.ir.dtypes import counting, dtype_of, require_integers
+from demitasse.ir.primitive import ArrayLike
+from demitasse.ir.ragged import Grouping, Ragged
+from demitasse.ops.grouping import group
+from demitasse.primitives.segments.sorting import CountRows, LabelRows, MakeOffsets, SortIds
 
 
 class Segments(SortedSegments):
@@ -33,19 +34,19 @@ class Segments(SortedSegments):
     @classmethod
     def from_lengths(cls, lengths: ArrayLike) -> Segments:
         """From the number of rows in each segment."""
-        with speaking_as("Segments.from_lengths"):
+        with error_context("Segments.from_lengths"):
             return cls._in_order(Grouping("lengths"), _integers(lengths, "lengths"))
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike) -> Segments:
         """From where each segment starts, and then the number of rows."""
-        with speaking_as("Segments.from_offsets"):
+        with error_context("Segments.from_offsets"):
             return cls._in_order(Grouping("offsets"), _integers(offsets, "offsets"))
 
     @classmethod
     def from_starts(cls, starts: ArrayLike, total: int) -> Segments:
         """From where each segment starts, as PyTorch's `offsets`, and the number of rows."""
-        with speaking_as("Segments.from_starts"):
+        with error_context("Segments.from_starts"):
             starts, total = _integers(starts, "starts"), integer(total, "total", 0)
             require_integers(starts.dtype, "starts")
             if starts.ndim != 1:
@@ -67,7 +68,7 @@ class Segments(SortedSegments):
         cls, ids: ArrayLike, num_segments: int | None = None, *, ignore_id: int | None = None
     ) -> Segments:
         """From the segment of each row, in any order. Rows with `ignore_id` are in none."""
-        with speaking_as("Segments.from_ids"):
+        with error_context("Segments.from_ids"):
             given = _integers(ids, "ids").copy()
             grouping, _ = group(NUMPY, None, None, given, None, num_segments, ignore_id)
             ragged = Ragged.checked((given.size,), 0, 1, grouping, given)
@@ -113,7 +114,7 @@ class Segments(SortedSegments):
         ids = self._ids
         if ids is None:
             ragged = Ragged((self._rows,), 0, 1, Grouping("segments", self.num_segments))
-            with speaking_as("Segments.ids"):
+            with error_context("Segments.ids"):
                 (ids,) = NUMPY.apply(LabelRows(ragged), [None, self._offsets])
         return np.array(ids, np.int64)
 

@@ -9,11 +9,11 @@ import numpy as np
 
 from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray, as_array, as_integers
-from demitasse.errors import BadType, TooLarge, brief, speaking_as
-from demitasse.ops.arguments import integer
-from demitasse.ops.containers import SparseGradient
-from demitasse.ops.operator import ArrayLike
-from demitasse.ops.sparse import CheckSparse
+from demitasse.errors import BadType, TooLarge, brief, error_context
+from demitasse.ir.arguments import integer
+from demitasse.ir.containers import SparseGradient
+from demitasse.ir.primitive import ArrayLike
+from demitasse.primitives.sparse import CheckSparse
 
 
 class SparseRows(SparseGradient):
@@ -27,7 +27,7 @@ class SparseRows(SparseGradient):
     __slots__ = ()
 
     def __init__(self, indices: ArrayLike, values: ArrayLike, shape: Sequence[int]) -> None:
-        with speaking_as("SparseRows"):
+        with error_context("SparseRows"):
             if not np.iterable(shape):
                 raise BadType(f"shape is {brief(shape)}, but must be a sequence of integers")
             self._indices, self._values = (
@@ -63,7 +63,7 @@ class SparseRows(SparseGradient):
         return self._shape
 
     def to_dense(self) -> NumPyArray:
-        with speaking_as("SparseRows.to_dense"):
+        with error_context("SparseRows.to_dense"):
             self._check()
             try:
                 dense = np.zeros(self._shape, self._values.dtype)

@@ -13,11 +13,11 @@ from demitasse.eager.arrays import NumPyArray, as_array, as_integers
 from demitasse.eager.calls import seed
 from demitasse.eager.front import DEFINITIONS, NUMPY, NumPyFront
 from demitasse.eager.watch import Watch
-from demitasse.errors import BadType, BadValue, brief, speaking_as
-from demitasse.ops.containers import PackedTable
-from demitasse.ops.dtypes import is_float
+from demitasse.errors import BadType, BadValue, brief, error_context
+from demitasse.ir.containers import PackedTable
+from demitasse.ir.dtypes import is_float
+from demitasse.ir.primitive import Array, ArrayLike, Arrays, Front, Primitive
 from demitasse.ops.inference import Inference, Reckoner
-from demitasse.ops.operator import Array, ArrayLike, Arrays, Front, Operator
 from demitasse.ops.tape import Tape
 
 
@@ -36,7 +36,7 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pull
         result = op._pull(tape := Tape(front, op._tape), *args, **kwargs)
         return result, Pullback(op._operator, tape, result, front.taken, op._watch)
     tape, definition = Tape(front), _definition(op, "vjp")
-    with speaking_as(op.__name__):
+    with error_context(op.__name__):
         result = definition(tape, *args, **kwargs)
     return result, Pullback(op, tape, result, front.taken)
 
@@ -50,7 +50,7 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
     ([Spec((3, 16), 'float32')], 240, 1020)
     """
     reckoner, definition = Reckoner(NUMPY), _definition(op, "infer")
-    with speaking_as(op.__name__):
+    with error_context(op.__name__):
         return reckoner.inference(definition(reckoner, *args, **kwargs))
 
 
@@ -76,7 +76,7 @@ class _KeepsArguments(NumPyFront):
         return array
 
     @staticmethod
-    def apply(op: Operator, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
+    def apply(op: Primitive, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
         if isinstance(out, np.ndarray) and execution.overlaps(out, inputs):
             raise BadValue("out overlaps an argument, but the pullback will need that as it is")
         return execution.run(op, inputs, out)
@@ -121,7 +121,7 @@ class Pullback:
     def _pull(
         self, front: Front, grad_out: Any, wrt: Iterable[str] | None = None
     ) -> dict[str, Any]:
-        with speaking_as(self._operator.__name__):
+        with error_context(self._operator.__name__):
             if wrt is not None and not isinstance(wrt, Iterable):
                 raise BadType(f"wrt is {brief(wrt)}, but must be a list of names")
             given, order = self._tape.arguments, DEFINITIONS[self._operator].__code__.co_varnames

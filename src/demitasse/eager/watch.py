@@ -13,10 +13,10 @@ from demitasse.eager.fingerprints import fingerprint
 from demitasse.eager.front import NUMPY
 from demitasse.eager.replays import layout_of
 from demitasse.errors import BadValue, Error
-from demitasse.ops.operator import Arrays
+from demitasse.ir.primitive import Arrays
 from demitasse.ops.reading import arrays_read
-from demitasse.ops.segments.reduce import Reduce
 from demitasse.ops.tape import Record, Tape
+from demitasse.primitives.segments.reduce import Reduce
 
 
 class _Watched(NamedTuple):

@@ -19,10 +19,8 @@ from demitasse.graph.memory import Life, arrange
 from demitasse.graph.recycling import allocate
 from demitasse.graph.steps import Native, Runner, Step
 from demitasse.graph.values import Value
-from demitasse.jit import pool
-from demitasse.jit.chain import Chain, Link, Place
-from demitasse.ops.dtypes import UINT8
-from demitasse.ops.plan import Plan
+from demitasse.ir.dtypes import UINT8
+from demitasse.plans.plan import Plan
 
 #: The first bases of a run's chains: address 0, and its arena. Slots outside that follow.
 _ABSOLUTE, _ARENA = 0, 1
@@ -32,6 +30,24 @@ Tracker = Callable[[Sequence[Any], str], Iterable[Any]]
 
 def silently(items: Sequence[Any], doing: str) -> Iterable[Any]:
     return items
+
+
+class Place(NamedTuple):
+    base: int
+    offset: int
+
+
+class Link(NamedTuple):
+    plan: Plan
+    slots: Sequence[Place]
+
+
+class Chain(list[Link]):
+    def run(self, bases: Any) -> Any:
+        for number, (plan, slots) in enumerate(self):
+            if halt := execution.run_plan(plan, [bases[base] + n for base, n in slots]):
+                return number, halt
+        return None
 
 
 class Stage(NamedTuple):
@@ -108,13 +124,10 @@ class Executable:
         after: Callable[[Stage], None] | None = None,
     ) -> list[NumPyArray]:
         """It may raise `Stale`. Arenas are borrowed from those that are `idle`."""
-        threads = pool.get_num_threads()
-        scratch = max([chain.memory_bytes(threads) for chain in self._chains], default=0)
-        arena = _borrow(idle, scratch + self._arena_bytes)
+        arena = _borrow(idle, self._arena_bytes)
         slots: Any = {**self._fixed, **dict(enumerate(inputs))}
         bases = array("q", bytes(8 * (_ARENA + 1 + len(self._bases))))
         bases[_ARENA] = address_of(arena)
-        memory = bases[_ARENA] + self._arena_bytes
         for slot, given in enumerate(inputs):
             if slot in self._bases:
                 bases[self._bases[slot]] = address_of(given)
@@ -127,7 +140,7 @@ class Executable:
                 if value.slot not in slots:
                     slots[value.slot] = allocate(value.shape, value.dtype)
                 bases[self._bases[value.slot]] = address_of(slots[value.slot])
-            if isinstance(action, Chain) and (failure := action.run(bases, memory, threads)):
+            if isinstance(action, Chain) and (failure := action.run(bases)):
                 self._explain(steps[failure[0]], failure[1], slots, arena)
             for slot in ends:
                 del slots[slot]
@@ -151,7 +164,7 @@ class Executable:
             return value.among({value.slot: array})
 
         with blaming(lambda: _culprit(step)):
-            raise plan.explain(failure, read)
+            raise plan.explain(failure.step, failure.position, read)
 
 
 def _used(step: Step) -> list[Value]:

@@ -11,9 +11,9 @@ from demitasse.graph.constants import Store
 from demitasse.graph.steps import Copy, Native, Step
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
-from demitasse.ops.dense.movement import Transpose
-from demitasse.ops.dtypes import DType
-from demitasse.ops.operator import Arrays, Operator
+from demitasse.ir.dtypes import DType
+from demitasse.ir.primitive import Arrays, Primitive
+from demitasse.primitives.movement import Transpose
 
 
 class Flow:
@@ -30,7 +30,7 @@ class Flow:
         self.slots.append(Value.filling(len(self.slots), shape, dtype))
         return self.slots[-1]
 
-    def step(self, op: Operator, inputs: Arrays, nodes: tuple[Any, ...]) -> Native:
+    def step(self, op: Primitive, inputs: Arrays, nodes: tuple[Any, ...]) -> Native:
         """One that fills new slots. It is not yet among the steps."""
         outputs = [self.new(spec.shape, spec.dtype) for spec in op.shapes(inputs)]
         return Native(op, list(inputs), outputs, nodes=nodes)

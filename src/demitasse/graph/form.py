@@ -1,4 +1,4 @@
-"""`Graph`: the form that every kind of model file is lowered to."""
+"""`SourceGraph`: the form that every kind of model file is lowered to."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadIndex, BadType, BadValue, Error, TooLarge
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 #: What a definition, or NumPy under it, raises if a file's arguments make no sense.
 _REFUSALS = (Error, ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
 
 
-class Node(NamedTuple):
+class SourceNode(NamedTuple):
     """An operator. An empty name stands for an input or an output that is left out."""
 
     kind: str
@@ -31,7 +31,7 @@ class Node(NamedTuple):
         return self.name or next(filter(None, self.outputs), "")
 
 
-class Graph(NamedTuple):
+class SourceGraph(NamedTuple):
     """Nodes in running order. A name means what the last node before wrote to it."""
 
     #: What errors call it.
@@ -39,7 +39,7 @@ class Graph(NamedTuple):
     inputs: Mapping[str, Spec | None]
     outputs: Mapping[str, Spec | None]
     weights: Mapping[str, NumPyArray]
-    nodes: Sequence[Node]
+    nodes: Sequence[SourceNode]
     #: Inputs that the file declares and nothing reads. They may be given.
     unread: Collection[str] = ()
     #: Those that it was read from.
@@ -50,7 +50,9 @@ class Graph(NamedTuple):
         return dict(Counter(node.kind for node in self.nodes if node.define is None))
 
 
-def needed(nodes: Sequence[Node], outputs: Iterable[str]) -> tuple[list[Node], set[str]]:
+def needed(
+    nodes: Sequence[SourceNode], outputs: Iterable[str]
+) -> tuple[list[SourceNode], set[str]]:
     """The nodes that lead to some outputs, and the names that they take from outside."""
     wanted, kept = set(outputs), []
     for node in reversed(nodes):
@@ -78,5 +80,5 @@ def blaming(culprit: Callable[[], str]) -> Iterator[None]:
         raise kind(f"{culprit()}: {error}") from cause
 
 
-def naming(node: Node) -> str:
+def naming(node: SourceNode) -> str:
     return f"{node.kind} {node.label!r}"

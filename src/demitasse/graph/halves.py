@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from demitasse.graph.values import Value
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.dtypes import is_float
 
 
 def is_half(x: object) -> bool:

@@ -7,23 +7,23 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from demitasse.graph import tracing
-from demitasse.graph.form import Graph, Node, blaming
+from demitasse.graph.form import SourceGraph, SourceNode, blaming
 from demitasse.graph.trace import Unknown
 from demitasse.graph.values import Value
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 
 class Facts(NamedTuple):
     """None stands for what is unknown."""
 
-    node: Node
+    node: SourceNode
     outputs: list[Spec | None]
     #: Work on constants alone is done once, and does not count.
     flops: int | None
     parameter_bytes: int
 
 
-def inspect(graph: Graph, inputs: Mapping[str, Spec]) -> list[Facts]:
+def inspect(graph: SourceGraph, inputs: Mapping[str, Spec]) -> list[Facts]:
     """Inputs whose specs are not given in full leave unknown whatever depends on them."""
     front, values = tracing.begin(graph, {n: x for n, x in inputs.items() if None not in x.shape})
     found = []

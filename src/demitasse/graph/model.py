@@ -17,12 +17,12 @@ from demitasse.graph import passes, tracing
 from demitasse.graph.constants import Store
 from demitasse.graph.executable import Executable, Tracker, silently
 from demitasse.graph.flow import Flow
-from demitasse.graph.form import Graph, blaming, listing, needed
+from demitasse.graph.form import SourceGraph, blaming, listing, needed
 from demitasse.graph.randomness import Run
 from demitasse.graph.steps import Stale
+from demitasse.ir.dtypes import DType, real
+from demitasse.ir.spec import Spec
 from demitasse.jit import llvm
-from demitasse.ops.dtypes import DType, real
-from demitasse.ops.spec import Spec
 
 #: How many sets of input shapes and of outputs a model stays compiled for.
 MOST_PLANS = 16
@@ -33,8 +33,8 @@ class Model:
 
     __module__ = "demitasse"
 
-    def __init__(self, graph: Graph, _track: Tracker = silently) -> None:
-        if not isinstance(graph, Graph):
+    def __init__(self, graph: SourceGraph, _track: Tracker = silently) -> None:
+        if not isinstance(graph, SourceGraph):
             raise BadType("a Model is made by demitasse.load")
         if missing := graph.unsupported():
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())

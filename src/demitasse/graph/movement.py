@@ -10,8 +10,8 @@ import numpy as np
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.dtypes import real
-from demitasse.ops.segments.gather import gather
+from demitasse.ir.dtypes import real
+from demitasse.ops.movement import gather
 
 
 def resized(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from demitasse.errors import BadValue
-from demitasse.graph.form import Node, blaming
+from demitasse.graph.form import SourceNode, blaming
 from demitasse.graph.model import Model
 from demitasse.graph.steps import Stale
 
 
 class Timing(NamedTuple):
     #: Those that were fused into it. A copy that a pass has added has none.
-    nodes: Sequence[Node]
+    nodes: Sequence[SourceNode]
     flops: int
     seconds: float
 

@@ -12,11 +12,11 @@ from demitasse.errors import TooLarge
 from demitasse.graph.constants import Constant
 from demitasse.graph.flow import Flow
 from demitasse.graph.steps import Native
+from demitasse.ir.dtypes import UINT8
+from demitasse.ir.primitive import Primitive
 from demitasse.jit import target
 from demitasse.jit.target import Target
-from demitasse.ops.dtypes import UINT8
-from demitasse.ops.operator import Operator
-from demitasse.ops.plan import Plan, Prelude
+from demitasse.plans.plan import Plan, Prepack
 
 
 class Recipe(NamedTuple):
@@ -28,7 +28,7 @@ class Recipe(NamedTuple):
 
 @lru_cache(maxsize=2048)
 def _recipe(
-    host: Target, kind: type, op: Operator, count: int, fixed: Any, *layouts: Any
+    host: Target, kind: type, op: Primitive, count: int, fixed: Any, *layouts: Any
 ) -> Recipe:
     plan = Plan(host, len(layouts), keeps_outputs=False, fixed=fixed)
     tensors = [layout and plan.tensor(slot, *layout) for slot, layout in enumerate(layouts)]
@@ -36,10 +36,13 @@ def _recipe(
         op.plan(plan, tensors[:count], tensors[count:])
     except (OverflowError, MemoryError):
         raise TooLarge("its sizes are too large for memory") from None
-    sizes = [plan.memory_bytes + plan.private_bytes, *(each.result_bytes for each in plan.preludes)]
+    sizes = [
+        plan.scratch_bytes + plan.private_bytes,
+        *(each.result_bytes for each in plan.prepacks),
+    ]
     execution.room_for([((size,), UINT8) for size in sizes])
-    recipe = Recipe(plan, [each.signature() for each in plan.preludes], plan.slots_used())
-    for each in *plan.preludes, plan:
+    recipe = Recipe(plan, [each.signature() for each in plan.prepacks], plan.slots_used())
+    for each in *plan.prepacks, plan:
         each.finish()
     return recipe
 
@@ -55,19 +58,18 @@ def prepare(flow: Flow, step: Native) -> tuple[Plan, dict[int, tuple[Constant, i
     layouts = [x and (x.shape, x.strides, x.dtype) for x in arrays]
     key: list[Any] = [target.host(), type(op), op, len(step.inputs), tuple(constants), *layouts]
     plan, signatures, used = _recipe(*key)
-    for prelude, signature in zip(plan.preludes, signatures, strict=True):
-        source, offset = constants[prelude.source]
-        make = partial(_run, prelude, source, offset)
+    for prepack, signature in zip(plan.prepacks, signatures, strict=True):
+        source, offset = constants[prepack.source]
+        make = partial(_run, prepack, source, offset)
         made = flow.store.derived((source, offset, signature), make, source.depth + 1)
-        constants[prelude.result] = made, 0
+        constants[prepack.result] = made, 0
     return plan, {slot: each for slot, each in constants.items() if slot in used}
 
 
-def _run(prelude: Prelude, source: Constant, offset: int) -> NumPyArray:
-    given, addresses = source.array(), [0] * prelude.slots
-    result = execution.allocate_aligned((prelude.result_bytes,), UINT8)
-    addresses[prelude.source] = address_of(given) + offset
-    addresses[prelude.result] = address_of(result)
-    memory = execution.allocate_aligned((prelude.memory_bytes,), UINT8)
-    prelude.run(addresses, address_of(memory), prelude.threads())
+def _run(prepack: Prepack, source: Constant, offset: int) -> NumPyArray:
+    given, addresses = source.array(), [0] * prepack.slots
+    result = execution.allocate_aligned((prepack.result_bytes,), UINT8)
+    addresses[prepack.source] = address_of(given) + offset
+    addresses[prepack.result] = address_of(result)
+    execution.run_plan(prepack, addresses)
     return result

@@ -13,8 +13,8 @@ import numpy as np
 
 from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray, address_of
+from demitasse.ir.dtypes import DType
 from demitasse.jit.program import ALIGNMENT
-from demitasse.ops.dtypes import DType
 
 
 class _Loan:

@@ -14,8 +14,8 @@ from demitasse.eager import execution
 from demitasse.eager.arrays import address_of
 from demitasse.graph.recycling import allocate
 from demitasse.graph.values import Value
-from demitasse.ops.operator import Operator
-from demitasse.ops.spec import Cost, bytes_of
+from demitasse.ir.primitive import Primitive
+from demitasse.ir.spec import Cost, bytes_of
 
 Runner: TypeAlias = Callable[[list[Any]], None]
 
@@ -25,7 +25,7 @@ class Stale(Exception):
 
 
 class Native(NamedTuple):
-    op: Operator
+    op: Primitive
     inputs: Sequence[Any]
     outputs: Sequence[Value]
     #: It writes to its leading inputs.

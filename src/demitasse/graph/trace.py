@@ -12,11 +12,11 @@ from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadValue
 from demitasse.graph.steps import Copy, Empty, Guard, Host, Native, Runner, Step
 from demitasse.graph.values import Value
-from demitasse.ops.containers import PackedTable, Packing
-from demitasse.ops.dense.movement import Transpose
-from demitasse.ops.operator import Arrays, Operator
-from demitasse.ops.pieces import Join
-from demitasse.ops.spec import Cost, Spec, bytes_of
+from demitasse.ir.containers import PackedTable, Packing
+from demitasse.ir.primitive import Arrays, Primitive
+from demitasse.ir.spec import Cost, Spec, bytes_of
+from demitasse.primitives.movement import Transpose
+from demitasse.primitives.pieces import Concatenate
 
 #: A replay compares values of up to this many bytes with those that its trace read.
 _MOST_GUARDED = 1 << 16
@@ -123,7 +123,7 @@ class Trace:
                 given = f"arrays of shapes {first.shape} and {x.shape}"
                 raise BadValue(f"{given} cannot be joined along axis {axis}")
         if self._joins_natively(pieces) and not first.dtype.hasobject:
-            return self.apply(Join(first.dtype, axis), pieces)[0]
+            return self.apply(Concatenate(first.dtype, axis), pieces)[0]
         shape = (*first.shape[:axis], size, *first.shape[axis + 1 :])
         return self.host(lambda *arrays: np.concatenate(arrays, axis), pieces, shape, first.dtype)
 
@@ -137,12 +137,12 @@ class Trace:
 
     integers = array
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Value]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Value]:
         outputs = [self._new(spec.shape, spec.dtype) for spec in op.shapes(inputs)]
         self._add(Native(op, list(inputs), outputs))
         return outputs
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         op.shapes(inputs)
         written = {each.slot for each in inputs[: len(names)]}
         starts = [(each.slot, each.offset) for each in inputs[: len(names)] if each.size]
@@ -151,7 +151,7 @@ class Trace:
         others = [self.copy(x) if x and x.slot in written else x for x in inputs[len(names) :]]
         self._add(Native(op, [*inputs[: len(names)], *others], [], updates=True))
 
-    def count(self, op: Operator, inputs: Arrays) -> int:
+    def count(self, op: Primitive, inputs: Arrays) -> int:
         return int(self.read(self.apply(op, inputs)[0]))
 
     def values(self, array: Value) -> list[int]:

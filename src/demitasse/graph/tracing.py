@@ -13,21 +13,21 @@ import numpy as np
 
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue, TooLarge
-from demitasse.graph.form import Graph, Node, blaming, naming, needed
+from demitasse.graph.form import SourceGraph, SourceNode, blaming, naming, needed
 from demitasse.graph.halves import alike
 from demitasse.graph.randomness import repeatable
 from demitasse.graph.steps import Foreign, Guard, Host, Native, Step
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, DType
+from demitasse.ir.primitive import Arrays, Primitive
+from demitasse.ir.spec import Spec
 from demitasse.jit.types import F32
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.formula import operand
-from demitasse.ops.dense.movement import Transpose
-from demitasse.ops.dtypes import FLOAT32, FLOAT64, DType
-from demitasse.ops.epilogues import Pointwise
-from demitasse.ops.operator import Arrays, Operator
-from demitasse.ops.segments.contract import Contract, Source
-from demitasse.ops.spec import Spec
+from demitasse.primitives.elementwise import Elementwise
+from demitasse.primitives.movement import Transpose
+from demitasse.primitives.segments.gather_apply import GatherApplyReduce, Source
 
 #: Limits on what a small file may ask for. Loops and functions count as they are unrolled.
 MOST_AXES, MOST_STEPS, MOST_NESTING = 32, 100_000, 16
@@ -50,9 +50,9 @@ class ModelTrace(Trace):
         self._fixed: set[int] = set()
         self._room, self._work = MOST_DECLARED_BYTES + 4 * held_bytes, 0
         self._given_bytes, self._flops_left = held_bytes, MOST_CONSTANT_FLOPS + 1000 * held_bytes
-        self._within: list[Node] = []
+        self._within: list[SourceNode] = []
         #: How many steps that may draw each node has had, in all turns of loops and in all calls.
-        self._turns, self._places = Counter[Node](), itertools.count()
+        self._turns, self._places = Counter[SourceNode](), itertools.count()
         #: Each slot that has been converted, by the new dtype.
         self._twins: dict[tuple[int, DType], Value] = {}
         #: The twins that lost by it, by the slots that they were made from.
@@ -144,9 +144,11 @@ class ModelTrace(Trace):
         self._add(Foreign(function, inputs, outputs))
         return outputs
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Value]:
-        if isinstance(op, Contract) and _is_pointwise(op, inputs):
-            return super().apply(Pointwise(op.formula, op.type, op.out), inputs[: len(op.sources)])
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Value]:
+        if isinstance(op, GatherApplyReduce) and _is_pointwise(op, inputs):
+            return super().apply(
+                Elementwise(op.formula, op.type, op.out), inputs[: len(op.sources)]
+            )
         return super().apply(op, inputs)
 
     def copy(self, array: Value) -> Value:
@@ -164,7 +166,7 @@ class ModelTrace(Trace):
         """But sizes and the like are not worth a kernel."""
         return not all(self.is_fixed(x) and x.size <= _FEW for x in pieces)
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         """The passes count on each slot being written once."""
         raise Unknown
 
@@ -181,7 +183,9 @@ class ModelTrace(Trace):
             if self.is_fixed(whole) and whole.size <= _FEW:
                 twin = self.host(np.asarray, [whole], whole.shape, dtype)
             else:
-                (twin,) = self.apply(Pointwise(operand(0), F32, Spec(whole.shape, dtype)), [whole])
+                (twin,) = self.apply(
+                    Elementwise(operand(0), F32, Spec(whole.shape, dtype)), [whole]
+                )
             self._twins |= {(x.slot, dtype): twin, (twin.slot, x.dtype): whole}
             if dtype.itemsize < x.dtype.itemsize:
                 self._halves[x.slot] = twin
@@ -196,7 +200,7 @@ class ModelTrace(Trace):
     def before_casts(self, x: Value) -> Value:
         """The half whose twin `x` is, as it is or in float64. Or else `x`."""
         step, source = self._makers.get(x.slot), x
-        if isinstance(step, Native) and isinstance(step.op, Pointwise) and x.dtype == FLOAT64:
+        if isinstance(step, Native) and isinstance(step.op, Elementwise) and x.dtype == FLOAT64:
             is_cast = step.op.formula == operand(0) and step.inputs[0].shape == x.shape
             source = step.inputs[0] if is_cast and x == step.outputs[0] else x
         return alike(source, self._halves[source.slot]) if source.slot in self._halves else x
@@ -204,7 +208,7 @@ class ModelTrace(Trace):
     # Graphs
 
     @contextmanager
-    def within(self, node: Node, inputs: Sequence[Any]) -> Iterator[None]:
+    def within(self, node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
         def culprit() -> str:
             pairs = zip(node.inputs, inputs, strict=True)
             given = [f"{name!r}, {x.dtype} {x.shape}" for name, x in pairs if isinstance(x, Value)]
@@ -220,7 +224,7 @@ class ModelTrace(Trace):
         finally:
             self._within.pop()
 
-    def follow(self, nodes: Sequence[Node], values: MutableMapping[str, Any]) -> None:
+    def follow(self, nodes: Sequence[SourceNode], values: MutableMapping[str, Any]) -> None:
         """Add the outputs of some nodes to the values that have names."""
         for node in nodes:
             inputs = [values[name] if name else None for name in node.inputs]
@@ -241,7 +245,7 @@ def _of_few_axes(value: _Any) -> _Any:
     return value
 
 
-def _is_pointwise(op: Contract, inputs: Arrays) -> bool:
+def _is_pointwise(op: GatherApplyReduce, inputs: Arrays) -> bool:
     ragged, count = op.ragged, len(op.sources)
     return (
         (op.reducer, ragged.span, ragged.links, ragged.shape) == (None, 0, (), op.out.shape)
@@ -252,7 +256,7 @@ def _is_pointwise(op: Contract, inputs: Arrays) -> bool:
 
 
 def begin(
-    graph: Graph, feeds: Mapping[str, NumPyArray | Spec]
+    graph: SourceGraph, feeds: Mapping[str, NumPyArray | Spec]
 ) -> tuple[ModelTrace, dict[str, Any]]:
     """A trace, with a value for each feed and weight."""
     front = ModelTrace(sum(array.nbytes for array in graph.weights.values()))
@@ -261,7 +265,7 @@ def begin(
 
 
 def trace(
-    graph: Graph, feeds: Mapping[str, NumPyArray], outputs: Sequence[str]
+    graph: SourceGraph, feeds: Mapping[str, NumPyArray], outputs: Sequence[str]
 ) -> tuple[ModelTrace, list[Value]]:
     front, values = begin(graph, feeds)
     front.follow(needed(graph.nodes, outputs)[0], values)

@@ -12,9 +12,8 @@ from numpy.lib.stride_tricks import as_strided
 
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.ops.dtypes import DType
-from demitasse.ops.layout import collapse
-from demitasse.ops.plan import contiguous_strides
+from demitasse.ir.dtypes import DType
+from demitasse.ir.strides import collapse, contiguous_strides
 
 
 @dataclass(eq=False, slots=True)

@@ -13,7 +13,7 @@ from demitasse.eager.arrays import as_array, as_integers
 from demitasse.eager.calls import Definition
 from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.errors import BadValue
-from demitasse.ops.arguments import integer
+from demitasse.ir.arguments import integer
 
 
 def stacked(nested: Sequence[Any], name: str) -> Any:

@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from demitasse.eager import replays
 from demitasse.eager.calls import Call
-from demitasse.errors import BadValue, speaking_as
-from demitasse.ops.dtypes import is_float
+from demitasse.errors import BadValue, error_context
+from demitasse.ir.dtypes import is_float
 
 
 @jax.tree_util.register_static
@@ -41,7 +41,7 @@ class Unread:
 
 def check_supported(call: Call, name: str, platform: str) -> None:
     if platform != "cpu":
-        with speaking_as(call.definition.name):
+        with error_context(call.definition.name):
             raise BadValue(f"{name} is on {platform}, but must be in the CPU's memory")
 
 

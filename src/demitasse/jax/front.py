@@ -13,12 +13,12 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from demitasse.eager.calls import Call, Definition
 from demitasse.eager.front import DEFINITIONS
 from demitasse.eager.quantized_rows import QuantizedRows
-from demitasse.errors import BadValue, speaking_as
+from demitasse.errors import BadValue, error_context
+from demitasse.ir.dtypes import is_float
+from demitasse.ir.spec import Spec
 from demitasse.jax import constants, devices, staging
 from demitasse.jax.devices import Unread
-from demitasse.ops.dtypes import is_float
-from demitasse.ops.segments.functions import embedding_bag
-from demitasse.ops.spec import Spec
+from demitasse.ops.reductions import embedding_bag
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -34,7 +34,7 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
 
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         options = definition.named(args, kwargs)
-        with speaking_as(definition.name):
+        with error_context(definition.name):
             if options.get("out") is not None:
                 raise BadValue("out is given, but JAX arrays cannot be written to")
             if options.get("sparse_grad"):
@@ -157,7 +157,7 @@ def _evaluate(call: Call, known: Sequence[Any], *arrays: Any) -> list[Any]:
         if value is not None and call.names[number] in _SIZING:
             inputs[number] = np.asarray(value)
     specs = call.specs(inputs)
-    with speaking_as(call.definition.name):
+    with error_context(call.definition.name):
         if any(None in spec.shape for spec in specs):
             if "ids" in call.names:
                 raise BadValue("num_segments must be given where the values of ids cannot be read")

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from llvmlite import ir
 
 from demitasse.jit.memory import POINTER, Pointer
 from demitasse.jit.target import Target
-from demitasse.jit.types import BOOL, I64, SCALAR, Form, Type
-from demitasse.jit.values import Int, Number, Value, constant, intrinsic, join, maximum, minimum
+from demitasse.jit.types import BOOL, I64, SCALAR, Type, VectorShape
+from demitasse.jit.values import (
+    Int,
+    KernelValue,
+    Number,
+    constant,
+    intrinsic,
+    join,
+    maximum,
+    minimum,
+)
 
 
 class Function:
@@ -28,7 +38,7 @@ class Function:
         self._entry = ir.IRBuilder(self._block())
         self.builder = ir.IRBuilder(self._block())
         self._entry.position_before(self._entry.branch(self.builder.block))
-        self.parameters = [Value(self.builder, I64, [word]) for word in self._function.args]
+        self.parameters = [KernelValue(self.builder, I64, [word]) for word in self._function.args]
         self._loop_exits: list[ir.Block] = []
 
     def _block(self) -> ir.Block:
@@ -36,41 +46,41 @@ class Function:
 
     # Values
 
-    def value(self, number: Number, type: Type = I64) -> Value:
+    def value(self, number: Number, type: Type = I64) -> KernelValue:
         """`number` as a value of the given type."""
-        if isinstance(number, Value):
+        if isinstance(number, KernelValue):
             return number.to(type)
         return constant(self.builder, type, number)
 
-    def iota(self, form: Form, type: Type = I64) -> Value:
+    def iota(self, form: VectorShape, type: Type = I64) -> KernelValue:
         """0, 1, 2, ... across the lanes of a form."""
         starts = range(0, form.size, form.lanes)
         return join([constant(self.builder, type, range(s, s + form.lanes)) for s in starts])
 
-    def min(self, a: Int, b: Int) -> Value:
+    def min(self, a: Int, b: Int) -> KernelValue:
         return minimum(self.value(a), self.value(b))
 
-    def max(self, a: Int, b: Int) -> Value:
+    def max(self, a: Int, b: Int) -> KernelValue:
         return maximum(self.value(a), self.value(b))
 
     def var(self, initial: Number) -> Variable:
         """A mutable value. A Python number here is an int64."""
-        return Variable(self, initial if isinstance(initial, Value) else self.value(initial))
+        return Variable(self, initial if isinstance(initial, KernelValue) else self.value(initial))
 
-    def spare(self, like: Value) -> Spare:
+    def spare(self, like: KernelValue) -> Spare:
         """An unset variable that stays in memory, for values that are seldom needed."""
         return Spare(self.stack(like.type, like.form.size), like.form)
 
-    def opaque(self, number: Int) -> Value:
+    def opaque(self, number: Int) -> KernelValue:
         """The same number, from which LLVM will derive no loop counters of its own."""
         word = I64.llvm()
         parts = self.value(number).to(I64).parts
         same = self.builder.asm(ir.FunctionType(word, [word]), "", "=r,0", parts, side_effect=False)
         same.attributes.add("readnone")
         same.attributes.add("nounwind")
-        return Value(self.builder, I64, [same])
+        return KernelValue(self.builder, I64, [same])
 
-    def vars_from_here(self) -> Callable[[Value, float], Variable]:
+    def vars_from_here(self) -> Callable[[KernelValue, float], Variable]:
         """For loops whose bodies decide what they accumulate.
 
         The result makes a variable with the type and form of a given value, set to a given
@@ -80,13 +90,13 @@ class Function:
         self.builder.branch(after)
         self.builder.position_at_end(after)
 
-        def declare(like: Value, initial: float) -> Variable:
+        def declare(like: KernelValue, initial: float) -> Variable:
             with self.builder.goto_block(here):
                 return Variable(self, like.like(initial).spread(like.form))
 
         return declare
 
-    def pointer(self, address: Value, type: Type, swapped: bool = False) -> Pointer:
+    def pointer(self, address: KernelValue, type: Type, swapped: bool = False) -> Pointer:
         raw = self.builder.inttoptr(address.parts[0], POINTER)
         return Pointer(self.builder, self.target, raw, type, swapped)
 
@@ -104,7 +114,7 @@ class Function:
     # Branches
 
     @contextmanager
-    def when(self, condition: Value | bool, *, rarely: bool = False) -> Iterator[None]:
+    def when(self, condition: KernelValue | bool, *, rarely: bool = False) -> Iterator[None]:
         """Run the block if the condition holds. `otherwise` may follow directly."""
         body, other, after = self._block(), self._block(), self._block()
         branch = self.builder.cbranch(self.value(condition, BOOL).parts[0], body, other)
@@ -128,6 +138,22 @@ class Function:
         yield
         self._continue_at(after)
 
+    @contextmanager
+    def cases(self, number: KernelValue, count: int) -> Iterator[Callable[[int], Any]]:
+        """Gives a function that opens the block for each number below `count`."""
+        after, blocks = self._block(), [self._block() for _ in range(count)]
+        switch = self.builder.switch(number.parts[0], after)
+
+        @contextmanager
+        def case(value: int) -> Iterator[None]:
+            switch.add_case(ir.Constant(I64.llvm(), int(value)), blocks[value])
+            self.builder.position_at_end(blocks[value])
+            yield
+            self.builder.branch(after)
+
+        yield case
+        self.builder.position_at_end(after)
+
     def _continue_at(self, block: ir.Block) -> None:
         self.builder.branch(block)
         self.builder.position_at_end(block)
@@ -145,14 +171,14 @@ class Function:
         self.builder.branch(head)
         self.builder.position_at_end(after)
 
-    def leave_if(self, condition: Value) -> None:
+    def leave_if(self, condition: KernelValue) -> None:
         """Leave the innermost loop if the condition holds."""
         stay = self._block()
         self.builder.cbranch(condition.parts[0], self._loop_exits[-1], stay)
         self.builder.position_at_end(stay)
 
     @contextmanager
-    def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[Value]:
+    def range(self, start: Int, stop: Int, step: Int = 1) -> Iterator[KernelValue]:
         """Like `for i in range(start, stop, step)`, with a positive step."""
         counter = self.var(self.value(start))
         with self.loop():
@@ -161,7 +187,9 @@ class Function:
             yield index
             counter.value = index + step
 
-    def search(self, start: Int, stop: Int, holds: Callable[[Value], Value]) -> Value:
+    def search(
+        self, start: Int, stop: Int, holds: Callable[[KernelValue], KernelValue]
+    ) -> KernelValue:
         """The first index in the range at which a rising condition holds, or else `stop`."""
         low, high = self.var(self.value(start)), self.var(self.value(stop))
         with self.loop():
@@ -175,19 +203,19 @@ class Function:
 
     # Calls
 
-    def call(self, address: Value, *words: Int) -> Value:
+    def call(self, address: KernelValue, *words: Int) -> KernelValue:
         """Call native code that takes 64-bit words or pointers."""
         callee = self.builder.inttoptr(address.parts[0], _signature(len(words)).as_pointer())
         result = self.builder.call(callee, [self.value(word).parts[0] for word in words])
-        return Value(self.builder, I64, [result])
+        return KernelValue(self.builder, I64, [result])
 
     def instruction(
-        self, name: str, operands: Sequence[Value | Pointer] = (), result: Type | None = None
-    ) -> Value:
+        self, name: str, operands: Sequence[KernelValue | Pointer] = (), result: Type | None = None
+    ) -> KernelValue:
         """A target's own intrinsic. Without a `result` type the value is not for use."""
         raw = [x.address if isinstance(x, Pointer) else x.parts[0] for x in operands]
         emitted = intrinsic(self.builder, name, result.llvm() if result else ir.VoidType(), raw)
-        return Value(self.builder, result or I64, [emitted])
+        return KernelValue(self.builder, result or I64, [emitted])
 
     def leave(self, result: Int = 0) -> None:
         """Return from the function."""
@@ -201,20 +229,20 @@ class Function:
 class Variable:
     """A value that loops and branches can change: read and assign `.value`."""
 
-    def __init__(self, function: Function, initial: Value) -> None:
+    def __init__(self, function: Function, initial: KernelValue) -> None:
         self._builder = function.builder
         self._type, self._form = initial.type, initial.form
         self._cells = [function._allocate(part.type) for part in initial.parts]
         self.value = initial
 
     @property
-    def value(self) -> Value:
+    def value(self) -> KernelValue:
         vector = self._type.llvm(self._form.lanes)
         parts = [self._builder.load(cell, typ=vector) for cell in self._cells]
-        return Value(self._builder, self._type, parts)
+        return KernelValue(self._builder, self._type, parts)
 
     @value.setter
-    def value(self, new: Value) -> None:
+    def value(self, new: KernelValue) -> None:
         if new.type is not self._type or new.form not in (SCALAR, self._form):
             raise TypeError(f"cannot keep {new.type} {new.form} in {self._type} {self._form}")
         for part, cell in zip(new.spread(self._form).parts, self._cells, strict=True):
@@ -222,17 +250,17 @@ class Variable:
 
 
 class Spare:
-    def __init__(self, memory: Pointer, form: Form) -> None:
+    def __init__(self, memory: Pointer, form: VectorShape) -> None:
         # An index that LLVM cannot see to be 0 keeps it from moving the memory to registers.
         zero = memory.as_integer() >> 63
         self._memory, self._form = memory + zero, form
 
     @property
-    def value(self) -> Value:
+    def value(self) -> KernelValue:
         return self._memory.load(self._form)
 
     @value.setter
-    def value(self, new: Value) -> None:
+    def value(self, new: KernelValue) -> None:
         self._memory.store(new.spread(self._form))
 
 
@@ -250,19 +278,21 @@ class Kernel(Function):
         self._status = self.pointer(status, I64)
 
     @contextmanager
-    def tasks(self) -> Iterator[Value]:
+    def tasks(self) -> Iterator[KernelValue]:
         """Loop over the tasks of this call."""
         with self.range(self._first_task, self._end_task) as task:
             yield task
 
     @contextmanager
-    def shares(self, total: Int, each: Int) -> Iterator[tuple[Value, Value, Value]]:
+    def shares(
+        self, total: Int, each: Int
+    ) -> Iterator[tuple[KernelValue, KernelValue, KernelValue]]:
         """Loop over tasks that take `each` of `total` items: gives task, start and stop."""
         with self.tasks() as task:
             start = task * each
             yield task, start, self.min(start + each, total)
 
-    def require(self, condition: Value, position: Int) -> None:
+    def require(self, condition: KernelValue, position: Int) -> None:
         """Unless the condition holds, report `position` as failing and stop."""
         with self.when(~condition, rarely=True):
             self._status.update_atomic("min", position)

@@ -1,74 +1,113 @@
-"""Several programs, replayed in turn with no Python between them."""
+"""Programs that run in turn, in branches and in loops, with no Python between them."""
 
 from __future__ import annotations
 
-import itertools
+import struct
 from array import array
-from collections.abc import Sequence
-from time import perf_counter
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
-from demitasse.jit import pool, runtime
-from demitasse.jit.program import TURN_SECONDS, Failure, Program
+from demitasse.jit.instructions import INSTRUCTION, ZERO, Assembler, Op, Operand
+from demitasse.jit.program import Program
+from demitasse.jit.runtime import Given
+from demitasse.jit.sizes import Scope
+
+#: A call tries no more programs than this. One more makes it start afresh.
+_MOST_ENTRIES = 64
+#: The word of a `CALL` that points to its first entry.
+_HEAD = 3
 
 
-class Place(NamedTuple):
-    """An address, as the number of one that each run gives and the bytes past it."""
+class Section(NamedTuple):
+    """A place at which Python enters a chain."""
 
-    base: int
-    offset: int
+    start: int
+    #: Puts the words of a call together.
+    pack: Callable[..., bytes]
 
 
-class Link(NamedTuple):
+class ChainEntry(NamedTuple):
+    words: array[int]
     program: Program
-    slots: Sequence[Place]
+    #: Whatever the words point to.
+    kept: Any
 
 
-class Chain:
-    """The programs are finished, and share their scratch."""
+class _Era:
+    """Keeps the entries that were dropped during it, for the runs that may be using them."""
 
-    def __init__(self, links: Sequence[Link]) -> None:
-        self._links, self._words, starts = links, array("q"), []
-        for program, slots in links:
-            starts.append(len(self._words))
-            self._words.extend([program.address, *itertools.chain(*slots)])
-        first = self._words.buffer_info()[0]
-        self._starts = [first + 8 * start for start in [*starts, len(self._words)]]
-        self._shared_bytes = max(link.program.memory_bytes for link in links)
-        self._private_bytes = max(link.program.private_bytes for link in links)
-        self._slots = bytes(8 * max(len(link.slots) for link in links))
-        self._widest = max((link.program for link in links), key=lambda each: each.most_tasks)
-        #: As a program does, until it is known to be brief.
-        self._takes_turns = True
+    dropped: Sequence[ChainEntry] = ()
+    following: _Era | None = None
 
-    def memory_bytes(self, threads: int) -> int:
-        return self._shared_bytes + threads * self._private_bytes
 
-    def run(self, bases: array[int], memory: int, threads: int) -> tuple[int, Failure] | None:
-        """Gives the number of a link that fails, and its failure."""
-        threads = min(threads, self._widest.threads())
-        if self._takes_turns:
-            began = perf_counter()
-            for number in range(len(self._links)):
-                if failure := self._run_link(number, bases, memory, threads):
-                    return number, failure
-            self._takes_turns = perf_counter() - began > TURN_SECONDS
-            return None
-        workers = pool.ready(threads) if threads > 1 else 0
-        given = array("q", [workers, threads, memory + self._shared_bytes])
-        given.frombytes(self._slots)
-        chain, (cursor, *_, end) = runtime.load().chain, self._starts
-        pointers = memory, bases.buffer_info()[0], given.buffer_info()[0]
-        while (cursor := chain(cursor, end, *pointers)) != end:
-            # A program can be repeated alone, and that loads any kernel that it lacks.
-            number = self._starts.index(cursor)
-            if failure := self._run_link(number, bases, memory, threads):
-                return number, failure
-            cursor = self._starts[number + 1]
-        return None
+class Chain(Assembler):
+    def __init__(self, scope: Scope) -> None:
+        super().__init__(scope)
+        #: The most tasks that any launch has had, rounded up. No more threads than that are asked.
+        self.most_tasks = 1
+        #: A run holds on to the one in which it starts, and through that to all later ones.
+        self.era = _Era()
+        self._calls: list[int] = []
+        #: The jumps that leave the innermost loop.
+        self._exits: list[int] = []
+        self._entries: list[list[ChainEntry]] = []
 
-    def _run_link(
-        self, number: int, bases: array[int], memory: int, threads: int
-    ) -> Failure | None:
-        program, slots = self._links[number]
-        return program.run([bases[base] + offset for base, offset in slots], memory, threads)
+    @contextmanager
+    def section(self, given: int) -> Iterator[tuple[Section, int]]:
+        """One that takes so many words, and the register of the first."""
+        first, pack = self.register(given), struct.Struct(f"{Given.WORDS + given}q").pack
+        yield Section(8 * self.emit(Op.TAKE, first, (0, given)), pack), first
+        self.emit(Op.RETURN)
+
+    def call(self) -> int:
+        """Add a site that runs one of the programs which are bound to it, and give its number."""
+        self._calls.append(self.emit(Op.CALL, len(self._calls)))
+        self._entries.append([])
+        return len(self._calls) - 1
+
+    def bind(
+        self, site: int, program: Program, operands: Sequence[Operand], kept: Any = ()
+    ) -> None:
+        """It is tried first from now on. Other threads may be running, but not binding."""
+        head, entries = self._calls[site] + _HEAD, self._entries[site]
+        following = self.words[head] if len(entries) < _MOST_ENTRIES else 0
+        words = array("q", [following, program.address, program.register_bytes, len(operands)])
+        words.extend([x for operand in operands for x in operand])
+        if entries and not following:
+            self.era.dropped, self.era.following = entries, _Era()
+            self._entries[site] = entries = []
+        entries.append(ChainEntry(words, program, kept))
+        self.words[head] = words.buffer_info()[0]
+        self.era = self.era.following or self.era
+
+    def programs(self, site: int) -> list[Program]:
+        return [entry.program for entry in self._entries[site]]
+
+    def program_at(self, entry: int, site: int, era: _Era | None) -> Program:
+        """That of the entry at an address, for a run that started in some era."""
+        entries = list(self._entries[site])
+        while era is not None:
+            entries += era.dropped
+            era = era.following
+        return next(x.program for x in entries if x.words.buffer_info()[0] == entry)
+
+    @contextmanager
+    def loop(self, counter: int, count: Operand) -> Iterator[None]:
+        """Repeat the block, with the turn in a register. Afterwards that holds their number."""
+        self.emit(Op.ADD, counter)
+        start = len(self.words)
+        with self.unless((counter, 0), count):
+            outer, self._exits = self._exits, []
+            yield
+            self.emit(Op.ADD, counter, (counter, 1))
+            self.emit(Op.JUMP, start - len(self.words))
+        for jump in self._exits:
+            self.words[jump + 1] = len(self.words) - jump
+        self._exits = outer
+
+    def leave_if(self, address: Operand, is_true: bool) -> None:
+        """Leave the innermost loop, depending on a byte."""
+        self.emit(Op.IS_TRUE, value := self.register(), address)
+        pair = ((value, 0), (0, 1)) if is_true else (ZERO, (value, 0))
+        self._exits.append(self.emit(Op.JUMP, INSTRUCTION, *pair))

@@ -2,8 +2,8 @@
 
 What a kernel is specialised on follows from the types of its arguments:
 
-- `int`, `float` and `Buffer` are passed at run time, and the kernel sees an int64, a float64
-  and a `Pointer`. So no kernel can be specialised on a row count by accident.
+- `int` or `Size`, `float` and `Buffer` are passed at run time, and the kernel sees an int64, a
+  float64 and a `Pointer`. So no kernel can be specialised on a row count by accident.
 - Tuples, named or not, are taken apart by the same rule.
 - Anything else (`bool`, `str`, `None`, a frozen dataclass) is fixed at compile time. It must
   be hashable, and its `repr` must say all about it, as that keys the disk cache.
@@ -23,6 +23,7 @@ from llvmlite import ir
 from demitasse.jit import cache, llvm
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
+from demitasse.jit.sizes import Size
 from demitasse.jit.target import Target
 from demitasse.jit.types import F64, Type
 from demitasse.jit.values import Int
@@ -45,7 +46,7 @@ class Buffer(Pointer):
         return Buffer(self.slot, self.offset, type, self.swapped)
 
     def bytes_on(self, offset: Int) -> Buffer:
-        if not isinstance(offset, int):
+        if not isinstance(offset, int | Size):
             raise TypeError("a buffer is a pointer only as an argument of a kernel")
         return Buffer(self.slot, self.offset + offset, self.type, self.swapped)
 
@@ -56,7 +57,7 @@ def separate(argument: Any, words: list[int]) -> Any:
     Slot 0 always holds 0, so a number is an offset from it.
     """
     kind = type(argument)
-    if kind is int:
+    if kind is int or kind is Size:
         words += 0, argument
         return int
     if kind is Buffer:

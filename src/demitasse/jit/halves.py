@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from demitasse.jit.target import Target
 from demitasse.jit.types import BF16, F16, F32, F64, I32, U16, U32, Type
-from demitasse.jit.values import Value, is_nan, where
+from demitasse.jit.values import KernelValue, is_nan, where
 
 _REBIAS = (127 - 15) << 23  # Turns a float16 exponent, in float32's place, into float32's.
 
 
-def widen(bits: Value, type: Type, target: Target) -> Value:
+def widen(bits: KernelValue, type: Type, target: Target) -> KernelValue:
     """The float32 that the 16 bits of a half stand for."""
     if type is BF16:
         return (bits.to(U32) << 16).view(F32)
@@ -28,7 +28,7 @@ def widen(bits: Value, type: Type, target: Target) -> Value:
     return (result | (word ^ magnitude) << 16).view(F32)
 
 
-def narrow(value: Value, type: Type, target: Target) -> Value:
+def narrow(value: KernelValue, type: Type, target: Target) -> KernelValue:
     """The 16 bits of the half nearest to a value."""
     x = value if value.type is F32 else _round_to_odd(value.to(F64))
     word = x.view(U32)
@@ -44,11 +44,11 @@ def narrow(value: Value, type: Type, target: Target) -> Value:
     return (where(is_nan(x), 0x7E00, result) | word >> 16 & 0x8000).to(U16)
 
 
-def _shift_to_even(word: Value, bits: int) -> Value:
+def _shift_to_even(word: KernelValue, bits: int) -> KernelValue:
     return word + ((1 << bits - 1) - 1) + (word >> bits & 1) >> bits
 
 
-def _round_to_odd(x: Value) -> Value:
+def _round_to_odd(x: KernelValue) -> KernelValue:
     """A float32 that rounds to the same half as the float64 `x` would in one step."""
     nearest = x.to(F32)
     back = nearest.to(F64)

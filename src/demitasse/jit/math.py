@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from demitasse.jit.types import F32, F64, I32, I64, Type
-from demitasse.jit.values import Value, call, fma, maximum, minimum, where
+from demitasse.jit.values import KernelValue, call, fma, maximum, minimum, where
 
 
 class _Format(NamedTuple):
@@ -30,23 +30,23 @@ _EXP_MINIMAX = (1, 0.9999997, 0.49999145, 0.1666764, 0.04189839, 0.008290229)
 _EXP_SEXTIC = (1, 1, 0.49999994, 0.16666521, 0.04166839, 0.008368735, 0.0013814562)
 
 
-def sqrt(x: Value) -> Value:
+def sqrt(x: KernelValue) -> KernelValue:
     return call("sqrt", x)
 
 
-def nearest(x: Value) -> Value:
+def nearest(x: KernelValue) -> KernelValue:
     """Round to a whole number. Baseline x86-64 has no instruction for it."""
     whole = 2.0 ** _FORMATS[x.type].fraction_bits
     shifter = call("copysign", x.like(whole), x)
     return where(abs(x) < whole, x + shifter - shifter, x)
 
 
-def floor(x: Value) -> Value:
+def floor(x: KernelValue) -> KernelValue:
     rounded = nearest(x)
     return where(rounded > x, rounded - 1, rounded)
 
 
-def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: KernelValue, coefficients: Sequence[float]) -> KernelValue:
     """Horner's rule; the constant coefficient comes first."""
     total = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -54,14 +54,14 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     return total
 
 
-def exp(x: Value) -> Value:
+def exp(x: KernelValue) -> KernelValue:
     f = _FORMATS[x.type]
     limit = (f.bias + f.fraction_bits + 2) * math.log(2)
     series, biased = _exp_parts(maximum(-limit, minimum(limit, x)), _taylor(f.exp_terms))
     return _times_two_to(series, biased - x.like(_shifter(f)).view(f.integer))
 
 
-def exp_nonpositive(x: Value) -> Value:
+def exp_nonpositive(x: KernelValue) -> KernelValue:
     """A cheaper `exp` for `x <= 0` or NaN: within 3 units, and 0 for most subnormal results."""
     f = _FORMATS[x.type]
     coefficients = _EXP_MINIMAX if x.type is F32 else _taylor(f.exp_terms)
@@ -69,7 +69,7 @@ def exp_nonpositive(x: Value) -> Value:
     return series * _two_to(biased, x.type)
 
 
-def exp_of_minus_size(x: Value) -> Value:
+def exp_of_minus_size(x: KernelValue) -> KernelValue:
     """`exp(-abs(x))`, subnormal results too, for little more than `exp_nonpositive`."""
     f = _FORMATS[x.type]
     limit, lift = (f.bias + f.fraction_bits + 2) * math.log(2), f.fraction_bits + 8
@@ -89,7 +89,9 @@ def _shifter(f: _Format) -> float:
     return 1.5 * 2.0**f.fraction_bits + f.bias
 
 
-def _exp_parts(x: Value, coefficients: Sequence[float], lift: int = 0) -> tuple[Value, Value]:
+def _exp_parts(
+    x: KernelValue, coefficients: Sequence[float], lift: int = 0
+) -> tuple[KernelValue, KernelValue]:
     """`exp(x)` as a number near 1, and an integer whose low bits are a biased exponent."""
     f = _FORMATS[x.type]
     shifted = fma(x, 1 / math.log(2), _shifter(f) + lift)
@@ -98,18 +100,18 @@ def _exp_parts(x: Value, coefficients: Sequence[float], lift: int = 0) -> tuple[
     return polynomial(rest, coefficients), shifted.view(f.integer)
 
 
-def _two_to(biased: Value, type: Type) -> Value:
+def _two_to(biased: KernelValue, type: Type) -> KernelValue:
     return (biased << _FORMATS[type].fraction_bits).view(type)
 
 
-def factored(x: Value) -> tuple[Value, Value]:
+def factored(x: KernelValue) -> tuple[KernelValue, KernelValue]:
     """`x` as a factor of size sqrt(1/2) to sqrt(2), times 2 to a power. 0, inf and NaN stay."""
     factor, power = _factored(abs(x))
     is_ordinary = (x != 0) & (abs(x) < math.inf)
     return where(is_ordinary, call("copysign", factor, x), x), where(is_ordinary, power, 0)
 
 
-def _factored(x: Value) -> tuple[Value, Value]:
+def _factored(x: KernelValue) -> tuple[KernelValue, KernelValue]:
     f = _FORMATS[x.type]
     subnormal = x < 2.0 ** (1 - f.bias)
     bits = where(subnormal, x * 2.0**f.fraction_bits, x).view(f.integer)
@@ -118,7 +120,7 @@ def _factored(x: Value) -> tuple[Value, Value]:
     return factor, where(subnormal, power - f.fraction_bits, power).to(I32).to(x.type)
 
 
-def scaled(factor: Value, power: Value) -> Value:
+def scaled(factor: KernelValue, power: KernelValue) -> KernelValue:
     """The inverse of `factored`."""
     f = _FORMATS[factor.type]
     limit = f.bias + f.fraction_bits + 4
@@ -126,13 +128,13 @@ def scaled(factor: Value, power: Value) -> Value:
     return _times_two_to(factor, whole - factor.like(_shifter(f)).view(f.integer))
 
 
-def _times_two_to(x: Value, power: Value) -> Value:
+def _times_two_to(x: KernelValue, power: KernelValue) -> KernelValue:
     """In two steps, because the power of two alone may not be a normal number."""
     half, bias = power >> 1, _FORMATS[x.type].bias
     return x * _two_to(half + bias, x.type) * _two_to(power - half + bias, x.type)
 
 
-def log(x: Value) -> Value:
+def log(x: KernelValue) -> KernelValue:
     f, (factor, n) = _FORMATS[x.type], _factored(x)
     t = factor - 1
     # log(1 + t) = 2 atanh(s) = 2s + s * tail, and 2s = t - s * t.

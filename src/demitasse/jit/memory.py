@@ -8,8 +8,8 @@ from llvmlite import ir
 
 from demitasse.jit import halves
 from demitasse.jit.target import Target
-from demitasse.jit.types import BOOL, F64, I8, I32, I64, SCALAR, U8, UNSIGNED, Form, Type
-from demitasse.jit.values import Int, Number, Value, call, constant, intrinsic, join, pack
+from demitasse.jit.types import BOOL, F64, I8, I32, I64, SCALAR, U8, UNSIGNED, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue, Number, call, constant, intrinsic, join, pack
 
 POINTER = ir.PointerType()
 
@@ -53,20 +53,20 @@ class Pointer:
     def __add__(self, index: Int) -> Pointer:
         return self.bytes_on((index if isinstance(index, int) else index.to(I64)) * self.type.size)
 
-    def unless(self, condition: Value, other: Pointer) -> Pointer:
+    def unless(self, condition: KernelValue, other: Pointer) -> Pointer:
         """This address, or `other` where the condition holds."""
         return self._at(self.builder.select(condition.parts[0], other.address, self.address))
 
-    def as_integer(self) -> Value:
-        return Value(self.builder, I64, [self.builder.ptrtoint(self.address, I64.llvm())])
+    def as_integer(self) -> KernelValue:
+        return KernelValue(self.builder, I64, [self.builder.ptrtoint(self.address, I64.llvm())])
 
-    def __getitem__(self, index: Int) -> Value:
+    def __getitem__(self, index: Int) -> KernelValue:
         return (self + index).load()
 
     def __setitem__(self, index: Int, value: Number) -> None:
         (self + index).store(value)
 
-    def load(self, form: Form = SCALAR, mask: Value | None = None) -> Value:
+    def load(self, form: VectorShape = SCALAR, mask: KernelValue | None = None) -> KernelValue:
         """Read consecutive elements. Lanes that `mask` turns off read nothing and hold 0."""
         b, stored = self.builder, self._stored
         vector, wrapped = stored.llvm(form.lanes), ir.VectorType(stored.llvm(), form.lanes)
@@ -80,9 +80,9 @@ class Pointer:
                 arguments = [address, _UNALIGNED, lanes, zeros]
                 loaded = intrinsic(b, "masked.load", wrapped, arguments, [wrapped, POINTER])
                 parts.append(b.bitcast(loaded, vector))
-        return self._decode(Value(b, stored, parts))
+        return self._decode(KernelValue(b, stored, parts))
 
-    def store(self, value: Number, mask: Value | None = None) -> None:
+    def store(self, value: Number, mask: KernelValue | None = None) -> None:
         b, raw = self.builder, self._encode(value)
         for index, part in enumerate(raw.parts):
             address = (self + index * raw.form.lanes).address
@@ -104,21 +104,25 @@ class Pointer:
 
     # Atomic access to aligned, native integers. All of it is sequentially consistent.
 
-    def load_atomic(self) -> Value:
+    def load_atomic(self) -> KernelValue:
         b, type = self.builder, self.type
-        return Value(b, type, [b.load_atomic(self.address, "seq_cst", type.size, typ=type.llvm())])
+        return KernelValue(
+            b, type, [b.load_atomic(self.address, "seq_cst", type.size, typ=type.llvm())]
+        )
 
-    def update_atomic(self, operation: str, operand: Int) -> Value:
+    def update_atomic(self, operation: str, operand: Int) -> KernelValue:
         """Apply `xchg`, `add`, `and`, `or` or `min`, and give the value from before."""
         (part,) = self._encode(operand).parts
         before = self.builder.atomic_rmw(operation, self.address, part, "seq_cst")
-        return Value(self.builder, self.type, [before])
+        return KernelValue(self.builder, self.type, [before])
 
-    def replace_atomic(self, expected: Int, new: Int) -> Value:
+    def replace_atomic(self, expected: Int, new: Int) -> KernelValue:
         """Store `new` if `expected` is there, and say whether it was."""
         b = self.builder
         operands = self._encode(expected).parts + self._encode(new).parts
-        return Value(b, BOOL, [b.extract_value(b.cmpxchg(self.address, *operands, "seq_cst"), 1)])
+        return KernelValue(
+            b, BOOL, [b.extract_value(b.cmpxchg(self.address, *operands, "seq_cst"), 1)]
+        )
 
     @property
     def _stored(self) -> Type:
@@ -127,15 +131,15 @@ class Pointer:
             return UNSIGNED[self.type.size]
         return self.type
 
-    def _decode(self, raw: Value) -> Value:
+    def _decode(self, raw: KernelValue) -> KernelValue:
         if self.swapped:
             raw = call("bswap", raw)
         if self.type.is_half:
             return halves.widen(raw, self.type, self.target)
         return raw != 0 if self.type is BOOL else raw.view(self.type)
 
-    def _encode(self, value: Number) -> Value:
-        if not isinstance(value, Value):
+    def _encode(self, value: Number) -> KernelValue:
+        if not isinstance(value, KernelValue):
             value = constant(self.builder, F64 if self.type.is_float else self.type, value)
         if self.type.is_half:
             raw = halves.narrow(value, self.type, self.target)
@@ -155,20 +159,22 @@ def _as_vector(builder: ir.IRBuilder, part: ir.Value) -> ir.Value:
     return part if is_vector else builder.bitcast(part, ir.VectorType(part.type, 1))
 
 
-def load_each(pointers: Sequence[Pointer], lanes: int) -> Value:
+def load_each(pointers: Sequence[Pointer], lanes: int) -> KernelValue:
     """One register of `lanes` consecutive elements from each address."""
-    return join([pointer.load(Form(lanes)) for pointer in pointers])
+    return join([pointer.load(VectorShape(lanes)) for pointer in pointers])
 
 
-def gather(pointers: Sequence[Pointer], form: Form) -> Value:
+def gather(pointers: Sequence[Pointer], form: VectorShape) -> KernelValue:
     """One element from each address."""
     first = pointers[0]
     b, stored = first.builder, first._stored
-    raw = [Value(b, stored, [b.load(p.address, typ=stored.llvm(), align=1)]) for p in pointers]
+    raw = [
+        KernelValue(b, stored, [b.load(p.address, typ=stored.llvm(), align=1)]) for p in pointers
+    ]
     return first._decode(pack(raw, form))
 
 
-def scatter(pointers: Sequence[Pointer], value: Value) -> None:
+def scatter(pointers: Sequence[Pointer], value: KernelValue) -> None:
     """One lane to each address. Of lanes that share an address, the first wins."""
     raw = pointers[0]._encode(value)
     for index, pointer in reversed(list(enumerate(pointers))):

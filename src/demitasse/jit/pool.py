@@ -20,7 +20,7 @@ from typing import Any
 
 from demitasse.errors import BadType, BadValue, brief
 from demitasse.jit import llvm, runtime
-from demitasse.jit.runtime import Pool, Worker
+from demitasse.jit.workers import Pool, Worker
 
 MAX_THREADS = 1024
 #: Long enough to bridge the steps of a plan, short enough to leave the cores to other pools.

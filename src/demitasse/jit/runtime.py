@@ -1,301 +1,253 @@
-"""The native side of running a plan: the replay loop and the workers' loop.
+"""The native interpreter. It works sizes out, tests guards, takes loops and launches kernels.
 
-Three arrays of 64-bit words are shared with Python; the enums below give their layouts.
-
-- A *program* is the steps of a plan. It never changes during a run, so threads can share it.
-- A *frame* belongs to one run. It holds the run's buffer addresses, flags and status.
-  The run's scratch follows it.
-- The *pool* holds the one job that the workers are helping with, if any.
+Code never changes during a run, so threads can share it. All that belongs to one run is in its
+`State` and in the blocks that this points to. Whenever the interpreter needs Python it gives a
+`Stop`, and the next call goes on from the same instruction.
 """
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from enum import IntEnum
-from functools import cache, partial
+from collections.abc import Callable
+from enum import IntEnum, auto
+from functools import cache
 from typing import NamedTuple
 
 from llvmlite import ir
 
-from demitasse.jit import compiler, llvm
+from demitasse.jit import compiler, llvm, workers
 from demitasse.jit.builder import Function
+from demitasse.jit.instructions import INSTRUCTION, Entry, Launch, Local, Op, Resource
 from demitasse.jit.memory import Pointer
+from demitasse.jit.sizes import LIMIT
 from demitasse.jit.target import Target, host
-from demitasse.jit.types import I32, I64
-from demitasse.jit.values import Int, Value
+from demitasse.jit.types import BOOL, F64, I64
+from demitasse.jit.values import Int, KernelValue, bit_length, call, where
 
 NO_FAILURE = (1 << 63) - 1
+#: The weight of the tasks that a thread takes before Python gets control, to heed Ctrl-C.
+#: A weight is about a number of multiply-adds, so this is about a tenth of a second.
+TURN = 1 << 33
 
 
-class Header(IntEnum):
-    """The start of a program. Its steps follow."""
+class Given(IntEnum):
+    """The words that each call is given. Those for `Op.TAKE` follow."""
 
-    STEPS, SLOTS, FLAGS, FRAME_BYTES, SIZE = range(5)
-
-
-class Step(IntEnum):
-    CODE = 0  # The kernel's address, or 0 if it is not loaded yet.
-    TASKS = 1
-    FLAG = 2  # The step runs only if this word of the frame...
-    EXPECTED = 3  # ...has this value.
-    WORD_COUNT = 4
-    WORDS = 5  # For each word of the argument block, a slot of the frame and an offset.
+    #: The first instruction, or 0 to go on.
+    START = 0
+    POOL = auto()
+    THREADS = auto()
+    #: The most tasks that so many threads were chosen for.
+    TASKS = auto()
+    WORDS = auto()
 
 
-class Frame(IntEnum):
-    ZERO = 0
-    SELF = 1  # The frame's own address, through which kernels reach its flags.
-    SCRATCH = 2
-    STATUS = 3
-    # The caller gives these.
-    POOL = 4
-    THREADS = 5
-    PRIVATE = 6  # The address of the scratch that threads have to themselves.
-    SLOTS = 7  # Buffer addresses. Then come the flags, and room for one argument block.
+class State(IntEnum):
+    INSTRUCTION = 0
+    #: Within a program, the `CALL` that runs it and its entry. Otherwise 0.
+    CALLER = auto()
+    ENTRY = auto()
+    NEXT_TASK = auto()
+    #: The lowest position that a kernel has refused.
+    STATUS = auto()
+    #: The `Resource` that is short, and how much is needed.
+    SHORT = auto()
+    NEEDED = auto()
+    #: For each `Resource`.
+    ADDRESSES = 7
+    AMOUNTS = ADDRESSES + len(Resource)
+    SIZE = AMOUNTS + len(Resource)
 
 
-class Pool(IntEnum):
-    """Words that different threads write at the same time have a cache line each."""
-
-    OWNED = 0  # 1 while a caller has the pool.
-    CODE, BLOCK, STATUS, THREADS = range(1, 5)
-    SPINS = 6  # How many pauses a thread waits before it sleeps.
-    ACQUIRE, RELEASE = 7, 8  # CPython's portable lock functions, which need no GIL.
-    CALLER_LOCK = 9
-    # A pool with no workers of its own: OpenMP's `GOMP_parallel`, its function, and its threads.
-    TEAM, MEMBER, TEAM_SIZE = range(10, 13)
-    JOB = 16  # Counts jobs; idle workers watch it.
-    DOOR = 32  # _OPEN, _CALLER_ASLEEP, and _ONE_INSIDE for each worker in the job.
-    WORKERS = 48
+class Stop(IntEnum):
+    DONE = 0
+    #: A guard has failed outside any program.
+    REFUSED = auto()
+    #: No program of a `CALL` is for these sizes.
+    UNPLANNED = auto()
+    #: A kernel has refused its input.
+    FAILED = auto()
+    UNLOADED = auto()
+    SHORT = auto()
+    TURN_OVER = auto()
 
 
-class Worker(IntEnum):
-    """A worker's record in the pool. Number 0 stands for the caller."""
-
-    POOL, NUMBER, LOCK, ASLEEP = range(4)
-    NEXT_TASK, END_TASK = 8, 9  # What is left of its share of the job.
-    SIZE = 16
+_RUNNING = -1
 
 
-_OPEN, _CALLER_ASLEEP, _ONE_INSIDE = 1, 2, 4
+class _Interpreter:
+    """Writes the function `execute(state, given)`."""
+
+    def __init__(self, f: Function) -> None:
+        self.f = f
+        self.state, self.given = state, given = [f.pointer(word, I64) for word in f.parameters]
+        state[State.ADDRESSES + Resource.THREADS] = given[Given.THREADS]
+        state[State.AMOUNTS + Resource.THREADS] = given[Given.TASKS]
+        with f.when(given[Given.START] != 0):
+            state[State.INSTRUCTION], state[State.STATUS] = given[Given.START], NO_FAILURE
+            state[State.CALLER] = state[State.NEXT_TASK] = 0
+        self.place, self.stop = f.var(state[State.INSTRUCTION]), f.var(_RUNNING)
+        self.spent = f.var(0)
+        with workers.default_rounding(f), f.loop():
+            self.instruction()
+            f.leave_if(self.stop.value != _RUNNING)
+        state[State.INSTRUCTION] = self.place.value
+        f.leave(self.stop.value)
+
+    def block(self, resource: Int) -> Pointer:
+        return self.f.pointer(self.state[State.ADDRESSES + resource], I64)
+
+    def registers(self) -> Pointer:
+        is_called = (self.state[State.CALLER] != 0).to(I64)
+        return self.block(Resource.REGISTERS + is_called)
+
+    def go_on(self, words: Int = INSTRUCTION) -> None:
+        self.place.value += 8 * words
+
+    def halt(self, stop: Stop) -> None:
+        self.stop.value = self.f.value(int(stop))
+
+    def fill(self, target: Pointer, count: Int, operands: Pointer, registers: Pointer) -> None:
+        with self.f.range(0, count) as i:
+            target[i] = registers[operands[2 * i]] + operands[2 * i + 1]
+
+    def instruction(self) -> None:
+        f, state, registers = self.f, self.state, self.registers()
+        holds = f.var(f.value(0) == 0)
+        with f.loop():  # Most instructions are arithmetic, and come in runs.
+            here = f.pointer(self.place.value, I64)
+            f.leave_if(here[0] > Op.DIFFERS)
+            holds.value = self.arithmetic(here, registers)
+            f.leave_if(~holds.value)
+            self.go_on()
+        here = f.pointer(self.place.value, I64)
+        op, target = here[0], here[1]
+        a, b = registers[here[2]] + here[3], registers[here[4]] + here[5]
+        with f.when(op == Op.TAKE), f.range(0, a) as i:
+            registers[target + i] = word = self.given[Given.WORDS + i]
+            holds.value &= (word <= LIMIT) & (word >= -LIMIT)
+        with f.when(op == Op.TAKE):
+            self.go_on()
+        with f.when(op == Op.JUMP):
+            self.go_on(where(a >= b, target, INSTRUCTION))
+            self.spent.value += 256  # So that even an empty loop yields.
+            with f.when((target < 0) & (self.spent.value > TURN)):
+                self.halt(Stop.TURN_OVER)
+        with f.when(op == Op.REQUIRE), f.when(self.has(b, a)):
+            registers[target] = state[State.ADDRESSES + b]
+            self.go_on()
+        with f.when(op == Op.LAUNCH):
+            self.launch(here, registers, a, b)
+        with f.when(op == Op.RETURN):
+            with f.when(state[State.CALLER] == 0):
+                self.halt(Stop.DONE)
+            self.place.value, state[State.CALLER] = state[State.CALLER] + 8 * INSTRUCTION, 0
+        with f.when(~holds.value & (state[State.CALLER] == 0)):
+            self.halt(Stop.REFUSED)
+        with f.otherwise(), f.when((op == Op.CALL) | ~holds.value):
+            entry = f.var(a)
+            with f.when(~holds.value):
+                entry.value = f.pointer(state[State.ENTRY], I64)[Entry.NEXT]
+                self.place.value, state[State.CALLER] = state[State.CALLER], 0
+            self.enter(entry.value)
+
+    def arithmetic(self, here: Pointer, registers: Pointer) -> KernelValue:
+        """Gives whether the result is in range, or the guard holds."""
+        f, op, target = self.f, here[0], here[1]
+        a, b = registers[here[2]] + here[3], registers[here[4]] + here[5]
+        result, invalid = f.var(0), LIMIT + 1
+
+        def product(a: KernelValue, b: KernelValue) -> KernelValue:
+            return where(abs(a.to(F64) * b.to(F64)) <= 2.0 * LIMIT, a * b, invalid)
+
+        def quotient() -> KernelValue:
+            top, bottom = where(b < 0, -a, a), f.max(abs(b), 1)
+            whole = top // bottom
+            return where(b == 0, invalid, whole - (whole * bottom > top).to(I64))
+
+        def root() -> KernelValue:
+            near = call("sqrt", abs(a).to(F64)).to(I64)
+            near -= (near * near > a).to(I64)
+            return where(a < 0, invalid, near + ((near + 1) * (near + 1) <= a).to(I64))
+
+        rules: dict[Op, Callable[[], KernelValue]] = {
+            Op.ADD: lambda: a + b,
+            Op.SUBTRACT: lambda: a - b,
+            Op.MULTIPLY: lambda: product(a, b),
+            Op.DIVIDE: quotient,
+            Op.SHIFT: lambda: where((b < 0) | (b > 60), invalid, a << (b & 63)),
+            Op.SHIFT_DOWN: lambda: a >> b,
+            Op.MINIMUM: lambda: f.min(a, b),
+            Op.MAXIMUM: lambda: f.max(a, b),
+            Op.BIT_LENGTH: lambda: bit_length(abs(a)),
+            Op.ISQRT: root,
+            Op.IS_TRUE: lambda: f.pointer(a, BOOL).load().to(I64),
+            Op.WITHIN: lambda: where((b <= a) & (a <= target), f.value(0), invalid),
+            Op.DIFFERS: lambda: where(a != b, f.value(0), invalid),
+        }
+        with f.cases(op, len(rules)) as case:
+            for number, rule in rules.items():
+                with case(number):
+                    result.value = rule()
+        registers[where(op < Op.WITHIN, target, 0)] = where(op < Op.WITHIN, result.value, 0)
+        return abs(result.value) <= LIMIT
+
+    def has(self, resource: Int, amount: KernelValue) -> KernelValue:
+        is_enough = amount <= self.state[State.AMOUNTS + resource]
+        with self.f.when(~is_enough, rarely=True):
+            self.state[State.SHORT], self.state[State.NEEDED] = resource, amount
+            self.halt(Stop.SHORT)
+        return is_enough
+
+    def enter(self, address: KernelValue) -> None:
+        f, state, entry = self.f, self.state, self.f.pointer(address, I64)
+        with f.when(address == 0):
+            self.halt(Stop.UNPLANNED)
+        with f.otherwise(), f.when(self.has(Resource.LOCALS, entry[Entry.REGISTER_BYTES])):
+            own, outer = self.block(Resource.LOCALS), self.block(Resource.REGISTERS)
+            self.fill(own + Local.GIVEN, entry[Entry.COUNT], entry + Entry.OPERANDS, outer)
+            own[Local.SELF] = own.as_integer()
+            state[State.CALLER], state[State.ENTRY] = self.place.value, address
+            self.place.value = entry[Entry.CODE]
+
+    def launch(
+        self, here: Pointer, registers: Pointer, tasks: KernelValue, weight: KernelValue
+    ) -> None:
+        f, state = self.f, self.state
+        # Their number can be changed between turns, but not the scratch that they were given.
+        threads = f.min(self.given[Given.THREADS], registers[Local.THREADS])
+        first, code = state[State.NEXT_TASK], here[1]
+        # Whole rounds of the threads, so that none is left idle at the end of a turn.
+        rounds = f.var((tasks - first + threads - 1) // threads)
+        with f.when(rounds.value.to(F64) * weight.to(F64) > float(TURN), rarely=True):
+            rounds.value = f.max(f.value(TURN) // weight, 1)
+        end, load = f.min(first + rounds.value * threads, tasks), rounds.value * weight
+        with f.when((tasks > 0) & (code == 0), rarely=True):
+            self.halt(Stop.UNLOADED)
+        with f.when((self.spent.value > 0) & (load > 0) & (self.spent.value + load > TURN)):
+            self.halt(Stop.TURN_OVER)
+        with f.when(self.stop.value == _RUNNING):
+            with f.when(tasks > 0):
+                block = registers + here[Launch.BLOCK]
+                self.fill(block, here[Launch.COUNT], here + Launch.OPERANDS, registers)
+                job = code, block, (state + State.STATUS).as_integer()
+                pool = f.pointer(self.given[Given.POOL], I64)
+                workers.share_out(f, pool, threads, job, first, end)
+                self.spent.value += load
+            state[State.NEXT_TASK] = where(end < tasks, end, 0)
+            with f.when(end >= tasks):
+                with f.when(state[State.STATUS] != NO_FAILURE, rarely=True):
+                    self.halt(Stop.FAILED)
+                with f.otherwise():
+                    self.go_on(Launch.OPERANDS + 2 * here[Launch.COUNT])
 
 
-def _begin(f: Function) -> None:
-    """Make a frame ready for the first step of a program."""
-    program, given, frame = (f.pointer(word, I64) for word in f.parameters)
-    frame[Frame.ZERO], frame[Frame.SELF], frame[Frame.STATUS] = 0, frame.as_integer(), NO_FAILURE
-    frame[Frame.SCRATCH] = frame.as_integer() + program[Header.FRAME_BYTES]
-    with f.range(Frame.POOL, Frame.SLOTS + program[Header.SLOTS]) as i:
-        frame[i] = given[i - Frame.POOL]
-    with f.range(0, program[Header.FLAGS]) as i:
-        (frame + Frame.SLOTS + program[Header.SLOTS])[i] = 0
-
-
-def _replay(f: Function) -> None:
-    """Run a program. Gives -1, or the number of the step that failed or is not loaded."""
-    _begin(f)
-    program, _, frame = (f.pointer(word, I64) for word in f.parameters)
-    cursor, stopped = f.var(Header.SIZE), f.var(-1)
-    with _default_rounding(f), f.range(0, program[Header.STEPS]) as number:
-        step = program + cursor.value
-        cursor.value += Step.WORDS + 2 * step[Step.WORD_COUNT]
-        with f.when(frame[step[Step.FLAG]] == step[Step.EXPECTED]):
-            stopped.value = number
-            f.leave_if(step[Step.CODE] == 0)
-            _launch(f, program, frame, step, f.value(0), step[Step.TASKS])
-            f.leave_if(frame[Frame.STATUS] != NO_FAILURE)
-            stopped.value = f.value(-1)
-    f.leave(stopped.value)
-
-
-def _turn(f: Function) -> None:
-    """Run a range of one step's tasks, in a frame that has been begun."""
-    program, frame, step = (f.pointer(word, I64) for word in f.parameters[:3])
-    with _default_rounding(f):
-        _launch(f, program, frame, step, *f.parameters[3:])
-
-
-def _launch(
-    f: Function, program: Pointer, frame: Pointer, step: Pointer, first: Value, end: Value
-) -> None:
-    block = frame + Frame.SLOTS + program[Header.SLOTS] + program[Header.FLAGS]
-    with f.range(0, step[Step.WORD_COUNT]) as i:
-        word = step + Step.WORDS + 2 * i
-        block[i] = frame[word[0]] + word[1]
-    code, status = step[Step.CODE], (frame + Frame.STATUS).as_integer()
-    pool, threads = f.pointer(frame[Frame.POOL], I64), f.min(frame[Frame.THREADS], end - first)
-    shared = f.var(threads > 1)
-    with f.when(shared.value):
-        shared.value = (pool + Pool.OWNED).replace_atomic(0, 1)
-    with f.when(shared.value):
-        pool[Pool.CODE], pool[Pool.BLOCK] = code, block.as_integer()
-        pool[Pool.STATUS], pool[Pool.THREADS] = status, threads
-        each, more = (end - first) // threads, (end - first) % threads
-        with f.range(0, threads) as number:
-            worker, start = _record(pool, number), first + number * each + f.min(number, more)
-            worker[Worker.NEXT_TASK] = start
-            worker[Worker.END_TASK] = start + each + (number < more).to(I64)
-        with f.when(pool[Pool.TEAM] == 0):
-            _lead_job(f, pool)
-        with f.otherwise():
-            _lead_team(f, pool)
-    with f.otherwise():  # Small work, or another caller has the pool.
-        f.call(code, block.as_integer(), first, end, status, 0)
-
-
-def _chain(f: Function) -> None:
-    """Replay programs in turn. Gives the address of the link that stopped, or else of the end.
-
-    A link is a program, then for each of its slots the number of a base and an offset.
-    """
-    replay, first, end, frame = f.parameters[:4]
-    bases, given = (f.pointer(word, I64) for word in f.parameters[4:])
-    cursor = f.var(first)
-    with f.loop():
-        f.leave_if(cursor.value == end)
-        link = f.pointer(cursor.value, I64)
-        slots = f.pointer(link[0], I64)[Header.SLOTS]
-        with f.range(0, slots) as i:
-            given[Frame.SLOTS - Frame.POOL + i] = bases[link[1 + 2 * i]] + link[2 + 2 * i]
-        f.leave_if(f.call(replay, link[0], given.as_integer(), frame) >= 0)
-        cursor.value = (link + 1 + 2 * slots).as_integer()
-    f.leave(cursor.value)
-
-
-def _lead_job(f: Function, pool: Pointer) -> None:
-    door = pool + Pool.DOOR
-    door.update_atomic("xchg", _OPEN)
-    (pool + Pool.JOB).update_atomic("add", 1)
-    _take_tasks(f, pool, f.value(0))
-    # A worker that wakes from now on finds the door shut, so nobody waits for a late one.
-    door.update_atomic("and", ~_OPEN)
-    with f.when(~_spin_until(f, pool, lambda: door.load_atomic() == 0)):
-        with f.when(door.update_atomic("or", _CALLER_ASLEEP) != 0):
-            f.call(pool[Pool.ACQUIRE], pool[Pool.CALLER_LOCK], 1)
-    (pool + Pool.OWNED).update_atomic("xchg", 0)
-
-
-def _lead_team(f: Function, pool: Pointer) -> None:
-    """The whole team comes, since OpenMP ends the threads that a smaller one leaves out."""
-    pool[Pool.DOOR] = 0
-    f.call(pool[Pool.TEAM], pool[Pool.MEMBER], pool.as_integer(), pool[Pool.TEAM_SIZE], 0)
-    (pool + Pool.OWNED).update_atomic("xchg", 0)
-
-
-def _member(f: Function) -> None:
-    """The part that one thread of a team takes in a job."""
-    pool = f.pointer(f.parameters[0], I64)
-    number = (pool + Pool.DOOR).update_atomic("add", 1)
-    with _default_rounding(f), f.when(number < pool[Pool.THREADS]):
-        _take_tasks(f, pool, number)
-
-
-def _record(pool: Pointer, number: Value) -> Pointer:
-    return pool + Pool.WORKERS + number * Worker.SIZE
-
-
-def _take_tasks(f: Function, pool: Pointer, number: Value) -> None:
-    """Wake two more workers, do this thread's share, and then help with the others' in turn.
-
-    Shares are in the order of the threads, so each mostly reads what it wrote in the step before.
-    Tasks are claimed in runs, long at first and shorter at the end.
-    """
-    threads = pool[Pool.THREADS]
-    with f.range(2 * number + 1, f.min(2 * number + 3, threads)) as other:
-        worker = _record(pool, other)
-        with f.when((worker + Worker.ASLEEP).update_atomic("xchg", 0) != 0):
-            f.call(pool[Pool.RELEASE], worker[Worker.LOCK])
-    with f.range(number, number + threads) as turn:
-        owner = _record(pool, turn % threads)
-        next_task, last = owner + Worker.NEXT_TASK, owner[Worker.END_TASK]
-        with f.loop():
-            left = last - next_task.load_atomic()
-            f.leave_if(left <= 0)
-            claim = f.max(left // 4, 1)
-            first = next_task.update_atomic("add", claim)
-            f.leave_if(first >= last)
-            end = f.min(first + claim, last)
-            f.call(pool[Pool.CODE], pool[Pool.BLOCK], first, end, pool[Pool.STATUS], number)
-
-
-def _work(f: Function) -> None:
-    """A worker's whole life."""
-    me = f.pointer(f.parameters[0], I64)
-    pool, number = f.pointer(me[Worker.POOL], I64), me[Worker.NUMBER]
-    job, door, asleep = pool + Pool.JOB, pool + Pool.DOOR, me + Worker.ASLEEP
-    seen, wanted = f.var(-1), f.var(f.value(0) == 0)
-    with _default_rounding(f), f.loop():
-        ready = f.var(wanted.value)
-        with f.when(wanted.value):  # A worker that the last job had no use for sleeps at once.
-            ready.value = _spin_until(f, pool, lambda: job.load_atomic() != seen.value)
-        with f.when(~ready.value):
-            # Whoever clears the mark owes a release. A job posted before the mark is seen here.
-            asleep.update_atomic("xchg", 1)
-            ready.value = job.load_atomic() != seen.value
-            with f.when(ready.value):
-                ready.value = asleep.update_atomic("xchg", 0) != 0
-            with f.when(~ready.value):
-                f.call(pool[Pool.ACQUIRE], me[Worker.LOCK], 1)
-        seen.value = job.load_atomic()
-        wanted.value = number < (pool + Pool.THREADS).load_atomic()
-        with f.loop():
-            state = door.load_atomic()
-            f.leave_if(~wanted.value | (state & _OPEN == 0))
-            entered = door.replace_atomic(state, state + _ONE_INSIDE)
-            with f.when(entered):
-                with f.when(number < pool[Pool.THREADS]):  # It may be a later job by now.
-                    _take_tasks(f, pool, number)
-                with f.when(
-                    door.update_atomic("add", -_ONE_INSIDE) == _ONE_INSIDE | _CALLER_ASLEEP
-                ):
-                    f.call(pool[Pool.RELEASE], pool[Pool.CALLER_LOCK])
-            f.leave_if(entered)
-
-
-def _spin_until(f: Function, pool: Pointer, condition: Callable[[], Value]) -> Value:
-    with f.range(0, pool[Pool.SPINS]):
-        f.leave_if(condition())
-        _pause(f)
-    return condition()
-
-
-def _spin(f: Function) -> None:
-    """Pause so many times, for Python to time."""
-    with f.range(0, f.parameters[0]):
-        _pause(f)
-
-
-def _pause(f: Function) -> None:
-    if f.target.is_x86:
-        f.instruction("x86.sse2.pause")
-    else:
-        f.instruction("aarch64.isb", [f.value(15, I32)])
-
-
-@contextmanager
-def _default_rounding(f: Function) -> Iterator[None]:
-    """Run with IEEE defaults, whatever another library has set for this thread.
-
-    Otherwise a result would depend on which thread happened to take a task.
-    """
-    if f.target.is_x86:
-        saved, default = f.stack(I32, 1), f.stack(I32, 1)
-        default[0] = 0x1F80
-        f.instruction("x86.sse.stmxcsr", [saved])
-        f.instruction("x86.sse.ldmxcsr", [default])
-        yield
-        f.instruction("x86.sse.ldmxcsr", [saved])
-    else:
-        before: Int = f.instruction("aarch64.get.fpcr", result=I64)
-        f.instruction("aarch64.set.fpcr", [f.value(0)])
-        yield
-        f.instruction("aarch64.set.fpcr", [f.value(before)])
-
-
-_FUNCTIONS = {"replay": (_replay, 3), "work": (_work, 1), "spin": (_spin, 1), "chain": (_chain, 6)}
-_FUNCTIONS |= {"member": (_member, 1), "begin": (_begin, 3), "turn": (_turn, 5)}
+_FUNCTIONS: dict[str, tuple[Callable[[Function], object], int]] = {
+    "execute": (_Interpreter, 2),
+    "work": (workers.work, 1),
+    "spin": (workers.spin, 1),
+    "member": (workers.member, 1),
+}
 
 
 def source(target: Target) -> str:
@@ -308,14 +260,10 @@ def source(target: Target) -> str:
 
 
 class Runtime(NamedTuple):
-    replay: Callable[[int, bytes, int], int]
+    execute: Callable[[int, bytes], int]
     work: int
     spin: Callable[[int], int]
-    #: Takes the arguments of `_chain` after the first.
-    chain: Callable[..., int]
     member: int
-    begin: Callable[[int, bytes, int], int]
-    turn: Callable[[int, int, int, int, int], int]
 
 
 @cache
@@ -323,14 +271,11 @@ def load() -> Runtime:
     target = host()
     code = compiler.build("runtime", lambda: source(target), list(_FUNCTIONS), target)
     llvm.keep_forever(code)  # Workers never leave it.
-    replay, work, spin, chain, member, begin, turn = code.addresses
-    word, address = ctypes.c_int64, ctypes.c_void_p
+    execute, work, spin, member = code.addresses
+    word = ctypes.c_int64
     return Runtime(
-        ctypes.CFUNCTYPE(word, address, ctypes.c_char_p, address)(replay),
+        ctypes.CFUNCTYPE(word, ctypes.c_void_p, ctypes.c_char_p)(execute),
         work,
         ctypes.CFUNCTYPE(word, word)(spin),
-        partial(ctypes.CFUNCTYPE(word, *[word] * 6)(chain), replay),
         member,
-        ctypes.CFUNCTYPE(word, address, ctypes.c_char_p, address)(begin),
-        ctypes.CFUNCTYPE(word, *[word] * 5)(turn),
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from demitasse.jit.types import Form
-from demitasse.jit.values import Value, pack
+from demitasse.jit.types import VectorShape
+from demitasse.jit.values import KernelValue, pack
 
 
-def transposed(rows: Sequence[Value]) -> list[Value]:
+def transposed(rows: Sequence[KernelValue]) -> list[KernelValue]:
     """The columns of some vectors. Their number is a power of two, and divides their lanes."""
     rows, size, lanes = list(rows), len(rows), rows[0].form.lanes
     block = size // 2
@@ -23,11 +23,11 @@ def transposed(rows: Sequence[Value]) -> list[Value]:
     return [row.shuffle(range(at, at + size)) for at in range(0, lanes, size) for row in rows]
 
 
-def interleaved(vectors: Sequence[Value]) -> Value:
+def interleaved(vectors: Sequence[KernelValue]) -> KernelValue:
     """One long vector: the first lane of each, then the second of each, and so on."""
     count, lanes = len(vectors), vectors[0].form.lanes
     if count == 1 or lanes == 1:
-        return vectors[0] if count == 1 else pack(vectors, Form(count))
+        return vectors[0] if count == 1 else pack(vectors, VectorShape(count))
     size = count * lanes
     result, *others = (v.shuffle([lane // count for lane in range(size)]) for v in vectors)
     for number, other in enumerate(others, 1):

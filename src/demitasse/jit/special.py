@@ -8,38 +8,38 @@ from functools import cache
 
 from demitasse.jit.math import exp, exp_of_minus_size, log, polynomial
 from demitasse.jit.types import F32
-from demitasse.jit.values import Value, call, minimum, where
+from demitasse.jit.values import KernelValue, call, minimum, where
 
 #: Beyond this, erfc is no longer a normal float64.
 _ERFC_END = 26.0
 
 
-def expm1(x: Value, exp: Callable[[Value], Value] = exp) -> Value:
+def expm1(x: KernelValue, exp: Callable[[KernelValue], KernelValue] = exp) -> KernelValue:
     series = [1 / math.factorial(i + 1) for i in range(8 if x.type is F32 else 15)]
     return where(abs(x) < 0.5, x * polynomial(x, series), exp(x) - 1)
 
 
-def log1p(x: Value) -> Value:
+def log1p(x: KernelValue) -> KernelValue:
     held = (x + 1) - 1  # The part of it that the logarithm sees.
     return where((held == 0) | (x == math.inf), x, log(x + 1) * (x / held))
 
 
-def softplus(x: Value) -> Value:
+def softplus(x: KernelValue) -> KernelValue:
     """`log(1 + exp(x))`."""
     return where(x > 0, x, 0) + log1p(exp_of_minus_size(x))
 
 
-def sigmoid(x: Value) -> Value:
+def sigmoid(x: KernelValue) -> KernelValue:
     small = exp_of_minus_size(x)
     return where(x > 0, 1, small) / (small + 1)
 
 
-def tanh(x: Value) -> Value:
+def tanh(x: KernelValue) -> KernelValue:
     less = expm1(abs(x) * -2, exp_of_minus_size)
     return call("copysign", less / (less + 2), x)
 
 
-def normal_cdf(x: Value) -> Value:
+def normal_cdf(x: KernelValue) -> KernelValue:
     t = 2 / (minimum(abs(x) * math.sqrt(0.5), _ERFC_END) + 2)
     scaled = t * polynomial(t - 0.5, _scaled_erfc(10 if x.type is F32 else 24))
     tail = exp_of_minus_size(x * x * 0.5) * scaled * 0.5

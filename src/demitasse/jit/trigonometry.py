@@ -8,7 +8,7 @@ from functools import cache
 from demitasse.jit.builder import Function
 from demitasse.jit.math import nearest, polynomial
 from demitasse.jit.types import F32, F64, I32, I64
-from demitasse.jit.values import Value, fma, where
+from demitasse.jit.values import KernelValue, fma, where
 
 _PRECISION = 1280
 #: Below this, the number of quarter turns has a short, exact product with each part of pi / 2.
@@ -32,14 +32,14 @@ def _bits(number: int, start: int, stop: int) -> int:
     return (number >> _PRECISION - stop) % (1 << stop - start)
 
 
-def _reduce_moderate(x: Value) -> tuple[Value, Value]:
+def _reduce_moderate(x: KernelValue) -> tuple[KernelValue, KernelValue]:
     rest, turns = x, nearest(x * (2 / math.pi))
     for start, stop in (-1, 32), (32, 64), (64, 117):
         rest = fma(turns, -_bits(_half_pi(), start, stop) / 2**stop, rest)
     return turns, rest
 
 
-def _reduce_large(k: Function, x: Value) -> tuple[Value, Value]:
+def _reduce_large(k: Function, x: KernelValue) -> tuple[KernelValue, KernelValue]:
     """Multiply by 2 / pi a digit at a time, dropping whole turns. Every product is exact."""
     inverse, digits = (1 << 2 * _PRECISION) // _half_pi(), k.stack(F64, _DIGITS)
     for i in range(_DIGITS):
@@ -60,7 +60,7 @@ def _reduce_large(k: Function, x: Value) -> tuple[Value, Value]:
     return turns.value, (high.value + low.value) * (math.pi / 2)
 
 
-def sine(k: Function, x: Value, quarter_turns: int = 0) -> Value:
+def sine(k: Function, x: KernelValue, quarter_turns: int = 0) -> KernelValue:
     """`sin(x + quarter_turns * pi / 2)`."""
     wide = x.to(F64)
     turns, rest = map(k.var, _reduce_moderate(wide))

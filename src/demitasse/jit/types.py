@@ -71,7 +71,7 @@ def type_of(dtype: np.dtype[Any]) -> Type:
     return BY_NAME[dtype.name]
 
 
-class Form(NamedTuple):
+class VectorShape(NamedTuple):
     """How a value lies in registers: `parts` vectors of `lanes` lanes each."""
 
     lanes: int = 1
@@ -82,4 +82,4 @@ class Form(NamedTuple):
         return self.lanes * self.parts
 
 
-SCALAR = Form()
+SCALAR = VectorShape()

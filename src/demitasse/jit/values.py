@@ -13,14 +13,14 @@ from typing import Any, NoReturn, TypeAlias, Union
 from llvmlite import ir
 
 from demitasse.errors import BadType
-from demitasse.jit.types import BOOL, I32, I64, SCALAR, Form, Type
+from demitasse.jit.types import BOOL, I32, I64, SCALAR, Type, VectorShape
 
-Number: TypeAlias = Union["Value", float]
+Number: TypeAlias = Union["KernelValue", float]
 #: An integer that is either known now or computed by the kernel.
-Int: TypeAlias = Union["Value", int]
+Int: TypeAlias = Union["KernelValue", int]
 
 
-class Value:
+class KernelValue:
     """One lane or many, spread over as many registers (`parts`) as they need."""
 
     __slots__ = ("builder", "factors", "parts", "type")
@@ -30,22 +30,24 @@ class Value:
         self.type = type
         self.parts = tuple(parts)
         #: Set on a product, so that `accumulate` can fuse it with the addition.
-        self.factors: tuple[Value, Value] | None = None
+        self.factors: tuple[KernelValue, KernelValue] | None = None
 
     @property
-    def form(self) -> Form:
-        return Form(getattr(self.parts[0].type, "count", 1), len(self.parts))
+    def form(self) -> VectorShape:
+        return VectorShape(getattr(self.parts[0].type, "count", 1), len(self.parts))
 
     def __bool__(self) -> NoReturn:
         raise TypeError("a value is not known until the kernel runs: branch with k.when")
 
     # Changing type and form
 
-    def like(self, number: Number) -> Value:
+    def like(self, number: Number) -> KernelValue:
         """`number` as a value; a Python number takes this value's type."""
-        return number if isinstance(number, Value) else constant(self.builder, self.type, number)
+        return (
+            number if isinstance(number, KernelValue) else constant(self.builder, self.type, number)
+        )
 
-    def spread(self, form: Form) -> Value:
+    def spread(self, form: VectorShape) -> KernelValue:
         """Repeat a scalar in every lane of `form`."""
         if self.form == form:
             return self
@@ -59,9 +61,9 @@ class Value:
             else:
                 part = self.builder.insert_element(_undefined(vector), part, _lane(0))
                 part = self.builder.shuffle_vector(part, part, _lanes([0] * form.lanes))
-        return Value(self.builder, self.type, [part] * form.parts)
+        return KernelValue(self.builder, self.type, [part] * form.parts)
 
-    def to(self, type: Type) -> Value:
+    def to(self, type: Type) -> KernelValue:
         """Convert as C would, except that floats saturate on the way to integers."""
         source, b = self.type, self.builder
         if type is source:
@@ -81,40 +83,40 @@ class Value:
             cast = b.trunc if type.size < source.size else b.bitcast
         return self._map(type, cast)
 
-    def view(self, type: Type) -> Value:
+    def view(self, type: Type) -> KernelValue:
         """The same bits as another type of the same size."""
         return self._map(type, self.builder.bitcast)
 
-    def _map(self, type: Type, emit: Callable[[ir.Value, ir.Type], ir.Value]) -> Value:
+    def _map(self, type: Type, emit: Callable[[ir.Value, ir.Type], ir.Value]) -> KernelValue:
         to = type.llvm(self.form.lanes)
-        return Value(self.builder, type, [emit(part, to) for part in self.parts])
+        return KernelValue(self.builder, type, [emit(part, to) for part in self.parts])
 
     # Across lanes
 
-    def split(self) -> list[Value]:
+    def split(self) -> list[KernelValue]:
         """One value for each register."""
-        return [Value(self.builder, self.type, [part]) for part in self.parts]
+        return [KernelValue(self.builder, self.type, [part]) for part in self.parts]
 
-    def lane(self, index: int) -> Value:
+    def lane(self, index: int) -> KernelValue:
         lanes = self.form.lanes
         part = self.parts[index // lanes]
         if lanes > 1:
             part = self.builder.extract_element(part, _lane(index % lanes))
-        return Value(self.builder, self.type, [part])
+        return KernelValue(self.builder, self.type, [part])
 
-    def shuffle(self, lanes: Sequence[int], other: Value | None = None) -> Value:
+    def shuffle(self, lanes: Sequence[int], other: KernelValue | None = None) -> KernelValue:
         """A vector of the given lanes of this one-register value, followed by `other`'s."""
         if len(lanes) == 1:
             return self.lane(lanes[0])
         if self.form == SCALAR:
-            return self.spread(Form(len(lanes)))
+            return self.spread(VectorShape(len(lanes)))
         (part,) = self.parts
         picked = self.builder.shuffle_vector(
             part, (self if other is None else other).parts[0], _lanes(lanes)
         )
-        return Value(self.builder, self.type, [picked])
+        return KernelValue(self.builder, self.type, [picked])
 
-    def across(self, combine: Callable[[Value, Value], Value]) -> Value:
+    def across(self, combine: Callable[[KernelValue, KernelValue], KernelValue]) -> KernelValue:
         """Combine all lanes into a scalar, pairwise and in a fixed order."""
         values = self.split()
         while len(values) > 1:
@@ -125,16 +127,16 @@ class Value:
             value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
         return value
 
-    def bitmask(self) -> Value:
+    def bitmask(self) -> KernelValue:
         """The lanes of a condition (at most 64) as the bits of an integer, lane 0 lowest."""
         b, lanes = self.builder, self.form.lanes
         total = constant(b, I64, 0)
         for index, part in enumerate(self.parts):
             bits = b.zext(b.bitcast(part, ir.IntType(lanes)), I64.llvm())
-            total |= Value(b, I64, [bits]) << index * lanes
+            total |= KernelValue(b, I64, [bits]) << index * lanes
         return total
 
-    def any(self) -> Value:
+    def any(self) -> KernelValue:
         if self.form == SCALAR:
             return self
         first, *rest = self.split()
@@ -144,72 +146,72 @@ class Value:
 
     # Arithmetic
 
-    def _binary(self, other: Number, floats: str, signed: str, unsigned: str = "") -> Value:
+    def _binary(self, other: Number, floats: str, signed: str, unsigned: str = "") -> KernelValue:
         name = {"float": floats, "int": signed}.get(self.type.kind, unsigned or signed)
         if not name:
             raise BadType(f"no such operation on {self.type}")
         return lanewise(getattr(self.builder, name), self, other)
 
-    def __add__(self, other: Number) -> Value:
+    def __add__(self, other: Number) -> KernelValue:
         return self._binary(other, "fadd", "add")
 
-    def __sub__(self, other: Number) -> Value:
+    def __sub__(self, other: Number) -> KernelValue:
         return self._binary(other, "fsub", "sub")
 
-    def __mul__(self, other: Number) -> Value:
+    def __mul__(self, other: Number) -> KernelValue:
         product = self._binary(other, "fmul", "mul")
         product.factors = (self, self.like(other))
         return product
 
-    def __truediv__(self, other: Number) -> Value:
+    def __truediv__(self, other: Number) -> KernelValue:
         return self._binary(other, "fdiv", "")
 
-    def __floordiv__(self, other: Int) -> Value:
+    def __floordiv__(self, other: Int) -> KernelValue:
         """Integer division, toward zero. The divisor must be positive."""
         return self._binary(other, "", "sdiv", "udiv")
 
-    def __mod__(self, other: Int) -> Value:
+    def __mod__(self, other: Int) -> KernelValue:
         return self._binary(other, "", "srem", "urem")
 
-    def __and__(self, other: Int) -> Value:
+    def __and__(self, other: Int) -> KernelValue:
         return self._binary(other, "", "and_")
 
-    def __or__(self, other: Int) -> Value:
+    def __or__(self, other: Int) -> KernelValue:
         return self._binary(other, "", "or_")
 
-    def __xor__(self, other: Int) -> Value:
+    def __xor__(self, other: Int) -> KernelValue:
         return self._binary(other, "", "xor")
 
-    def __lshift__(self, other: Int) -> Value:
+    def __lshift__(self, other: Int) -> KernelValue:
         return self._binary(other, "", "shl")
 
-    def __rshift__(self, other: Int) -> Value:
+    def __rshift__(self, other: Int) -> KernelValue:
         return self._binary(other, "", "ashr", "lshr")
 
-    def __radd__(self, other: float) -> Value:
+    def __radd__(self, other: float) -> KernelValue:
         return self.like(other) + self
 
-    def __rsub__(self, other: float) -> Value:
+    def __rsub__(self, other: float) -> KernelValue:
         return self.like(other) - self
 
-    def __rmul__(self, other: float) -> Value:
+    def __rmul__(self, other: float) -> KernelValue:
         return self.like(other) * self
 
-    def __rtruediv__(self, other: float) -> Value:
+    def __rtruediv__(self, other: float) -> KernelValue:
         return self.like(other) / self
 
-    def __neg__(self) -> Value:
+    def __neg__(self) -> KernelValue:
         return lanewise(self.builder.fneg, self) if self.type.is_float else 0 - self
 
-    def __invert__(self) -> Value:
+    def __invert__(self) -> KernelValue:
         return self ^ (1 if self.type is BOOL else -1)
 
-    def __abs__(self) -> Value:
+    def __abs__(self) -> KernelValue:
         return call("fabs", self) if self.type.is_float else where(self < 0, -self, self)
 
     # Comparisons treat NaN as Python does: only != holds.
 
-    def _compare(self, relation: str, other: Number) -> Value:
+    def _compare(self, relation: str, other: Number) -> KernelValue:
         b = self.builder
         if self.type.is_float:
             emit = b.fcmp_unordered if relation == "!=" else b.fcmp_ordered
@@ -217,48 +219,50 @@ class Value:
             emit = b.icmp_signed if self.type.kind == "int" else b.icmp_unsigned
         return lanewise(lambda x, y: emit(relation, x, y), self, other, type=BOOL)
 
-    def __lt__(self, other: Number) -> Value:
+    def __lt__(self, other: Number) -> KernelValue:
         return self._compare("<", other)
 
-    def __le__(self, other: Number) -> Value:
+    def __le__(self, other: Number) -> KernelValue:
         return self._compare("<=", other)
 
-    def __gt__(self, other: Number) -> Value:
+    def __gt__(self, other: Number) -> KernelValue:
         return self._compare(">", other)
 
-    def __ge__(self, other: Number) -> Value:
+    def __ge__(self, other: Number) -> KernelValue:
         return self._compare(">=", other)
 
-    def __eq__(self, other: Number) -> Value:  # type: ignore[override]
+    def __eq__(self, other: Number) -> KernelValue:  # type: ignore[override]
         return self._compare("==", other)
 
-    def __ne__(self, other: Number) -> Value:  # type: ignore[override]
+    def __ne__(self, other: Number) -> KernelValue:  # type: ignore[override]
         return self._compare("!=", other)
 
 
 def known(number: Int) -> int:
     """An integer that must be known now, as the arguments of a kernel are to its plan."""
-    if isinstance(number, Value):
+    if isinstance(number, KernelValue):
         raise TypeError("this integer is known only when the kernel runs")
     return number
 
 
-def constant(builder: ir.IRBuilder, type: Type, number: float | Sequence[float]) -> Value:
+def constant(builder: ir.IRBuilder, type: Type, number: float | Sequence[float]) -> KernelValue:
     """A scalar, or from a sequence a vector of one register."""
     cast: Callable[[Any], Any] = float if type.is_float else int
     numbers = list(number) if isinstance(number, Sequence) else [number]
     lanes = [ir.Constant(type.llvm(), cast(n)) for n in numbers]
     part = ir.Constant(type.llvm(len(lanes)), lanes) if len(lanes) > 1 else lanes[0]
-    return Value(builder, type, [part])
+    return KernelValue(builder, type, [part])
 
 
-def join(values: Sequence[Value]) -> Value:
+def join(values: Sequence[KernelValue]) -> KernelValue:
     """The registers of several values as one value."""
     first = values[0]
-    return Value(first.builder, first.type, [part for value in values for part in value.parts])
+    return KernelValue(
+        first.builder, first.type, [part for value in values for part in value.parts]
+    )
 
 
-def pack(scalars: Sequence[Value], form: Form) -> Value:
+def pack(scalars: Sequence[KernelValue], form: VectorShape) -> KernelValue:
     """A value of the given form, from one scalar for each lane."""
     if form.lanes == 1:
         return join(scalars)
@@ -267,20 +271,20 @@ def pack(scalars: Sequence[Value], form: Form) -> Value:
     for index, scalar in enumerate(scalars):
         part, lane = divmod(index, form.lanes)
         parts[part] = b.insert_element(parts[part], scalar.parts[0], _lane(lane))
-    return Value(b, type, parts)
+    return KernelValue(b, type, parts)
 
 
-def _first_value(numbers: Sequence[Number]) -> Value:
-    return next(number for number in numbers if isinstance(number, Value))
+def _first_value(numbers: Sequence[Number]) -> KernelValue:
+    return next(number for number in numbers if isinstance(number, KernelValue))
 
 
-def _aligned(values: Sequence[Value]) -> list[tuple[ir.Value, ...]]:
+def _aligned(values: Sequence[KernelValue]) -> list[tuple[ir.Value, ...]]:
     """For each register of the widest form, the matching register of every value."""
     form = max(value.form for value in values)
     return list(zip(*(value.spread(form).parts for value in values), strict=True))
 
 
-def _of_one_type(numbers: Sequence[Number]) -> list[Value]:
+def _of_one_type(numbers: Sequence[Number]) -> list[KernelValue]:
     first = _first_value(numbers)
     values = [first.like(number) for number in numbers]
     if any(value.type is not first.type for value in values):
@@ -288,56 +292,67 @@ def _of_one_type(numbers: Sequence[Number]) -> list[Value]:
     return values
 
 
-def lanewise(emit: Callable[..., ir.Value], *numbers: Number, type: Type | None = None) -> Value:
+def lanewise(
+    emit: Callable[..., ir.Value], *numbers: Number, type: Type | None = None
+) -> KernelValue:
     """Apply an instruction to operands of one type, register by register."""
     values = _of_one_type(numbers)
     parts = [emit(*operands) for operands in _aligned(values)]
-    return Value(values[0].builder, type or values[0].type, parts)
+    return KernelValue(values[0].builder, type or values[0].type, parts)
 
 
-def where(condition: Value, yes: Number, no: Number) -> Value:
+def where(condition: KernelValue, yes: Number, no: Number) -> KernelValue:
     values = _of_one_type([yes, no])
     b = condition.builder
-    return Value(b, values[0].type, [b.select(*each) for each in _aligned([condition, *values])])
+    return KernelValue(
+        b, values[0].type, [b.select(*each) for each in _aligned([condition, *values])]
+    )
 
 
-def minimum(a: Number, b: Number) -> Value:
+def minimum(a: Number, b: Number) -> KernelValue:
     """The smaller, or `b` if either is NaN (one instruction on x86)."""
     x, y = _of_one_type([a, b])
     return where(x < y, x, y)
 
 
-def maximum(a: Number, b: Number) -> Value:
+def maximum(a: Number, b: Number) -> KernelValue:
     """The larger, or `b` if either is NaN (one instruction on x86)."""
     x, y = _of_one_type([a, b])
     return where(x > y, x, y)
 
 
-def is_nan(x: Value) -> Value:
+def is_nan(x: KernelValue) -> KernelValue:
     return x != x
 
 
-def fma(a: Number, b: Number, c: Number) -> Value:
+def fma(a: Number, b: Number, c: Number) -> KernelValue:
     """`a * b + c`, rounded once where the target can do that."""
     x, y, z = _of_one_type([a, b, c])
     return call("fmuladd", x, y, z) if x.type.is_float else x * y + z
 
 
-def accumulate(total: Value, term: Value) -> Value:
+def accumulate(total: KernelValue, term: KernelValue) -> KernelValue:
     """`total + term`, fused if the term is a product."""
     return fma(*term.factors, total) if term.factors else total + term
 
 
-def call(name: str, *numbers: Number) -> Value:
+def call(name: str, *numbers: Number) -> KernelValue:
     """An LLVM intrinsic whose operands and result have one type, such as `sqrt`."""
     b = _first_value(numbers).builder
     return lanewise(lambda *xs: intrinsic(b, name, xs[0].type, xs, [xs[0].type]), *numbers)
 
 
-def lowest_bit(x: Value) -> Value:
+def lowest_bit(x: KernelValue) -> KernelValue:
     """The position of the lowest set bit of a non-zero integer."""
     b, poison_at_zero = x.builder, ir.Constant(BOOL.llvm(), 1)
     return lanewise(lambda v: intrinsic(b, "cttz", v.type, [v, poison_at_zero], [v.type]), x)
+
+
+def bit_length(x: KernelValue) -> KernelValue:
+    """The bits that an integer needs, if it is not negative."""
+    b, poison_at_zero = x.builder, ir.Constant(BOOL.llvm(), 0)
+    zeros = lanewise(lambda v: intrinsic(b, "ctlz", v.type, [v, poison_at_zero], [v.type]), x)
+    return 8 * x.type.size - zeros
 
 
 def intrinsic(

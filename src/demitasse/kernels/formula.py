@@ -16,7 +16,16 @@ Term: TypeAlias = Union["Formula", float]
 
 _COSTLY = {"exp", "shifted_exp", "expm1", "log", "log1p", "sqrt", "power", "sin", "cos"}
 _COSTLY |= {"softplus", "sigmoid", "tanh", "normal_cdf"}
-_FLAT = {"constant", "fixed", "floor", "same", "greater", "is_finite", "is_nan", "is_position"}
+_FLAT = {
+    "constant",
+    "stop_gradient",
+    "floor",
+    "same",
+    "greater",
+    "is_finite",
+    "is_nan",
+    "is_position",
+}
 
 
 class Formula:
@@ -221,14 +230,14 @@ def cos(x: Formula) -> Formula:
     return Formula("cos", x)
 
 
-def sloped_as(value: Formula, surrogate: Formula) -> Formula:
+def straight_through(value: Formula, surrogate: Formula) -> Formula:
     """`value`, with the derivatives of another formula."""
-    return Formula("sloped_as", value, surrogate)
+    return Formula("straight_through", value, surrogate)
 
 
-def fixed(x: Formula) -> Formula:
+def stop_gradient(x: Formula) -> Formula:
     """`x`, counted as a constant in derivatives."""
-    return Formula("fixed", x)
+    return Formula("stop_gradient", x)
 
 
 @lru_cache(maxsize=1024)
@@ -275,7 +284,7 @@ def derivative(f: Formula, x: Formula) -> Formula:
             return cos(a) * da
         case "cos", (a,), (da,):
             return -sin(a) * da
-        case "sloped_as", _, (_, slope):
+        case "straight_through", _, (_, slope):
             return slope
         case operation, _, _ if operation in _FLAT:
             return ZERO

@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.form import Node
+from demitasse.graph.form import SourceNode
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import FLOAT32
 from demitasse.onnx.precision import to_widen
 from demitasse.onnx.registry import Definition, Tensors
 from demitasse.onnx.signatures import Signature
-from demitasse.ops.dtypes import FLOAT32
 
 
 class Body(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     weights: Mapping[str, NumPyArray]
-    nodes: Sequence[Node]
+    nodes: Sequence[SourceNode]
     #: The names that it takes from the graphs around it.
     captures: Sequence[str]
     #: The spec of each output, or None.

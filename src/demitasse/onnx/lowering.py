@@ -11,17 +11,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from demitasse.errors import BadType, BadValue, TooLarge
-from demitasse.graph.form import Graph, Node, blaming, listing, naming
+from demitasse.graph.form import SourceGraph, SourceNode, blaming, listing, naming
 from demitasse.graph.tracing import MOST_NESTING, MOST_STEPS, ModelTrace
 from demitasse.onnx import operators
 from demitasse.onnx.bodies import Body, Call, Closure
-from demitasse.onnx.registry import Definition, Site
+from demitasse.onnx.registry import Definition, NodeContext
 from demitasse.onnx.signatures import signature_of
 from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto
 from demitasse.onnx.tensors import TensorReader, spec_from, text_from
 
 
-def lower(model: Any, source: str, path: Path | None = None) -> Graph:
+def lower(model: Any, source: str, path: Path | None = None) -> SourceGraph:
     """`path` is that of the model's file, beside which any external data lies."""
     with blaming(lambda: source):
         if not (model.HasField("graph") and model.opset_import):
@@ -35,7 +35,7 @@ def lower(model: Any, source: str, path: Path | None = None) -> Graph:
         inputs = {each.name: _input_spec(each) for each in fed}
         outputs = dict(zip(body.outputs, body.declared, strict=True))
         nodes = [*body.nodes, *lowering.lacking]
-        return Graph(source, inputs, outputs, body.weights, nodes, files=lowering.array.files)
+        return SourceGraph(source, inputs, outputs, body.weights, nodes, files=lowering.array.files)
 
 
 def _input_spec(info: Any) -> Any:
@@ -75,7 +75,7 @@ class _Lowering:
         self.array, self._count = TensorReader(path), 0
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         #: Stand-ins for the unsupported nodes within bodies, so that all are listed at once.
-        self.lacking: list[Node] = []
+        self.lacking: list[SourceNode] = []
 
     def body(self, graph: Any, scope: _Scope) -> Body:
         if graph.sparse_initializer:
@@ -97,13 +97,15 @@ class _Lowering:
         if not all(isinstance(name, str) and name for name in (*given, *outputs)):
             raise BadValue("an input, an output or a weight has no name, or one that is not UTF-8")
         if scope.depth:
-            self.lacking += [Node(x.kind, x.name, (), (), None) for x in nodes if not x.define]
+            self.lacking += [
+                SourceNode(x.kind, x.name, (), (), None) for x in nodes if not x.define
+            ]
         known = {"", *given, *(name for node in nodes for name in node.outputs)}
         read = [*(name for node in nodes for name in node.inputs), *outputs]
         captures = [name for name in dict.fromkeys(read) if name not in known]
         return Body(inputs, outputs, weights, _in_order(nodes, given), captures, [])
 
-    def _node(self, proto: Any, scope: _Scope) -> Node:
+    def _node(self, proto: Any, scope: _Scope) -> SourceNode:
         self._count += 1
         if self._count > MOST_STEPS:
             raise TooLarge(f"it has more than the limit of {MOST_STEPS:,} nodes")
@@ -116,7 +118,7 @@ class _Lowering:
         signature = signature_of(kind, scope.opsets.get(domain, 0)) if definition else None
         while len(inputs) > (signature.least_inputs if signature else 0) and not inputs[-1]:
             inputs.pop()
-        node = Node(kind, proto.name, tuple(inputs), tuple(outputs), None)
+        node = SourceNode(kind, proto.name, tuple(inputs), tuple(outputs), None)
         given = {
             each.name: scope.arguments[each.ref_attr_name] if each.ref_attr_name else each
             for each in proto.attribute
@@ -134,13 +136,13 @@ class _Lowering:
             given = {name: x for name, x in signature.defaults.items() if name in takes} | given
             attributes = {name: self._attribute(each, scope) for name, each in given.items()}
         if "site" in takes:
-            attributes["site"] = Site(signature.version, tuple(map(bool, outputs)))
+            attributes["site"] = NodeContext(signature.version, tuple(map(bool, outputs)))
         bodies = [each for each in attributes.values() if isinstance(each, Body)]
         captures = list(dict.fromkeys(name for body in bodies for name in body.captures))
         call: Any = Call(kind, definition, signature, attributes, captures)
         return node._replace(inputs=(*inputs, *captures), define=call)
 
-    def _inlined(self, node: Node, function: Any, given: Any, scope: _Scope) -> Node:
+    def _inlined(self, node: SourceNode, function: Any, given: Any, scope: _Scope) -> SourceNode:
         arguments = {each.name: each for each in function.attribute_proto} | given
         inner = _Scope({**scope.opsets, **_opsets(function)}, arguments, scope.depth + 1)
         body = self._connected(function.node, [*function.input], [*function.output], {}, inner)
@@ -173,7 +175,7 @@ def _call_function(body: Body, front: ModelTrace, *inputs: Any) -> Sequence[Any]
     return Closure(body, {})(front, *inputs, *[None] * (len(body.inputs) - len(inputs)))
 
 
-def _in_order(nodes: Sequence[Node], given: Collection[str]) -> list[Node]:
+def _in_order(nodes: Sequence[SourceNode], given: Collection[str]) -> list[SourceNode]:
     """Each node after those that it reads, and otherwise as in the file."""
     makers: dict[str, int] = {}
     for number, node in enumerate(nodes):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from demitasse.graph.form import Node
+from demitasse.graph.form import SourceNode
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
 from demitasse.onnx.bodies import Body, Call, Closure
@@ -29,15 +29,17 @@ class Scope:
             self._makers |= {name: number for number, name in enumerate(body.inputs)}
 
     def maker(self, name: str) -> tuple[Scope, Any]:
-        while isinstance(made := self._makers.get(name), Node) and made.kind == "Identity":
+        while isinstance(made := self._makers.get(name), SourceNode) and made.kind == "Identity":
             name = made.inputs[0]
         if made is None and isinstance(self._outside, Scope):
             return self._outside.maker(name)
         if made is None and isinstance(self._outside, Closure):
             return self, self._outside.outer.get(name)
-        if isinstance(made, Node) and made.kind == "Constant" and made.define:
+        if isinstance(made, SourceNode) and made.kind == "Constant" and made.define:
             return self, made.define(self.front)[0]
-        return self, made if isinstance(made, Node | int | None) else self.front.constant(made)
+        return self, made if isinstance(made, SourceNode | int | None) else self.front.constant(
+            made
+        )
 
 
 def node(kind: str, *inputs: Pattern, **attributes: Any) -> Pattern:
@@ -45,7 +47,9 @@ def node(kind: str, *inputs: Pattern, **attributes: Any) -> Pattern:
 
     def matches(scope: Scope, name: str, found: Found) -> bool:
         scope, made = scope.maker(name)
-        if not (isinstance(made, Node) and made.kind == kind and isinstance(made.define, Call)):
+        if not (
+            isinstance(made, SourceNode) and made.kind == kind and isinstance(made.define, Call)
+        ):
             return False
         if len(made.inputs) - len(made.define.captures) != len(inputs):
             return False

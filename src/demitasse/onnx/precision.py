@@ -10,7 +10,7 @@ from typing import Any
 
 from demitasse.graph.halves import is_half
 from demitasse.graph.tracing import ModelTrace
-from demitasse.ops.dtypes import DType
+from demitasse.ir.dtypes import DType
 
 #: These do not read the elements, hand them on, or are about the precision that they have.
 _AS_STORED = {

@@ -8,12 +8,12 @@ from google.protobuf.message import DecodeError
 
 from demitasse.errors import BadValue
 from demitasse.graph.files import read_bytes
-from demitasse.graph.form import Graph
+from demitasse.graph.form import SourceGraph
 from demitasse.onnx.lowering import lower
 from demitasse.onnx.standard import ModelProto
 
 
-def read_model(path: Path) -> Graph:
+def read_model(path: Path) -> SourceGraph:
     try:
         model = ModelProto.FromString(read_bytes(path))
     except (DecodeError, UnicodeError):

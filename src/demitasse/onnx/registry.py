@@ -2,7 +2,7 @@
 
 A definition takes a `ModelTrace`, the inputs (None for one left out), and the attributes by
 keyword, with the defaults of the model's opset. An attribute that later opsets made an input keeps
-the place of that input, so one definition serves both. A keyword `site` gets the node's `Site`.
+the place of that input, so one definition serves both. A keyword `site` gets a `NodeContext`.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _D = TypeVar("_D", bound=Definition)
 OPERATORS: dict[str, Definition] = {}
 
 
-class Site(NamedTuple):
+class NodeContext(NamedTuple):
     #: The opset in which the operator last changed.
     version: int
     #: For each output, whether it has a name. One that has none is left out.

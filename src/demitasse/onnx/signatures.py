@@ -8,9 +8,9 @@ from typing import Any
 
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import plural
 from demitasse.onnx.standard import SCHEMAS, AttributeProto
 from demitasse.onnx.tensors import TYPE_NAMES
-from demitasse.ops.arguments import plural
 
 _ONNX_NAMES = {ours: theirs for theirs, ours in TYPE_NAMES.items()}
 

@@ -1,1 +1,1 @@
-"""What each operator means: its signature, checks, shape, cost, gradient and plan."""
+"""The library: documented functions, each a few primitives."""

@@ -9,9 +9,9 @@ from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from demitasse.ops.containers import Packing
-from demitasse.ops.operator import Array, Arrays, Front, Operator
-from demitasse.ops.spec import Spec
+from demitasse.ir.containers import Packing
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive
+from demitasse.ir.spec import Spec
 
 
 class _Step:
@@ -50,13 +50,13 @@ class Forcing:
     def integers(self, value: Any, name: str) -> Array:
         return value if type(value) is _Pending else self._front.integers(value, name)
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         return self._front.apply(op, [*map(_forced, inputs)], out)
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         self._front.update(op, [*map(_forced, inputs)], names)
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         return self._front.count(op, [*map(_forced, inputs)])
 
     def values(self, array: Array) -> list[int] | None:
@@ -81,7 +81,7 @@ class Forcing:
 class Deferring(Forcing):
     """Applies shape rules at once, and operators only when their results are read."""
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         described: list[Any] = [None if x is None else (x.shape, x.dtype) for x in inputs]
         step, kind = _Step(lambda: Forcing.apply(self, op, inputs)), type(op)
         specs = _shapes(*[kind, op, *described])
@@ -95,6 +95,6 @@ class Deferring(Forcing):
 
 
 @lru_cache(maxsize=1024)
-def _shapes(kind: type, op: Operator, *inputs: Any) -> Sequence[Spec]:
+def _shapes(kind: type, op: Primitive, *inputs: Any) -> Sequence[Spec]:
     """`kind` keys the cache too, since named tuples of different classes can be equal."""
     return op.shapes([each and Spec(*each) for each in inputs])

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from demitasse.errors import BadValue, brief
+from demitasse.ir.dtypes import DType, common, dtype_of, real, working
+from demitasse.ir.primitive import Array, Front
+from demitasse.ir.spec import Spec
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import DType, common, dtype_of, real, working
-from demitasse.ops.operator import Array, Front
-from demitasse.ops.segments.contract import elementwise
-from demitasse.ops.spec import Spec
+from demitasse.primitives.segments.gather_apply import elementwise
 
 
 def pointwise(

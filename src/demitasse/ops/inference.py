@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from demitasse.errors import BadValue
-from demitasse.ops.containers import PackedTable, Packing
-from demitasse.ops.operator import Array, Arrays, Front, Operator, check_out
-from demitasse.ops.spec import Cost, Spec, total
+from demitasse.ir.containers import PackedTable, Packing
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive, check_out
+from demitasse.ir.spec import Cost, Spec, total
 
 
 @dataclass(frozen=True)
@@ -49,18 +49,18 @@ class Reckoner:
             value if isinstance(value, Spec) else self._front.integers(value, name), name
         )
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         outputs = op.shapes(inputs)
         if out is not None:
             check_out(self.array(out, "out"), outputs[0])
         self._cost = Cost(*map(total, self._cost, op.cost(inputs)))
         return outputs
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         targets = [self.array(value, name) for value, name in zip(inputs, names, strict=False)]
         self._updated = self.apply(op, [*targets, *inputs[len(names) :]])
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         op.shapes(inputs)
         return None
 

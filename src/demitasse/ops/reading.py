@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from demitasse.ops.containers import Packing
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.containers import Packing
+from demitasse.ir.dtypes import is_float
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive
+from demitasse.ir.spec import Spec
 from demitasse.ops.inference import Reckoner, packed
-from demitasse.ops.operator import Array, Arrays, Front, Operator
-from demitasse.ops.spec import Spec
 from demitasse.ops.tape import Tape
 
 
@@ -36,11 +36,11 @@ class Reading(Reckoner):
     def _note(self, arrays: Arrays) -> None:
         self.read |= {id(base): base for base in map(self._base, arrays) if base is not None}
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         self._note(inputs)
         return op.shapes(inputs)
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         self._note(inputs)
         return 1
 

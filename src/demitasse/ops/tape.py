@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from demitasse.errors import BadValue
+from demitasse.ir.containers import Packing
+from demitasse.ir.dtypes import is_float
+from demitasse.ir.primitive import Array, Arrays, Front, Primitive
 from demitasse.kernels.formula import ZERO, Formula
-from demitasse.ops.containers import Packing
-from demitasse.ops.dtypes import is_float
-from demitasse.ops.operator import Array, Arrays, Front, Operator
-from demitasse.ops.pieces import Split
-from demitasse.ops.segments.contract import elementwise
+from demitasse.primitives.pieces import Split
+from demitasse.primitives.segments.gather_apply import elementwise
 
 
 class Record(NamedTuple):
@@ -70,18 +70,18 @@ class Tape:
     def integers(self, value: Any, name: str) -> Array:
         return self._front.integers(value, name)
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Array]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Array]:
         if hasattr(op, "with_residual") and (found := op.with_residual(self._front, inputs, out)):
             outputs, inputs = [*found[:-1]], [*inputs, found[-1]]
         else:
             outputs = list(self._front.apply(op, inputs, out))
-        self._records.append(Record(inputs, outputs, op.gradient, op))
+        self._records.append(Record(inputs, outputs, op.vjp, op))
         return outputs
 
-    def update(self, op: Operator, inputs: Arrays, names: Sequence[str]) -> None:
+    def update(self, op: Primitive, inputs: Arrays, names: Sequence[str]) -> None:
         raise BadValue("an update in place has no result to differentiate")
 
-    def count(self, op: Operator, inputs: Arrays) -> int | None:
+    def count(self, op: Primitive, inputs: Arrays) -> int | None:
         return self._front.count(op, inputs)
 
     def values(self, array: Array) -> list[int] | None:
@@ -97,7 +97,7 @@ class Tape:
         split = Split((start, stop - start, array.shape[axis] - stop), (array.dtype,) * 3, axis)
 
         def widen(front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-            return split.gradient(front, inputs, [None, grads[0], None], wanted)
+            return split.vjp(front, inputs, [None, grads[0], None], wanted)
 
         self._records.append(Record([array], [result], widen, ("narrow", split)))
         return result

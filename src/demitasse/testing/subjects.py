@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demitasse.eager.transforms import infer, vjp
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.dtypes import is_float
 
 
 def as_list(result: Any) -> list[Any]:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from demitasse.cuda.tensors import TO_TORCH
 from demitasse.eager.calls import Call
-from demitasse.errors import BadValue, speaking_as
-from demitasse.ops.spec import Spec
+from demitasse.errors import BadValue, error_context
+from demitasse.ir.spec import Spec
 from demitasse.torch.dtypes import spec_of
 
 Run = Callable[[Call, Sequence[Any]], Sequence[Tensor]]
@@ -32,7 +32,7 @@ def batched(
     run: Run, call: Call, tensors: Sequence[Any], mapped: Sequence[bool], size: int
 ) -> list[Tensor]:
     """The results have the batch as their first axis, as the tensors that are `mapped` do."""
-    with speaking_as(call.definition.name):
+    with error_context(call.definition.name):
         samples: list[Any] = [
             x if x is None else spec_of(x, n) for x, n in zip(tensors, call.names, strict=True)
         ]

@@ -1,4 +1,4 @@
-"""`speaking_as`, in forms that `torch.compile` follows and `torch.jit.trace` does not record."""
+"""`error_context`, in forms that `torch.compile` follows and `torch.jit.trace` does not record."""
 
 from __future__ import annotations
 

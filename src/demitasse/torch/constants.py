@@ -13,7 +13,7 @@ from demitasse.eager.arrays import as_array
 from demitasse.eager.calls import Call
 from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.eager.segments import Segments
-from demitasse.errors import speaking_as
+from demitasse.errors import error_context
 from demitasse.torch.schemas import as_tensor
 
 IMMUTABLE = frozenset([type(None), bool, int, float, str, torch.dtype, Segments])
@@ -48,7 +48,7 @@ def _array(call: Call, value: Any, name: str) -> Any:
         return QuantizedRows(value.data.copy(), value.bits, value.shape[1])
     if isinstance(value, np.generic):
         return value
-    with speaking_as(call.definition.name):
+    with error_context(call.definition.name):
         array = as_array(value, name)
     if isinstance(value, list | tuple):  # An empty one has no dtype yet.
         return array if array.size else _option(value)

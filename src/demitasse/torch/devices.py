@@ -24,8 +24,8 @@ from demitasse.eager.arrays import NumPyArray
 from demitasse.eager.calls import Call
 from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue, Error
+from demitasse.ir.containers import SortedSegments, SparseGradient
 from demitasse.jit.pool import caller
-from demitasse.ops.containers import SortedSegments, SparseGradient
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.threads import find_team

@@ -8,8 +8,8 @@ import torch
 
 from demitasse.cuda.tensors import TO_NUMPY
 from demitasse.errors import BadType
-from demitasse.ops.dtypes import DType
-from demitasse.ops.spec import Spec, Symbolic
+from demitasse.ir.dtypes import DType
+from demitasse.ir.spec import Spec, Symbolic
 
 Symbolic.register(torch.SymInt)
 

@@ -12,10 +12,10 @@ from demitasse.eager import quantized_rows
 from demitasse.eager.arrays import as_array
 from demitasse.eager.calls import Call
 from demitasse.eager.front import DEFINITIONS
-from demitasse.errors import BadType, Error, speaking_as
-from demitasse.ops.arguments import axis_of, integer
-from demitasse.ops.containers import Packing
-from demitasse.ops.operator import check_out
+from demitasse.errors import BadType, Error, error_context
+from demitasse.ir.arguments import axis_of, integer
+from demitasse.ir.containers import Packing
+from demitasse.ir.primitive import check_out
 from demitasse.torch import constants, devices, state
 from demitasse.torch.checks import checked, named
 from demitasse.torch.dtypes import spec_of
@@ -148,7 +148,7 @@ def _channels_last(binding: Binding, arguments: dict[str, Any]) -> Sequence[Tens
 def _into(out: Any, binding: Binding, arguments: dict[str, Any]) -> Tensor:
     """Write the result to `out`: in place if nothing need record that, otherwise by a copy."""
     if not isinstance(out, Tensor):
-        with speaking_as(binding.name):
+        with error_context(binding.name):
             raise BadType(f"out is a {type(out).__name__}, but must be a tensor to write to")
     call, tensors = separate(binding, arguments)
     everything = [*tensors, out]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from demitasse.cuda.tensors import TO_TORCH
 from demitasse.eager.calls import Call, Definition
-from demitasse.errors import Error, speaking_as
+from demitasse.errors import Error, error_context
 from demitasse.torch import constants, devices, saving, state, tracing
 from demitasse.torch.batching import Run, batch_first, batched
 from demitasse.torch.dtypes import numpy_options, spec_of
@@ -104,7 +104,7 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     if state.is_watched(tensors) or (binding.casts and _is_autocasting()):
         return _dispatch_checked(call, tensors)
     if "dtype" in call.options:
-        with speaking_as(binding.name):
+        with error_context(binding.name):
             call.options = numpy_options(call.options)
     if state.needs_autograd(tensors):
         return _record(devices.compute, call, *tensors)
@@ -151,7 +151,7 @@ def _dispatch_outwards(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
 
 def _specs(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
     specs = []
-    with speaking_as(call.definition.name):
+    with error_context(call.definition.name):
         for tensor, name in zip(tensors, call.names, strict=True):
             if tensor is not None:
                 devices.check_supported(tensor, name)

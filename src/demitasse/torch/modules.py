@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from demitasse.errors import BadValue, speaking_as
-from demitasse.ops.arguments import choice
-from demitasse.ops.segments.reductions import REDUCTIONS
+from demitasse.errors import BadValue, error_context
+from demitasse.ir.arguments import choice
+from demitasse.primitives.segments.reductions import REDUCTIONS
 from demitasse.torch import state
 from demitasse.torch.functions import embedding_bag, segment_reduce
 
@@ -26,7 +26,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        with speaking_as("EmbeddingBag"):
+        with error_context("EmbeddingBag"):
             choice(self.mode, "mode", REDUCTIONS)
 
     def forward(
@@ -36,7 +36,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         weights, table = per_sample_weights, self.weight
         if (offsets is None) != (input.ndim == 2) or input.ndim not in (1, 2):
             given = "None" if offsets is None else "given"
-            with speaking_as("EmbeddingBag"):
+            with error_context("EmbeddingBag"):
                 raise BadValue(
                     f"input has shape {tuple(input.shape)} and offsets is {given}, but input must "
                     "be 2-D without offsets, or 1-D with them"

@@ -11,7 +11,7 @@ from torch import Tensor
 from demitasse import optim as _numpy
 from demitasse.eager.execution import check_writable
 from demitasse.eager.front import DEFINITIONS
-from demitasse.errors import BadValue, speaking_as
+from demitasse.errors import BadValue, error_context
 from demitasse.torch import devices, state
 from demitasse.torch.front import separate
 from demitasse.torch.library import Binding, invoke
@@ -24,7 +24,7 @@ _P = ParamSpec("_P")
 @state.untraced
 def _direct_step(binding: Binding, arguments: dict[str, Any]) -> None:
     """For what the registered operator cannot take: a sparse gradient, or an array to update."""
-    with speaking_as(binding.name):
+    with error_context(binding.name):
         for name in binding.arrays:
             if name != "grad" and name in arguments and not isinstance(arguments[name], Tensor):
                 check_writable(arguments[name], name)
@@ -39,7 +39,7 @@ def _written(binding: Binding, arguments: dict[str, Any]) -> list[Tensor]:
         if name != "grad" and isinstance(tensor := arguments.get(name), Tensor):
             # The kernel would get a copy, and the step would be lost.
             if not torch.compiler.is_compiling() and tensor.is_neg():
-                with speaking_as(binding.name):
+                with error_context(binding.name):
                     raise BadValue(f"{name} is a lazily negated view, but must be writable")
             written.append(tensor)
     return written

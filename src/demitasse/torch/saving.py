@@ -17,7 +17,7 @@ from torch import Tensor
 
 from demitasse.eager.calls import Call
 from demitasse.errors import Error
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.schemas import SIZES

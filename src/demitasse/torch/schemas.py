@@ -29,8 +29,8 @@ from demitasse.cuda.tensors import TO_TORCH
 from demitasse.eager.arrays import as_array, as_integers
 from demitasse.eager.calls import Call, Definition
 from demitasse.errors import BadType, BadValue
-from demitasse.ops.arguments import flag, integer, result_dtype, scalar
-from demitasse.ops.containers import PackedTable, Packing, SortedSegments
+from demitasse.ir.arguments import flag, integer, result_dtype, scalar
+from demitasse.ir.containers import PackedTable, Packing, SortedSegments
 from demitasse.torch import state
 from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options

@@ -22,7 +22,7 @@ from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import Schema, schemas
 from demitasse.errors import BadValue, Error, brief
-from demitasse.ops.dtypes import FLOAT32, FLOAT64
+from demitasse.ir.dtypes import FLOAT32, FLOAT64
 
 _TYPES = caffe2_pb2.TensorProto
 _RATE_SETTINGS = """

@@ -11,17 +11,17 @@ import numpy as np
 from demitasse.caffe2.operators import unary
 from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
 from demitasse.caffe2.runtime.backward import Backward, by_name
-from demitasse.caffe2.runtime.schema import Site, operator
+from demitasse.caffe2.runtime.schema import NodeContext, operator
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import bounded
+from demitasse.ir.dtypes import floating
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arguments import bounded
-from demitasse.ops.dense import activations
-from demitasse.ops.dense.arithmetic import softmax
-from demitasse.ops.dense.axes import summed
-from demitasse.ops.dtypes import floating
+from demitasse.ops import activations
+from demitasse.ops.arithmetic import softmax
+from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import evaluated
 
 elementwise = partial(unary.elementwise, family=__name__)
@@ -164,7 +164,7 @@ def _dropout_gradient(backward: Backward) -> None:
 
 @operator("Dropout", "y mask?", gradient=_dropout_gradient)
 def _dropout(
-    front: Trace, x: Value, *, site: Site, ratio: float = 0.5, is_test: bool = False
+    front: Trace, x: Value, *, site: NodeContext, ratio: float = 0.5, is_test: bool = False
 ) -> Any:
     """Zero a random share of `x`, and scale up the rest. In tests, `x` itself."""
     if is_test:

@@ -15,16 +15,16 @@ from typing import Any, NamedTuple
 from demitasse.caffe2.operators.common import holding, pullback
 from demitasse.caffe2.operators.lengths import row_labels, vector_of_integers
 from demitasse.caffe2.operators.updating import Step
-from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import floating
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
-from demitasse.ops.dtypes import floating
 from demitasse.ops.elementwise import evaluated
-from demitasse.ops.segments.functions import embedding_bag
+from demitasse.ops.reductions import embedding_bag
 
 _STATE = "param moment"
 
@@ -44,7 +44,7 @@ def _adagrad(
     *,
     settings: Settings,
     decay: float = 1.0,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     """A dense step. `moment` is first multiplied by `decay`."""
     step = Step(front, site, param, None)
@@ -104,7 +104,7 @@ def _sparse(
     *,
     settings: Settings,
     counter_halflife: int = -1,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     """A step for some rows. Where a row's count is above 0, `counter_halflife / count` scales its
     weight decay."""
@@ -124,7 +124,7 @@ def _segments(front: Trace, lengths: Value, total: int) -> Value:
 
 
 def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
-    def fused(front: Trace, *inputs: Value, settings: Settings, site: Site) -> list[Value]:
+    def fused(front: Trace, *inputs: Value, settings: Settings, site: NodeContext) -> list[Value]:
         param, moment, *weights, indices, grad, lr, lengths = inputs
         step, segments = Step(front, site, param, indices), _segments(front, lengths, indices.size)
         step.require_rows("grad", grad, 1)

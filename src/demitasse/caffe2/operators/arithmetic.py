@@ -14,16 +14,16 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
 from demitasse.caffe2.runtime.backward import Backward, passes, stops
-from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import floating, is_float, real
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dense.arithmetic import add_n
-from demitasse.ops.dense.axes import summed
-from demitasse.ops.dtypes import floating, is_float, real
+from demitasse.ops.arithmetic import add_n
+from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import broadcast_shapes, evaluated
 
 
@@ -67,7 +67,9 @@ def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:
 
 
 def _register_arithmetic(name: str, formula: Callable[..., Formula], doc: str, **more: Any) -> None:
-    def definition(front: Trace, a: Value, b: Value, *, rule: Broadcasting, site: Site) -> Any:
+    def definition(
+        front: Trace, a: Value, b: Value, *, rule: Broadcasting, site: NodeContext
+    ) -> Any:
         of_one_dtype(a=a, b=b)
         # The gradient reads the shape of each input after the run.
         shape = _shape(a, aligned(front, a, b, rule))

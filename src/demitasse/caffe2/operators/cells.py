@@ -16,10 +16,10 @@ from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import floating, require_integers
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import floating, require_integers
-from demitasse.ops.revise import revise
+from demitasse.ops.updates import revise
 
 
 class Cell(NamedTuple):

@@ -18,12 +18,12 @@ from demitasse.caffe2.runtime import minidb
 from demitasse.caffe2.runtime.arguments import Strings
 from demitasse.caffe2.runtime.backward import stops
 from demitasse.caffe2.runtime.devices import moved
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import choice
+from demitasse.ir.arguments import choice
 
 _WHOLE = 2**62
 
@@ -34,7 +34,7 @@ class Place(NamedTuple):
     absolute_path: bool = False
     strip_prefix: str = ""
 
-    def path(self, node: Node, name: str) -> Path:
+    def path(self, node: NetOperator, name: str) -> Path:
         choice(self.db_type, "db_type", ("minidb",))
         if not name:
             raise BadValue("the argument db must be given")
@@ -64,7 +64,7 @@ def _chunk(name: str, options: Any, size: int) -> int:
     return size if size > 0 else minidb.CHUNK if size else _WHOLE
 
 
-def _saving(node: Node) -> Callable[[], None]:
+def _saving(node: NetOperator) -> Callable[[], None]:
     place, overrides, size = map(
         node.keywords.__getitem__, ("place", "blob_name_overrides", "chunk_size")
     )
@@ -88,7 +88,7 @@ def _save(
     """Write tensors, strings and mutexes. An earlier file stays whole until this one is."""
 
 
-def _loading(node: Node) -> Callable[[], None]:
+def _loading(node: NetOperator) -> Callable[[], None]:
     options, place, outputs = node.keywords, node.keywords["place"], list(node.proto.output)
     paths = [place.path(node, name) for name in options["dbs"] or [place.db]]
     if options["load_all"] and options["source_blob_names"]:

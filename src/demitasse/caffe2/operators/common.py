@@ -9,9 +9,9 @@ from typing import Any
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import choice, plural
-from demitasse.ops.dtypes import floating, is_float, require_integers
-from demitasse.ops.operator import Arrays, Front, Operator
+from demitasse.ir.arguments import choice, plural
+from demitasse.ir.dtypes import floating, is_float, require_integers
+from demitasse.ir.primitive import Arrays, Front, Primitive
 from demitasse.ops.tape import Tape
 
 
@@ -48,7 +48,7 @@ class _Tape(Tape):
                 self._followed.setdefault(value.slot, []).append(value)
         return outputs
 
-    def apply(self, op: Operator, inputs: Arrays, out: Any = None) -> Sequence[Value]:
+    def apply(self, op: Primitive, inputs: Arrays, out: Any = None) -> Sequence[Value]:
         return self._noted(inputs, super().apply(op, inputs, out))
 
     def reshape(self, array: Value, shape: Sequence[int]) -> Value:

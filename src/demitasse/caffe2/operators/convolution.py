@@ -17,9 +17,9 @@ from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.dtypes import floating
-from demitasse.ops.windows.columns import col2im, im2col
-from demitasse.ops.windows.functions import conv, conv_transpose, locally_connected
+from demitasse.ir.dtypes import floating
+from demitasse.ops.convolution import conv, conv_transpose, locally_connected
+from demitasse.ops.images import col2im, im2col
 
 
 class Adjustment(NamedTuple):

@@ -13,12 +13,12 @@ from demitasse.caffe2.operators.common import fitted, matrix, pullback
 from demitasse.caffe2.runtime.schema import register
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import floating
+from demitasse.ir.primitive import Front
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dense.axes import summed
-from demitasse.ops.dtypes import floating
+from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import evaluated
-from demitasse.ops.operator import Front
 
 
 def _by_row(formula: Callable[..., Formula], front: Front, a: Value, b: Value) -> Any:

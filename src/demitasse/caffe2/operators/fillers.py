@@ -18,14 +18,14 @@ from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
 from demitasse.caffe2.runtime.backward import Backward, lacks, stops
 from demitasse.caffe2.runtime.fitting import in_dtype
-from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.eager.execution import room_for
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import bounded
-from demitasse.ops.dtypes import FLOAT32, INT32, INT64, DType, is_float, real
-from demitasse.ops.spec import Spec
+from demitasse.ir.arguments import bounded
+from demitasse.ir.dtypes import FLOAT32, INT32, INT64, DType, is_float, real
+from demitasse.ir.spec import Spec
 
 
 class Sizing(NamedTuple):
@@ -140,7 +140,7 @@ _register_given("", "float")
 _register_given("Int", "int32")
 
 
-def _between(site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DType) -> Any:
+def _between(site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dtype: DType) -> Any:
     if not is_float(dtype):
         return site.random.integers(low, high, shape, dtype, endpoint=True)
     values = site.random.random(shape, np.float32)
@@ -152,7 +152,7 @@ def _between(site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DTy
 
 
 def _even(
-    front: Trace, site: Site, shape: tuple[int, ...], low: Any, high: Any, dtype: DType
+    front: Trace, site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dtype: DType
 ) -> Value:
     draw = partial(_between, site, shape, low, high, dtype)
     return front.host(draw, [], shape, dtype, is_random=True)
@@ -165,7 +165,7 @@ def _register_uniform(name: str, dtype: DType) -> None:
         low: Value | None = None,
         high: Value | None = None,
         *,
-        site: Site,
+        site: NodeContext,
         sizing: Sizing,
         **given: float,
     ) -> Value:
@@ -201,7 +201,7 @@ def _unique(
     like: Value | None = None,
     avoid: Value | None = None,
     *,
-    site: Site,
+    site: NodeContext,
     sizing: Sizing,
     min: int,
     max: int,
@@ -224,7 +224,9 @@ def _unique(
     return front.host(drawn, [avoid], shape, kind, is_random=True)
 
 
-def _normal(front: Trace, site: Site, shape: tuple[int, ...], mean: float, std: float) -> Value:
+def _normal(
+    front: Trace, site: NodeContext, shape: tuple[int, ...], mean: float, std: float
+) -> Value:
     def drawn() -> Any:
         return site.random.standard_normal(shape, FLOAT32) * np.float32(std) + np.float32(mean)
 
@@ -236,7 +238,7 @@ def _gaussian(
     front: Trace,
     like: Value | None = None,
     *,
-    site: Site,
+    site: NodeContext,
     sizing: Sizing,
     mean: float = 0.0,
     std: float = 1.0,
@@ -252,14 +254,14 @@ def _fan(shape: tuple[int, ...], axis: int) -> int:
 
 
 @operator("XavierFill", gradient=stops)
-def _xavier(front: Trace, like: Value | None = None, *, site: Site, sizing: Sizing) -> Value:
+def _xavier(front: Trace, like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
     """Random float32, evenly within `sqrt(3 / n)` of 0, for `n` elements in an item of axis 0."""
     reach = math.sqrt(3 / _fan(shape := sizing.of(front, like), 0))
     return _even(front, site, shape, -reach, reach, FLOAT32)
 
 
 @operator("MSRAFill", gradient=stops)
-def _msra(front: Trace, like: Value | None = None, *, site: Site, sizing: Sizing) -> Value:
+def _msra(front: Trace, like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
     """Normal float32 of variance `2 / n`, for `n` elements in an item of axis 1."""
     shape = sizing.of(front, like)
     return _normal(front, site, shape, 0, math.sqrt(2 / _fan(shape, 1)))

@@ -11,7 +11,7 @@ from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.errors import log
 from demitasse.errors import BadValue
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import per_axis
+from demitasse.ir.arguments import per_axis
 
 
 class Window(NamedTuple):

@@ -13,19 +13,18 @@ from demitasse.caffe2.operators.common import holding, is_nhwc, pullback, with_r
 from demitasse.caffe2.operators.geometry import Window
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
-from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.movement import pad
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import bounded, choice, integer
+from demitasse.ir.dtypes import FLOAT32, UINT8, floating
 from demitasse.kernels import formula as f
-from demitasse.ops.arguments import bounded, choice, integer
-from demitasse.ops.dtypes import FLOAT32, UINT8, floating
 from demitasse.ops.elementwise import pointwise
-from demitasse.ops.segments.functions import segment_reduce
-from demitasse.ops.segments.gather import gather
-from demitasse.ops.windows.resample import upsample
-from demitasse.ops.windows.resize import interpolate
+from demitasse.ops.images import interpolate, upsample
+from demitasse.ops.movement import gather
+from demitasse.ops.reductions import segment_reduce
 
 
 def _spatial(x: Value, order: str) -> range:
@@ -176,7 +175,9 @@ def _mean_gradient(backward: Backward) -> None:
 
 
 @operator("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", gradient=_mean_gradient)
-def _preprocess(front: Trace, x: Value, mean: Value, *, site: Site, noise_std: float = 10.0) -> Any:
+def _preprocess(
+    front: Trace, x: Value, mean: Value, *, site: NodeContext, noise_std: float = 10.0
+) -> Any:
     """From pixels of four bytes to three float planes, less their means and with fixed noise."""
     _require_channels(x, 3, 4)
     planes = _channels_first(front, front.narrow(x, 3, 0, 3))

@@ -24,22 +24,23 @@ from demitasse.errors import BadType, BadValue
 from demitasse.graph.movement import pad, take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of, integer, plural
+from demitasse.ir.dtypes import INT32, INT64, floating, real, require_integers
+from demitasse.ir.primitive import Front
+from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.along import Put
-from demitasse.ops.arguments import axis_of, integer, plural
-from demitasse.ops.dense.top_k import top_k
-from demitasse.ops.dtypes import INT32, INT64, floating, real, require_integers
 from demitasse.ops.elementwise import pointwise
-from demitasse.ops.integers import CheckRange, Link
-from demitasse.ops.operator import Front
-from demitasse.ops.revise import revise
-from demitasse.ops.segments.functions import segment_reduce
+from demitasse.ops.reductions import segment_reduce
+from demitasse.ops.selection import top_k
+from demitasse.ops.updates import revise
+from demitasse.primitives.along import Put
+from demitasse.primitives.segments.sorting import CheckRange
 
 
 def require_below(front: Front, indices: Value, size: int, skip: int | None = None) -> None:
     reason = f"the axis has {plural(size, 'entry', 'entries')}"
-    front.apply(CheckRange(Link("indices", size, skip, reason)), [indices])
+    front.apply(CheckRange(IndexBounds("indices", size, skip, reason)), [indices])
 
 
 def _gathered(

@@ -18,17 +18,15 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import integer
+from demitasse.ir.dtypes import FLOAT32, INT32, INT64, require_integers
+from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.kernels import formula as f
-from demitasse.ops.along import Put
-from demitasse.ops.arguments import integer
-from demitasse.ops.dtypes import FLOAT32, INT32, INT64, require_integers
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.integers import CheckRange, Link
-from demitasse.ops.segments.broadcast import segment_broadcast
-from demitasse.ops.segments.gather import gather
-from demitasse.ops.segments.grouping import Grouping, Ragged
-from demitasse.ops.segments.sorting import CountRows, LabelRows, MakeOffsets
-from demitasse.ops.segments.top_k import segment_top_k
+from demitasse.ops.movement import gather
+from demitasse.ops.segments import segment_broadcast, segment_top_k
+from demitasse.primitives.along import Put
+from demitasse.primitives.segments.sorting import CheckRange, CountRows, LabelRows, MakeOffsets
 
 
 def rows_in(front: Trace, lengths: Value, like: Value | None = None) -> int:
@@ -142,7 +140,9 @@ def _from_ids(front: Trace, ids: Value, like: Value | None) -> Value:
         else []
     )
     count = like.shape[0] if like else max(sum(ends) + len(ends), 0)
-    front.apply(CheckRange(Link("ids", count, None, f"there are {count} sorted segments")), [ids])
+    front.apply(
+        CheckRange(IndexBounds("ids", count, None, f"there are {count} sorted segments")), [ids]
+    )
 
     def lengths(each: NumPyArray) -> NumPyArray:
         if (falls := each[1:] < each[:-1]).any():
@@ -211,5 +211,5 @@ def _top_k_gradient(front: Trace, lengths: Value, indices: Value, dy: Value) -> 
     count = rows_in(front, lengths)
     wide = pointwise(front, lambda x: x, {"indices": indices}, INT64)
     rows = front.reshape(_shifted(front, wide, _starts(front, lengths, count), 1), [dy.size])
-    front.apply(CheckRange(Link("indices", count, -1, f"there are {count} rows")), [rows])
+    front.apply(CheckRange(IndexBounds("indices", count, -1, f"there are {count} rows")), [rows])
     return front.apply(Put(0, count, dy.dtype), [front.reshape(dy, [dy.size]), rows])[0]

@@ -10,9 +10,10 @@ from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.dense.matmul import Einsum, gemm, matmul
-from demitasse.ops.dtypes import floating
+from demitasse.ir.dtypes import floating
 from demitasse.ops.elementwise import evaluated
+from demitasse.ops.linear import gemm, matmul
+from demitasse.primitives.einsum import Einsum
 
 
 def _register_fc(name: str, is_transposed: bool) -> None:

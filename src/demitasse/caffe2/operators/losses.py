@@ -13,24 +13,25 @@ from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import plural
+from demitasse.ir.dtypes import FLOAT32, floating, real
+from demitasse.ir.primitive import Front
+from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.along import Put, Take
-from demitasse.ops.arguments import plural
-from demitasse.ops.dense.arithmetic import softmax
-from demitasse.ops.dense.axes import summed
-from demitasse.ops.dtypes import FLOAT32, floating, real
+from demitasse.ops.arithmetic import softmax
+from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import evaluated
-from demitasse.ops.integers import CheckRange, Link
-from demitasse.ops.operator import Front
-from demitasse.ops.segments.functions import reduce_back
+from demitasse.ops.reductions import reduce_back
+from demitasse.primitives.along import Put, Take
+from demitasse.primitives.segments.sorting import CheckRange
 
 #: A probability below this counts as this, so that its logarithm is finite.
 _LEAST = 1e-20
 
 
 def _surprise(p: Formula) -> Formula:
-    return -f.log(f.sloped_as(f.maximum(p, _LEAST), p))
+    return -f.log(f.straight_through(f.maximum(p, _LEAST), p))
 
 
 def _register(name: str, function: Callable[..., Any], inputs: str, doc: str, **more: Any) -> None:
@@ -54,7 +55,7 @@ def _rows(front: Front, x: Value) -> Value:
 def _labels(front: Front, rows: Value, labels: Value) -> Value:
     count, classes = rows.shape
     reason = f"x has {plural(classes, 'class', 'classes')}"
-    front.apply(CheckRange(Link("labels", classes, None, reason)), [labels])
+    front.apply(CheckRange(IndexBounds("labels", classes, None, reason)), [labels])
     return holding(front, labels, (count, 1), "labels")
 
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from demitasse.caffe2.runtime import devices
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import Definition, operator
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue, Error
@@ -42,7 +42,7 @@ def _module(name: str) -> Any:
 
 
 @contextmanager
-def _calling(comm: Any, node: Node) -> Iterator[Collective]:
+def _calling(comm: Any, node: NetOperator) -> Iterator[Collective]:
     try:
         with _module("collective").collective(comm, node.proto.type) as call:
             yield call
@@ -51,7 +51,7 @@ def _calling(comm: Any, node: Node) -> Iterator[Collective]:
         raise
 
 
-def _creating(node: Node) -> Callable[[], None]:
+def _creating(node: NetOperator) -> Callable[[], None]:
     def run() -> None:
         with _calling(None, node) as call:
             world = CommonWorld(call)
@@ -71,7 +71,7 @@ def _exchange(
 ) -> Callable[[Definition], Definition]:
     """`work` takes the module `dense`, the call, the tensor and the arguments."""
 
-    def runner(node: Node) -> Callable[[], None]:
+    def runner(node: NetOperator) -> Callable[[], None]:
         (world, x), (y,), dense = node.inputs, node.outputs, _module("dense")
         if node.device is not None:
             devices.warn_of_operator(name)

@@ -10,20 +10,20 @@ from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import integer
+from demitasse.ir.dtypes import floating
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arguments import integer
-from demitasse.ops.dense.arithmetic import nearby_squares
-from demitasse.ops.dense.axes import summed, without_axes
-from demitasse.ops.dense.normalization import (
+from demitasse.ops.arithmetic import nearby_squares
+from demitasse.ops.axes import summed, without_axes
+from demitasse.ops.elementwise import evaluated
+from demitasse.ops.normalization import (
     affine_gradients,
     input_gradient,
     inverse_deviation,
     moments,
     normalize,
 )
-from demitasse.ops.dtypes import floating
-from demitasse.ops.elementwise import evaluated
 
 
 def _by_channel(front: Trace, x: Value, order: str, **arrays: Value) -> list[Value]:

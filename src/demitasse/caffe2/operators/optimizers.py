@@ -17,15 +17,15 @@ import numpy as np
 
 from demitasse.caffe2.operators.common import holding
 from demitasse.caffe2.operators.updating import Step
-from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import dtype_of, floating, require_integers, working
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
-from demitasse.ops.dense.axes import summed
-from demitasse.ops.dtypes import dtype_of, floating, require_integers, working
+from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import evaluated
 
 Definition = Callable[..., list[Value]]
@@ -74,7 +74,7 @@ class Momentum(NamedTuple):
 
 @operator("MomentumSGD", "grad moment")
 def _momentum_alone(
-    front: Trace, grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: Site
+    front: Trace, grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: NodeContext
 ) -> list[Value]:
     """`moment = momentum * moment + lr * grad`. `grad` becomes the step."""
     step = Step(front, site, grad, None)
@@ -92,7 +92,7 @@ def _momentum_alone(
     "grad {}",
 )
 def _momentum(
-    front: Trace, indices: Value | None, *inputs: Value, settings: Momentum, site: Site
+    front: Trace, indices: Value | None, *inputs: Value, settings: Momentum, site: NodeContext
 ) -> list[Value]:
     """`MomentumSGD`, and then `param -= grad`."""
     grad, moment, lr, param = inputs
@@ -120,7 +120,7 @@ def _rms_prop(
     decay: float = 0.9,
     momentum: float = 0.0,
     epsilon: float = 1e-5,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     """`MomentumSGD` of the gradient over the root of its running mean square."""
     step = Step(front, site, grad, None)
@@ -164,7 +164,7 @@ class Adam(NamedTuple):
     "{} direction?",
 )
 def _adam(
-    front: Trace, indices: Value | None, *inputs: Value, settings: Adam, site: Site
+    front: Trace, indices: Value | None, *inputs: Value, settings: Adam, site: NodeContext
 ) -> list[Value]:
     """`iter` counts from 0. `enableRAdam` rectifies it. `RowWise`: one `moment2` a row."""
     param, moment1, moment2, grad, lr, count = inputs
@@ -197,7 +197,7 @@ def _adadelta(
     *inputs: Value,
     epsilon: float = 1e-5,
     decay: float = 0.95,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     """The state is the running mean square of the gradients, and that of the steps."""
     param, squares, steps, grad, lr = inputs
@@ -224,7 +224,7 @@ class Ftrl(NamedTuple):
 
 @_both("Ftrl", "SparseFtrl", "param nz indices grad alpha?", "param nz")
 def _ftrl(
-    front: Trace, indices: Value | None, *inputs: Value, settings: Ftrl, site: Site
+    front: Trace, indices: Value | None, *inputs: Value, settings: Ftrl, site: NodeContext
 ) -> list[Value]:
     """Follow the regularized leader. `nz` has two sums for each element of `param`."""
     param, nz, grad, *alpha = inputs
@@ -250,7 +250,7 @@ def _ftrl(
     sums_grad=True,
 )
 def _wngrad(
-    front: Trace, indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: Site
+    front: Trace, indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: NodeContext
 ) -> list[Value]:
     """The rate is `lr / (b + epsilon)`. The number `b` then gains `‖grad‖² / b`."""
     param, b, grad, lr = inputs
@@ -281,7 +281,7 @@ def _storm(
     *inputs: Value,
     momentum: float = 10.0,
     beta: float = 0.1,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     """Recursive momentum. The rate falls with the cube root of the `total` of squared gradients."""
     param, moment, total, grad, lr = inputs

@@ -22,11 +22,12 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of, choice, integer
+from demitasse.ir.dtypes import INT64, UINT8, floating, is_float, real, require_integers
+from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels import formula as f
-from demitasse.ops.arguments import axis_of, choice, integer
-from demitasse.ops.dtypes import INT64, UINT8, floating, is_float, real, require_integers
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.integers import CheckRange, Link
+from demitasse.primitives.segments.sorting import CheckRange
 
 
 def _places(front: Trace, lengths: Value, rows: int, room: int, may_cut: bool) -> Value:
@@ -139,7 +140,9 @@ def _reverse(front: Trace, x: Value, lengths: Value) -> Value:
     require_integers(lengths.dtype, "lengths")
     (steps, batch, width), lengths = x.shape, holding(front, lengths, x.shape[1:2], "lengths")
     counted = pointwise(front, lambda n: f.maximum(n, 0), {"lengths": lengths}, INT64)
-    front.apply(CheckRange(Link("lengths", steps + 1, None, f"x has {steps} steps")), [counted])
+    front.apply(
+        CheckRange(IndexBounds("lengths", steps + 1, None, f"x has {steps} steps")), [counted]
+    )
     grid = {"time": front.constant(np.arange(steps)[:, None]), "lengths": counted}
     grid |= {"item": front.constant(np.arange(batch)), "batch": front.constant(batch, INT64)}
     places = pointwise(

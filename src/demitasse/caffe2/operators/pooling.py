@@ -14,8 +14,8 @@ from demitasse.caffe2.operators.geometry import Window
 from demitasse.caffe2.runtime.schema import register
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.dtypes import floating
-from demitasse.ops.windows.pools import avg_pool, lp_pool, max_pool
+from demitasse.ir.dtypes import floating
+from demitasse.ops.pooling import avg_pool, lp_pool, max_pool
 
 
 def _register(

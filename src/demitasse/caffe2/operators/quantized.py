@@ -14,17 +14,17 @@ import numpy as np
 from demitasse.caffe2.operators.common import matrix, with_rank
 from demitasse.caffe2.operators.segments import reduce_segments, weights_gradient
 from demitasse.caffe2.runtime.backward import Backward, stops, through
-from demitasse.caffe2.runtime.schema import Site, operator, register
+from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.containers import Packing
+from demitasse.ir.dtypes import FLOAT32, UINT8, DType
+from demitasse.ir.spec import Spec
 from demitasse.kernels import formula as f
-from demitasse.ops.containers import Packing
-from demitasse.ops.dtypes import FLOAT32, UINT8, DType
 from demitasse.ops.elementwise import pointwise
-from demitasse.ops.quantize import Quantize, dequantizing
-from demitasse.ops.spec import Spec
+from demitasse.primitives.quantize import Quantize, dequantizing
 
 _HALF = np.dtype("float16")
 
@@ -68,7 +68,7 @@ def _dequantize(front: Trace, data: Value, bits: int, is_compact: bool, dtype: D
 
 
 def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
-    def quantize(front: Trace, x: Value, *, site: Site) -> Value:
+    def quantize(front: Trace, x: Value, *, site: NodeContext) -> Value:
         with_rank(x, "x", 1)
         if x.shape[-1] * bits % 8:
             raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")

@@ -10,7 +10,7 @@ from typing import Any
 
 from demitasse.caffe2.runtime import recurrence, tensors
 from demitasse.caffe2.runtime.backward import Backward
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.recurrence import Steps, Wiring, item
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.cuda.arrays import on_host
@@ -45,7 +45,7 @@ def _backward(front: Trace, *inputs: Value, wiring: Wiring) -> Any:
     raise Unknown
 
 
-def _fetching(node: Node) -> Callable[[], None]:
+def _fetching(node: NetOperator) -> Callable[[], None]:
     def run() -> None:
         if not isinstance(steps := node.inputs[0].value, Steps):
             raise BadType("steps must be the last output of RecurrentNetwork")

@@ -17,13 +17,14 @@ from demitasse.caffe2.runtime.backward import Backward, stops
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of
+from demitasse.ir.dtypes import FLOAT64, INT64, floating, is_float, real
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arguments import axis_of
-from demitasse.ops.dense.axes import reduce_axes, summed, without_axes
-from demitasse.ops.dtypes import FLOAT64, INT64, floating, is_float, real
+from demitasse.ops.axes import reduce_axes, summed, without_axes
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.segments.functions import over_axes, reduce_back, reduce_front
+from demitasse.ops.reductions import reduce_back, reduce_front
+from demitasse.primitives.segments.reduce import over_axes
 
 # The first or the last axes
 

@@ -18,19 +18,19 @@ import numpy as np
 from demitasse.caffe2.operators.common import holding
 from demitasse.caffe2.runtime import arguments
 from demitasse.caffe2.runtime.backward import stops
-from demitasse.caffe2.runtime.nodes import Node
-from demitasse.caffe2.runtime.schema import Site, operator
+from demitasse.caffe2.runtime.nodes import NetOperator
+from demitasse.caffe2.runtime.schema import NodeContext, operator
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import choice
-from demitasse.ops.dtypes import require_integers
+from demitasse.ir.arguments import choice
+from demitasse.ir.dtypes import require_integers
 
 #: From an iteration to the factor of the base rate.
 Policy = Callable[[int], Any]
 
 
-def _counting(node: Node) -> Callable[[], None]:
+def _counting(node: NetOperator) -> Callable[[], None]:
     (counter,), mutexes = node.outputs, node.inputs[:-1]
 
     def run() -> None:
@@ -233,7 +233,9 @@ def _policy(s: _Settings) -> Policy:
 
 
 @operator("LearningRate", "lr", gradient=stops)
-def _learning_rate(front: Trace, iter: Value, *, base_lr: float, policy: str, site: Site) -> Value:
+def _learning_rate(
+    front: Trace, iter: Value, *, base_lr: float, policy: str, site: NodeContext
+) -> Value:
     """`base_lr` times the policy's factor at this iteration, with shape ()."""
     require_integers(iter.dtype, "iter")
     with np.errstate(all="ignore"):

@@ -17,11 +17,11 @@ from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.containers import PackedTable
-from demitasse.ops.dtypes import FLOAT32
-from demitasse.ops.segments.functions import segment_reduce
-from demitasse.ops.segments.gather import gather
-from demitasse.ops.segments.sorting import LastRun
+from demitasse.ir.containers import PackedTable
+from demitasse.ir.dtypes import FLOAT32
+from demitasse.ops.movement import gather
+from demitasse.ops.reductions import segment_reduce
+from demitasse.primitives.segments.sorting import LastRun
 
 
 class Family(NamedTuple):

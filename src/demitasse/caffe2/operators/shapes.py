@@ -24,14 +24,14 @@ from demitasse.caffe2.operators.common import (
 from demitasse.caffe2.operators.lengths import read_lengths
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops, through
-from demitasse.caffe2.runtime.schema import Site, operator
+from demitasse.caffe2.runtime.schema import NodeContext, operator
 from demitasse.errors import BadValue
 from demitasse.graph.movement import tile
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import axis_of, integer
-from demitasse.ops.dense.axes import reduce_axes
-from demitasse.ops.dtypes import INT32, INT64
+from demitasse.ir.arguments import axis_of, integer
+from demitasse.ir.dtypes import INT32, INT64
+from demitasse.ops.axes import reduce_axes
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -84,7 +84,7 @@ def _split(
     x: Value,
     sizes: Value | None = None,
     *,
-    site: Site,
+    site: NodeContext,
     axis: int | None = None,
     order: str = "NCHW",
     add_axis: bool = False,
@@ -109,7 +109,7 @@ def _split_by_lengths(
     x: Value,
     lengths: Value,
     *,
-    site: Site,
+    site: NodeContext,
     axis: int | None = None,
     order: str = "NCHW",
     use_scaling_lengths: bool = False,

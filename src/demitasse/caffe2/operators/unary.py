@@ -17,11 +17,11 @@ from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import floating, is_float
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dense.movement import CheckFinite
-from demitasse.ops.dtypes import floating, is_float
 from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.primitives.movement import CheckFinite
 
 Function = Callable[..., Formula]
 _LARGEST = float(np.finfo(np.float32).max)

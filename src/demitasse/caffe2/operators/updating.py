@@ -7,21 +7,23 @@ from collections.abc import Callable, Sequence
 
 from demitasse.caffe2.operators.common import holding, with_rank
 from demitasse.caffe2.runtime.padding import rows_given
-from demitasse.caffe2.runtime.schema import Site
+from demitasse.caffe2.runtime.schema import NodeContext
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import plural
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, dtype_of, floating, real, working
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arguments import plural
-from demitasse.ops.dtypes import FLOAT32, FLOAT64, dtype_of, floating, real, working
 from demitasse.ops.elementwise import pointwise
-from demitasse.ops.revise import revise
+from demitasse.ops.updates import revise
 
 
 class Step:
     """Its methods name the operands of the formula in order: first those that change."""
 
-    def __init__(self, front: Trace, site: Site, param: Value, indices: Value | None) -> None:
+    def __init__(
+        self, front: Trace, site: NodeContext, param: Value, indices: Value | None
+    ) -> None:
         self.front, self.site, self.indices = front, site, indices
         self.dtype = floating(param.dtype, "param")
         if indices is None:

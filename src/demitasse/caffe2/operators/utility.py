@@ -11,12 +11,12 @@ from urllib.parse import quote
 
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice, passes, stops
 from demitasse.caffe2.runtime.errors import log
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
-from demitasse.ops.arguments import integer
+from demitasse.ir.arguments import integer
 
 _OPPOSITES = {"CopyCPUToGPU": "CopyGPUToCPU", "CopyGPUToCPU": "CopyCPUToGPU"}
 
@@ -64,7 +64,7 @@ def _zero(front: Trace, x: Value) -> None:
     """Does nothing, but gives `x` a gradient of zeros even if no loss depends on it."""
 
 
-def _aliasing(node: Node) -> Callable[[], None]:
+def _aliasing(node: NetOperator) -> Callable[[], None]:
     (source,), (target,) = node.inputs, node.outputs
 
     def run() -> None:
@@ -81,7 +81,7 @@ def _alias(front: Trace, x: Value) -> Value:
     return x
 
 
-def _printing(node: Node) -> Callable[[], None]:
+def _printing(node: NetOperator) -> Callable[[], None]:
     (blob,), options, runs = node.inputs, node.keywords, itertools.count()
     every, limit = integer(options["every_n"], "every_n", 1), integer(options["limit"], "limit", 0)
     # A blob's name is text, and must not choose the folder.
@@ -111,7 +111,7 @@ def _print(
     """Log the first values (1,000 by default) at level INFO, or write them to `{blob}.log`."""
 
 
-def _making_mutex(node: Node) -> Callable[[], None]:
+def _making_mutex(node: NetOperator) -> Callable[[], None]:
     return lambda: node.outputs[0].store(threading.Lock())
 
 

@@ -9,7 +9,7 @@ from demitasse.caffe2.building.references import DeviceOption
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import brew
 from demitasse.caffe2.python.model_helper import ModelHelper
-from demitasse.ops.arguments import choice
+from demitasse.ir.arguments import choice
 
 __all__ = ["CNNModelHelper"]
 

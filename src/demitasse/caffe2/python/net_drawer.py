@@ -16,7 +16,7 @@ def GetPydotGraph(operators_or_net: Any, name: str | None = None, rankdir: str =
 
     def node(label: str, **style: str) -> str:
         graph.add_node(
-            pydot.Node(key := f"n{len(graph.get_nodes())}", label=_quoted(label), **style)
+            pydot.NetOperator(key := f"n{len(graph.get_nodes())}", label=_quoted(label), **style)
         )
         return key
 

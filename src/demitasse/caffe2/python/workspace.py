@@ -20,8 +20,8 @@ from demitasse.caffe2.runtime.predictor import Predictor
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 from demitasse.cuda import presence
 from demitasse.errors import BadValue
+from demitasse.ir.spec import Spec
 from demitasse.jit.pool import set_num_threads
-from demitasse.ops.spec import Spec
 
 __all__ = [
     "BenchmarkNet",

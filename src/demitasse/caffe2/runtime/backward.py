@@ -11,7 +11,7 @@ from demitasse.caffe2.runtime.arguments import converted, make_argument, value_o
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.schema import Ports, Schema, schemas, unknown
 from demitasse.errors import BadValue, Error
-from demitasse.ops.dtypes import is_float
+from demitasse.ir.dtypes import is_float
 
 #: The schemas' names for blobs that hold places or sizes, or that count only by their shape.
 _DISCRETE = frozenset({

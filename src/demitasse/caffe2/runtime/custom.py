@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.runtime import arguments, devices, tensors
-from demitasse.caffe2.runtime.nodes import Node
-from demitasse.caffe2.runtime.schema import Site, register, schemas
+from demitasse.caffe2.runtime.nodes import NetOperator
+from demitasse.caffe2.runtime.schema import NodeContext, register, schemas
 from demitasse.errors import BadValue
 from demitasse.graph.trace import Trace, Unknown
 from demitasse.graph.values import Value
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 
 def register_operator(
@@ -101,7 +101,7 @@ def _register(
     outputs: Sequence[str],
     **more: Any,
 ) -> None:
-    def definition(front: Trace, *values: Value, site: Site) -> list[Value]:
+    def definition(front: Trace, *values: Value, site: NodeContext) -> list[Value]:
         if shapes is None:
             raise Unknown
         specs, options = [Spec(value.shape, value.dtype) for value in values], _options(site.proto)
@@ -111,7 +111,7 @@ def _register(
             for number, spec in enumerate(_results(shapes(*specs, **options), len(outputs)))
         ]
 
-    def runner(node: Node) -> Callable[[], None]:
+    def runner(node: NetOperator) -> Callable[[], None]:
         options = _options(node.proto)
         if node.device is not None:
             devices.warn_of_operator(name)

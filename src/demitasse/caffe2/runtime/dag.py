@@ -17,7 +17,7 @@ from time import perf_counter
 from typing import Any
 
 from demitasse.caffe2.runtime.helpers import hand_over
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.jit.pool import get_num_threads
 
@@ -32,7 +32,7 @@ def _is_collective(proto: Any) -> bool:
     return any(b'"MPI' in arg.s or any(map(_is_collective, arg.n.op)) for arg in proto.arg)
 
 
-def predecessors(nodes: Sequence[Node]) -> list[set[int]]:
+def predecessors(nodes: Sequence[NetOperator]) -> list[set[int]]:
     writers: dict[str, int] = {}
     readers: dict[str, list[int]] = defaultdict(list)
     found = []
@@ -51,7 +51,9 @@ def predecessors(nodes: Sequence[Node]) -> list[set[int]]:
 
 
 class Dag:
-    def __init__(self, nodes: Sequence[Node], steps: Sequence[Callable[[], None]], workers: int):
+    def __init__(
+        self, nodes: Sequence[NetOperator], steps: Sequence[Callable[[], None]], workers: int
+    ):
         self.steps, self.seconds = steps, [math.inf] * len(steps)
         self.waits = predecessors(nodes)
         self.followers: list[list[int]] = [[] for _ in steps]

@@ -14,7 +14,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.lowering import lower
 from demitasse.errors import BadValue, Error
 from demitasse.graph.files import decoded, read_bytes, size_of
-from demitasse.graph.form import Graph, listing
+from demitasse.graph.form import SourceGraph, listing
 
 
 def read_net(path: Path) -> Any:
@@ -57,12 +57,12 @@ def _is_init(net: Any) -> bool:
     return True
 
 
-def _paired(net: Any, path: Path, init: Any, init_path: Path | None) -> Graph:
+def _paired(net: Any, path: Path, init: Any, init_path: Path | None) -> SourceGraph:
     graph = lower(net, str(path), init, str(init_path))
     return graph._replace(files=[path, init_path] if init_path else [path])
 
 
-def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) -> Graph:
+def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) -> SourceGraph:
     """Unless the init net is named, it is the one among the neighbours that fills this net."""
     _require_operators(net := read_net(path), path)
     init = None if init_path is None else read_net(init_path)
@@ -77,7 +77,7 @@ def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) ->
 
 def read_folder(
     folder: Path, paths: Sequence[Path], init_path: Path | None, expected: Sequence[Path]
-) -> Graph:
+) -> SourceGraph:
     """Only of the `expected` files is it a fault not to be a net."""
     nets, damaged = _read_all(paths)
     damaged = {path: error for path, error in damaged.items() if path in expected}
@@ -110,7 +110,7 @@ def _read_all(paths: Sequence[Path]) -> tuple[dict[Path, Any], dict[Path, Error]
 
 def _with_its_init(
     net: Any, path: Path, nets: dict[Path, Any], damaged: dict[Path, Error]
-) -> Graph:
+) -> SourceGraph:
     read = {name for op in net.op for name in op.input}
     fitting = [
         each

@@ -8,7 +8,7 @@ import numpy as np
 
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue, brief
-from demitasse.ops.dtypes import FLOAT32, DType, is_float
+from demitasse.ir.dtypes import FLOAT32, DType, is_float
 
 
 def in_dtype(values: Any, dtype: DType, name: str) -> NumPyArray:

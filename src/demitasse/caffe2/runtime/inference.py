@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.errors import BadType
 from demitasse.graph.trace import Unknown
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 
 class OperatorCost(NamedTuple):
@@ -39,7 +39,7 @@ def infer(
         for position, op in enumerate(net.op):
             found: list[Any] = []
             if op.type in schemas() and all(name in known for name in op.input):
-                found = _outputs(Node(op, net, position), known, doubtful)
+                found = _outputs(NetOperator(op, net, position), known, doubtful)
             inherits = not doubtful.isdisjoint(op.input)
             doubtful.difference_update(op.output)
             for name in op.output:
@@ -51,7 +51,7 @@ def infer(
     return known
 
 
-def _trace(node: Node, known: Mapping[str, Any], doubtful: Collection[str]) -> Any:
+def _trace(node: NetOperator, known: Mapping[str, Any], doubtful: Collection[str]) -> Any:
     choices = [
         [Spec(known[name].shape, dtype) for dtype in _GUESSES]
         if name in doubtful
@@ -67,7 +67,7 @@ def _trace(node: Node, known: Mapping[str, Any], doubtful: Collection[str]) -> A
     raise errors[0]
 
 
-def _outputs(node: Node, known: Mapping[str, Any], doubtful: Collection[str]) -> list[Any]:
+def _outputs(node: NetOperator, known: Mapping[str, Any], doubtful: Collection[str]) -> list[Any]:
     try:
         with node.explaining():
             front, outputs = _trace(node, known, doubtful)
@@ -78,7 +78,7 @@ def _outputs(node: Node, known: Mapping[str, Any], doubtful: Collection[str]) ->
 
 
 def cost(op: Any, inputs: list[Any]) -> OperatorCost:
-    node = Node(op)
+    node = NetOperator(op)
     try:
         with node.explaining():
             node.schema.inputs.check(len(inputs), "blobs")

@@ -15,7 +15,7 @@ from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
 from demitasse.graph import tracing
-from demitasse.graph.form import Graph, Node, blaming, listing, needed
+from demitasse.graph.form import SourceGraph, SourceNode, blaming, listing, needed
 from demitasse.graph.trace import Unknown
 from demitasse.graph.tracing import MOST_NESTING, ModelTrace
 from demitasse.graph.values import Value
@@ -43,11 +43,11 @@ def touches_files(op: Any) -> bool:
     return prints or op.type in ("Save", "Load")
 
 
-def _layers(lowered: Sequence[Node]) -> list[Node]:
+def _layers(lowered: Sequence[SourceNode]) -> list[SourceNode]:
     return [x for x in lowered if x.kind.startswith(_LAYERS) and "Gradient" not in x.kind]
 
 
-def learnt_in(lowered: Sequence[Node]) -> set[str]:
+def learnt_in(lowered: Sequence[SourceNode]) -> set[str]:
     """The weights of layers."""
     return {name for node in _layers(lowered) for name in node.inputs[1:]}
 
@@ -61,7 +61,7 @@ def _lookups(net: Any) -> Iterator[tuple[str, list[str]]]:
             yield op.input[0], ids
 
 
-def _define(node: nodes.Node, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
+def _define(node: nodes.NetOperator, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
     proto = node.proto
     if not all(isinstance(x, Value) for x in inputs):
         raise BadType("its inputs must be tensors")
@@ -90,18 +90,20 @@ def _run_alone(proto: Any, names: Sequence[str], *arrays: NumPyArray) -> list[Nu
     return [workspace.fetch_blob(name) for name in names]
 
 
-def nodes_of(net: Any) -> list[Node]:
+def nodes_of(net: Any) -> list[SourceNode]:
     lowered = []
     for position, op in enumerate(net.op):
         inputs, outputs = tuple(op.input), tuple(op.output)
         if not all(isinstance(text, str) for text in (op.type, op.name, *inputs, *outputs)):
             raise BadValue(f"operator {position} has a name that is not UTF-8")
-        define = partial(_define, nodes.Node(op, net, position)) if op.type in schemas() else None
-        lowered.append(Node(op.type, op.name, inputs, outputs, define))
+        define = (
+            partial(_define, nodes.NetOperator(op, net, position)) if op.type in schemas() else None
+        )
+        lowered.append(SourceNode(op.type, op.name, inputs, outputs, define))
     return lowered
 
 
-def read_first(lowered: Sequence[Node]) -> list[str]:
+def read_first(lowered: Sequence[SourceNode]) -> list[str]:
     """The blobs that are read before they are written, in order."""
     written, found = set[str](), dict[str, None]()
     for node in lowered:
@@ -110,7 +112,7 @@ def read_first(lowered: Sequence[Node]) -> list[str]:
     return list(found)
 
 
-def written_aliases(lowered: Sequence[Node], outputs: Collection[str]) -> list[str]:
+def written_aliases(lowered: Sequence[SourceNode], outputs: Collection[str]) -> list[str]:
     """The blobs that change through an `Alias` and are then read. A graph has no such thing."""
     groups, changed, found = dict[str, set[str]](), set[str](), []
     for node in lowered:
@@ -125,7 +127,7 @@ def written_aliases(lowered: Sequence[Node], outputs: Collection[str]) -> list[s
     return found + [name for name in outputs if name in changed]
 
 
-def _checked_nodes(net: Any) -> list[Node]:
+def _checked_nodes(net: Any) -> list[SourceNode]:
     if kinds := {op.type for op in operators_in(net) if touches_files(op)}:
         raise BadValue(
             f"a loaded net may not read or write files, as {listing(sorted(kinds))} would"
@@ -136,7 +138,7 @@ def _checked_nodes(net: Any) -> list[Node]:
     return nodes_of(net)
 
 
-def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
+def lower(net: Any, source: str, init: Any, init_source: str) -> SourceGraph:
     """The graph of a predict net, with the weights that any init net makes."""
     with blaming(lambda: source):
         lowered = _checked_nodes(net)
@@ -148,8 +150,8 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
     with blaming(lambda: init_source):
         fillers = [] if init is None else _checked_nodes(init)
     if missing := [node for node in fillers if node.define is None]:
-        return Graph(source, {}, {}, {}, [*missing, *lowered])
-    outside = read_first([*lowered, Node("", "", tuple(outputs), (), None)])
+        return SourceGraph(source, {}, {}, {}, [*missing, *lowered])
+    outside = read_first([*lowered, SourceNode("", "", tuple(outputs), (), None)])
     with blaming(lambda: init_source):
         weights = _weights(fillers, outside)
     with blaming(lambda: source):
@@ -158,10 +160,12 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> Graph:
         inputs = _inputs(net, lowered, outside, weights, init_source if owes_weights else None)
     weights = {name: array for name, array in weights.items() if name not in inputs}
     unread = set(net.external_input).difference(outside)
-    return Graph(source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered, unread)
+    return SourceGraph(
+        source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered, unread
+    )
 
 
-def _outputs(net: Any, lowered: Sequence[Node]) -> list[str]:
+def _outputs(net: Any, lowered: Sequence[SourceNode]) -> list[str]:
     """Unless they are declared, the first outputs that nothing reads."""
     if net.external_output:
         known = {*net.external_input, *(name for node in lowered for name in node.outputs)} - {""}
@@ -176,18 +180,18 @@ def _outputs(net: Any, lowered: Sequence[Node]) -> list[str]:
     return list(unread)
 
 
-def _weights(fillers: Sequence[Node], wanted: Collection[str]) -> dict[str, NumPyArray]:
+def _weights(fillers: Sequence[SourceNode], wanted: Collection[str]) -> dict[str, NumPyArray]:
     made = {name for node in fillers for name in node.outputs}
     names = [name for name in wanted if name in made]
     if missing := needed(fillers, names)[1]:
         raise BadValue(f"an init net takes no inputs, but it reads {listing(sorted(missing))}")
-    front, values = tracing.trace(Graph("", {}, {}, {}, fillers), {}, names)
+    front, values = tracing.trace(SourceGraph("", {}, {}, {}, fillers), {}, names)
     return {name: tracing.evaluate(front, x) for name, x in zip(names, values, strict=True)}
 
 
 def _inputs(
     net: Any,
-    lowered: Sequence[Node],
+    lowered: Sequence[SourceNode],
     outside: Sequence[str],
     weights: Mapping[str, NumPyArray],
     init_source: str | None,

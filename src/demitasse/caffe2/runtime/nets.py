@@ -8,14 +8,14 @@ from typing import Any
 
 from demitasse.caffe2.runtime.dag import Dag
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas, unknown
 
 _SIMPLE = ("", "simple", "simple_refcount", "async_simple")
 _DAG = ("dag", "async_dag", "async_scheduling", "async_polling", "parallel", "prof_dag")
 
 
-def checked_nodes(proto: Any) -> list[Node]:
+def checked_nodes(proto: Any) -> list[NetOperator]:
     """Say at once which operators of a net are missing."""
     missing = [(op.type, i) for i, op in enumerate(proto.op) if op.type not in schemas()]
     if missing:
@@ -25,10 +25,10 @@ def checked_nodes(proto: Any) -> list[Node]:
             for kind, count in counts.items()
         ]
         raise NetError("\n".join([f"net {proto.name!r} has unsupported operators:", *lines]))
-    return [Node(op, proto, position) for position, op in enumerate(proto.op)]
+    return [NetOperator(op, proto, position) for position, op in enumerate(proto.op)]
 
 
-def require_inputs(nodes: list[Node], workspace: Any) -> None:
+def require_inputs(nodes: list[NetOperator], workspace: Any) -> None:
     written: set[str] = set()
     for node in nodes:
         for name in node.proto.input:

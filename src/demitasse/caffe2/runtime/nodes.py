@@ -1,4 +1,4 @@
-"""`Node`: one operator of a net, prepared once for each set of input shapes."""
+"""`NetOperator`: one operator of a net, prepared once for each set of input shapes."""
 
 from __future__ import annotations
 
@@ -13,14 +13,14 @@ from demitasse.caffe2.runtime import devices
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.padding import PaddedTrace, Padding
-from demitasse.caffe2.runtime.schema import Site, schemas, unknown
+from demitasse.caffe2.runtime.schema import NodeContext, schemas, unknown
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.cuda.tracing import DeviceTrace
 from demitasse.errors import BadType, BadValue, Error
 from demitasse.graph.steps import Stale
 from demitasse.graph.trace import Replay, Trace
 from demitasse.graph.values import Value
-from demitasse.ops.spec import Spec
+from demitasse.ir.spec import Spec
 
 #: How many sets of input shapes a node stays prepared for.
 _REPLAYS = 16
@@ -32,7 +32,7 @@ def _origin(cause: Exception) -> Exception | None:
     return None if isinstance(cause, Error) else cause
 
 
-class Node:
+class NetOperator:
     def __init__(self, proto: Any, net: Any = None, position: int = 0) -> None:
         """Check all that needs no blobs."""
         self.proto = proto
@@ -52,7 +52,7 @@ class Node:
         self.device: Any = None
         with self.explaining():
             self.schema.check_arity(proto)
-            self.keywords = self.schema.keywords(proto, Site(proto, device))
+            self.keywords = self.schema.keywords(proto, NodeContext(proto, device))
         self._replays: dict[Any, Callable[[list[Any]], list[Any]]] = {}
         self._padding = Padding.of(self.schema, proto, self.keywords)
 

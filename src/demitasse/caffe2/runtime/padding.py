@@ -18,7 +18,7 @@ from demitasse.errors import Error
 from demitasse.graph.steps import Stale
 from demitasse.graph.trace import Replay, Trace
 from demitasse.graph.values import Value
-from demitasse.ops.dtypes import INT32, INT64
+from demitasse.ir.dtypes import INT32, INT64
 
 #: A node is prepared for this many exact shapes first, as most never see more.
 _PATIENCE = 2

@@ -24,9 +24,9 @@ from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 from demitasse.errors import Error
-from demitasse.graph.form import Graph, Node, listing, needed
+from demitasse.graph.form import SourceGraph, SourceNode, listing, needed
 from demitasse.graph.model import Model
-from demitasse.ops.dtypes import FLOAT32
+from demitasse.ir.dtypes import FLOAT32
 
 
 def _is_pure(op: Any) -> bool:
@@ -73,7 +73,7 @@ class Predictor:
             self._workspace.create_blob(name)
         self._net = CreatedNet(proto, self._workspace)
         nodes, outputs = nodes_of(proto), tuple(proto.external_output)
-        self._reads = read_first([*nodes, Node("", "", outputs, (), None)])
+        self._reads = read_first([*nodes, SourceNode("", "", outputs, (), None)])
         #: Blobs that one run leaves for the next, unless they are given.
         self._carried = {name for node in nodes for name in node.outputs} & {*self._reads}
         shared = {name: outer.blob(name) for name in self._reads if outer.has_blob(name)}
@@ -89,7 +89,7 @@ class Predictor:
         self._needed = [self._workspace.create_blob(x) for x in self._reads if x in wanted]
         weights = {name: held[name] for name in self._reads if name in held}
         inputs = dict.fromkeys(name for name in self._reads if name not in held)
-        graph = Graph(proto.name, inputs, dict.fromkeys(outputs), weights, nodes)
+        graph = SourceGraph(proto.name, inputs, dict.fromkeys(outputs), weights, nodes)
         is_pure = all(map(_is_pure, operators_in(proto)))
         is_pure &= not written_aliases(nodes, [*outputs, *self._reads])
         is_pure &= all(node.device is None for node in self._net.nodes)

@@ -20,11 +20,11 @@ from demitasse.caffe2.runtime.arguments import Ints, Strings
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.nets import checked_nodes, require_inputs
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadIndex, BadType, BadValue
-from demitasse.ops.dtypes import floating
+from demitasse.ir.dtypes import floating
 
 
 class Wiring(NamedTuple):
@@ -126,7 +126,7 @@ def _fitted(blob: Blob, like: NumPyArray) -> Any:
 class _Body:
     """A step net. The blobs that it is given or makes are its own; the rest are the parent's."""
 
-    def __init__(self, proto: Any, owner: Node, given: Iterable[str]) -> None:
+    def __init__(self, proto: Any, owner: NetOperator, given: Iterable[str]) -> None:
         self.nodes, self.workspace = checked_nodes(proto), Workspace(owner.workspace)
         read, outer = set[str](), owner.device_option
         for option in (node.device_option for node in self.nodes):
@@ -159,7 +159,7 @@ class _Body:
             blob.value, blob.is_shared = None, False
 
 
-def forward(node: Node) -> Callable[[], None]:
+def forward(node: NetOperator) -> Callable[[], None]:
     wiring: Wiring = node.keywords["wiring"]
     wiring = wiring._replace(link_window=wiring.link_window or (1,) * len(wiring.link_offset))
     links = wiring.together("link_internal link_external link_offset link_window")
@@ -203,17 +203,17 @@ def forward(node: Node) -> Callable[[], None]:
 class _Deferred:
     """The gradient of a layer's weights, as one large product after the last step."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: NetOperator) -> None:
         self.names, self.inputs, node.unwanted = node.proto.output[:2], node.inputs, (0, 1)
         self.pairs: list[tuple[NumPyArray, NumPyArray]] = []
         self.workspace = Workspace()
         self.blobs = [self.workspace.create_blob(name) for name in "xwgab"]
         op = caffe2_pb2.OperatorDef(type="FCGradient", input=["x", "w", "g"], output=["a", "b"])
         op.device_option.CopyFrom(node.device_option)
-        self.product, self.device = Node(op).bind(self.workspace), node.device
+        self.product, self.device = NetOperator(op).bind(self.workspace), node.device
 
     @staticmethod
-    def suits(node: Node, body: _Body, collected: Iterable[str]) -> bool:
+    def suits(node: NetOperator, body: _Body, collected: Iterable[str]) -> bool:
         op = node.proto
         if op.type != "FCGradient" or node.keywords["axis_w"] != 1 or op.input[1] in body.blobs:
             return False
@@ -241,7 +241,7 @@ class _Deferred:
         return {name: blob.value for name, blob in zip(self.names, results, strict=True)}
 
 
-def backward(node: Node) -> Callable[[], None]:
+def backward(node: NetOperator) -> Callable[[], None]:
     wiring: Wiring = node.keywords["wiring"]
     count = len(wiring.outputs_with_grads)
     grads, inputs = node.inputs[:count], node.inputs[count:]

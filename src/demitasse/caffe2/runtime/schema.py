@@ -80,7 +80,7 @@ class Ports(NamedTuple):
             raise BadValue(f"the number of {what} is {count}, but its schema has {wanted}{names}")
 
 
-class Site:
+class NodeContext:
     """What a definition may know of its place in a net, through a parameter of this type."""
 
     def __init__(self, proto: Any, device: Any) -> None:
@@ -155,7 +155,7 @@ class Schema:
 
     @lazy
     def keyword_kinds(self) -> dict[str, Any]:
-        """For each keyword, an argument, `Site`, or a named tuple that is a group of arguments."""
+        """For each keyword, an argument, `NodeContext`, or a named tuple of arguments."""
         found: dict[str, Any] = {
             name: Argument(name, type(default).__name__, default)
             for name, default in self.defaults.items()
@@ -193,7 +193,7 @@ class Schema:
                     given = f"{proto.input[read]!r} and {proto.output[written]!r}"
                     raise BadValue(f"{name} changes in place, so must be one blob, not {given}")
 
-    def keywords(self, proto: Any, site: Site) -> dict[str, Any]:
+    def keywords(self, proto: Any, site: NodeContext) -> dict[str, Any]:
         """For the definition. As in Caffe2, an argument that it does not know is ignored."""
         given = {argument.name: argument for argument in proto.arg}
 
@@ -208,7 +208,7 @@ class Schema:
 
         return {
             name: site
-            if x is Site
+            if x is NodeContext
             else value(x)
             if isinstance(x, Argument)
             else x(*map(value, _group(x)))
@@ -218,7 +218,7 @@ class Schema:
 
 @cache
 def _group(kind: Any) -> list[Argument]:
-    fields = {} if kind is Site else inspect.signature(kind).parameters
+    fields = {} if kind is NodeContext else inspect.signature(kind).parameters
     kinds = [getattr(p.annotation, "__forward_arg__", p.annotation) for p in fields.values()]
     return [
         Argument(name, text.removesuffix(" | None"), p.default)

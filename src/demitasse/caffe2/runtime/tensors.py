@@ -11,7 +11,7 @@ from demitasse.caffe2.proto.caffe2_pb2 import CPU, BlobProto, TensorProto
 from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadType, BadValue
-from demitasse.ops.dtypes import DType
+from demitasse.ir.dtypes import DType
 
 STRING = np.dtype(object)
 #: For each `TensorProto.DataType`, the dtype and the field that holds its values.

@@ -10,7 +10,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.nets import CreatedNet, require_inputs
-from demitasse.caffe2.runtime.nodes import Node
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.plans import run_plan
 from demitasse.errors import BadType
 
@@ -106,7 +106,7 @@ class Workspace:
         return self.nets[name]
 
     def run_operator(self, op: Any) -> None:
-        node = Node(message_from(caffe2_pb2.OperatorDef, op))
+        node = NetOperator(message_from(caffe2_pb2.OperatorDef, op))
         require_inputs([node], self)
         node.bind(self)()
 

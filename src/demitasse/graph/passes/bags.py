@@ -5,11 +5,11 @@ from __future__ import annotations
 from demitasse.graph.flow import Flow, operator_of, together
 from demitasse.graph.steps import Native, Step
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import FLOAT32, FLOAT64
 from demitasse.kernels import formula as f
-from demitasse.ops.dtypes import FLOAT32, FLOAT64
-from demitasse.ops.epilogues import Pointwise
-from demitasse.ops.segments.gather import Gather
-from demitasse.ops.segments.reduce import Reduce
+from demitasse.primitives.elementwise import Elementwise
+from demitasse.primitives.segments.broadcast import Gather
+from demitasse.primitives.segments.reduce import Reduce
 
 
 def gather_in_reductions(flow: Flow) -> None:
@@ -36,7 +36,7 @@ def gather_in_reductions(flow: Flow) -> None:
 def _rows_and_weights(flow: Flow, step: Step) -> tuple[Value, Value | None] | None:
     """If it multiplies each row by a number. Ones count as no weights."""
     op = operator_of(step)
-    if not isinstance(op, Pointwise) or op.formula != f.operand(0) * f.operand(1):
+    if not isinstance(op, Elementwise) or op.formula != f.operand(0) * f.operand(1):
         return None
     (y,), (rows, weights) = step.outputs, sorted(step.inputs, key=lambda x: -x.size)
     is_alike = rows.dtype == weights.dtype == y.dtype and y.dtype in (FLOAT32, FLOAT64)

@@ -11,12 +11,12 @@ from typing import Any
 from demitasse.graph.flow import Flow, operator_of
 from demitasse.graph.steps import Native, Step
 from demitasse.graph.values import Value
+from demitasse.ir.spec import Spec
 from demitasse.jit import target
-from demitasse.ops.epilogues import Finished, Pointwise
-from demitasse.ops.spec import Spec
-from demitasse.ops.windows.convolve import Convolve
-from demitasse.ops.windows.pools import MaxPool
-from demitasse.ops.windows.resample import Resample
+from demitasse.primitives.elementwise import Elementwise, WithEpilogue
+from demitasse.primitives.windows.convolve import Convolve
+from demitasse.primitives.windows.pools import MaxPool
+from demitasse.primitives.windows.resample import Resample
 
 #: The arrays of one step should fit in so many second-level caches: a share of the last level.
 _CACHES = 16
@@ -28,11 +28,11 @@ _WEIGHT_SHARE = 8
 
 def _for_items(op: Any, count: int) -> Any:
     """The operator for a batch of another size, or None unless it treats each item apart."""
-    if isinstance(op, Finished):
+    if isinstance(op, WithEpilogue):
         return (inner := _for_items(op.op, count)) and replace(op, op=inner)
     if isinstance(op, Convolve) and op.result != "w":
         return op._replace(counts=(count, *op.counts[1:]))
-    if isinstance(op, Pointwise) and op.out.shape:
+    if isinstance(op, Elementwise) and op.out.shape:
         return replace(op, out=Spec((count, *op.out.shape[1:]), op.out.dtype))
     return op if isinstance(op, MaxPool | Resample) else None
 
@@ -40,7 +40,7 @@ def _for_items(op: Any, count: int) -> Any:
 def _batched(step: Step) -> list[int]:
     """The places, among its inputs and then its outputs, of the arrays that have the batch."""
     op, items = operator_of(step), step.outputs[0].shape[0]
-    op = op.op if isinstance(op, Finished) else op
+    op = op.op if isinstance(op, WithEpilogue) else op
     shared = (int(op.result == "y"), 2) if isinstance(op, Convolve) else ()
     arrays = enumerate([*step.inputs, *step.outputs])
     return [n for n, x in arrays if n not in shared and x.shape[0] == items]

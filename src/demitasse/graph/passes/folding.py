@@ -13,13 +13,13 @@ from demitasse.graph.flow import Flow, operator_of, together
 from demitasse.graph.form import blaming, naming
 from demitasse.graph.steps import Foreign, Native, Step
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import FLOAT32, FLOAT64
+from demitasse.ir.spec import Spec
 from demitasse.jit.types import type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dtypes import FLOAT32, FLOAT64
-from demitasse.ops.epilogues import Pointwise
-from demitasse.ops.spec import Spec
-from demitasse.ops.windows.convolve import Convolve
+from demitasse.primitives.elementwise import Elementwise
+from demitasse.primitives.windows.convolve import Convolve
 
 #: The longest chain of constants that are made only when asked for.
 _MOST_DEFERRED = 8
@@ -86,12 +86,12 @@ def fold_scales(flow: Flow) -> None:
 def _subject(flow: Flow, step: Step) -> int:
     """The slot that a formula reads beside constants, or -1 unless there is just one."""
     varying = {x.slot for x in step.inputs if not flow.is_constant(x)}
-    return varying.pop() if isinstance(operator_of(step), Pointwise) and len(varying) == 1 else -1
+    return varying.pop() if isinstance(operator_of(step), Elementwise) and len(varying) == 1 else -1
 
 
 def _shifts(step: Step) -> bool:
     op = operator_of(step)
-    return isinstance(op, Pointwise) and op.formula.operation in ("add", "subtract")
+    return isinstance(op, Elementwise) and op.formula.operation in ("add", "subtract")
 
 
 def _weights_place(op: Convolve) -> int:
@@ -143,7 +143,7 @@ def _scaled(flow: Flow, convolution: Native, step: Native, is_shifted: bool) -> 
             else each.reshaped(tuple([each.size if n == along else 1 for n in range(first.ndim)]))
             for each in step.inputs
         ]
-        made = flow.step(Pointwise(formula, type, Spec(first.shape, y.dtype)), inputs, step.nodes)
+        made = flow.step(Elementwise(formula, type, Spec(first.shape, y.dtype)), inputs, step.nodes)
         _fold(flow, made)
         return made.outputs[0]
 

@@ -9,14 +9,14 @@ from demitasse.graph.flow import Flow, operator_of, together
 from demitasse.graph.passes.folding import drop_dead
 from demitasse.graph.steps import Native
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, dtype_of, working
+from demitasse.ir.spec import Spec
 from demitasse.jit.types import type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.dense.matmul import Einsum
-from demitasse.ops.dtypes import FLOAT32, FLOAT64, dtype_of, working
-from demitasse.ops.epilogues import Finished, Pointwise
-from demitasse.ops.spec import Spec
-from demitasse.ops.windows.convolve import Convolve
+from demitasse.primitives.einsum import Einsum
+from demitasse.primitives.elementwise import Elementwise, WithEpilogue
+from demitasse.primitives.windows.convolve import Convolve
 
 #: A formula is a tree, so one that uses a result twice doubles. These keep it quick to compile.
 _LONGEST_TEXT, _MOST_OPERANDS = 4000, 8
@@ -55,7 +55,7 @@ def merge_pointwise(flow: Flow) -> None:
     while before != len(flow.steps):
         before, private, makers = len(flow.steps), flow.private(), dict[int, Native]()
         for number, step in enumerate(flow.steps):
-            if not (isinstance(step, Native) and isinstance(step.op, Pointwise)):
+            if not (isinstance(step, Native) and isinstance(step.op, Elementwise)):
                 continue
             for slot in dict.fromkeys(value.slot for value in step.inputs):
                 if slot in private and slot in makers:
@@ -83,7 +83,7 @@ def fuse_stores(flow: Flow) -> None:
             continue
         if _can_finish(step) and step.outputs[0].slot in private:
             makers[step.outputs[0].slot] = step
-        elif isinstance(step.op, Pointwise):
+        elif isinstance(step.op, Elementwise):
             # Of several, the last: the others' results are then ready, and it runs no later.
             for slot in sorted(makers.keys() & {value.slot for value in step.inputs})[-1:]:
                 flow.steps[number] = _finished(makers[slot], step) or step
@@ -102,6 +102,6 @@ def _finished(maker: Native, step: Native) -> Native | None:
     (result,), operands = maker.outputs, _Operands(*maker.outputs)
     if not _feeds(maker, step) or operator_of(step).out != Spec(result.shape, result.dtype):
         return None
-    op = Finished(maker.op, len(maker.inputs), operands.formula(step, {}))
+    op = WithEpilogue(maker.op, len(maker.inputs), operands.formula(step, {}))
     inputs = [*maker.inputs, *operands.values[1:]]
     return Native(op, inputs, step.outputs, nodes=together(maker, step))

@@ -10,16 +10,16 @@ from typing import Any
 from demitasse.graph.flow import Flow, copying, operator_of
 from demitasse.graph.steps import Step
 from demitasse.graph.values import Value
-from demitasse.ops.dense.matmul import Einsum
-from demitasse.ops.dense.movement import Transpose
-from demitasse.ops.epilogues import Finished, Pointwise
-from demitasse.ops.pieces import Join
-from demitasse.ops.windows.convolve import Convolve
-from demitasse.ops.windows.pools import MaxPool
-from demitasse.ops.windows.resample import Resample
+from demitasse.primitives.einsum import Einsum
+from demitasse.primitives.elementwise import Elementwise, WithEpilogue
+from demitasse.primitives.movement import Transpose
+from demitasse.primitives.pieces import Concatenate
+from demitasse.primitives.windows.convolve import Convolve
+from demitasse.primitives.windows.pools import MaxPool
+from demitasse.primitives.windows.resample import Resample
 
 #: These write to any strides.
-_PLACEABLE = Convolve, Einsum, Finished, Join, MaxPool, Pointwise, Resample, Transpose
+_PLACEABLE = Convolve, Einsum, WithEpilogue, Concatenate, MaxPool, Elementwise, Resample, Transpose
 
 
 class _Homes:
@@ -54,7 +54,7 @@ def share_joins(flow: Flow) -> None:
     homes, copies = _Homes(flow), dict[int, list[Step]]()
     # The last join first, since in a dense block each earlier one is a part of it.
     for number, step in reversed(list(enumerate(flow.steps))):
-        if not isinstance(op := operator_of(step), Join):
+        if not isinstance(op := operator_of(step), Concatenate):
             continue
         (whole,), pieces, copies[number] = step.outputs, step.inputs, []
         ends = list(itertools.accumulate([x.shape[op.axis] for x in pieces], initial=0))

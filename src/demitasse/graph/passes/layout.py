@@ -9,14 +9,14 @@ from typing import Any
 from demitasse.graph.flow import Flow, copying, operator_of
 from demitasse.graph.steps import Native, Step
 from demitasse.graph.values import Value
-from demitasse.ops.epilogues import Pointwise
-from demitasse.ops.pieces import Join
-from demitasse.ops.segments.gather import Gather
-from demitasse.ops.segments.reduce import Reduce
-from demitasse.ops.spec import Spec
-from demitasse.ops.windows.convolve import Convolve
-from demitasse.ops.windows.pools import LpPool, MaxPool
-from demitasse.ops.windows.resample import Resample
+from demitasse.ir.spec import Spec
+from demitasse.primitives.elementwise import Elementwise
+from demitasse.primitives.pieces import Concatenate
+from demitasse.primitives.segments.broadcast import Gather
+from demitasse.primitives.segments.reduce import Reduce
+from demitasse.primitives.windows.convolve import Convolve
+from demitasse.primitives.windows.pools import LpPool, MaxPool
+from demitasse.primitives.windows.resample import Resample
 
 
 def channels_last(flow: Flow) -> None:
@@ -61,10 +61,10 @@ def _reordered(step: Native) -> tuple[Any, list[int], Sequence[int]] | None:
         if isinstance(op, Convolve):
             return None if op.result == "w" else (last, order, [int(op.result == "x")])
         return (last, order, [0]) if _is_channels_last(step.inputs[0]) else None
-    if isinstance(op, Pointwise | Join):
+    if isinstance(op, Elementwise | Concatenate):
         if not any(_is_channels_last(x) for x in step.inputs):
             return None
-        if isinstance(op, Join):
+        if isinstance(op, Concatenate):
             return replace(op, axis=order.index(op.axis)), order, everything
         shape = [op.out.shape[axis] for axis in order]
         return replace(op, out=Spec(shape, op.out.dtype)), order, everything

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import BOOL, F64, Form
+from demitasse.jit.types import BOOL, F64, VectorShape
 from demitasse.jit.values import Int, Number, maximum, minimum
 from demitasse.kernels.cpu.operands import Columns, Operand
 
@@ -24,10 +24,10 @@ def suppress_boxes(
 
     For each vector of kept boxes, `shelf` has room for five: four sides and the area.
     """
-    form, size = Form(k.target.lanes(F64)), k.var(0)
+    form, size = VectorShape(k.target.lanes(F64)), k.var(0)
     with k.range(0, count) as rank:
         k.leave_if(size.value >= most)
-        corners = (boxes.locate((), [order[rank]], Columns(Form(), i)) for i in range(4))
+        corners = (boxes.locate((), [order[rank]], Columns(VectorShape(), i)) for i in range(4))
         y1, x1, y2, x2 = (corner.load().to(F64) for corner in corners)
         top, left, bottom, right = (
             minimum(y1, y2),

@@ -7,10 +7,10 @@ import math
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.shuffles import transposed
-from demitasse.jit.types import F64, Form
+from demitasse.jit.types import F64, VectorShape
 from demitasse.jit.values import Int
 from demitasse.kernels.cpu.operands import Columns, Operand, Space, Tile, each_run, span, unravel
-from demitasse.kernels.cpu.tasks import Cut, Grid
+from demitasse.kernels.cpu.tasks import Grid, Partition
 
 
 def copy_rows(k: Kernel, space: Space, grid: Grid, source: Operand, target: Operand) -> None:
@@ -44,7 +44,7 @@ def copy_across(
             row, columns = k.min(band * block.lanes, rows - block.lanes), space.columns(k, tile)
             corner = source.locate(item, [row], columns)
             starts = [corner.bytes_on(span(i, source.column, corner)) for i in range(block.parts)]
-            vectors = transposed([start.load(Form(block.lanes)) for start in starts])
+            vectors = transposed([start.load(VectorShape(block.lanes)) for start in starts])
             for i, vector in enumerate(vectors):
                 if places is None:
                     target.locate(item, [row + i], columns).store(vector)
@@ -52,7 +52,7 @@ def copy_across(
                     target.locate(item, [0], columns).bytes_on(places[row + i]).store(vector)
 
 
-def add_parts(k: Kernel, cut: Cut, parts: Int, data: Pointer) -> None:
+def add_parts(k: Kernel, cut: Partition, parts: Int, data: Pointer) -> None:
     """Add consecutive arrays of `cut.total` elements, in order, into the first."""
     type = F64 if data.type.is_float else data.type
 
@@ -66,7 +66,7 @@ def add_parts(k: Kernel, cut: Cut, parts: Int, data: Pointer) -> None:
         each_run(k, *cut.share(k, task), k.target.lanes(data.type), add)
 
 
-def check_finite(k: Kernel, cut: Cut, data: Pointer) -> None:
+def check_finite(k: Kernel, cut: Partition, data: Pointer) -> None:
     def check(run: Columns) -> None:
         with k.when((~(abs((data + run.first).load(run.form)) < math.inf)).any(), rarely=True):
             with k.range(run.first, run.first + run.form.size) as i:

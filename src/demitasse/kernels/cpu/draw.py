@@ -9,12 +9,12 @@ from demitasse.jit.math import log, sqrt
 from demitasse.jit.memory import Pointer
 from demitasse.jit.trigonometry import sine
 from demitasse.jit.types import F64, I64, U64
-from demitasse.jit.values import Int, Number, Value
+from demitasse.jit.values import Int, KernelValue, Number
 from demitasse.kernels.cpu.operands import Columns, each_run
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 
 
-def _split_mix(seed: Value, number: Value) -> Value:
+def _split_mix(seed: KernelValue, number: KernelValue) -> KernelValue:
     """Output `number` of the generator SplitMix64, counted from 0."""
     z = seed + (number + 1) * 0x9E3779B97F4A7C15
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
@@ -24,7 +24,7 @@ def _split_mix(seed: Value, number: Value) -> Value:
 
 def draw_rows(
     k: Kernel,
-    cut: Cut,
+    cut: Partition,
     first: Int,
     step: Int,
     width: Int,
@@ -36,7 +36,7 @@ def draw_rows(
     """Rows `first`, `first + step` and so on of a matrix: normal, or uniform from -1 to 1."""
     key = _split_mix(k.value(seed, U64), k.value(0, U64))
 
-    def fraction(number: Value) -> Value:
+    def fraction(number: KernelValue) -> KernelValue:
         return (_split_mix(key, number) >> 11).view(I64).to(F64) * 2.0**-53
 
     with k.tasks() as task, k.range(*cut.share(k, task)) as row:

@@ -11,22 +11,22 @@ from demitasse.jit.builder import Function
 from demitasse.jit.math import exp, exp_nonpositive, floor, log, sqrt
 from demitasse.jit.special import expm1, log1p, normal_cdf, sigmoid, softplus, tanh
 from demitasse.jit.trigonometry import sine
-from demitasse.jit.types import Form, Type
-from demitasse.jit.values import Value, call, is_nan, join, where
+from demitasse.jit.types import Type, VectorShape
+from demitasse.jit.values import KernelValue, call, is_nan, join, where
 from demitasse.kernels.cpu.walk import Row
 from demitasse.kernels.formula import Formula
 
 
-def gap(x: Value, peak: Value) -> Value:
+def gap(x: KernelValue, peak: KernelValue) -> KernelValue:
     """`x - peak`, but 0 where both are the same infinity."""
     return where(x == peak, 0, x - peak)
 
 
-def same(a: Value, b: Value) -> Value:
+def same(a: KernelValue, b: KernelValue) -> KernelValue:
     return (a == b) | is_nan(a) & is_nan(b)
 
 
-_OPERATIONS: dict[str, Callable[..., Value]] = {
+_OPERATIONS: dict[str, Callable[..., KernelValue]] = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
@@ -47,7 +47,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
     "log1p": log1p,
     "normal_cdf": normal_cdf,
     "is_nan": is_nan,
-    "fixed": lambda x: x,
+    "stop_gradient": lambda x: x,
     "is_finite": lambda x: abs(x) < math.inf,
     "shifted_exp": lambda x, peak: exp_nonpositive(gap(x, peak)),
 }
@@ -64,14 +64,14 @@ class Summand:
     #: The row's share in the divisor of a weighted mean.
     weight: Formula | None = None
 
-    def addends(self, row: Row) -> tuple[Value, ...]:
+    def addends(self, row: Row) -> tuple[KernelValue, ...]:
         return tuple(self.evaluate(term, row) for term in self.terms)
 
-    def value(self, row: Row) -> Value:
+    def value(self, row: Row) -> KernelValue:
         first, *rest = self.addends(row)
         return sum(rest, start=first)
 
-    def evaluate(self, formula: Formula, row: Row) -> Value:
+    def evaluate(self, formula: Formula, row: Row) -> KernelValue:
         k, operands = row.segment.k, row.segment.walk.operands
         return evaluate(k, formula, self.type, lambda n: row.load(operands[n]), row.position)
 
@@ -80,22 +80,22 @@ def evaluate(
     k: Function,
     formula: Formula,
     type: Type,
-    load: Callable[[int], Value],
-    position: Callable[[Type], Value] | None = None,
-    known: dict[Formula, Value] | None = None,
-) -> Value:
+    load: Callable[[int], KernelValue],
+    position: Callable[[Type], KernelValue] | None = None,
+    known: dict[Formula, KernelValue] | None = None,
+) -> KernelValue:
     """`load` gives an operand by its number, and `position` what `is_position` compares with.
 
     `known` holds the values of some parts, and gains those of the rest.
     """
     values = {} if known is None else known
 
-    def value_of(f: Formula) -> Value:
+    def value_of(f: Formula) -> KernelValue:
         if f not in values:
             values[f] = computed(f)
         return values[f]
 
-    def computed(f: Formula) -> Value:
+    def computed(f: Formula) -> KernelValue:
         if f.operation == "constant":
             return k.value(f.number, type)
         if f.operation == "operand":
@@ -103,7 +103,7 @@ def evaluate(
         if f.operation == "is_position" and position:  # A float32 could not tell them apart.
             positions = load(int(f.arguments[0].number))
             return positions == position(positions.type)
-        if f.operation == "sloped_as":
+        if f.operation == "straight_through":
             return value_of(f.arguments[0])
         if f.operation in ("sin", "cos"):
             return sine(k, value_of(f.arguments[0]), quarter_turns=int(f.operation == "cos"))
@@ -113,16 +113,20 @@ def evaluate(
 
 
 def evaluate_together(
-    k: Function, formula: Formula, type: Type, form: Form, operands: Sequence[Sequence[Value]]
-) -> list[Value]:
+    k: Function,
+    formula: Formula,
+    type: Type,
+    form: VectorShape,
+    operands: Sequence[Sequence[KernelValue]],
+) -> list[KernelValue]:
     """At several sets of operands, step by step, so that one's long chain waits beside others."""
 
-    def load(number: int) -> Value:
+    def load(number: int) -> KernelValue:
         return join([each[number].to(type).spread(form) for each in operands])
 
     parts = (
         evaluate(k, formula, type, load)
-        .spread(Form(form.lanes, form.parts * len(operands)))
+        .spread(VectorShape(form.lanes, form.parts * len(operands)))
         .split()
     )
     return [join(parts[i : i + form.parts]) for i in range(0, len(parts), form.parts)]

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import U64, Form
+from demitasse.jit.types import U64, VectorShape
 from demitasse.jit.values import Int, minimum
 from demitasse.kernels.cpu.operands import Tile
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 
 #: The sums that a task gives: room for a vector of any target.
 SUMS = 8
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     ahead: Int
 
 
-def fingerprint(k: Kernel, cut: Cut, rows: Rows, words: Tile, out: Pointer) -> None:
+def fingerprint(k: Kernel, cut: Partition, rows: Rows, words: Tile, out: Pointer) -> None:
     """A word adds the product of its halves, under a key, to the sum of its lane and task.
 
     The key differs from place to place, so words cannot change places unseen.
@@ -57,5 +57,5 @@ def fingerprint(k: Kernel, cut: Cut, rows: Rows, words: Tile, out: Pointer) -> N
                 key = (counter.value ^ counter.value >> 32) * _KEY_MIXER
                 word = row.bytes_on(k.min(place, rows.size - width)).load(form).to(U64) ^ key
                 total.value += (word & _LOW_HALF) * (word >> 32)
-        (out + task * SUMS).store(k.value(0, U64).spread(Form(SUMS)))
+        (out + task * SUMS).store(k.value(0, U64).spread(VectorShape(SUMS)))
         (out + task * SUMS).store(total.value)

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import BOOL, I64, U64, Form
-from demitasse.jit.values import Int, Value, maximum, where
+from demitasse.jit.types import BOOL, I64, U64, VectorShape
+from demitasse.jit.values import Int, KernelValue, maximum, where
 from demitasse.kernels.cpu.operands import Columns, each_run, unravel
-from demitasse.kernels.cpu.tasks import Cut, Offsets
+from demitasse.kernels.cpu.tasks import Offsets, Partition
 from demitasse.kernels.cpu.walk import Lookup
 
 
 def widen_integers(
     k: Kernel,
-    cut: Cut,
+    cut: Partition,
     source: Pointer,
     sizes: tuple[Int, ...],
     strides: tuple[Int, ...],
@@ -26,7 +26,7 @@ def widen_integers(
         out[i] = where(value > I64.highest, I64.highest - 1, value) if value.type is U64 else value
 
 
-def check_lookup(k: Kernel, cut: Cut, lookup: Lookup) -> None:
+def check_lookup(k: Kernel, cut: Partition, lookup: Lookup) -> None:
     with k.tasks() as task:
         start, stop = cut.share(k, task)
 
@@ -40,9 +40,9 @@ def check_lookup(k: Kernel, cut: Cut, lookup: Lookup) -> None:
         each_run(k, start, stop, 8, check)
 
 
-def largest_ids(k: Kernel, cut: Cut, ids: Pointer, ignore: Int | None, out: Pointer) -> None:
+def largest_ids(k: Kernel, cut: Partition, ids: Pointer, ignore: Int | None, out: Pointer) -> None:
     """For each task, its largest id that is not ignored."""
-    form = Form(k.target.lanes(ids.type))
+    form = VectorShape(k.target.lanes(ids.type))
     with k.tasks() as task:
         largest = k.var(k.value(-1, ids.type).spread(form))
 
@@ -64,11 +64,11 @@ def largest_of(k: Kernel, values: Pointer, count: Int, out: Pointer) -> None:
     out[0] = largest.value
 
 
-def _is_length(k: Kernel, length: Value, room: Int) -> Value:
+def _is_length(k: Kernel, length: KernelValue, room: Int) -> KernelValue:
     return length.view(U64) <= k.value(room, U64)
 
 
-def total_lengths(k: Kernel, cut: Cut, lengths: Pointer, rows: Int, totals: Pointer) -> None:
+def total_lengths(k: Kernel, cut: Partition, lengths: Pointer, rows: Int, totals: Pointer) -> None:
     """Each task's sum of lengths. Only a sum of bad lengths can be wrong, and it is not used."""
     with k.tasks() as task:
         total = k.var(0)
@@ -78,7 +78,7 @@ def total_lengths(k: Kernel, cut: Cut, lengths: Pointer, rows: Int, totals: Poin
 
 
 def sum_lengths(
-    k: Kernel, cut: Cut, lengths: Pointer, rows: Int, totals: Pointer, offsets: Pointer
+    k: Kernel, cut: Partition, lengths: Pointer, rows: Int, totals: Pointer, offsets: Pointer
 ) -> None:
     """Offsets from lengths, given the totals of all tasks but the last.
 
@@ -100,12 +100,12 @@ def sum_lengths(
             offsets[stop] = rows
 
 
-def check_offsets(k: Kernel, cut: Cut, source: Pointer, rows: Int, offsets: Pointer) -> None:
+def check_offsets(k: Kernel, cut: Partition, source: Pointer, rows: Int, offsets: Pointer) -> None:
     """Copy the starts of segments, which must rise from 0 and stay within `rows`."""
     with k.tasks() as task:
         start, stop = cut.share(k, task)
 
-        def read(first: Int, form: Form) -> tuple[Value, Value]:
+        def read(first: Int, form: VectorShape) -> tuple[KernelValue, KernelValue]:
             offset, previous = ((source + first + back).load(form).to(I64) for back in (0, -1))
             return offset, _is_length(k, offset, rows) & (offset >= previous)
 
@@ -113,7 +113,7 @@ def check_offsets(k: Kernel, cut: Cut, source: Pointer, rows: Int, offsets: Poin
             offset, is_valid = read(run.first, run.form)
             with k.when((~is_valid).any(), rarely=True):
                 with k.range(run.first, run.first + run.form.size) as i:
-                    k.require(read(i, Form())[1], i)
+                    k.require(read(i, VectorShape())[1], i)
                 k.require(k.value(False, BOOL), run.first)  # Another thread has changed them.
             (offsets + run.first).store(offset)
 
@@ -125,9 +125,9 @@ def check_offsets(k: Kernel, cut: Cut, source: Pointer, rows: Int, offsets: Poin
             k.require(source[stop - 1].to(I64) == rows, stop - 1)
 
 
-def check_runs(k: Kernel, cut: Cut, ids: Pointer, last: Pointer) -> None:
+def check_runs(k: Kernel, cut: Partition, ids: Pointer, last: Pointer) -> None:
     """Fail unless ids start at 0 and rise by 0 or 1. Give the last, or -1 if there is none."""
-    form = Form(k.target.lanes(ids.type))
+    form = VectorShape(k.target.lanes(ids.type))
     with k.tasks() as task:
         start, stop = cut.share(k, task)
         with k.when(task == 0):
@@ -144,9 +144,9 @@ def check_runs(k: Kernel, cut: Cut, ids: Pointer, last: Pointer) -> None:
         each_run(k, k.min(k.max(start, 1), stop), stop, form.lanes, visit)
 
 
-def label_rows(k: Kernel, cut: Cut, offsets: Offsets, ids: Pointer, within: bool) -> None:
+def label_rows(k: Kernel, cut: Partition, offsets: Offsets, ids: Pointer, within: bool) -> None:
     """The segment of each row, or else its place `within` that."""
-    form = Form(k.target.lanes(ids.type))
+    form = VectorShape(k.target.lanes(ids.type))
     with k.tasks() as task:
         start, stop = cut.share(k, task)
         with k.range(offsets.holder(k, start), offsets.count) as segment:

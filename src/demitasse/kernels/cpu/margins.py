@@ -16,7 +16,7 @@ from demitasse.jit.memory import Pointer
 from demitasse.jit.types import BOOL, F64
 from demitasse.jit.values import Int, fma, is_nan
 from demitasse.kernels.cpu.operands import unravel
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 
 
 class Box(NamedTuple):
@@ -50,7 +50,7 @@ class Transposed(NamedTuple):
     bias: Box
 
 
-def resum_nans(k: Kernel, cut: Cut, t: Transposed) -> None:
+def resum_nans(k: Kernel, cut: Partition, t: Transposed) -> None:
     """The cut counts the elements of `x`."""
     with k.tasks() as task, k.range(*cut.share(k, task)) as number:
         n, g, i, *element = unravel(number, [*t.counts[:3], *(axis[0] for axis in t.axes)])

@@ -13,8 +13,8 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from demitasse.jit.builder import Function
 from demitasse.jit.memory import Pointer, gather, load_each, scatter
-from demitasse.jit.types import I32, I64, U8, U64, Form
-from demitasse.jit.values import Int, Value, constant, join
+from demitasse.jit.types import I32, I64, U8, U64, VectorShape
+from demitasse.jit.values import Int, KernelValue, constant, join
 
 
 @dataclass(frozen=True)
@@ -48,15 +48,15 @@ class Tile:
     along: bool = False
 
     @property
-    def form(self) -> Form:
+    def form(self) -> VectorShape:
         """The form of one row's columns."""
-        return Form() if self.along else Form(self.lanes, self.parts)
+        return VectorShape() if self.along else VectorShape(self.lanes, self.parts)
 
 
 class Columns(NamedTuple):
     """Some columns of a row: vectors of `form`, one after the other from `first`."""
 
-    form: Form
+    form: VectorShape
     first: Int = 0
     #: Where the last vector starts instead, counted from `first`.
     last: Int | None = None
@@ -84,12 +84,12 @@ class Space(NamedTuple):
         first = tile * form.size
         return Columns(form, first if self.tile.exact else k.min(first, self.width - form.size))
 
-    def fresh(self, k: Function, tile: Int) -> Value | None:
+    def fresh(self, k: Function, tile: Int) -> KernelValue | None:
         """The lanes of a tile that no earlier lane has covered, unless that is all of them."""
         if self.tile.exact:
             return None
         columns, form = self.columns(k, tile), self.tile.form
-        lanes = k.iota(Form(form.lanes), I32)
+        lanes = k.iota(VectorShape(form.lanes), I32)
         step = form.lanes if self.tile.single else 0
         overlaps = [
             tile * form.size + part * step - (columns.first + start)
@@ -102,7 +102,7 @@ def unravel(index: Int, sizes: Sequence[Int]) -> tuple[Int, ...]:
     """The coordinates of a flat index, in row-major order."""
     coordinates: list[Int] = []
     for size in reversed(sizes[1:]):
-        index = size.like(index) if isinstance(size, Value) else index
+        index = size.like(index) if isinstance(size, KernelValue) else index
         coordinates.append(index % size)  # type: ignore[operator]
         index = index // size  # type: ignore[operator]
     return (index, *reversed(coordinates))[: len(sizes)]
@@ -145,7 +145,7 @@ class Operand(NamedTuple):
     def _addresses(self, pointer: Pointer, columns: Sequence[Int]) -> list[Pointer]:
         return [pointer.bytes_on(self._bytes(column, self.column)) for column in columns]
 
-    def load(self, pointer: Pointer, columns: Columns) -> Value:
+    def load(self, pointer: Pointer, columns: Columns) -> KernelValue:
         """The columns at a located address; a scalar if they are all the same element."""
         if self.codes is not None:
             starts = [columns.first + start for start in columns.starts()]
@@ -156,7 +156,7 @@ class Operand(NamedTuple):
             return pointer.load()
         return load_each(self._addresses(pointer, columns.starts()), columns.form.lanes)
 
-    def store(self, pointer: Pointer, columns: Columns, value: Value) -> None:
+    def store(self, pointer: Pointer, columns: Columns, value: KernelValue) -> None:
         if not isinstance(self.column, str):
             scatter(self._addresses(pointer, columns.each()), value.spread(columns.form))
         elif self.column == "same":
@@ -182,14 +182,14 @@ class Operand(NamedTuple):
             pointer.bytes_on(offset).prefetch(far)
 
 
-def _unpack(row: Pointer, column: Int, lanes: int, codes: Codes) -> Value:
+def _unpack(row: Pointer, column: Int, lanes: int, codes: Codes) -> KernelValue:
     """`lanes` codes from a column on, as int32. May read into the bytes after the codes."""
     bit = column * codes.bits
     pointer = row.bytes_on(bit >> 3)
     if codes.bits == 8:
-        return pointer.cast(U8).load(Form(lanes)).to(I32)
+        return pointer.cast(U8).load(VectorShape(lanes)).to(I32)
     per_word = 32 // codes.bits
-    words = pointer.cast(I32).load(Form(-(-lanes // per_word)))
+    words = pointer.cast(I32).load(VectorShape(-(-lanes // per_word)))
     if not codes.aligned:
         following = pointer.bytes_on(1).cast(I32).load(words.form)
         wide = words.to(I64) & 0xFF | following.to(I64) << 8
@@ -208,7 +208,7 @@ def each_run(
     """
     rest = k.value(stop - start) & lanes - 1
     with k.range(start, stop - rest, lanes) as column:
-        body(Columns(Form(lanes), column))
+        body(Columns(VectorShape(lanes), column))
     while (lanes := lanes // 2) > 0:
         with k.when(rest & lanes != 0):
-            body(Columns(Form(lanes), stop - (rest & 2 * lanes - 1)))
+            body(Columns(VectorShape(lanes), stop - (rest & 2 * lanes - 1)))

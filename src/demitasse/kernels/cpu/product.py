@@ -14,11 +14,11 @@ from typing import Literal, NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
-from demitasse.jit.values import Int, Value, where
+from demitasse.jit.values import Int, KernelValue, where
 from demitasse.kernels.cpu.evaluate import evaluate_together
 from demitasse.kernels.cpu.operands import Stride, span, unravel
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.formula import Formula
 
 #: How many terms ahead a task prefetches the B that it packs.
@@ -40,7 +40,7 @@ class Matrices(NamedTuple):
 class Rows(NamedTuple):
     """The rows of A, C and the extras that have any, in lines of evenly spaced ones."""
 
-    cut: Cut
+    cut: Partition
     per_line: Int
     #: For each line, where it starts in each of those arrays.
     lines: Pointer
@@ -61,9 +61,9 @@ class Depth(NamedTuple):
     #: For each run: where it starts in A and in B, and its length.
     runs: Pointer
     #: The runs, in blocks whose share of B stays in cache.
-    blocks: Cut
+    blocks: Partition
     #: The blocks, in parts that each have a C of their own, `part_step` bytes apart.
-    parts: Cut
+    parts: Partition
     part_step: Int
     a_step: Stride
     b_step: Stride
@@ -83,7 +83,7 @@ class Staging(NamedTuple):
 class Panels(NamedTuple):
     """The columns of B and C, a tile's width at a time."""
 
-    cut: Cut
+    cut: Partition
     columns: Int
     b_step: Int
     #: B may be read to the end of its last tile.
@@ -98,7 +98,7 @@ class Product(NamedTuple):
 
     tile: RegisterTile
     batch: tuple[Int, ...]
-    items: Cut
+    items: Partition
     rows: Rows
     depth: Depth
     panels: Panels
@@ -149,11 +149,11 @@ def multiply(k: Kernel, p: Product) -> None:
 
 class _Spot(NamedTuple):
     item: Sequence[Int]
-    block: Value
-    is_first: Value
-    row: Value
-    rows_done: Value
-    panel: Value
+    block: KernelValue
+    is_first: KernelValue
+    row: KernelValue
+    rows_done: KernelValue
+    panel: KernelValue
     b: Pointer
     a_rows: Sequence[Pointer]
     c_rows: Sequence[Pointer]
@@ -161,7 +161,12 @@ class _Spot(NamedTuple):
 
 
 def _stage(
-    k: Kernel, p: Product, staging: Staging, b: Pointer, block: Value, panels: tuple[Value, Value]
+    k: Kernel,
+    p: Product,
+    staging: Staging,
+    b: Pointer,
+    block: KernelValue,
+    panels: tuple[KernelValue, KernelValue],
 ) -> Pointer:
     """Pack some panels of a block. Gives where panel 0 would be."""
     width, step = p.tile.form.size, p.panels.b_step
@@ -183,7 +188,7 @@ def _stage(
     return packed
 
 
-def _prefetch_rows(k: Kernel, p: Product, spot: _Spot, start: Value, count: Int) -> None:
+def _prefetch_rows(k: Kernel, p: Product, spot: _Spot, start: KernelValue, count: Int) -> None:
     """From the block's last run, as in a convolution the others were read for earlier rows."""
     run = p.depth.runs + 3 * (p.depth.blocks.share(k, spot.block)[1] - 1)
     onward, stop = (
@@ -198,7 +203,7 @@ def _prefetch_rows(k: Kernel, p: Product, spot: _Spot, start: Value, count: Int)
 def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> None:
     depth, column = p.depth, spot.panel * p.tile.form.size
     mask, c_rows = tile.present(k, p.panels.columns - column), [c + column for c in spot.c_rows]
-    biases: list[Value] = []
+    biases: list[KernelValue] = []
     if p.bias is not None and p.bias_along == "columns":
         biases = [(p.bias.at(spot.item) + column).load(tile.form, mask)] * tile.rows
     elif p.bias is not None:
@@ -246,16 +251,16 @@ def _ahead(p: Product, spot: _Spot, b: Pointer, run: Pointer) -> tuple[Pointer, 
 
 
 def _extras(
-    p: Product, spot: _Spot, load: Callable[[Pointer], Value]
-) -> Callable[[int], list[Value]]:
+    p: Product, spot: _Spot, load: Callable[[Pointer], KernelValue]
+) -> Callable[[int], list[KernelValue]]:
     """Gives their values for a row of the tile. Those that all rows share are loaded once."""
 
-    def read(extra: Extra, row: Pointer) -> Value:
+    def read(extra: Extra, row: Pointer) -> KernelValue:
         return load(row) if extra.has_columns else row.load()
 
     shared = [read(x, x.matrices.at(spot.item)) for x in p.extras if not x.has_rows]
 
-    def at(number: int) -> list[Value]:
+    def at(number: int) -> list[KernelValue]:
         rows, values = iter(spot.extra_rows), iter(shared)
         return [read(x, next(rows)[number]) if x.has_rows else next(values) for x in p.extras]
 

@@ -10,11 +10,11 @@ from demitasse.jit import halves
 from demitasse.jit.builder import Kernel
 from demitasse.jit.math import nearest, sqrt
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import F16, F32, I32, U8, Form, Type
-from demitasse.jit.values import Int, Value, maximum, minimum, where
+from demitasse.jit.types import F16, F32, I32, U8, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue, maximum, minimum, where
 from demitasse.kernels.cpu.operands import Codes, Columns, Operand, each_run
 from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Style:
 
 def quantize_rows(
     k: Kernel,
-    cut: Cut,
+    cut: Partition,
     table: Operand,
     width: Int,
     codes: Codes,
@@ -36,10 +36,10 @@ def quantize_rows(
     row_bytes: Int,
 ) -> None:
     """Fails at a row whose scale or minimum cannot be stored."""
-    form, top = Form(k.target.lanes(F32)), (1 << codes.bits) - 1
+    form, top = VectorShape(k.target.lanes(F32)), (1 << codes.bits) - 1
     with k.tasks() as task, k.range(*cut.share(k, task)) as row:
 
-        def load(columns: Columns) -> Value:
+        def load(columns: Columns) -> KernelValue:
             value = table.load(table.locate((), [row], columns), columns)
             return value.to(F32).spread(columns.form)
 
@@ -72,7 +72,9 @@ def quantize_rows(
         each_run(k, 0, width, form.lanes, encode)
 
 
-def _grid8(low: Value, high: Value, flattens: bool) -> tuple[Value, Value, Value]:
+def _grid8(
+    low: KernelValue, high: KernelValue, flattens: bool
+) -> tuple[KernelValue, KernelValue, KernelValue]:
     span = high - low
     return (
         low,
@@ -81,10 +83,12 @@ def _grid8(low: Value, high: Value, flattens: bool) -> tuple[Value, Value, Value
     )
 
 
-def _grid(k: Kernel, low: Value, high: Value, top: int) -> tuple[Value, Value, Value]:
+def _grid(
+    k: Kernel, low: KernelValue, high: KernelValue, top: int
+) -> tuple[KernelValue, KernelValue, KernelValue]:
     """Codes are chosen for the scale and minimum as stored, which is in float16."""
 
-    def stored(x: Value) -> Value:
+    def stored(x: KernelValue) -> KernelValue:
         return halves.widen(halves.narrow(x, F16, k.target), F16, k.target)
 
     low = stored(low)
@@ -94,29 +98,37 @@ def _grid(k: Kernel, low: Value, high: Value, top: int) -> tuple[Value, Value, V
 
 
 def _error(
-    k: Kernel, load: Callable[[Columns], Value], width: Int, low: Value, high: Value, top: int
-) -> Value:
+    k: Kernel,
+    load: Callable[[Columns], KernelValue],
+    width: Int,
+    low: KernelValue,
+    high: KernelValue,
+    top: int,
+) -> KernelValue:
     """The norm of what a row loses. It adds in one order on every target, as near ties matter."""
     low, scale, inverse = _grid(k, low, high, top)
 
-    def square(columns: Columns) -> Value:
+    def square(columns: Columns) -> KernelValue:
         level = nearest(minimum(maximum(((x := load(columns)) - low) * inverse, 0), top))
         lost = x - (level * scale + low)
         return lost * lost
 
-    form, whole = Form(8), k.value(width) & -8
+    form, whole = VectorShape(8), k.value(width) & -8
     lanes = k.var(k.value(0, F32).spread(form))
     with k.range(0, whole, 8) as column:
         lanes.value += square(Columns(form, column))
     total = k.var(sum(map(lanes.value.lane, range(1, 8)), lanes.value.lane(0)))
     with k.range(whole, width) as column:
-        total.value += square(Columns(Form(), column))
+        total.value += square(Columns(VectorShape(), column))
     return sqrt(total.value)
 
 
 def _best_range(
-    k: Kernel, low: Value, high: Value, error: Callable[[Value, Value], Value]
-) -> tuple[Value, Value]:
+    k: Kernel,
+    low: KernelValue,
+    high: KernelValue,
+    error: Callable[[KernelValue, KernelValue], KernelValue],
+) -> tuple[KernelValue, KernelValue]:
     """Trim whichever end costs less, a 200th at a time down to 84%, and take the deepest dip."""
     step = (high - low) / 200
     start, stop, here = k.var(low), k.var(high), k.var(error(low, high))
@@ -133,7 +145,9 @@ def _best_range(
     return best[0].value, best[1].value
 
 
-def _store_codes(k: Kernel, packed: Pointer, columns: Columns, codes: Value, bits: int) -> None:
+def _store_codes(
+    k: Kernel, packed: Pointer, columns: Columns, codes: KernelValue, bits: int
+) -> None:
     per_byte, first = 8 // bits, k.value(columns.first)
     while bits < 8 and (lanes := codes.form.lanes) > 1:
         codes = codes.shuffle(range(0, lanes, 2)) | codes.shuffle(range(1, lanes, 2)) << bits

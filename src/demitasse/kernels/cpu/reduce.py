@@ -9,18 +9,18 @@ from typing import NamedTuple, TypeAlias
 from demitasse.jit.builder import Kernel
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.types import F64, Type
-from demitasse.jit.values import Int, Number, Value, where
+from demitasse.jit.values import Int, KernelValue, Number, where
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.operands import Operand
-from demitasse.kernels.cpu.reducers import Reducer, Summary
-from demitasse.kernels.cpu.summaries import Shelf, summarise
+from demitasse.kernels.cpu.reducers import PartialResult, Reducer
+from demitasse.kernels.cpu.summaries import PartialsBuffer, summarise
 from demitasse.kernels.cpu.tasks import Grid, Piece, Pieces, long_segments
 from demitasse.kernels.cpu.walk import Segment, Walk
 
 
 def finished(
-    k: Kernel, reducer: Reducer, summary: Summary, fill: Number | None, type: Type
-) -> Value:
+    k: Kernel, reducer: Reducer, summary: PartialResult, fill: Number | None, type: Type
+) -> KernelValue:
     """A summary's result, to store as `type`."""
     value = reducer.finish(summary)
     if fill is None:
@@ -34,7 +34,7 @@ class Result(NamedTuple):
     #: For segments without a result; None where the reducer gives the right value unasked.
     fill: Number | None
 
-    def store(self, segment: Segment, reducer: Reducer, summary: Summary) -> None:
+    def store(self, segment: Segment, reducer: Reducer, summary: PartialResult) -> None:
         type = self.out.pointer.type
         segment.store(self.out, finished(segment.k, reducer, summary, self.fill, type))
 
@@ -44,7 +44,7 @@ class Unfinished(NamedTuple):
 
     outs: tuple[Operand, ...]
 
-    def store(self, segment: Segment, reducer: Reducer, summary: Summary) -> None:
+    def store(self, segment: Segment, reducer: Reducer, summary: PartialResult) -> None:
         for out, field in zip(self.outs, summary.fields, strict=True):
             segment.store(out, field)
 
@@ -57,11 +57,11 @@ class Blocking(NamedTuple):
 
     block: Int
     piece: Int
-    shelf: Shelf
+    shelf: PartialsBuffer
     #: Set by a kernel that leaves a summary on the shelf.
     was_cut: Buffer
 
-    def shelve(self, segment: Segment, piece: Piece, summary: Summary) -> None:
+    def shelve(self, segment: Segment, piece: Piece, summary: PartialResult) -> None:
         self.shelf.store(piece.start // self.piece, segment.site, summary)
         self.was_cut[0] = 1
 

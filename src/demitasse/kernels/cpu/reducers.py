@@ -14,18 +14,20 @@ from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from demitasse.jit.math import exp_nonpositive, factored, log, scaled, sqrt
 from demitasse.jit.types import SIGNED, Type
-from demitasse.jit.values import Value, accumulate, is_nan, maximum, minimum, where
+from demitasse.jit.values import KernelValue, accumulate, is_nan, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import Summand, gap, same
 from demitasse.kernels.cpu.walk import Row
 
 
 class Monoid(NamedTuple):
     identity: Callable[[Type], float]
-    step: Callable[[Value, Value], Value]
+    step: Callable[[KernelValue, KernelValue], KernelValue]
 
 
-def _keeping_nan(pick: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
-    def step(best: Value, x: Value) -> Value:
+def _keeping_nan(
+    pick: Callable[[KernelValue, KernelValue], KernelValue],
+) -> Callable[[KernelValue, KernelValue], KernelValue]:
+    def step(best: KernelValue, x: KernelValue) -> KernelValue:
         best = pick(x, best)  # Keeps a NaN that is already there.
         if not x.type.is_float:
             return best
@@ -47,18 +49,18 @@ class Block(Protocol):
     def summand(self) -> Summand: ...
 
     def fold(
-        self, monoid: Monoid, terms: Callable[[Row], Sequence[Value]], *, main: bool = True
-    ) -> list[Value]:
+        self, monoid: Monoid, terms: Callable[[Row], Sequence[KernelValue]], *, main: bool = True
+    ) -> list[KernelValue]:
         """Combine each of `terms` over the rows. The `main` pass prefetches for later blocks."""
 
     @property
-    def count(self) -> Value:
+    def count(self) -> KernelValue:
         """The number of rows that count. Known after the first pass."""
 
 
-class Summary(NamedTuple):
-    fields: Sequence[Value]
-    count: Value  # type: ignore[assignment]
+class PartialResult(NamedTuple):
+    fields: Sequence[KernelValue]
+    count: KernelValue  # type: ignore[assignment]
 
 
 @dataclass(frozen=True)
@@ -74,10 +76,10 @@ class Reducer:
     #: Its result needs the count.
     counts: ClassVar[bool] = False
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         return block.fold(self.folded_by, lambda row: [block.summand.value(row)])
 
-    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+    def merge(self, a: PartialResult, b: PartialResult) -> Sequence[KernelValue]:
         """The fields for the rows of `a` followed by those of `b`. Either may have none."""
         return [self.folded_by.step(x, y) for x, y in zip(a.fields, b.fields, strict=True)]
 
@@ -85,15 +87,15 @@ class Reducer:
         """The fields for no rows, in a reducer that `merges_rows`."""
         return [self.folded_by.identity(type) for type in types]
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         return summary.fields[0]
 
-    def is_defined(self, summary: Summary) -> Value:
+    def is_defined(self, summary: PartialResult) -> KernelValue:
         """Where the result stands, and is not replaced by the fill value."""
         return summary.count > 0
 
-    def combine(self, a: Summary, b: Summary) -> Summary:
-        return Summary(self.merge(a, b), a.count + b.count)
+    def combine(self, a: PartialResult, b: PartialResult) -> PartialResult:
+        return PartialResult(self.merge(a, b), a.count + b.count)
 
     @property
     def folded_by(self) -> Monoid:
@@ -105,7 +107,7 @@ class Reducer:
 class Sum(Reducer):
     monoid = ADD
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         # Addends are totalled apart: one that is the same in every column stays a scalar.
         first, *rest = block.fold(ADD, block.summand.addends)
         return [sum(rest, start=first)]
@@ -115,17 +117,17 @@ class Sum(Reducer):
 class SumOf(Reducer):
     """For use within a kernel: the sum of any function of a row."""
 
-    term: Callable[[Row], Value]
+    term: Callable[[Row], KernelValue]
     monoid = ADD
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         return block.fold(ADD, lambda row: [self.term(row)])
 
 
 class Mean(Sum):
     counts = True
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         (total,) = summary.fields
         count = maximum(summary.count, 1).to(total.type)
         return total / count if total.type.is_float else total // count
@@ -135,7 +137,7 @@ class WeightedMean(Reducer):
     fields = ("value", "weight")
     monoid = ADD
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         summand = block.summand
         if (formula := summand.weight) is None:
             raise TypeError("a weighted mean needs a weight")
@@ -144,11 +146,11 @@ class WeightedMean(Reducer):
         )
         return [sum(rest, start=first), weight]
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         total, weight = summary.fields
         return total / weight
 
-    def is_defined(self, summary: Summary) -> Value:
+    def is_defined(self, summary: PartialResult) -> KernelValue:
         return summary.fields[1] != 0
 
 
@@ -157,10 +159,10 @@ class Count(Reducer):
     monoid = ADD
     counts = True
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         return block.fold(ADD, lambda row: [])
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         return summary.count
 
 
@@ -175,18 +177,18 @@ class ScaledProduct(Reducer):
     merges_rows = False
     is_costly = True
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         value = block.summand.value
         (product,) = block.fold(MULTIPLY, lambda row: [factored(value(row))[0]])
         (power,) = block.fold(ADD, lambda row: [factored(value(row))[1]], main=False)
         factor, more = factored(product)
         return factor, power + more
 
-    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+    def merge(self, a: PartialResult, b: PartialResult) -> Sequence[KernelValue]:
         factor, more = factored(a.fields[0] * b.fields[0])
         return factor, a.fields[1] + b.fields[1] + more
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         return scaled(*summary.fields)
 
 
@@ -206,7 +208,7 @@ class ArgBest(Reducer):
     fields = ("value", "position")
     is_costly = True
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         value, type = block.summand.value, block.summand.position_type
         (best,) = block.fold(LARGEST if self.largest else SMALLEST, lambda row: [value(row)])
         (first,) = block.fold(
@@ -216,7 +218,7 @@ class ArgBest(Reducer):
         )
         return best, first
 
-    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+    def merge(self, a: PartialResult, b: PartialResult) -> Sequence[KernelValue]:
         old, new = a.fields[0], b.fields[0]
         better = ((new > old) if self.largest else (new < old)) | is_nan(new) & ~is_nan(old)
         wins = better | ~self.is_defined(a)
@@ -225,10 +227,10 @@ class ArgBest(Reducer):
     def blank(self, types: Sequence[Type]) -> Sequence[float]:
         return types[0].lowest if self.largest else types[0].highest, types[1].highest
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         return summary.fields[1]
 
-    def is_defined(self, summary: Summary) -> Value:
+    def is_defined(self, summary: PartialResult) -> KernelValue:
         return summary.fields[1] != summary.fields[1].type.highest
 
 
@@ -241,19 +243,19 @@ class LogSumExp(Reducer):
     merges_rows = False
     is_costly = True
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         value = block.summand.value
         (peak,) = block.fold(LARGEST_NUMBER, lambda row: [value(row)], main=False)
         (total,) = block.fold(ADD, lambda row: [exp_nonpositive(gap(value(row), peak))])
         return peak, total
 
-    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+    def merge(self, a: PartialResult, b: PartialResult) -> Sequence[KernelValue]:
         (peak_a, total_a), (peak_b, total_b) = a.fields, b.fields
         peak, lower = maximum(peak_a, peak_b), minimum(peak_a, peak_b)
         shrink, a_leads = exp_nonpositive(gap(lower, peak)), peak_a > peak_b
         return peak, where(a_leads, total_a, total_b) + where(a_leads, total_b, total_a) * shrink
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         peak, total = summary.fields
         return peak + log(total / summary.count.to(total.type) if self.mean else total)
 
@@ -268,13 +270,13 @@ class Variance(Reducer):
     merges_rows = False
     is_costly = True
 
-    def summarise(self, block: Block) -> Sequence[Value]:
+    def summarise(self, block: Block) -> Sequence[KernelValue]:
         value = block.summand.value
         (total,) = block.fold(ADD, lambda row: [value(row)])
         count = maximum(block.count, 1).to(total.type)
         mean = total / count
 
-        def deviations(row: Row) -> list[Value]:
+        def deviations(row: Row) -> list[KernelValue]:
             deviation = value(row) - mean
             return [deviation, deviation * deviation]
 
@@ -283,17 +285,17 @@ class Variance(Reducer):
         shift = error / count
         return mean + shift, where(squares == math.inf, squares, squares - error * shift)
 
-    def merge(self, a: Summary, b: Summary) -> Sequence[Value]:
+    def merge(self, a: PartialResult, b: PartialResult) -> Sequence[KernelValue]:
         (mean_a, squares_a), (mean_b, squares_b) = a.fields, b.fields
         count_a, count_b = a.count.to(mean_a.type), b.count.to(mean_a.type)
         step = mean_b - mean_a
         shift = step * (count_b / maximum(count_a + count_b, 1))
         return mean_a + shift, squares_a + squares_b + shift * count_a * step
 
-    def finish(self, summary: Summary) -> Value:
+    def finish(self, summary: PartialResult) -> KernelValue:
         squares = summary.fields[1]
         variance = maximum(0, squares) / (summary.count.to(squares.type) - self.ddof)
         return sqrt(variance) if self.root else variance
 
-    def is_defined(self, summary: Summary) -> Value:
+    def is_defined(self, summary: PartialResult) -> KernelValue:
         return summary.count > min(math.floor(self.ddof), 1 << 62)

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import I32, Form, Type
-from demitasse.jit.values import Int, Value, fma
+from demitasse.jit.types import I32, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue, fma
 from demitasse.kernels.cpu.operands import Stride, span
 
 
@@ -19,7 +19,7 @@ from demitasse.kernels.cpu.operands import Stride, span
 class RegisterTile:
     type: Type
     rows: int
-    form: Form
+    form: VectorShape
     #: The vectors that the last panel of columns needs.
     last: int
     #: The columns fill whole vectors.
@@ -29,15 +29,15 @@ class RegisterTile:
     #: How many terms ahead B is brought into the first-level cache, if at all.
     lead: int = 0
 
-    def present(self, k: Kernel, columns: Int) -> Value | None:
+    def present(self, k: Kernel, columns: Int) -> KernelValue | None:
         """The lanes that hold the first so many columns, unless all always do."""
         if self.exact:
             return None
         return k.iota(self.form, I32) < k.min(columns, self.form.size).to(I32)
 
-    def fit(self, k: Kernel, columns: Value, body: Callable[[RegisterTile], None]) -> None:
+    def fit(self, k: Kernel, columns: KernelValue, body: Callable[[RegisterTile], None]) -> None:
         """Run `body` with the tile for a panel that has so many columns left."""
-        last = replace(self, form=Form(self.form.lanes, self.last))
+        last = replace(self, form=VectorShape(self.form.lanes, self.last))
         if last.form == self.form and (self.exact or k.target.masks_freely):
             body(self)
             return
@@ -50,7 +50,7 @@ class RegisterTile:
 class Accumulators:
     """A tile of a product, in registers."""
 
-    def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[Value] = ()) -> None:
+    def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[KernelValue] = ()) -> None:
         self._k, self._form, self._unroll, self._lead = k, tile.form, tile.unroll, tile.lead
         initial = initial or [k.value(0, tile.type)] * tile.rows
         self._totals = [k.var(value.spread(tile.form)) for value in initial]
@@ -62,7 +62,7 @@ class Accumulators:
         b: Pointer,
         b_step: Stride,
         depth: Int,
-        mask: Value | None = None,
+        mask: KernelValue | None = None,
         ahead: tuple[Pointer, Int] | None = None,
     ) -> None:
         """Add a run of outer products. Meanwhile, prefetch from `ahead`, so many bytes a term."""
@@ -82,13 +82,13 @@ class Accumulators:
             for more in range(self._unroll):
                 add_term(i + more)
 
-    def add_rows(self, rows: Sequence[Pointer], mask: Value | None = None) -> None:
+    def add_rows(self, rows: Sequence[Pointer], mask: KernelValue | None = None) -> None:
         for total, row in zip(self._totals, rows, strict=True):
             total.value += row.load(self._form, mask)
 
-    def row(self, number: int) -> Value:
+    def row(self, number: int) -> KernelValue:
         return self._totals[number].value
 
-    def store(self, rows: Sequence[Pointer], mask: Value | None = None) -> None:
+    def store(self, rows: Sequence[Pointer], mask: KernelValue | None = None) -> None:
         for total, row in zip(self._totals, rows, strict=True):
             row.store(total.value, mask)

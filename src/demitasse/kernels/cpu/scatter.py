@@ -11,11 +11,11 @@ from dataclasses import dataclass
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.types import I64
-from demitasse.jit.values import Int, Value
+from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.reduce import Result
-from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST, Monoid, Reducer, Summary
-from demitasse.kernels.cpu.summaries import Shelf
+from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST, Monoid, PartialResult, Reducer
+from demitasse.kernels.cpu.summaries import PartialsBuffer
 from demitasse.kernels.cpu.tasks import Grid
 from demitasse.kernels.cpu.walk import Row, Segment, Walk
 
@@ -26,20 +26,20 @@ _IDS_AHEAD, _SHELF_AHEAD = 256, 32
 class _SingleRow:
     row: Row
     summand: Summand
-    count: Value
+    count: KernelValue
 
     def fold(
-        self, monoid: Monoid, terms: Callable[[Row], Sequence[Value]], *, main: bool = True
-    ) -> list[Value]:
+        self, monoid: Monoid, terms: Callable[[Row], Sequence[KernelValue]], *, main: bool = True
+    ) -> list[KernelValue]:
         return list(terms(self.row))
 
 
-def _is_blank(reducer: Reducer, summary: Summary) -> Value:
+def _is_blank(reducer: Reducer, summary: PartialResult) -> KernelValue:
     first = summary.fields[0].lane(0)
     return first == reducer.folded_by.identity(first.type)
 
 
-def _marks(reducer: Reducer, shelf: Shelf) -> bool:
+def _marks(reducer: Reducer, shelf: PartialsBuffer) -> bool:
     """An extreme shows by itself that it has seen a row, unless it is the identity.
 
     So its count, which only tells empty segments, need be marked in that rare case alone.
@@ -51,14 +51,14 @@ def scatter_rows(
     k: Kernel,
     walk: Walk,
     grid: Grid,
-    shelf: Shelf,
+    shelf: PartialsBuffer,
     reducer: Reducer,
     summand: Summand,
     prefetches_shelf: bool,
 ) -> None:
     """The last lookup of the walk holds the ids."""
     ids, types = walk.lookups[-1], [field.pointer.type for field in shelf.fields]
-    blank = Summary(list(map(k.value, reducer.blank(types), types)), k.value(0))
+    blank = PartialResult(list(map(k.value, reducer.blank(types), types)), k.value(0))
     kept = shelf._replace(count=None) if _marks(reducer, shelf) else shelf
     with grid.tasks(k, walk.space) as task, task.items() as item, task.sites(item) as site:
         first = task.start // grid.rows.each * ids.bound
@@ -74,7 +74,7 @@ def scatter_rows(
                 kept.prefetch(first + ids.pointer[ahead].to(I64), site)
             slot = first + row.entries[0].rows[ids.name]
             fields = reducer.summarise(_SingleRow(row, summand, k.value(1)))
-            one = Summary([f.to(t) for f, t in zip(fields, types, strict=True)], k.value(1))
+            one = PartialResult([f.to(t) for f, t in zip(fields, types, strict=True)], k.value(1))
             total = reducer.combine(kept.load(k, slot, site), one)
             kept.store(slot, site, total)
             if kept is not shelf:
@@ -85,7 +85,13 @@ def scatter_rows(
 
 
 def merge_parts(
-    k: Kernel, walk: Walk, grid: Grid, shelf: Shelf, parts: Int, reducer: Reducer, result: Result
+    k: Kernel,
+    walk: Walk,
+    grid: Grid,
+    shelf: PartialsBuffer,
+    parts: Int,
+    reducer: Reducer,
+    result: Result,
 ) -> None:
     segments = grid.rows.total
     with grid.tasks(k, walk.space) as task, task.items() as item:

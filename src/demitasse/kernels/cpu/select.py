@@ -15,10 +15,10 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
-from demitasse.jit.types import I32, I64, SIGNED, Form, Type
-from demitasse.jit.values import Int, Value, is_nan, lowest_bit, maximum, where
+from demitasse.jit.types import I32, I64, SIGNED, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue, is_nan, lowest_bit, maximum, where
 from demitasse.kernels.cpu.operands import Columns, Operand, unravel
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 
 #: The scan takes this many vectors at a time.
 PARTS = 4
@@ -37,7 +37,7 @@ class Order:
     def key_type(self) -> Type:
         return SIGNED[self.type.size]
 
-    def key(self, value: Value) -> Value:
+    def key(self, value: KernelValue) -> KernelValue:
         value, type = value.to(self.type), self.key_type
         key = (value + 0).view(type)  # Which makes -0.0 equal to 0.0.
         if self.type.is_float:
@@ -72,21 +72,21 @@ class Selection(NamedTuple):
 class _Candidates:
     def __init__(self, k: Kernel, s: Selection) -> None:
         self._k, self._type = k, s.order.key_type
-        self._form, work = Form(k.target.lanes(self._type)), s.work.mine(k)
+        self._form, work = VectorShape(k.target.lanes(self._type)), s.work.mine(k)
         self.positions, self._spare_positions = work, work + s.room
         self._counts = work + 2 * s.room
         self.keys = (self._counts + RADIX).cast(self._type)
         self._spare_keys = self.keys + s.room
         self.size = k.var(0)
 
-    def _count(self, size: Int, holds: Callable[[Value], Value]) -> Value:
+    def _count(self, size: Int, holds: Callable[[KernelValue], KernelValue]) -> KernelValue:
         k = self._k
         count = k.var(k.value(0, self._type).spread(self._form))
         with k.range(0, size, self._form.size) as i:
             count.value += holds((self.keys + i).load(self._form)).to(self._type)
         return count.value.across(operator.add).to(I64)
 
-    def threshold(self, size: Int, wanted: Int) -> Value:
+    def threshold(self, size: Int, wanted: Int) -> KernelValue:
         """A key that `wanted` of the first `size` reach and no more pass, found bit by bit."""
         k, lowest = self._k, self._k.value(self._type.lowest, self._type)
         (self.keys + size).store(lowest.spread(self._form))
@@ -98,7 +98,7 @@ class _Candidates:
             k.leave_if(count == wanted)
         return found.value
 
-    def prune(self, wanted: Int) -> Value:
+    def prune(self, wanted: Int) -> KernelValue:
         """Keep the best so many, and give the key that a later one must pass."""
         k, size = self._k, self.size.value
         bar = self.threshold(size, wanted)
@@ -133,11 +133,11 @@ class _Candidates:
         return self.positions
 
     def _move(
-        self, shift: Value, keys: Pointer, positions: Pointer, to_keys: Pointer, to: Pointer
+        self, shift: KernelValue, keys: Pointer, positions: Pointer, to_keys: Pointer, to: Pointer
     ) -> None:
         k, counts = self._k, self._counts
 
-        def cell(i: Value) -> Pointer:
+        def cell(i: KernelValue) -> Pointer:
             falling = keys[i] ^ int(self._type.highest)
             return counts + (falling >> shift.to(self._type) & RADIX - 1)
 
@@ -154,9 +154,9 @@ class _Candidates:
             to_keys[at], to[at], free[0] = keys[i], positions[i], at + 1
 
 
-def select_rows(k: Kernel, cut: Cut, s: Selection) -> None:
+def select_rows(k: Kernel, cut: Partition, s: Selection) -> None:
     """The cut counts the pieces of all rows. A piece has at least k elements."""
-    best, one = _Candidates(k, s), Columns(Form())
+    best, one = _Candidates(k, s), Columns(VectorShape())
     with k.tasks() as task, k.range(*cut.share(k, task)) as number:
         item, piece = unravel(number // s.pieces, s.batch), number % s.pieces
         start = piece * s.length
@@ -172,10 +172,10 @@ def select_rows(k: Kernel, cut: Cut, s: Selection) -> None:
 
 
 def _scan(
-    k: Kernel, s: Selection, best: _Candidates, row: Pointer, start: Value, stop: Value
+    k: Kernel, s: Selection, best: _Candidates, row: Pointer, start: KernelValue, stop: KernelValue
 ) -> None:
     type = s.order.key_type
-    form, lowest = Form(k.target.lanes(type), PARTS), k.value(type.lowest, type)
+    form, lowest = VectorShape(k.target.lanes(type), PARTS), k.value(type.lowest, type)
     bar, keys, at = k.var(lowest), k.stack(type, form.size), k.var(start)
     with k.when(s.sample > 0):
         with k.range(0, s.groups, form.size) as group:
@@ -185,7 +185,7 @@ def _scan(
             (best.keys + group).store(largest.value)
         bar.value = best.threshold(s.groups, s.k)
 
-    def offer(mask: Value | None) -> None:
+    def offer(mask: KernelValue | None) -> None:
         some = s.order.key((row + at.value).load(form, mask))
         passes = some >= bar.value if mask is None else (some >= bar.value) & mask
         with k.when(passes.any()):

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import F64, I64, U64
-from demitasse.jit.values import Int, Number, Value, where
+from demitasse.jit.values import Int, KernelValue, Number, where
 from demitasse.kernels.cpu.operands import Columns, each_run
 from demitasse.kernels.cpu.reduce import finished
-from demitasse.kernels.cpu.reducers import Reducer, Summary
+from demitasse.kernels.cpu.reducers import PartialResult, Reducer
 from demitasse.kernels.cpu.summaries import Field
-from demitasse.kernels.cpu.tasks import Cut, Offsets
+from demitasse.kernels.cpu.tasks import Offsets, Partition
 from demitasse.kernels.cpu.walk import Lookup
 
 
@@ -31,14 +31,16 @@ class Owners:
 
 
 class Bags(NamedTuple):
-    cut: Cut
+    cut: Partition
     offsets: Offsets
     order: Pointer | None
     indices: Lookup
     owners: Owners
 
     @contextmanager
-    def entries(self, k: Kernel, bag: Value) -> Iterator[tuple[Value, Value, Value]]:
+    def entries(
+        self, k: Kernel, bag: KernelValue
+    ) -> Iterator[tuple[KernelValue, KernelValue, KernelValue]]:
         """The position, the owner and the owner's row of each index that counts."""
         owners, skip = self.owners.count, self.indices.skip
         with k.range(self.offsets.at(bag), self.offsets.at(bag + 1)) as slot:
@@ -66,7 +68,7 @@ class _Counters:
         for cell, register in zip(self._cells, self._registers, strict=True):
             cell.store(register.value)
 
-    def advance(self, owner: Value) -> Value:
+    def advance(self, owner: KernelValue) -> KernelValue:
         """Add 1 to an owner's, and give what it was."""
         if not self._registers:
             before = self._memory[owner * self._step]
@@ -154,15 +156,15 @@ class Partials(NamedTuple):
     lengths: Pointer
     width: Int
 
-    def load(self, share: Value, columns: Columns) -> Summary:
+    def load(self, share: KernelValue, columns: Columns) -> PartialResult:
         start = share * self.width + columns.first
         fields = [
             p[share] if not wide else (p + start).load(columns.form) for p, wide in self.fields
         ]
-        return Summary(fields, self.lengths[share].to(I64))
+        return PartialResult(fields, self.lengths[share].to(I64))
 
 
-def _combined(reducer: Reducer, a: Summary, b: Summary) -> Summary:
+def _combined(reducer: Reducer, a: PartialResult, b: PartialResult) -> PartialResult:
     """A reducer takes the rows of `a` to come first, but the rows of shares are interleaved."""
     if "position" in reducer.fields:
         pairs, at = list(zip(a.fields, b.fields, strict=True)), reducer.fields.index("position")
@@ -174,7 +176,7 @@ def _combined(reducer: Reducer, a: Summary, b: Summary) -> Summary:
 
 def merge_shares(
     k: Kernel,
-    cut: Cut,
+    cut: Partition,
     shares: Pointer,
     owners: Int,
     partials: Partials,
@@ -195,8 +197,8 @@ def merge_shares(
             fields, count = partials.load(own[0].to(I64), columns)
             totals, counted = [k.var(field) for field in fields], k.var(count)
 
-            def so_far() -> Summary:
-                return Summary([total.value for total in totals], counted.value)
+            def so_far() -> PartialResult:
+                return PartialResult([total.value for total in totals], counted.value)
 
             with k.range(1, owners) as number:
                 k.leave_if((share := own[number].to(I64)) < 0)

@@ -6,11 +6,11 @@ import math
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.math import exp_nonpositive, log
-from demitasse.jit.values import Value, where
+from demitasse.jit.values import KernelValue, where
 from demitasse.kernels.cpu.evaluate import Summand, gap
 from demitasse.kernels.cpu.operands import Operand
 from demitasse.kernels.cpu.reduce import Blocking, each_piece
-from demitasse.kernels.cpu.reducers import LARGEST_NUMBER, Summary, SumOf
+from demitasse.kernels.cpu.reducers import LARGEST_NUMBER, PartialResult, SumOf
 from demitasse.kernels.cpu.summaries import RowBlock, summarise
 from demitasse.kernels.cpu.tasks import Grid, Piece
 from demitasse.kernels.cpu.walk import Row, Segment, Walk
@@ -20,7 +20,7 @@ def _normalise(
     segment: Segment,
     piece: Piece,
     summand: Summand,
-    summary: Summary,
+    summary: PartialResult,
     out: Operand,
     in_logs: bool,
     masks: bool,
@@ -64,7 +64,7 @@ def softmax_segments(
         rows = RowBlock(segment, summand, piece.start, piece.stop)
         (peak,) = rows.fold(LARGEST_NUMBER, lambda row: [summand.value(row)], main=False)
 
-        def exponential(row: Row) -> Value:
+        def exponential(row: Row) -> KernelValue:
             value = exp_nonpositive(gap(summand.value(row), peak))
             if keeps:
                 with k.when(piece.whole):
@@ -74,7 +74,7 @@ def softmax_segments(
         (total,), count = summarise(
             segment, SumOf(exponential), summand, piece.start, piece.stop, blocking.block
         )
-        summary = Summary([peak, total], count)
+        summary = PartialResult([peak, total], count)
         with k.when(~piece.whole, rarely=True):
             blocking.shelve(segment, piece, summary)
         with k.otherwise():

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I64
-from demitasse.jit.values import Int, Value, where
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.jit.values import Int, KernelValue, where
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
 
 _GROUP = 4
@@ -25,7 +25,7 @@ class Keys(NamedTuple):
     #: A position that this skips is skipped too.
     veto: Lookup | None = None
 
-    def read(self, k: Kernel, position: Int) -> Value:
+    def read(self, k: Kernel, position: Int) -> KernelValue:
         lookup = self.lookup
         key = lookup.read(k, position) if self.unchecked else lookup.pointer[position].to(I64)
         if lookup.skip is not None:
@@ -42,11 +42,11 @@ class Digit(NamedTuple):
     #: For each part, a count for each bucket; later, the next free place.
     table: Pointer
 
-    def cell(self, part: Value, key: Value) -> Pointer:
+    def cell(self, part: KernelValue, key: KernelValue) -> Pointer:
         return self.table + part * self.buckets + (key >> self.shift & self.buckets - 1)
 
 
-def count_digits(k: Kernel, cut: Cut, keys: Keys, digit: Digit) -> None:
+def count_digits(k: Kernel, cut: Partition, keys: Keys, digit: Digit) -> None:
     with k.tasks() as part:
         with k.range(0, digit.buckets) as bucket:
             digit.table[part * digit.buckets + bucket] = 0
@@ -71,7 +71,7 @@ def bound_buckets(k: Kernel, digit: Digit, count: Int, offsets: Pointer) -> None
 
 def move_entries(
     k: Kernel,
-    cut: Cut,
+    cut: Partition,
     keys: Keys,
     digit: Digit,
     order: Pointer | None,
@@ -81,7 +81,7 @@ def move_entries(
 ) -> None:
     """A few at a time, so that no load waits to see where the stores before it go."""
 
-    def move(part: Value, positions: list[Value]) -> None:
+    def move(part: KernelValue, positions: list[KernelValue]) -> None:
         entries = [(keys.read(k, i), i if order is None else order[i]) for i in positions]
         places = []
         for i, (key, _) in zip(positions, entries, strict=True):
@@ -107,7 +107,7 @@ def move_entries(
 
 
 def bound_sorted(
-    k: Kernel, cut: Cut, keys: Keys, offsets: Pointer, unsorted: Pointer | None
+    k: Kernel, cut: Partition, keys: Keys, offsets: Pointer, unsorted: Pointer | None
 ) -> None:
     """The offsets of the segments that sorted keys make. At a fall, set `unsorted` and stop."""
     count = keys.lookup.bound
@@ -164,7 +164,7 @@ def rank_keys(k: Kernel, keys: Keys, total: Int, order: Pointer, ranks: Pointer)
         previous.value = key
 
 
-def check_rising(k: Kernel, cut: Cut, lookup: Lookup) -> None:
+def check_rising(k: Kernel, cut: Partition, lookup: Lookup) -> None:
     """Fail at the first index that is out of range or not above the one before."""
     with k.tasks() as task, k.range(*cut.share(k, task)) as i:
         previous = where(i == 0, -1, lookup.pointer[k.max(i - 1, 0)].to(I64))

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.types import F64
-from demitasse.jit.values import Int, Value, where
+from demitasse.jit.values import Int, KernelValue, where
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.operands import Operand, Tile, unravel
-from demitasse.kernels.cpu.tasks import Grid, Site, Task, stretches
+from demitasse.kernels.cpu.tasks import Grid, Task, TileRef, stretches
 from demitasse.kernels.cpu.walk import Row, Segment, Walk, both
 
 
@@ -19,14 +19,14 @@ def _each_position(
     k: Kernel, walk: Walk, task: Task, item: Int, write: Callable[[Row, bool], None]
 ) -> None:
     """Call `write(row, counts)` for the task's rows. It moves the row to the sites it needs."""
-    nowhere = Site(unravel(item, task.space.batch), walk.space.columns(k, 0), 0, 0)
+    nowhere = TileRef(unravel(item, task.space.batch), walk.space.columns(k, 0), 0, 0)
     with stretches(task, walk.offsets) as (number, start, stop):
         Segment(k, walk, nowhere, number).each_row(
             start, stop, lambda row: write(row, True), lambda row: write(row, False)
         )
 
 
-def _value(row: Row, summand: Summand, keep: Value | None = None) -> Value:
+def _value(row: Row, summand: Summand, keep: KernelValue | None = None) -> KernelValue:
     row.prefetch()
     value, keep = summand.value(row), both(row.active(), keep)
     return value if keep is None else where(keep, value, 0)
@@ -63,13 +63,13 @@ def spread_sums(
     if sums_columns:
         kept = kept._replace(width=1, tile=Tile(1, 1))
 
-    def total_at(row: Row, site: Site) -> Value:
+    def total_at(row: Row, site: TileRef) -> KernelValue:
         declare = k.vars_from_here()
         tiles = (space.width + form.size - 1) // form.size if not space.tile.single else 1
         first, end = (0, tiles) if sums_columns else (site.tile, site.tile + 1)
         with k.range(0, math.prod(summed)) as inner, k.range(first, end) as tile:
             item = (*site.item, *unravel(inner, summed))
-            here = row.at(Site(item, space.columns(k, tile), tile, 0))
+            here = row.at(TileRef(item, space.columns(k, tile), tile, 0))
             value = _value(here, summand, space.fresh(k, tile) if sums_columns else None)
             if sums_columns:
                 value = value.spread(form).across(operator.add)

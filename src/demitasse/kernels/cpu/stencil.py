@@ -19,12 +19,12 @@ from typing import Any, Literal, NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.shuffles import interleaved
-from demitasse.jit.types import BOOL, I32, U32, U64, Form, Type
-from demitasse.jit.values import Int, Value, accumulate, is_nan, maximum, minimum, where
+from demitasse.jit.types import BOOL, I32, U32, U64, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue, accumulate, is_nan, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Columns, each_run, unravel
 from demitasse.kernels.cpu.reducers import ADD, LARGEST
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.formula import Formula
 
 
@@ -122,7 +122,7 @@ class Stencil(NamedTuple):
     #: The last tile of lanes steps back over the one before, as a masked store can be very slow.
     overlaps: bool
 
-    def lanes_from(self, k: Kernel, tile: Int) -> tuple[Value, Value]:
+    def lanes_from(self, k: Kernel, tile: Int) -> tuple[KernelValue, KernelValue]:
         line = self.lines[-1]
         window, taps = k.value(tile * line.taps.windows), line.taps
         last = k.value(line.targets) // taps.steps[1] - taps.windows
@@ -144,14 +144,14 @@ class _Tile:
         self._lanes = s.lines[-1].taps.windows
         rows = s.lines[-2]
         self._first = rows.corner(k.value(row * rows.taps.windows)), s.lanes_from(k, tile)
-        self._known: dict[Any, Value] = {}
+        self._known: dict[Any, KernelValue] = {}
 
     def links(self) -> list[tuple[Link, Link]]:
         rows, lanes = (line.taps for line in self._s.lines[-2:])
         pairs = itertools.product(rows.links(rows.windows), lanes.links(1))
         return sorted(pairs, key=lambda pair: (pair[0].source, pair[1].source))
 
-    def _once(self, key: Any, make: Callable[[], Value]) -> Value:
+    def _once(self, key: Any, make: Callable[[], KernelValue]) -> KernelValue:
         if key not in self._known:
             self._known[key] = make()
         return self._known[key]
@@ -161,12 +161,12 @@ class _Tile:
         steps, coordinates = itertools.chain(*field.steps[-2:]), itertools.chain(*links)
         return tuple(c if s is not None else None for s, c in zip(steps, coordinates, strict=True))
 
-    def _offset(self, field: Field, row: Link, lane: Link) -> Value:
+    def _offset(self, field: Field, row: Link, lane: Link) -> KernelValue:
         """In bytes, without the source and the target of the last axis."""
         outer = self._k.value(_moved(self._outer, field.steps[:-2]))
         return self._within(field, row, lane) + outer
 
-    def _within(self, field: Field, row: Link, lane: Link) -> Value:
+    def _within(self, field: Field, row: Link, lane: Link) -> KernelValue:
         """The part of that which the last two axes give."""
         k, line, (source, target) = self._k, self._s.lines[-2], self._first[0]
         source, target = source + row.source, target + row.target
@@ -175,7 +175,7 @@ class _Tile:
         )
         return k.value(_moved([row, Link(0, 0, lane.tap)], field.steps[-2:]))
 
-    def _inside(self, side: int, start: int, lanes: int, step: int = 1) -> Value | None:
+    def _inside(self, side: int, start: int, lanes: int, step: int = 1) -> KernelValue | None:
         """Which of some sources (side 0) or targets (side 1) of the last axis exist."""
         if not self._masked or (side == 1 and self._s.overlaps):
             return None
@@ -186,14 +186,14 @@ class _Tile:
         low, high = (
             minimum(maximum(edge - first, 0), reach).to(I32) for edge in (k.value(0), size)
         )
-        return (k.iota(Form(lanes), I32) * step - low).view(U32) < (high - low).view(U32)
+        return (k.iota(VectorShape(lanes), I32) * step - low).view(U32) < (high - low).view(U32)
 
-    def load(self, field: Field, row: Link, lane: Link) -> Value:
+    def load(self, field: Field, row: Link, lane: Link) -> KernelValue:
         return self._once(
             (id(field), self._key(field, (row, lane))), lambda: self._load(field, row, lane)
         )
 
-    def _load(self, field: Field, row: Link, lane: Link) -> Value:
+    def _load(self, field: Field, row: Link, lane: Link) -> KernelValue:
         k, offset, steps = self._k, self._offset(field, row, lane), field.steps[-1]
         side = 0 if steps.source is not None else 1 if steps.target is not None else None
         if field.pointer is None:
@@ -201,7 +201,7 @@ class _Tile:
             if side is None:
                 return offset.to(type)
             first, step = self._first[1][side] + int(lane[side]), self._s.lines[-1].taps.steps[side]
-            return k.iota(Form(self._lanes), type) * step + (offset + first).to(type)
+            return k.iota(VectorShape(self._lanes), type) * step + (offset + first).to(type)
         if side is None:
             return field.pointer.bytes_on(offset).load()
         step = self._s.lines[-1].taps.steps[side] if self._lanes > 1 else 1
@@ -213,7 +213,7 @@ class _Tile:
             id(field), lambda: k.opaque(along + _moved(self._outer, field.steps[:-2]))
         )
         pointer = field.pointer.bytes_on(self._within(field, row, lane)).bytes_on(moving)
-        span = (pointer + start).load(Form(size), mask)
+        span = (pointer + start).load(VectorShape(size), mask)
         return span if step == 1 else span.shuffle(range(lane[side] - start, size, step))
 
     def prefetch(self, fields: Sequence[Field]) -> None:
@@ -232,7 +232,7 @@ class _Tile:
                 for line in range(0, rows * lanes * start.type.size, start.target.cache_line):
                     start.bytes_on(line).prefetch(far=True)
 
-    def _is_first_reader(self, field: Field) -> Value:
+    def _is_first_reader(self, field: Field) -> KernelValue:
         """No earlier tile has been at the field's place on the other axes."""
         is_first = self._k.value(True, BOOL)
         for link, steps, line in zip(self._outer, field.steps, self._s.lines, strict=False):
@@ -241,10 +241,10 @@ class _Tile:
                 is_first &= tap == 0 if taps.adjoint else tap >= taps.kernel - taps.stride
         return is_first
 
-    def position(self, row: Link, lane: Link) -> Value:
+    def position(self, row: Link, lane: Link) -> KernelValue:
         return self.load(self._s.position, row, lane)
 
-    def evaluate(self, formula: Formula, row: Link, lane: Link, *more: Value) -> Value:
+    def evaluate(self, formula: Formula, row: Link, lane: Link, *more: KernelValue) -> KernelValue:
         fields = self._s.fields
         return evaluate(
             self._k,
@@ -254,7 +254,9 @@ class _Tile:
             lambda type: self.position(row, lane).to(type),
         )
 
-    def among_sources(self, row: Link, lane: Link, value: Value, otherwise: float) -> Value:
+    def among_sources(
+        self, row: Link, lane: Link, value: KernelValue, otherwise: float
+    ) -> KernelValue:
         """A value where the link's source exists."""
         rows, lanes = self._s.lines[-2:]
         inside = self._inside(0, lane.source, self._lanes, lanes.taps.steps[0])
@@ -262,11 +264,11 @@ class _Tile:
         source = self._first[0][0] + row.source
         return where(source.view(U64) < self._k.value(rows.sources, U64), value, otherwise)
 
-    def among_targets(self, value: Value) -> Value:
+    def among_targets(self, value: KernelValue) -> KernelValue:
         inside = self._inside(1, 0, self._lanes)
         return value if inside is None else where(inside, value, 0)
 
-    def term(self, row: Link, lane: Link, otherwise: float) -> Value:
+    def term(self, row: Link, lane: Link, otherwise: float) -> KernelValue:
         term, fields = self._s.rule.term, self._s.fields
         used = [fields[n] for n in term.operands()]
         used += [self._s.position] * ("is_position" in term.text)
@@ -279,7 +281,7 @@ class _Tile:
         self,
         field: Field,
         row: int,
-        values: Sequence[Value],
+        values: Sequence[KernelValue],
         adds: bool = False,
         taps: tuple[int, ...] = (0, 0),
     ) -> None:
@@ -288,7 +290,7 @@ class _Tile:
         if field.pointer is None:
             raise TypeError("a field without memory cannot be written")
         pointer, mask = field.pointer.bytes_on(offset), None
-        value = interleaved([value.spread(Form(self._lanes)) for value in values])
+        value = interleaved([value.spread(VectorShape(self._lanes)) for value in values])
         if field.steps[-1].target is None:
             value = value.across(operator.add)
         else:
@@ -344,8 +346,11 @@ def _outer_links(
 
 @contextmanager
 def _each_tile(
-    k: Kernel, s: Stencil, rows: tuple[Value, Value], tiles: tuple[Value, Value]
-) -> Iterator[tuple[Value, Value]]:
+    k: Kernel,
+    s: Stencil,
+    rows: tuple[KernelValue, KernelValue],
+    tiles: tuple[KernelValue, KernelValue],
+) -> Iterator[tuple[KernelValue, KernelValue]]:
     if s.masked == "all":  # Rows are short, and the masks can be made once for all of them.
         with k.range(*tiles) as tile, k.range(*rows) as row:
             yield row, tile
@@ -354,7 +359,13 @@ def _each_tile(
             yield row, tile
 
 
-def slide(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, *positions: Field) -> None:
+def slide(
+    k: Kernel,
+    s: Stencil,
+    cuts: tuple[Partition, Partition, Partition],
+    out: Field,
+    *positions: Field,
+) -> None:
     """The cuts are of the other axes together, and of the tiles of the last two."""
     with k.tasks() as task:
         numbers = unravel(task, [cut.shares for cut in cuts])
@@ -379,7 +390,7 @@ def _fold(
 ) -> None:
     rule, (rows, lanes) = s.rule, (line.taps for line in s.lines[-2:])
     monoid, seeks = ADD if rule.fold == "sum" else LARGEST, rule.fold == "argmax"
-    identity, form = monoid.identity(rule.type), Form(lanes.windows)
+    identity, form = monoid.identity(rule.type), VectorShape(lanes.windows)
     slots = list(itertools.product(range(rows.windows * rows.steps[1]), range(lanes.steps[1])))
     totals = {slot: k.var(k.value(identity, rule.type).spread(form)) for slot in slots}
     firsts = {slot: k.var(k.value(0, rule.position_type).spread(form)) for slot in slots * seeks}
@@ -415,7 +426,9 @@ def _fold(
             here.store(field, r, [firsts[r, t].value for t in targets])
 
 
-def correlate(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, size: Int) -> None:
+def correlate(
+    k: Kernel, s: Stencil, cuts: tuple[Partition, Partition, Partition], out: Field, size: Int
+) -> None:
     """For each tap, the sum of the term times the weight: the gradient of depthwise weights.
 
     Each task sums into its own `size` elements of `out`. The first cut shares out the other
@@ -425,7 +438,7 @@ def correlate(k: Kernel, s: Stencil, cuts: tuple[Cut, Cut, Cut], out: Field, siz
     if out.pointer is None or s.rule.weight is None:
         raise TypeError("a correlation needs a weight and memory for its result")
     weights, zero = s.fields[s.rule.weight], k.value(0, s.rule.type)
-    form, keeps_lanes = Form(s.lines[-1].taps.windows), out.steps[-1].target is not None
+    form, keeps_lanes = VectorShape(s.lines[-1].taps.windows), out.steps[-1].target is not None
     pairs = list(itertools.product(*(range(line.taps.kernel) for line in s.lines[-2:])))
     with k.tasks() as task:
         mine = out.pointer + task * size

@@ -8,21 +8,23 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel, Variable
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import F64, I32, I64, SCALAR, Form
-from demitasse.jit.values import Int, Value, maximum, minimum, where
+from demitasse.jit.types import F64, I32, I64, SCALAR, VectorShape
+from demitasse.jit.values import Int, KernelValue, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import Summand
-from demitasse.kernels.cpu.reducers import ADD, Monoid, Reducer, Summary
-from demitasse.kernels.cpu.tasks import Site
+from demitasse.kernels.cpu.reducers import ADD, Monoid, PartialResult, Reducer
+from demitasse.kernels.cpu.tasks import TileRef
 from demitasse.kernels.cpu.walk import Row, Segment
 
 
 class RowBlock:
     """Consecutive slots of a segment, as a reducer sees them."""
 
-    def __init__(self, segment: Segment, summand: Summand, start: Value, stop: Value) -> None:
+    def __init__(
+        self, segment: Segment, summand: Summand, start: KernelValue, stop: KernelValue
+    ) -> None:
         self.summand = summand
         self._segment, self._start, self._stop = segment, start, stop
-        self._count: Value | None = None
+        self._count: KernelValue | None = None
         if segment.walk.limits is not None:
             rows = minimum(segment.load(segment.walk.limits).to(I64), stop) - start
             self._count = maximum(rows, 0)
@@ -30,14 +32,14 @@ class RowBlock:
             self._count = stop - start
 
     @property
-    def count(self) -> Value:
+    def count(self) -> KernelValue:
         if self._count is None:
             raise RuntimeError("rows are counted by the first fold")
         return self._count
 
     def fold(
-        self, monoid: Monoid, terms: Callable[[Row], Sequence[Value]], *, main: bool = True
-    ) -> list[Value]:
+        self, monoid: Monoid, terms: Callable[[Row], Sequence[KernelValue]], *, main: bool = True
+    ) -> list[KernelValue]:
         k = self._segment.k
         declare = k.vars_from_here()
         totals: list[tuple[Monoid, Variable]] = []
@@ -65,8 +67,13 @@ class RowBlock:
 
 
 def summarise(
-    segment: Segment, reducer: Reducer, summand: Summand, start: Value, stop: Value, block: Int
-) -> Summary:
+    segment: Segment,
+    reducer: Reducer,
+    summand: Summand,
+    start: KernelValue,
+    stop: KernelValue,
+    block: Int,
+) -> PartialResult:
     """Reduce slots `block` at a time, so that rounding errors do not pile up in a long sum."""
     k, limits = segment.k, segment.walk.limits
     if limits is not None and (limit := segment.load(limits)).form == SCALAR:
@@ -91,8 +98,8 @@ def summarise(
     return _summary([cell.value for cell in current])
 
 
-def _summary(values: Sequence[Value]) -> Summary:
-    return Summary(values[:-1], values[-1])
+def _summary(values: Sequence[KernelValue]) -> PartialResult:
+    return PartialResult(values[:-1], values[-1])
 
 
 class Field(NamedTuple):
@@ -101,7 +108,7 @@ class Field(NamedTuple):
     wide: bool
 
 
-class Shelf(NamedTuple):
+class PartialsBuffer(NamedTuple):
     """Scratch that holds a summary for each site of each slot, one array to a field."""
 
     fields: tuple[Field, ...]
@@ -109,35 +116,41 @@ class Shelf(NamedTuple):
     count: Field | None  # type: ignore[assignment]
     sites: Int
 
-    def _cells(self, slot: Int, site: Site) -> list[tuple[Pointer, Form]]:
+    def _cells(self, slot: Int, site: TileRef) -> list[tuple[Pointer, VectorShape]]:
         cell = slot * self.sites + site.number
         fields = self.fields if self.count is None else (*self.fields, self.count)
         forms = [site.columns.form if field.wide else SCALAR for field in fields]
         return [(f.pointer + cell * form.size, form) for f, form in zip(fields, forms, strict=True)]
 
-    def load(self, k: Kernel, slot: Int, site: Site) -> Summary:
+    def load(self, k: Kernel, slot: Int, site: TileRef) -> PartialResult:
         values = [pointer.load(form) for pointer, form in self._cells(slot, site)]
         count = k.value(1) if self.count is None else values.pop().to(I64)
-        return Summary(values, count)
+        return PartialResult(values, count)
 
-    def store(self, slot: Int, site: Site, summary: Summary) -> None:
+    def store(self, slot: Int, site: TileRef, summary: PartialResult) -> None:
         values = [*summary.fields, summary.count]
         for (pointer, form), value in zip(self._cells(slot, site), values, strict=False):
             pointer.store(value.spread(form))
 
-    def prefetch(self, slot: Int, site: Site) -> None:
+    def prefetch(self, slot: Int, site: TileRef) -> None:
         for pointer, form in self._cells(slot, site):
             for offset in range(0, form.size * pointer.type.size, pointer.target.cache_line):
                 pointer.bytes_on(offset).prefetch()
 
     def merged(
-        self, k: Kernel, reducer: Reducer, site: Site, start: Value, stop: Int, step: Int = 1
-    ) -> Summary:
+        self,
+        k: Kernel,
+        reducer: Reducer,
+        site: TileRef,
+        start: KernelValue,
+        stop: Int,
+        step: Int = 1,
+    ) -> PartialResult:
         """Merge a range of slots in order. Floats merge as float64: there may be very many."""
 
-        def wide(slot: Int) -> Summary:
+        def wide(slot: Int) -> PartialResult:
             fields, count = self.load(k, slot, site)
-            return Summary([f.to(F64) if f.type.is_float else f for f in fields], count)
+            return PartialResult([f.to(F64) if f.type.is_float else f for f in fields], count)
 
         fields, count = wide(start)
         totals = [k.var(value) for value in (*fields, count)]

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I64
-from demitasse.jit.values import Int, Value, known, where
+from demitasse.jit.values import Int, KernelValue, known, where
 from demitasse.kernels.cpu.operands import Columns, Space, unravel
 
 
-class Cut(NamedTuple):
+class Partition(NamedTuple):
     """So many things, so many to a task."""
 
     total: Int
@@ -21,7 +21,7 @@ class Cut(NamedTuple):
     shares: Int
 
     @classmethod
-    def of(cls, total: int, each: int) -> Cut:
+    def of(cls, total: int, each: int) -> Partition:
         each = max(each, 1)
         return cls(total, each, -(-total // each))
 
@@ -29,12 +29,12 @@ class Cut(NamedTuple):
     def tasks(self) -> int:
         return known(self.shares)
 
-    def share(self, k: Kernel, number: Int) -> tuple[Value, Value]:
+    def share(self, k: Kernel, number: Int) -> tuple[KernelValue, KernelValue]:
         start = k.value(number * self.each)
         return start, k.min(start + self.each, self.total)
 
 
-class Site(NamedTuple):
+class TileRef(NamedTuple):
     """One tile of columns in one batch item."""
 
     item: tuple[Int, ...]
@@ -50,8 +50,8 @@ class Task(NamedTuple):
     k: Kernel
     space: Space
     grid: Grid
-    start: Value
-    stop: Value
+    start: KernelValue
+    stop: KernelValue
     item_range: tuple[Int, Int]
     tile_range: tuple[Int, Int]
 
@@ -61,17 +61,17 @@ class Task(NamedTuple):
             yield item
 
     @contextmanager
-    def sites(self, item: Int) -> Iterator[Site]:
+    def sites(self, item: Int) -> Iterator[TileRef]:
         k, coordinates = self.k, unravel(item, self.space.batch)
         tiles = 1 if self.space.tile.single else self.grid.tiles.total
         with k.range(*self.tile_range) as tile:
-            yield Site(coordinates, self.space.columns(k, tile), tile, item * tiles + tile)
+            yield TileRef(coordinates, self.space.columns(k, tile), tile, item * tiles + tile)
 
 
 class Grid(NamedTuple):
-    rows: Cut
-    items: Cut
-    tiles: Cut
+    rows: Partition
+    items: Partition
+    tiles: Partition
 
     @property
     def size(self) -> int:
@@ -95,25 +95,25 @@ class Offsets(NamedTuple):
     #: Without a table, the length of every segment.
     length: Int = 0
 
-    def at(self, segment: Int) -> Value:
+    def at(self, segment: Int) -> KernelValue:
         if self.table is not None:
             return self.table[segment].to(I64)
         start = segment * self.length
-        if not isinstance(start, Value):
+        if not isinstance(start, KernelValue):
             raise TypeError("offsets are read only inside a kernel")
         return start
 
-    def holder(self, k: Kernel, row: Int) -> Value:
+    def holder(self, k: Kernel, row: Int) -> KernelValue:
         """The segment that holds a row, or `count` if none does."""
         return k.search(0, self.count, lambda segment: self.at(segment + 1) > row)
 
 
 class Piece(NamedTuple):
-    segment: Value
-    start: Value
-    stop: Value
+    segment: KernelValue
+    start: KernelValue
+    stop: KernelValue
     #: The piece is all of its segment.
-    whole: Value
+    whole: KernelValue
 
 
 class Pieces:
@@ -160,7 +160,7 @@ class Pieces:
 @contextmanager
 def long_segments(
     task: Task, offsets: Offsets, length: Int
-) -> Iterator[tuple[Value, Value, Value]]:
+) -> Iterator[tuple[KernelValue, KernelValue, KernelValue]]:
     """The cut segments whose first slot is in the task's range: number, first and end slot."""
     k = task.k
     with k.range(task.start, task.stop) as slot:
@@ -173,7 +173,9 @@ def long_segments(
 
 
 @contextmanager
-def stretches(task: Task, offsets: Offsets) -> Iterator[tuple[Value, Value, Value]]:
+def stretches(
+    task: Task, offsets: Offsets
+) -> Iterator[tuple[KernelValue, KernelValue, KernelValue]]:
     """The task's rows, cut where segments end: segment, start and stop."""
     k = task.k
     with k.range(offsets.holder(k, task.start), offsets.count) as segment:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import BOOL, I64, Type
-from demitasse.jit.values import Int, Value, is_nan, lowest_bit, where
+from demitasse.jit.values import Int, KernelValue, is_nan, lowest_bit, where
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.operands import Operand
 from demitasse.kernels.cpu.reduce import each_piece
@@ -18,7 +18,7 @@ from demitasse.kernels.cpu.walk import Row, Segment, Walk
 LONGEST_LIST = 32
 
 
-def beats(a: Value, b: Value) -> Value:
+def beats(a: KernelValue, b: KernelValue) -> KernelValue:
     return (a > b) | is_nan(a) & ~is_nan(b)
 
 
@@ -37,7 +37,7 @@ class Rankings(NamedTuple):
     shelf: Ranking
     was_cut: Pointer
 
-    def destination(self, kernel: Kernel, piece: Piece) -> tuple[Ranking, Value]:
+    def destination(self, kernel: Kernel, piece: Piece) -> tuple[Ranking, KernelValue]:
         """The ranking that a piece fills, and its first row. The shelf is laid out as `out`."""
         with kernel.when(~piece.whole, rarely=True):
             self.was_cut[0] = 1
@@ -50,7 +50,7 @@ class Rankings(NamedTuple):
         ) * self.k
 
 
-def _pad(segment: Segment, ranking: Ranking, start: Value, stop: Value) -> None:
+def _pad(segment: Segment, ranking: Ranking, start: KernelValue, stop: KernelValue) -> None:
     k = segment.k
     with k.range(start, stop) as row:
         segment.store(ranking.values, k.value(0), row)
@@ -97,7 +97,7 @@ class _Heap:
     """The best entries of one column so far, the worst of them on top. It lives in a ranking."""
 
     def __init__(
-        self, segment: Segment, ranking: Ranking, first: Value, size: Value, type: Type
+        self, segment: Segment, ranking: Ranking, first: KernelValue, size: KernelValue, type: Type
     ) -> None:
         self._segment, self._ranking, self._first = segment, ranking, first
         self._size, self._type = size, type
@@ -106,19 +106,19 @@ class _Heap:
         with k.range(0, size) as rank:
             self._put(rank, *worst)
 
-    def get(self, rank: Int) -> tuple[Value, Value]:
+    def get(self, rank: Int) -> tuple[KernelValue, KernelValue]:
         value, position = (self._segment.load(o, self._first + rank) for o in self._ranking)
         return value.to(self._type), position
 
-    def _put(self, rank: Int, *entry: Value) -> None:
+    def _put(self, rank: Int, *entry: KernelValue) -> None:
         for operand, value in zip(self._ranking, entry, strict=True):
             self._segment.store(operand, value, self._first + rank)
 
-    def offer(self, *entry: Value) -> None:
+    def offer(self, *entry: KernelValue) -> None:
         with self._segment.k.when(_outranks(entry, self.get(0))):
             self._sink(entry, self._size)
 
-    def _sink(self, entry: tuple[Value, ...], size: Value) -> None:
+    def _sink(self, entry: tuple[KernelValue, ...], size: KernelValue) -> None:
         """Put an entry in the top's place, and let it sink below all that are worse."""
         k = self._segment.k
         hole = k.var(0)
@@ -141,7 +141,7 @@ class _Heap:
             self._sink(entry, last)
 
 
-def _outranks(a: tuple[Value, ...], b: tuple[Value, ...]) -> Value:
+def _outranks(a: tuple[KernelValue, ...], b: tuple[KernelValue, ...]) -> KernelValue:
     return beats(a[0], b[0]) | ~beats(b[0], a[0]) & (a[1] < b[1])
 
 

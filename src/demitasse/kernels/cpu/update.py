@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import F64, I64, Form, Type
-from demitasse.jit.values import Int, Value
+from demitasse.jit.types import F64, I64, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import (
     POSITION,
@@ -24,7 +24,7 @@ from demitasse.kernels.cpu.operands import (
     each_run,
     unravel,
 )
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
 from demitasse.kernels.formula import Formula
 
@@ -77,26 +77,26 @@ class Update(NamedTuple):
 
 
 def update_rows(
-    k: Kernel, space: Space, rows: Cut, columns: Cut, rule: Rule, update: Update
+    k: Kernel, space: Space, rows: Partition, columns: Partition, rule: Rule, update: Update
 ) -> None:
     operands, indices, segments, owners, limit = update
     type, lanes, items = rule.type, space.tile.lanes, math.prod(space.batch)
-    known: dict[Formula, Value] = {}
+    known: dict[Formula, KernelValue] = {}
     places: dict[str, Int] = dict.fromkeys([POSITION, TABLE, SEGMENT], 0)
 
     def locate(operand: Operand, item: Int, run: Columns) -> Pointer:
         row = unravel(places[operand.place], space.rows)
         return operand.locate(unravel(item, space.batch), row, run)
 
-    def values(formulas: list[Formula], item: Int, run: Columns) -> list[Value]:
-        def load(number: int) -> Value:
+    def values(formulas: list[Formula], item: Int, run: Columns) -> list[KernelValue]:
+        def load(number: int) -> KernelValue:
             return operands[number].load(locate(operands[number], item, run), run)
 
         seen = dict(known)
         return [evaluate(k, formula, type, load, known=seen) for formula in formulas]
 
-    def total(formula: Formula) -> Value:
-        vector, tail = k.var(k.value(0, F64).spread(Form(lanes))), k.var(k.value(0, F64))
+    def total(formula: Formula) -> KernelValue:
+        vector, tail = k.var(k.value(0, F64).spread(VectorShape(lanes))), k.var(k.value(0, F64))
         with k.range(0, items) as item:
 
             def add(run: Columns) -> None:
@@ -121,7 +121,7 @@ def update_rows(
         ):
             operands[n].store(locate(operands[n], item, run), run, value)
 
-    def prefetch(position: Value) -> None:
+    def prefetch(position: KernelValue) -> None:
         if indices is not None:
             first, places[POSITION] = Columns(space.tile.form), position
             places[TABLE] = indices.pointer[position].to(I64)
@@ -129,7 +129,7 @@ def update_rows(
                 if operand.prefetched:
                     operand.prefetch(locate(operand, 0, first), first)
 
-    def visit(position: Value, share: Int) -> None:
+    def visit(position: KernelValue, share: Int) -> None:
         places[POSITION] = places[TABLE] = position
         if segments is not None:
             places[SEGMENT] = segments[position].to(I64)
@@ -145,7 +145,7 @@ def update_rows(
             )
         replace(Varies.BY_ROW, 0, one)
 
-    one = Columns(Form())
+    one = Columns(VectorShape())
     settle(Varies.NEVER)
     with k.tasks() as task:
         number, share = task // columns.shares, task % columns.shares
@@ -163,9 +163,9 @@ def _each_owned(
     indices: Lookup,
     count: Int,
     owners: Int,
-    owner: Value,
-    prefetch: Callable[[Value], None],
-    visit: Callable[[Value], None],
+    owner: KernelValue,
+    prefetch: Callable[[KernelValue], None],
+    visit: Callable[[KernelValue], None],
 ) -> None:
     """Visit in order the positions whose index is this owner's, and prefetch each beforehand."""
     owned = k.stack(I64, _SIFTED + 1)

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer, gather, scatter
-from demitasse.jit.types import I32, I64, U64, Form, Type
-from demitasse.jit.values import Int, Value, pack
+from demitasse.jit.types import I32, I64, U64, Type, VectorShape
+from demitasse.jit.values import Int, KernelValue, pack
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT, Operand, Space, unravel
-from demitasse.kernels.cpu.tasks import Offsets, Site
+from demitasse.kernels.cpu.tasks import Offsets, TileRef
 
 
 class Lookup(NamedTuple):
@@ -27,11 +27,11 @@ class Lookup(NamedTuple):
     bound: Int
     skip: Int | None
 
-    def is_valid(self, k: Kernel, index: Value) -> Value:
+    def is_valid(self, k: Kernel, index: KernelValue) -> KernelValue:
         inside = index.view(U64) < k.value(self.bound, U64)  # A negative one looks huge.
         return inside if self.skip is None else inside | (index == self.skip)
 
-    def read(self, k: Kernel, position: Int) -> Value:
+    def read(self, k: Kernel, position: Int) -> KernelValue:
         index = self.pointer[position].to(I64)
         k.require(self.is_valid(k, index), position)
         return index
@@ -53,15 +53,15 @@ class Walk(NamedTuple):
     def may_skip(self) -> bool:
         return any(lookup.skip is not None for lookup in self.lookups)
 
-    def position(self, slot: Value) -> Value:
+    def position(self, slot: KernelValue) -> KernelValue:
         return slot if self.order is None else self.order[slot].to(I64)
 
 
 class Entry(NamedTuple):
     """One position: its row in each place, and whether it is left out."""
 
-    rows: dict[str, Value]
-    skipped: Value | None
+    rows: dict[str, KernelValue]
+    skipped: KernelValue | None
 
 
 @dataclass(frozen=True)
@@ -70,22 +70,22 @@ class Segment:
 
     k: Kernel
     walk: Walk
-    site: Site
-    number: Value
+    site: TileRef
+    number: KernelValue
 
-    def locate(self, operand: Operand, row: Value) -> Pointer:
+    def locate(self, operand: Operand, row: KernelValue) -> Pointer:
         coordinates = unravel(row, self.walk.space.rows)
         return operand.locate(self.site.item, coordinates, self.site.columns)
 
-    def load(self, operand: Operand, row: Value | None = None) -> Value:
+    def load(self, operand: Operand, row: KernelValue | None = None) -> KernelValue:
         row = self.number if row is None else row
         return operand.load(self.locate(operand, row), self.site.columns)
 
-    def store(self, operand: Operand, value: Value, row: Value | None = None) -> None:
+    def store(self, operand: Operand, value: KernelValue, row: KernelValue | None = None) -> None:
         row = self.number if row is None else row
         operand.store(self.locate(operand, row), self.site.columns, value)
 
-    def entry(self, slot: Value) -> Entry:
+    def entry(self, slot: KernelValue) -> Entry:
         position = self.walk.position(slot)
         rows, skipped = {SEGMENT: self.number, POSITION: position}, None
         for lookup in self.walk.lookups:
@@ -96,8 +96,8 @@ class Segment:
 
     def each_row(
         self,
-        start: Value,
-        stop: Value,
+        start: KernelValue,
+        stop: KernelValue,
         body: Callable[[Row], None],
         if_skipped: Callable[[Row], None] | None = None,
     ) -> None:
@@ -107,7 +107,7 @@ class Segment:
         """
         k, tile = self.k, self.walk.space.tile
         if tile.along:
-            form = Form(tile.lanes, tile.parts)
+            form = VectorShape(tile.lanes, tile.parts)
             with k.range(start, stop, form.size) as slot:
                 body(ManyRows.starting(self, slot, stop, form))
             return
@@ -123,11 +123,11 @@ class Segment:
                     if_skipped(row)
 
 
-def either(a: Value | None, b: Value) -> Value:
+def either(a: KernelValue | None, b: KernelValue) -> KernelValue:
     return b if a is None else a | b
 
 
-def both(a: Value | None, b: Value | None) -> Value | None:
+def both(a: KernelValue | None, b: KernelValue | None) -> KernelValue | None:
     return a if b is None else b if a is None else a & b
 
 
@@ -136,24 +136,24 @@ class Row:
     """What the body of a walk sees, whether the lanes hold columns or rows."""
 
     segment: Segment
-    slot: Value
+    slot: KernelValue
     entries: tuple[Entry, ...]
 
-    def at(self, site: Site) -> Row:
+    def at(self, site: TileRef) -> Row:
         """The same row at other columns."""
         return replace(self, segment=replace(self.segment, site=site))
 
-    def load(self, operand: Operand) -> Value:
+    def load(self, operand: Operand) -> KernelValue:
         raise NotImplementedError
 
-    def store(self, operand: Operand, value: Value) -> None:
+    def store(self, operand: Operand, value: KernelValue) -> None:
         """Write to an operand that has a row for each position."""
         raise NotImplementedError
 
-    def position(self, type: Type) -> Value:
+    def position(self, type: Type) -> KernelValue:
         raise NotImplementedError
 
-    def active(self) -> Value | None:
+    def active(self) -> KernelValue | None:
         """The lanes that count, unless that is all of them."""
         limits = self.segment.walk.limits
         if limits is None:
@@ -161,7 +161,7 @@ class Row:
         limit = self.segment.load(limits)
         return self.position(limit.type) < limit
 
-    def among(self, lanes: Value) -> Value:
+    def among(self, lanes: KernelValue) -> KernelValue:
         """Those of some lanes that count."""
         active = self.active()
         return lanes if active is None else lanes & active
@@ -181,7 +181,7 @@ class Row:
                     pointer = self.segment.locate(operand, rows[operand.place])
                     operand.prefetch(pointer, self.segment.site.columns)
 
-    def _slots_to_prefetch(self) -> list[Value]:
+    def _slots_to_prefetch(self) -> list[KernelValue]:
         return [
             self.slot + self.segment.walk.ahead + lane for lane in range(len(self.entries) or 1)
         ]
@@ -190,13 +190,13 @@ class Row:
 class OneRow(Row):
     """A tile of the columns of one row."""
 
-    def load(self, operand: Operand) -> Value:
+    def load(self, operand: Operand) -> KernelValue:
         return self.segment.load(operand, self.entries[0].rows[operand.place])
 
-    def store(self, operand: Operand, value: Value) -> None:
+    def store(self, operand: Operand, value: KernelValue) -> None:
         self.segment.store(operand, value, self.entries[0].rows[POSITION])
 
-    def position(self, type: Type) -> Value:
+    def position(self, type: Type) -> KernelValue:
         return self.entries[0].rows[POSITION].to(type)
 
 
@@ -204,12 +204,14 @@ class OneRow(Row):
 class ManyRows(Row):
     """The one column of consecutive rows. Lanes past the last row repeat it, or hold 0."""
 
-    form: Form
+    form: VectorShape
     #: How many of the lanes hold a row.
-    count: Value
+    count: KernelValue
 
     @classmethod
-    def starting(cls, segment: Segment, slot: Value, stop: Value, form: Form) -> ManyRows:
+    def starting(
+        cls, segment: Segment, slot: KernelValue, stop: KernelValue, form: VectorShape
+    ) -> ManyRows:
         rows = cls(segment, slot, (), form, segment.k.min(stop - slot, form.size))
         walk = segment.walk
         return rows if walk.order is None and not walk.lookups else rows._with_entries()
@@ -221,14 +223,14 @@ class ManyRows(Row):
         slots = [k.min(self.slot + lane, last) for lane in range(self.form.size)]
         return replace(self, entries=tuple(map(self.segment.entry, slots)))
 
-    def _present(self) -> Value:
+    def _present(self) -> KernelValue:
         return self.segment.k.iota(self.form, I32) < self.count.to(I32)
 
     def _is_consecutive(self, operand: Operand) -> bool:
         in_order = self.segment.walk.order is None and operand.place == POSITION
         return in_order and [isinstance(s, str) and s for s in operand.rows] == ["next"]
 
-    def load(self, operand: Operand) -> Value:
+    def load(self, operand: Operand) -> KernelValue:
         segment, k = self.segment, self.segment.k
         if operand.place == SEGMENT:
             return segment.load(operand)
@@ -258,7 +260,7 @@ class ManyRows(Row):
             pointers.append(pointer)
         return gather(pointers, self.form)
 
-    def store(self, operand: Operand, value: Value) -> None:
+    def store(self, operand: Operand, value: KernelValue) -> None:
         segment, k, value = self.segment, self.segment.k, value.spread(self.form)
         if not self._is_consecutive(operand):
             positions = [entry.rows[POSITION] for entry in self._with_entries().entries]
@@ -270,12 +272,12 @@ class ManyRows(Row):
         with k.otherwise():
             pointer.store(value, self._present())
 
-    def position(self, type: Type) -> Value:
+    def position(self, type: Type) -> KernelValue:
         if self.segment.walk.order is None:
             return self.segment.k.iota(self.form, type) + self.slot.to(type)
         return pack([entry.rows[POSITION].to(type) for entry in self.entries], self.form)
 
-    def active(self) -> Value | None:
+    def active(self) -> KernelValue | None:
         active = both(self._present(), super().active())
         skipped = [entry.skipped for entry in self.entries if entry.skipped is not None]
         return both(active, ~pack(skipped, self.form)) if skipped else active

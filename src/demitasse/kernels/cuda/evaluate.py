@@ -14,7 +14,7 @@ from demitasse.jit.types import Type
 from demitasse.kernels.cuda.values import constant, convert, divide, gap, is_finite, same
 from demitasse.kernels.formula import Formula
 
-_UNARY = {"abs", "sqrt", "exp", "log", "is_nan", "is_finite", "fixed"}
+_UNARY = {"abs", "sqrt", "exp", "log", "is_nan", "is_finite", "stop_gradient"}
 _OPERATIONS = {"add", "subtract", "multiply", "divide", "greater", "same", "shifted_exp"}
 _OPERATIONS |= {"where", "is_position", "across", *_UNARY}
 
@@ -115,7 +115,7 @@ def _unary(operation: tl.constexpr, x: tl.tensor) -> tl.tensor:
     elif operation == "is_finite":
         y = is_finite(x)
     else:
-        tl.static_assert(operation == "fixed")
+        tl.static_assert(operation == "stop_gradient")
         y = x
     return y
 

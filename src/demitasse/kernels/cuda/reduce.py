@@ -40,7 +40,7 @@ class Even(NamedTuple):
     is_even: Any = tl.constexpr(True)
 
 
-class Shelf(NamedTuple):
+class PartialsBuffer(NamedTuple):
     """Arrays of `[spans, columns]` for the fields of summaries."""
 
     value: Any
@@ -115,7 +115,7 @@ def _deliver(
     column: tl.tensor,
     to: tl.tuple,
 ) -> None:
-    """To a `Result` or a `Shelf`."""
+    """To a `Result` or a `PartialsBuffer`."""
     number, segment, _, _, exists = span
     if to.is_final:
         type: tl.constexpr = to.out.pointer.dtype.element_ty

@@ -12,6 +12,7 @@ from typing import Any
 from demitasse.graph.movement import take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import INT64, is_float
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.bodies import Closure
 from demitasse.onnx.operators.common import along, from_the_start, mapped
@@ -29,8 +30,7 @@ from demitasse.onnx.patterns import (
 )
 from demitasse.onnx.registry import Tensors
 from demitasse.onnx.tensors import FLOAT_CODES
-from demitasse.ops.dtypes import INT64, is_float
-from demitasse.ops.segments.functions import segment_reduce
+from demitasse.ops.reductions import segment_reduce
 
 
 def _on_axis(kind: str, x: Pattern, axis: int, **attributes: Any) -> Pattern:

@@ -12,13 +12,13 @@ import numpy as np
 from demitasse.errors import BadValue
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
+from demitasse.ir.dtypes import is_float
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, converted, exact, mapped, number
 from demitasse.onnx.registry import operator
-from demitasse.ops.arguments import choice
-from demitasse.ops.dense.activations import leaky_relu
-from demitasse.ops.dtypes import is_float
+from demitasse.ops.activations import leaky_relu
 
 
 def _equal(a: Formula, b: Formula) -> Formula:

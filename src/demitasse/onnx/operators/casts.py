@@ -10,13 +10,13 @@ from demitasse.errors import BadType
 from demitasse.graph.movement import resized, take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import INT64, UINT8, DType, is_float, require_integers
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, along, axis_in, converted, mapped, shaped
 from demitasse.onnx.operators.unary import rounded
 from demitasse.onnx.registry import operator
 from demitasse.onnx.tensors import dtype_from
-from demitasse.ops.dtypes import INT64, UINT8, DType, is_float, require_integers
 
 
 def _cast(front: ModelTrace, x: Value, dtype: DType) -> Value:

@@ -12,10 +12,10 @@ from demitasse.errors import BadValue, TooLarge
 from demitasse.graph.movement import resized
 from demitasse.graph.tracing import MOST_STEPS, ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of
+from demitasse.ir.dtypes import INT64, DType, dtype_of, working
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arguments import axis_of
-from demitasse.ops.dtypes import INT64, DType, dtype_of, working
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
 
 #: An input, or the attribute that older opsets had in its place.

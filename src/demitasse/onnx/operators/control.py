@@ -9,12 +9,12 @@ from typing import Any
 from demitasse.errors import BadType, BadValue, TooLarge
 from demitasse.graph.tracing import MOST_STEPS, ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of
+from demitasse.ir.dtypes import INT64
 from demitasse.onnx.bodies import Closure
 from demitasse.onnx.operators.bags import as_bags
 from demitasse.onnx.operators.common import axis_in, number, stacked
-from demitasse.onnx.registry import Site, operator
-from demitasse.ops.arguments import axis_of
-from demitasse.ops.dtypes import INT64
+from demitasse.onnx.registry import NodeContext, operator
 
 
 @operator("If")
@@ -66,7 +66,7 @@ def _scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-    site: Site,
+    site: NodeContext,
 ) -> Sequence[Any]:
     if site.version < 9 or not 0 < num_scan_inputs <= len(inputs):
         raise BadValue("it needs opset 9 or later, and inputs to scan")

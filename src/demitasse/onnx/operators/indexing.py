@@ -12,6 +12,9 @@ from demitasse.errors import BadIndex, BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
+from demitasse.ir.dtypes import INT64, is_float
+from demitasse.ir.ragged import IndexBounds
 from demitasse.onnx.operators.common import (
     at_least,
     axes_among,
@@ -24,9 +27,7 @@ from demitasse.onnx.operators.common import (
     shaped,
 )
 from demitasse.onnx.registry import operator
-from demitasse.ops.arguments import choice
-from demitasse.ops.dtypes import INT64, is_float
-from demitasse.ops.integers import CheckRange, Link
+from demitasse.primitives.segments.sorting import CheckRange
 
 _MERGES = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -47,7 +48,9 @@ def _gather(front: ModelTrace, data: Value, indices: Value, *, axis: int) -> Val
 def within(front: ModelTrace, indices: Value, size: int) -> Value:
     """Indices from the start of an axis, checked whenever they are used."""
     indices = from_the_start(front, indices, size)
-    front.apply(CheckRange(Link("indices", size, None, f"the axis has size {size}")), [indices])
+    front.apply(
+        CheckRange(IndexBounds("indices", size, None, f"the axis has size {size}")), [indices]
+    )
     return indices
 
 

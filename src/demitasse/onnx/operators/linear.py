@@ -12,12 +12,13 @@ from typing import Any, TypeAlias
 from demitasse.errors import BadValue
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import is_float
 from demitasse.onnx.operators.common import at_least
 from demitasse.onnx.operators.reductions import reduced
-from demitasse.onnx.registry import Site, operator
-from demitasse.ops.dense.matmul import Einsum, gemm, matmul
-from demitasse.ops.dtypes import is_float
+from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
+from demitasse.ops.linear import gemm, matmul
+from demitasse.primitives.einsum import Einsum
 
 _Labelled: TypeAlias = tuple[Value, Sequence[str]]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -37,7 +38,7 @@ def _gemm(
     transA: int,
     transB: int,
     broadcast: int = 1,
-    site: Site,
+    site: NodeContext,
 ) -> Value:
     if a.ndim != 2 and site.version >= 29:
         a = a.permuted([*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]) if transA and a.ndim > 1 else a

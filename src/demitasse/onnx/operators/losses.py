@@ -5,13 +5,13 @@ from __future__ import annotations
 from demitasse.graph.movement import resized, take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped
 from demitasse.onnx.operators.reductions import log_softmax
 from demitasse.onnx.registry import operator
-from demitasse.ops.along import Take
-from demitasse.ops.arguments import choice
-from demitasse.ops.dense.axes import summed
+from demitasse.ops.axes import summed
+from demitasse.primitives.along import Take
 
 
 @operator("NegativeLogLikelihoodLoss")

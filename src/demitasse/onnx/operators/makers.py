@@ -12,6 +12,8 @@ from demitasse.errors import BadValue
 from demitasse.graph.randomness import Source
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of, bounded, integer
+from demitasse.ir.dtypes import FLOAT32, INT64, is_float
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import (
@@ -25,10 +27,8 @@ from demitasse.onnx.operators.common import (
     number,
     numbers,
 )
-from demitasse.onnx.registry import Site, operator
+from demitasse.onnx.registry import NodeContext, operator
 from demitasse.onnx.tensors import dtype_from
-from demitasse.ops.arguments import axis_of, bounded, integer
-from demitasse.ops.dtypes import FLOAT32, INT64, is_float
 
 
 @operator("Constant")
@@ -88,7 +88,7 @@ def _trilu(front: ModelTrace, x: Value, k: Value | None = None, *, upper: int) -
 
 @operator("OneHot")
 def _one_hot(
-    front: ModelTrace, indices: Value, depth: Value, values: Value, *, axis: int, site: Site
+    front: ModelTrace, indices: Value, depth: Value, values: Value, *, axis: int, site: NodeContext
 ) -> Value:
     count = integer(int(number(front, depth, "depth")), "depth", 0)
     axis, shape = axis_of(axis, indices.ndim + 1, "the result"), indices.shape
@@ -158,7 +158,7 @@ def _dropout(
     *,
     seed: Any = None,
     is_test: int = 1,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     if not (training and number(front, training, "training_mode")):
         return [x, front.constant(1, BOOL if site.version >= 10 else x.dtype).broadcast(x.shape)]

@@ -8,6 +8,7 @@ from typing import Any
 
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice, integer
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.common import (
     along,
@@ -19,14 +20,13 @@ from demitasse.onnx.operators.common import (
     mapped,
     shaped,
 )
-from demitasse.onnx.registry import Site, operator
+from demitasse.onnx.registry import NodeContext, operator
 from demitasse.onnx.tensors import dtype_from
-from demitasse.ops.arguments import choice, integer
-from demitasse.ops.dense.arithmetic import local_response_norm
-from demitasse.ops.dense.axes import summed, without_axes
-from demitasse.ops.dense.normalization import inverse_deviation, moments, normalize
+from demitasse.ops.arithmetic import local_response_norm
+from demitasse.ops.axes import summed, without_axes
 from demitasse.ops.elementwise import evaluated
-from demitasse.ops.windows.pools import avg_pool
+from demitasse.ops.normalization import inverse_deviation, moments, normalize
+from demitasse.ops.pooling import avg_pool
 
 
 def _by_channel(front: ModelTrace, x: Value, **parameters: Value) -> list[Value]:
@@ -48,7 +48,7 @@ def _batch_norm(
     is_test: int = 1,
     spatial: int = 1,
     training_mode: int = 0,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     given, shape = {"scale": scale, "B": bias, "mean": mean, "var": var}, x.shape
     x = front.reshape(x, (x.size, 1)) if x.ndim == 1 else x
@@ -124,7 +124,7 @@ def _group_norm(
     epsilon: float,
     num_groups: int,
     stash_type: int = 1,
-    site: Site,
+    site: NodeContext,
 ) -> Value:
     """Before opset 21, the scale and the bias have an entry for each group."""
     groups = integer(num_groups, "num_groups", 1)

@@ -10,12 +10,12 @@ import numpy as np
 from demitasse.errors import BadValue
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import mapped, single
 from demitasse.onnx.registry import operator
 from demitasse.ops import update_rules
-from demitasse.ops.arguments import choice
 
 _DOMAIN = "ai.onnx.preview.training"
 

@@ -11,14 +11,14 @@ import numpy as np
 from demitasse.errors import BadValue
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import BOOL, mapped, shaped, stacked
 from demitasse.onnx.registry import operator
-from demitasse.ops.arguments import choice
-from demitasse.ops.dense import activations as formulas
-from demitasse.ops.dense.matmul import matmul
+from demitasse.ops import activations as formulas
+from demitasse.ops.linear import matmul
 
 _Activation: TypeAlias = Callable[[Formula], Formula]
 #: With the defaults of the settings that each takes.

@@ -13,6 +13,8 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import resized
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import FLOAT64, INT64, is_float
+from demitasse.ir.ragged import Grouping
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import (
@@ -29,12 +31,10 @@ from demitasse.onnx.operators.common import (
     number,
     numbers,
 )
-from demitasse.onnx.registry import Site, operator
-from demitasse.ops.dense.axes import reduce_axes, summed, without_axes
-from demitasse.ops.dtypes import FLOAT64, INT64, is_float
-from demitasse.ops.segments.functions import over_axes
-from demitasse.ops.segments.grouping import Grouping
-from demitasse.ops.segments.softmax import Softmax
+from demitasse.onnx.registry import NodeContext, operator
+from demitasse.ops.axes import reduce_axes, summed, without_axes
+from demitasse.primitives.segments.reduce import over_axes
+from demitasse.primitives.segments.softmax import Softmax
 
 _UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -159,7 +159,7 @@ def _hardmax(front: ModelTrace, x: Value, axis: int) -> Value:
 
 
 def _normalized(
-    how: Callable[..., Value], front: ModelTrace, x: Value, *, axis: int, site: Site
+    how: Callable[..., Value], front: ModelTrace, x: Value, *, axis: int, site: NodeContext
 ) -> Value:
     """Before opset 13, all the axes from `axis` on count as one."""
     axis = axis_in(x, axis)

@@ -13,15 +13,15 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
+from demitasse.ir.dtypes import FLOAT64, INT64, is_float
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import along, axes_among, converted, exact, mapped, numbers
 from demitasse.onnx.operators.unary import rounded
-from demitasse.onnx.registry import Site, operator
-from demitasse.ops.arguments import choice
-from demitasse.ops.dtypes import FLOAT64, INT64, is_float
-from demitasse.ops.segments.functions import embedding_bag
-from demitasse.ops.windows.resample import upsample
+from demitasse.onnx.registry import NodeContext, operator
+from demitasse.ops.images import upsample
+from demitasse.ops.reductions import embedding_bag
 
 _ROUNDINGS: dict[str, Any] = {
     "round_prefer_floor": lambda at: np.ceil(at - 0.5),
@@ -140,7 +140,7 @@ def _resize(
     extrapolation_value: float = 0,
     keep_aspect_ratio_policy: str = "stretch",
     nearest_mode: str = "",
-    site: Site,
+    site: NodeContext,
 ) -> Value:
     rule, mode = (
         coordinate_transformation_mode,

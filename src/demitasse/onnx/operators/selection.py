@@ -11,10 +11,10 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import take
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.dtypes import INT64
 from demitasse.onnx.operators.common import axis_in, number, shaped
 from demitasse.onnx.registry import operator
-from demitasse.ops.dense.top_k import top_k
-from demitasse.ops.dtypes import INT64
+from demitasse.ops.selection import top_k
 
 
 @operator("TopK")

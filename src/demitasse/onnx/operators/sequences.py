@@ -5,11 +5,11 @@ from __future__ import annotations
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import axis_of, integer
+from demitasse.ir.dtypes import INT64
 from demitasse.onnx.operators.common import axis_in, number, numbers, stacked
 from demitasse.onnx.operators.shapes import cut
 from demitasse.onnx.registry import Tensors, operator
-from demitasse.ops.arguments import axis_of, integer
-from demitasse.ops.dtypes import INT64
 
 
 def _place(front: ModelTrace, items: Tensors, position: Value | None, more: int = 0) -> int:

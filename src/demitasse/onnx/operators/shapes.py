@@ -11,10 +11,10 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import pad, tile
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice, integer
+from demitasse.ir.dtypes import INT64
 from demitasse.onnx.operators.common import Integers, axes_among, axis_in, numbers, single
-from demitasse.onnx.registry import Site, operator
-from demitasse.ops.arguments import choice, integer
-from demitasse.ops.dtypes import INT64
+from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import broadcast_shapes
 
 
@@ -111,7 +111,7 @@ def _split(
     *,
     axis: int = 0,
     num_outputs: int | None = None,
-    site: Site,
+    site: NodeContext,
 ) -> list[Value]:
     size, count = x.shape[axis := axis_in(x, axis)], len(site.wanted)
     each = -(-size // count)

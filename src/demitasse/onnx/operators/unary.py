@@ -11,13 +11,13 @@ import numpy as np
 
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice
+from demitasse.ir.dtypes import is_float
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, exact, mapped, single
 from demitasse.onnx.registry import operator
-from demitasse.ops.arguments import choice
-from demitasse.ops.dense import activations
-from demitasse.ops.dtypes import is_float
+from demitasse.ops import activations
 
 
 def rounded(x: Formula) -> Formula:

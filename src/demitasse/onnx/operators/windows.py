@@ -13,11 +13,13 @@ from demitasse.errors import BadValue
 from demitasse.graph.movement import pad
 from demitasse.graph.tracing import ModelTrace
 from demitasse.graph.values import Value
+from demitasse.ir.arguments import choice, per_axis
+from demitasse.ir.dtypes import INT64
 from demitasse.onnx.operators.common import along, at_least, counting, mapped, numbers
-from demitasse.onnx.registry import Site, operator
-from demitasse.ops.arguments import choice, per_axis
-from demitasse.ops.dtypes import INT64
-from demitasse.ops.windows import columns, functions, pools
+from demitasse.onnx.registry import NodeContext, operator
+from demitasse.ops import convolution as functions
+from demitasse.ops import images as columns
+from demitasse.ops import pooling as pools
 
 _AUTO_PADS = {"NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -114,7 +116,7 @@ def _pool(
     pads: Any = None,
     storage_order: int = 0,
     strides: Any = 1,
-    site: Site,
+    site: NodeContext,
 ) -> Any:
     padding = _padding(auto_pad, pads, at_least(x, 3).ndim - 2)
     window = {"stride": strides, "padding": padding, "dilation": dilations}

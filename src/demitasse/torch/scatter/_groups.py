@@ -10,9 +10,9 @@ from torch import Tensor
 
 from demitasse.eager.execution import room_for
 from demitasse.errors import BadIndex, BadType, BadValue
-from demitasse.ops.arguments import integer, plural
-from demitasse.ops.dtypes import require_integers
-from demitasse.ops.segments.functions import segment_extreme
+from demitasse.ir.arguments import integer, plural
+from demitasse.ir.dtypes import require_integers
+from demitasse.ops.reductions import segment_extreme
 from demitasse.torch import devices, state
 from demitasse.torch.checks import checked, refusal
 from demitasse.torch.dtypes import numpy_dtype

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from demitasse.ops.arguments import choice
+from demitasse.ir.arguments import choice
 from demitasse.torch.checks import checked
 from demitasse.torch.scatter._groups import Groups
 

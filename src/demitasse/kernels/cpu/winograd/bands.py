@@ -9,11 +9,11 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
-from demitasse.jit.types import F32, Form
-from demitasse.jit.values import Int, Value, maximum, where
+from demitasse.jit.types import F32, VectorShape
+from demitasse.jit.values import Int, KernelValue, maximum, where
 from demitasse.kernels.cpu.operands import Fixed, unravel
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.operands import (
     BAND_ROWS,
     Filters,
@@ -37,12 +37,12 @@ class Winograd(NamedTuple):
 
     tile: RegisterTile
     #: The squares of outputs, in bands of whole register tiles.
-    bands: Cut
-    panels: Cut
+    bands: Partition
+    panels: Partition
     source: Source
     weights: Weights
     #: The channels of all those taps, in chunks that are summed apart, and transformed together.
-    chunks: Cut
+    chunks: Partition
     #: Unless each task transforms its own.
     prepared: Prepared | None
     #: For weights that come from memory, the bytes to prefetch with each term.
@@ -70,7 +70,7 @@ def transform_weights(
             weights.transform(k, tile.form, panel, channel, filters.on(channel * width), peaks)
 
 
-def transform_inputs(k: Kernel, cut: Cut, source: Source, each: Int, inputs: Pointer) -> None:
+def transform_inputs(k: Kernel, cut: Partition, source: Source, each: Int, inputs: Pointer) -> None:
     """The cut counts squares, of which a band has `each`."""
     with k.tasks() as task, k.range(*cut.share(k, task)) as square:
         band = inputs + square // each * BAND_ROWS * source.point_step
@@ -116,10 +116,10 @@ def convolve_bands(k: Kernel, w: Winograd) -> None:
 def _multiply_band(
     k: Kernel,
     w: Winograd,
-    squares: Value,
-    panel: Value,
-    first: Value,
-    end: Value,
+    squares: KernelValue,
+    panel: KernelValue,
+    first: KernelValue,
+    end: KernelValue,
     arrays: Sequence[Pointer],
     tile: RegisterTile,
 ) -> None:
@@ -137,7 +137,13 @@ def _multiply_band(
 
 
 def _ahead(
-    w: Winograd, panel: Value, first: Value, end: Value, point: Value, tile: Value, b: Pointer
+    w: Winograd,
+    panel: KernelValue,
+    first: KernelValue,
+    end: KernelValue,
+    point: KernelValue,
+    tile: KernelValue,
+    b: Pointer,
 ) -> tuple[Pointer, Int] | None:
     """One tile's share of the weights that come next: of a later point, or of the next chunk."""
     if w.pace is None:
@@ -155,21 +161,21 @@ def _ahead(
 def _finish_band(
     k: Kernel,
     w: Winograd,
-    start: Value,
-    stop: Value,
-    panel: Value,
+    start: KernelValue,
+    stop: KernelValue,
+    panel: KernelValue,
     products: Pointer,
     peaks: tuple[Pointer, Pointer],
 ) -> None:
     """The peaks are those of the band's patches and of the panel's columns."""
-    form, width = Form(w.tile.form.lanes), w.tile.form.size
+    form, width = VectorShape(w.tile.form.lanes), w.tile.form.size
     with k.range(start, stop) as square:
         place = unravel(square, w.source.squares)
         extent, check = w.result.extent(k, place), Check(k, w.source, w.weights, place, panel)
         with panel_vectors(k, w.tile, w.result, panel) as column:
             source, sums = products + (square - start) * width + column, {}
 
-            def product(i: int, j: int) -> Value:
+            def product(i: int, j: int) -> KernelValue:
                 return (source + (i * PATCH + j) * w.point_steps[1]).load(form)
 
             along_both(of_products, PATCH, product, lambda i, j, x: sums.update({(i, j): x}))

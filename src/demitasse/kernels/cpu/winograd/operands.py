@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import F32, U64, Form
-from demitasse.jit.values import Int, Value, maximum
+from demitasse.jit.types import F32, U64, VectorShape
+from demitasse.jit.values import Int, KernelValue, maximum
 from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Tile, unravel
 from demitasse.kernels.cpu.register_tile import RegisterTile
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.transforms import (
     PATCH,
     POINTS,
@@ -31,7 +31,7 @@ from demitasse.kernels.formula import Formula
 BAND_ROWS = POINTS + 1
 
 
-def peak_of(values: Iterable[Value]) -> Value:
+def peak_of(values: Iterable[KernelValue]) -> KernelValue:
     return reduce(maximum, map(abs, values))
 
 
@@ -46,16 +46,16 @@ class Weights(NamedTuple):
         return self.pointer.bytes_on(sum(n * s for n, s in zip(places, self.steps, strict=True)))
 
     def transform(
-        self, k: Kernel, form: Form, panel: Int, channel: Int, into: Filters, peaks: Pointer
+        self, k: Kernel, form: VectorShape, panel: Int, channel: Int, into: Filters, peaks: Pointer
     ) -> None:
         """Also raises the `peaks` of the panel's columns to the magnitudes of these weights."""
         with k.range(0, form.size, form.lanes) as column:
             taps = {
-                (i, j): (self.tap(panel, channel, i, j) + column).load(Form(form.lanes))
+                (i, j): (self.tap(panel, channel, i, j) + column).load(VectorShape(form.lanes))
                 for i, j in itertools.product(range(3), repeat=2)
             }
             peak, target = peaks + column, into.pointer + column
-            peak.store(maximum(peak_of(taps.values()), peak.load(Form(form.lanes))))
+            peak.store(maximum(peak_of(taps.values()), peak.load(VectorShape(form.lanes))))
             along_both(
                 of_weights,
                 3,
@@ -80,7 +80,7 @@ class Prepared(NamedTuple):
     filters: Pointer
     #: The largest magnitude among the weights, as [panel, group of channels, column].
     peaks: Pointer
-    groups: Cut
+    groups: Partition
 
 
 class Images(NamedTuple):
@@ -104,7 +104,7 @@ class Edges(NamedTuple):
     sizes: tuple[Int, Int]
     zeros: Pointer
 
-    def outside(self, k: Kernel, axis: int, square: Int, i: Int) -> Value:
+    def outside(self, k: Kernel, axis: int, square: Int, i: Int) -> KernelValue:
         place = k.value(SIDE * square - self.starts[axis]) + i
         return place.view(U64) >= k.value(self.sizes[axis], U64)
 
@@ -126,7 +126,7 @@ class Source(NamedTuple):
         corner = self.x.corner(place).bytes_on(tap * self.slices[2])
         return self.x.pixel(corner, i, j).unless(outside, self.edges.zeros)
 
-    def transform(self, k: Kernel, square: Value, row: Value, band: Pointer) -> None:
+    def transform(self, k: Kernel, square: KernelValue, row: KernelValue, band: Pointer) -> None:
         """Also notes the patch's peak, from the corner points: each pixel is in one of those."""
         form, (channels, taps, _) = self.vector.form, self.slices
         place, peak = unravel(square, self.squares), k.var(k.value(0, F32).spread(form))
@@ -139,7 +139,7 @@ class Source(NamedTuple):
                 channel = k.min(channel, channels - form.lanes)
                 target = band + (row * taps + tap) * channels + channel
 
-                def store(i: int, j: int, value: Value) -> None:
+                def store(i: int, j: int, value: KernelValue) -> None:
                     (target + (i * PATCH + j) * self.point_step).store(value)
                     if {i, j} <= {0, PATCH - 1}:
                         peak.value = maximum(abs(value), peak.value)
@@ -157,20 +157,20 @@ class Result(NamedTuple):
     #: The formula's other operands, and whether each has channels.
     extras: tuple[tuple[Images, bool], ...]
 
-    def extent(self, k: Kernel, place: Sequence[Int]) -> list[Value]:
+    def extent(self, k: Kernel, place: Sequence[Int]) -> list[KernelValue]:
         """The rows and the columns of a square that lie within the result."""
         return [k.min(self.sizes[axis] - SIDE * place[2 + axis], SIDE) for axis in (0, 1)]
 
     def writer(
-        self, k: Kernel, tile: RegisterTile, place: Sequence[Int], channel: Value
-    ) -> Callable[[Int, Int, Value], None]:
+        self, k: Kernel, tile: RegisterTile, place: Sequence[Int], channel: KernelValue
+    ) -> Callable[[Int, Int, KernelValue], None]:
         """Finishes and stores a vector of sums at a row and a column of a square."""
-        form = Form(tile.form.lanes)
+        form = VectorShape(tile.form.lanes)
         mask = replace(tile, form=form).present(k, self.sizes[2] - channel)
         bias = None if self.bias is None else (self.bias + channel).load(form, mask)
         corner = self.y.corner(place) + channel
 
-        def write(i: Int, j: Int, value: Value) -> None:
+        def write(i: Int, j: Int, value: KernelValue) -> None:
             value = value if bias is None else value + bias
             if self.finish is not None:
                 pixels = [(x.pixel(x.corner(place), i, j), wide) for x, wide in self.extras]
@@ -186,7 +186,9 @@ class Result(NamedTuple):
 
 
 @contextmanager
-def panel_vectors(k: Kernel, tile: RegisterTile, result: Result, panel: Value) -> Iterator[Value]:
+def panel_vectors(
+    k: Kernel, tile: RegisterTile, result: Result, panel: KernelValue
+) -> Iterator[KernelValue]:
     """The first column of each vector in a panel."""
     width = tile.form.size
     with k.range(0, k.min(result.sizes[2] - panel * width, width), tile.form.lanes) as column:

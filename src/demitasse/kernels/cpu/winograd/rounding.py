@@ -16,11 +16,11 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.math import sqrt
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import BOOL, F32, Form
-from demitasse.jit.values import Int, Value, maximum, minimum, where
+from demitasse.jit.types import BOOL, F32, VectorShape
+from demitasse.jit.values import Int, KernelValue, maximum, minimum, where
 from demitasse.kernels.cpu.operands import Fixed, unravel
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
-from demitasse.kernels.cpu.tasks import Cut
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.operands import (
     Result,
     Source,
@@ -53,7 +53,7 @@ class Check:
     """Of one square's outputs in one panel, a vector of channels at a time."""
 
     def __init__(
-        self, k: Kernel, source: Source, weights: Weights, place: Sequence[Int], panel: Value
+        self, k: Kernel, source: Source, weights: Weights, place: Sequence[Int], panel: KernelValue
     ) -> None:
         self._k, self._source, self._weights = k, source, weights
         self._place, self._panel, self._form = place, panel, source.vector.form
@@ -63,11 +63,11 @@ class Check:
     @contextmanager
     def outputs(
         self,
-        column: Value,
-        extent: Sequence[Value],
-        peak: Value,
-        product: Callable[[int, int], Value],
-    ) -> Iterator[Callable[[int, int, Value], None]]:
+        column: KernelValue,
+        extent: Sequence[KernelValue],
+        peak: KernelValue,
+        product: Callable[[int, int], KernelValue],
+    ) -> Iterator[Callable[[int, int, KernelValue], None]]:
         """Show it each sum that lies within `extent`.
 
         `peak` is the patch's times each channel's largest weight. `product` gives a point's sum.
@@ -78,9 +78,9 @@ class Check:
         walk = 3 * sqrt(k.value(channels * slices).to(F32)) * peak
         scale = maximum(walk, 8 * peak_of([product(*point) for point in _SAMPLED]))
 
-        sums: dict[tuple[int, int], Value] = {}
+        sums: dict[tuple[int, int], KernelValue] = {}
 
-        def note(i: int, j: int, value: Value) -> None:
+        def note(i: int, j: int, value: KernelValue) -> None:
             sums[i, j], size = value, abs(value)
             least.value, total.value = minimum(size, least.value), total.value + size
 
@@ -102,7 +102,9 @@ class Check:
     def _magnitude(self, i: Int, j: Int) -> Pointer:
         return self._magnitudes + (i * SIDE + j) * self._form.lanes
 
-    def _falls_short(self, i: Value, j: Value, column: Value, needed: Value) -> Value:
+    def _falls_short(
+        self, i: KernelValue, j: KernelValue, column: KernelValue, needed: KernelValue
+    ) -> KernelValue:
         """Whether the magnitudes of an output's terms add up to less than is needed.
 
         An output that is small by chance shows that within a few terms.
@@ -128,7 +130,7 @@ class Check:
 class Plain(NamedTuple):
     #: It has a row for each output in a row of a square.
     tile: RegisterTile
-    squares: Cut
+    squares: Partition
     source: Source
     weights: Weights
     result: Result
@@ -158,4 +160,4 @@ def sum_marked(k: Kernel, p: Plain) -> None:
                 with panel_vectors(k, p.tile, p.result, panel) as column:
                     write = p.result.writer(k, p.tile, place, panel * width + column)
                     with k.range(0, columns) as j:
-                        write(i, j, (memory + j * width + column).load(Form(form.lanes)))
+                        write(i, j, (memory + j * width + column).load(VectorShape(form.lanes)))

@@ -1,0 +1,1 @@
+"""The graph: values, nodes, primitives, and the tracer that records them."""

@@ -1,0 +1,187 @@
+"""Operators that are a formula, or a few steps of other operators."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+
+from demitasse.errors import BadValue
+from demitasse.ir.arguments import arrays_of, axis_of, bounded, flag, integer
+from demitasse.ir.dtypes import dtype_of, floating, inexact, is_float, real, widened, working
+from demitasse.ir.geometry import Axis, Geometry
+from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.ragged import Grouping
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
+from demitasse.primitives.movement import CheckFinite
+from demitasse.primitives.segments.gather_apply import sum_over
+from demitasse.primitives.segments.softmax import Softmax
+from demitasse.primitives.windows.resample import Resample
+
+#: How many arrays one kernel adds.
+_ADDENDS = 8
+
+
+def softmax(front: Front, /, x: ArrayLike, axis: int = -1) -> Array:
+    """`exp(x) / sum(exp(x))` along an axis. Where all is -inf, the result is 0."""
+    op = Softmax(Grouping("even", 1), integer(axis, "axis"), log=False, name="x")
+    return front.apply(op, (front.array(x, "x"), None, None, None))[0]
+
+
+def sincos(front: Front, /, x: ArrayLike) -> tuple[Array, Array]:
+    """The sine and the cosine, accurate however large the angle."""
+    arrays = {"x": front.array(x, "x")}
+    dtype = inexact(common_dtype(arrays))
+    return pointwise(front, f.sin, arrays, dtype), pointwise(front, f.cos, arrays, dtype)
+
+
+def sum_squares(front: Front, /, x: ArrayLike) -> Array:
+    """The sum of the squares of all elements, as an array of shape `()`."""
+    x = front.array(x, "x")
+    dtype = widened(real(x.dtype, "x"))
+    return sum_over(front, lambda x: x * x, [x], x.shape, 0, len(x.shape), dtype)
+
+
+def axpy(front: Front, /, alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
+    """`alpha * x + y` as a new array. All three broadcast.
+
+    >>> dm.axpy(2, [1.0, 2], [10.0, 20])
+    array([12., 24.])
+    """
+    arrays = {"x": front.array(x, "x"), "y": front.array(y, "y")}
+    dtype = inexact(common_dtype(arrays)) if type(alpha) is float else common_dtype(arrays)
+    arrays["alpha"] = parameter(front, alpha, "alpha", dtype_of(working(dtype)))
+    if not is_float(dtype) and type(alpha) is not int:
+        dtype = common_dtype(arrays)
+    return pointwise(front, lambda x, y, alpha: alpha * x + y, arrays, dtype)
+
+
+def add_n(front: Front, /, arrays: Sequence[ArrayLike]) -> Array:
+    """The sum of some arrays of one shape, from first to last. Halves round once."""
+    named = arrays_of(front.array, arrays, "arrays")
+    dtype, pending = common_dtype(named), list(named.items())
+    for name, array in pending:
+        if array.shape != (shape := pending[0][1].shape):
+            raise BadValue(f"{name} has shape {array.shape}, but arrays[0] has shape {shape}")
+
+    def add(*terms: Formula) -> Formula:
+        return functools.reduce(operator.add, terms)
+
+    while len(pending) > _ADDENDS:
+        total = pointwise(front, add, dict(pending[:_ADDENDS]), dtype_of(working(dtype)))
+        pending[:_ADDENDS] = [("the sum so far", total)]
+    return pointwise(front, add, dict(pending), dtype)
+
+
+def weighted_cross_entropy(
+    front: Front, /, logits: ArrayLike, targets: ArrayLike, pos_weight: ArrayLike = 1
+) -> Array:
+    """The binary cross-entropy of each logit, with positive targets weighted by `pos_weight`.
+
+    That is `(1 - z) * softplus(x) + w * z * softplus(-x)`. All three broadcast.
+    """
+    arrays = {"logits": front.array(logits, "logits"), "targets": front.array(targets, "targets")}
+    dtype = inexact(real(arrays["logits"].dtype, "logits"))
+    arrays["pos_weight"] = parameter(front, pos_weight, "pos_weight", dtype_of(working(dtype)))
+
+    def share(factor: Formula, x: Formula) -> Formula:
+        """A certain logit that is right costs 0, not 0 times infinity."""
+        return factor * f.softplus(
+            f.where(f.same(x, math.inf), f.where(f.same(factor, 0), -x, x), x)
+        )
+
+    return pointwise(front, lambda x, z, w: share(f.ONE - z, x) + share(w * z, -x), arrays, dtype)
+
+
+def fake_quantize(
+    front: Front,
+    /,
+    x: ArrayLike,
+    low: ArrayLike,
+    high: ArrayLike,
+    *,
+    bits: int = 8,
+    narrow_range: bool = False,
+) -> Array:
+    """Round to the `2**bits` even levels from `low` to `high`, shifted so that 0 is a level.
+
+    >>> dm.fake_quantize([-5.0, 0.4, 0.6, 9], -1, 2, bits=2)
+    array([-1.,  0.,  1.,  2.])
+
+    `low` and `high` broadcast to `x`, so they may have an entry for each channel. `narrow_range`
+    drops one level. The gradient passes straight through to `x` within the range, and to `low`
+    or `high` beyond it.
+    """
+    x, bits = front.array(x, "x"), integer(bits, "bits", 2)
+    if bits > 16:
+        raise BadValue(f"bits is {bits}, but must be from 2 to 16")
+    dtype, steps = floating(x.dtype, "x"), 2**bits - 1 - flag(narrow_range, "narrow_range")
+    exact = dtype_of(working(dtype))
+    ends = {name: parameter(front, v, name, exact) for name, v in [("low", low), ("high", high)]}
+    shapes = {name: tuple(array.shape) for name, array in ({"x": x} | ends).items()}
+    if broadcast_shapes(shapes) != shapes["x"]:
+        raise BadValue(f"low and high must broadcast to the shape of x, but they are {shapes}")
+    span = pointwise(front, lambda a, b: f.where(f.greater(b, a), b - a, math.nan), ends, exact)
+    front.apply(CheckFinite(rule="high must be above low, by a finite amount"), (span,))
+
+    def quantize(x: Formula, low: Formula, high: Formula) -> Formula:
+        step = (high - low) / steps
+        zero = f.clip(f.floor(-low / step + 0.5), 0, steps)
+        bottom, top = -zero * step, (f.term(steps) - zero) * step
+        level = f.floor((f.clip(x, bottom, top) - bottom) / step + 0.5)
+        surrogate = f.where(f.greater(bottom, x), low, f.where(f.greater(x, top), high, x))
+        return f.straight_through((level - zero) * step, surrogate)
+
+    return pointwise(front, quantize, {"x": x} | ends, dtype)
+
+
+def local_response_norm(
+    front: Front,
+    /,
+    x: ArrayLike,
+    depth: int,
+    *,
+    bias: float = 1,
+    alpha: float = 1,
+    beta: float = 0.5,
+    axis: int = -1,
+) -> Array:
+    """`x / (bias + alpha * sum(x**2))**beta`, summing over `depth` channels either side.
+
+    Caffe2, PyTorch and ONNX divide `alpha` by the size of the window, `2 * depth + 1`.
+    """
+    x = front.array(x, "x")
+    shape, dtype = tuple(x.shape), inexact(real(x.dtype, "x"))
+    axis, depth = axis_of(integer(axis, "axis"), len(shape), "x"), integer(depth, "depth", 0)
+    offset, scale, power = (
+        bounded(bias, "bias", 0),
+        bounded(alpha, "alpha", 0),
+        bounded(beta, "beta"),
+    )
+    arrays, exact = (
+        {"x": x, "sums": nearby_squares(front, x, axis, depth)},
+        dtype_of(working(dtype)),
+    )
+    for name, number in ("bias", offset), ("alpha", scale), ("beta", power):
+        arrays[name] = parameter(front, float(number), name, exact)
+
+    def normalized(
+        x: Formula, sums: Formula, bias: Formula, alpha: Formula, beta: Formula
+    ) -> Formula:
+        return x / (sums * alpha + bias) ** f.exponent(power, beta)
+
+    return pointwise(front, normalized, arrays, dtype)
+
+
+def nearby_squares(front: Front, x: Array, axis: int, depth: int) -> Array:
+    """The sum of the squares within `depth` places along an axis."""
+    shape, exact = tuple(x.shape), dtype_of(working(inexact(real(x.dtype, "x"))))
+    depth, channels = min(depth, shape[axis]), shape[axis]
+    squares = pointwise(front, lambda x: x * x, {"x": x}, exact)
+    lines = math.prod(shape[:axis]), channels, math.prod(shape[axis + 1 :])
+    window = Geometry((Axis(channels, channels, 2 * depth + 1, 1, 1, depth, depth),), True)
+    (sums,) = front.apply(Resample(window, "sum", False, exact), (front.reshape(squares, lines),))
+    return front.reshape(sums, shape)

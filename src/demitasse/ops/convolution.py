@@ -1,0 +1,259 @@
+"""The public spellings of `Convolve`."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, TypeAlias
+
+from demitasse.errors import BadValue
+from demitasse.ir.arguments import choice, integer, remembered
+from demitasse.ir.dtypes import DType, dtype_of, promoted, real, widened, working
+from demitasse.ir.geometry import Padding, PerAxis, Window, geometry_of, hashable, is_channels_last
+from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.primitives.windows.convolve import Convolve
+
+Kind: TypeAlias = Literal["conv", "transpose", "depthwise", "local"]
+_WEIGHT_LAYOUTS = ("OIK", "OKI", "IOK", "IKO", "KIO", "KOI")
+
+
+def conv(
+    front: Front,
+    /,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Convolve a batch of images in 1, 2 or 3 dimensions. The kernel is not flipped.
+
+    >>> dm.conv([[[1.0, 2, 3]]], [[[10.0, 1]]], padding="causal")
+    array([[[ 1., 12., 23.]]])
+
+    Args:
+        x: `[batch, channels, spatial...]`, or with the channels last.
+        weight: With `O` output channels, `I` input channels a group, and the kernel axes `K`.
+        bias: One number for each output channel.
+        stride: One integer, or one for each spatial axis; and so for `dilation`.
+        padding: An integer, one for each axis, a `(before, after)` pair for each, or a name:
+            valid, same, same_lower, same_centered or causal.
+        dilation: The step between the kernel's taps.
+        groups: The number of separate sets that the channels are split into.
+        layout: channels_first or channels_last, or a name such as NCHW or NHWC.
+        weight_layout: An order of the letters O, I and K. With channels first it is by default
+            PyTorch's, OIK. With channels last it must be given.
+        algorithm: direct forces the plain sum, where auto may use Winograd's transform.
+    """
+    options = stride, padding, dilation, 0, groups, layout, weight_layout, algorithm
+    return _apply(front, "conv", front.array(x, "x"), weight, bias, options)
+
+
+def conv_transpose(
+    front: Front,
+    /,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+    output_padding: PerAxis = 0,
+) -> Array:
+    """The adjoint of `conv`, which enlarges by the stride.
+
+    >>> dm.conv_transpose([[[1.0, 2]]], [[[1.0, 10]]], stride=2)
+    array([[[ 1., 10.,  2., 20.]]])
+
+    Padding is cropped from the result, and `output_padding` adds to its end. A name other than
+    valid gives `stride` times the input's size. Groups divide the weight's `O`, and its default
+    layout is IOK.
+    """
+    options = stride, padding, dilation, output_padding, groups, layout, weight_layout, algorithm
+    return _apply(front, "transpose", front.array(x, "x"), weight, bias, options)
+
+
+def depthwise_conv(
+    front: Front,
+    /,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    layout: str = "channels_first",
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """Convolve each of `C` channels on its own, with `m` kernels. The rest is as in `conv`.
+
+    The weight has `I = C` and `O = m`, or PyTorch's `I = 1` and `O = C * m`. Channel `c` gives
+    the outputs from `c * m` on.
+    """
+    options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
+    return _apply(front, "depthwise", front.array(x, "x"), weight, bias, options)
+
+
+def separable_conv(
+    front: Front,
+    /,
+    x: ArrayLike,
+    weight: ArrayLike,
+    pointwise_weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    layout: str = "channels_first",
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """`depthwise_conv`, then a `conv` of kernel 1 and the bias. Both weights have one layout."""
+    x, weight = front.array(x, "x"), front.array(weight, "weight")
+    pointwise = front.array(pointwise_weight, "pointwise_weight")
+    bias = None if bias is None else front.array(bias, "bias")
+    options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
+    first = _operator("depthwise", "weight", *_facts(x, weight, None), *map(hashable, options))
+    dtype = promoted(real(x.dtype, "x"), real(weight.dtype, "weight"))
+    first = first._replace(dtype=dtype_of(working(first.dtype)))  # So that halves round once.
+    facts = first.shapes([])[0].shape, dtype, *_facts(x, pointwise, bias)[2:]
+    second = _operator("conv", "pointwise_weight", *facts, 1, "same", 1, *options[3:])
+    if any(axis.kernel > 1 for axis in second.geometry.axes):
+        shape = tuple(pointwise.shape)
+        raise BadValue(f"pointwise_weight has shape {shape}, but its kernel axes must have size 1")
+    return front.apply(second, (*front.apply(first, (x, weight, None)), pointwise, bias))[0]
+
+
+def locally_connected(
+    front: Front,
+    /,
+    x: ArrayLike,
+    weight: ArrayLike,
+    bias: ArrayLike | None = None,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    groups: int = 1,
+    layout: str = "channels_first",
+    weight_layout: str | None = None,
+    algorithm: str = "auto",
+) -> Array:
+    """As `conv`, with weights of its own at each output position.
+
+    The result's spatial axes lead both `weight` and `bias`.
+    """
+    options = stride, padding, dilation, 0, groups, layout, weight_layout, algorithm
+    return _apply(front, "local", front.array(x, "x"), weight, bias, options)
+
+
+def _apply(front: Front, kind: Kind, x: Array, weight: Any, bias: Any, options: Any) -> Array:
+    weight, bias = (
+        front.array(weight, "weight"),
+        None if bias is None else front.array(bias, "bias"),
+    )
+    op = _operator(kind, "weight", *_facts(x, weight, bias), *map(hashable, options))
+    return front.apply(op, (weight, x, bias) if kind == "transpose" else (x, weight, bias))[0]
+
+
+def _facts(x: Array, weight: Array, bias: Array) -> tuple[Any, ...]:
+    of_bias = (None, None) if bias is None else (bias.shape, bias.dtype)
+    return x.shape, x.dtype, weight.shape, weight.dtype, *of_bias
+
+
+@remembered
+def _operator(
+    kind: Kind,
+    name: str,
+    shape: tuple[int, ...],
+    dtype: DType,
+    weight: tuple[int, ...],
+    weight_dtype: DType,
+    bias: tuple[int, ...] | None,
+    bias_dtype: DType | None,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    output_padding: Any,
+    groups: Any,
+    layout: Any,
+    weight_layout: Any,
+    algorithm: Any,
+) -> Convolve:
+    """Check the shapes and options of any spelling."""
+    rank, transposed = len(shape) - 2, kind == "transpose"
+    if weight_layout is None and is_channels_last(layout, rank, "x", shape):
+        raise BadValue(f"layout is {layout}, so weight_layout must be given, such as KIO or OKI")
+    is_channels_last(layout, rank, "x", shape)
+    default = "IOK" if transposed else "OIK"
+    order = (
+        default
+        if weight_layout is None
+        else choice(weight_layout, "weight_layout", _WEIGHT_LAYOUTS)
+    )
+    leading = [f"y{axis}" for axis in range(rank)] if kind == "local" else []
+    taps = [f"k{axis}" for axis in range(rank)]
+    letters = [*leading, *(a for letter in order for a in (taps if letter == "K" else [letter]))]
+    described = f"{name} has shape {weight} in layout {order}"
+    if len(weight) != len(letters):
+        raise BadValue(f"{described}, but needs {len(letters)} axes for x of shape {shape}")
+    sizes = dict(zip(letters, weight, strict=True))
+    window = Window(
+        tuple([sizes[tap] for tap in taps]),
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        transposed=transposed,
+        output_padding=output_padding,
+    )
+    geometry = geometry_of(window, shape, layout)
+    (batch, channels), groups = geometry.batch_and_channels(shape), integer(groups, "groups", 1)
+    having = f"x has {channels} channels (shape {shape}, {layout})"
+
+    # In the convolution that a transpose is the adjoint of, the letters change places.
+    split, whole = "IO" if transposed else "OI"
+    labels = {split: ("g", "o"), whole: ("i",)}
+    if kind == "depthwise" and sizes["I"] == channels:
+        counts, labels = (channels, 1, sizes["O"]), {"I": ("g",), "O": ("o",)}
+    elif kind == "depthwise":
+        if sizes["I"] != 1 or (sizes["O"] % channels if channels else sizes["O"]):
+            rule = f"needs I = {channels}, or I = 1 and a multiple of {channels} for O"
+            raise BadValue(f"{having} and {described}, but it {rule}")
+        counts = channels, 1, sizes["O"] // max(channels, 1)
+    elif sizes[split] % groups:
+        raise BadValue(
+            f"{described}, but groups is {groups} and must divide its {split}, {sizes[split]}"
+        )
+    elif channels != (wanted := sizes["I"] * (1 if transposed else groups)):
+        raise BadValue(f"{having}, but {described}, which with groups={groups} is for {wanted}")
+    else:
+        counts = groups, sizes[whole], sizes[split] // groups
+
+    positions = tuple([axis.count for axis in geometry.axes[: len(leading)]])
+    if weight[: len(leading)] != positions:
+        raise BadValue(f"{described}, but must start with the result's spatial sizes, {positions}")
+    dtype = promoted(real(dtype, "x"), real(weight_dtype, name))
+    if bias_dtype is not None:
+        if bias != (needed := (*positions, counts[0] * counts[1 if transposed else 2])):
+            raise BadValue(f"bias has shape {bias}, but {described} and so needs {needed}")
+        dtype = promoted(dtype, real(bias_dtype, "bias"))
+    return Convolve(
+        geometry,
+        (batch, *counts),
+        tuple([labels.get(letter, letter) for letter in letters]),
+        "x" if transposed else "y",
+        widened(dtype),
+        choice(algorithm, "algorithm", ("auto", "direct")) == "auto",
+    )

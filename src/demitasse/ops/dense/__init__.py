@@ -1,1 +1,0 @@
-"""Matrix products, selection, and arithmetic on whole arrays."""

@@ -1,0 +1,128 @@
+"""Resizing images, and laying their windows out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demitasse.errors import BadValue
+from demitasse.ir.arguments import choice, per_axis, remembered
+from demitasse.ir.dtypes import DType, dtype_of, inexact, real, widened, working
+from demitasse.ir.geometry import (
+    Axis,
+    Geometry,
+    Padding,
+    PerAxis,
+    Window,
+    axes_of,
+    geometry_of,
+    hashable,
+    is_channels_last,
+)
+from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ops.reductions import embedding_bag
+from demitasse.primitives.windows.columns import Columns
+from demitasse.primitives.windows.resample import Resample
+
+
+def upsample(
+    front: Front,
+    /,
+    x: ArrayLike,
+    factor: PerAxis,
+    *,
+    layout: str = "channels_first",
+    mode: str = "nearest",
+) -> Array:
+    """Enlarge each spatial axis by a whole factor.
+
+    >>> dm.upsample([[[0.0, 4]]], 2, mode="linear")
+    array([[[0., 1., 3., 4.]]])
+
+    `mode` is nearest, or linear with half-pixel centres (PyTorch's `align_corners=False`).
+    """
+    x = front.array(x, "x")
+    return front.apply(_upsampling(x.shape, x.dtype, hashable(factor), layout, mode), (x,))[0]
+
+
+@remembered
+def _upsampling(
+    shape: tuple[int, ...], dtype: DType, factor: Any, layout: Any, mode: Any
+) -> Resample:
+    rank, dtype = len(shape) - 2, real(dtype, "x")
+    last, axes = is_channels_last(layout, rank, "x", shape), []
+    is_linear = choice(mode, "mode", ("nearest", "linear")) == "linear"
+    for size, times in zip(shape[2 - last :], per_axis(factor, "factor", rank, 1), strict=False):
+        margin = times // 2 * is_linear  # Each element is a window over the result.
+        axes.append(Axis(size * times, size, times + 2 * margin, times, 1, margin, margin))
+    if is_linear:
+        return Resample(Geometry(tuple(axes), last), "linear", True, inexact(dtype))
+    return Resample(Geometry(tuple(axes), last), "sum", True, dtype)
+
+
+def im2col(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    layout: str = "channels_first",
+) -> Array:
+    """The elements of every window, as `[batch, channels, kernel..., windows...]` in any layout.
+
+    >>> dm.im2col([[[1, 2, 3]]], 2).tolist()
+    [[[[1, 2], [2, 3]]]]
+    """
+    x = front.array(x, "x")
+    window = Window(kernel, stride=stride, padding=padding, dilation=dilation)
+    op = Columns(geometry_of(window, x.shape, layout), False, real(x.dtype, "x"))
+    return front.apply(op, (x,))[0]
+
+
+def col2im(
+    front: Front,
+    /,
+    columns: ArrayLike,
+    output_size: PerAxis,
+    *,
+    kernel: PerAxis | None = None,
+    stride: PerAxis = 1,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    layout: str = "channels_first",
+) -> Array:
+    """The adjoint of `im2col`: images of the given spatial size, in which overlaps add.
+
+    The columns tell the kernel; one that is given must agree.
+    """
+    columns = front.array(columns, "columns")
+    shape = tuple(columns.shape)
+    rank = 0 if len(shape) % 2 else len(shape) // 2 - 1
+    if rank not in (1, 2, 3):
+        rule = "must be [batch, channels, kernel..., windows...] for 1 to 3 spatial axes"
+        raise BadValue(f"columns has shape {shape}, but {rule}")
+    last = is_channels_last(layout, rank, "columns", shape)
+    kernel = shape[2 : 2 + rank] if kernel is None else kernel
+    window = Window(kernel, stride=stride, padding=padding, dilation=dilation)
+    size = per_axis(hashable(output_size), "output_size", rank, 0)
+    axes = axes_of(window, size, "output_size")
+    if shape != (wanted := (*shape[:2], *(a.kernel for a in axes), *(a.count for a in axes))):
+        raise BadValue(f"columns has shape {shape}, but output_size {size} needs {wanted}")
+    op = Columns(Geometry(axes, last), True, widened(real(columns.dtype, "columns")))
+    return front.apply(op, (columns,))[0]
+
+
+def interpolate(front: Front, x: Array, axis: int, places: NDArray[Any]) -> Array:
+    """The values of `x` at fractional places along an axis, none of them beyond its ends."""
+    below = np.floor(places).astype(np.int64)
+    above = places - below
+    # A place that is whole has no second neighbour, whose infinity would spoil it.
+    indices = np.stack([below, np.where(above > 0, below + 1, -1)], 1)
+    weights = np.stack([1 - above, above], 1).astype(dtype_of(working(x.dtype)))
+    fixed = front.integers(weights, "weights")
+    return embedding_bag(front, x, indices, "sum", weights=fixed, axis=axis, padding_idx=-1)

@@ -1,0 +1,124 @@
+"""`max_pool`, `avg_pool` and `lp_pool`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from demitasse.errors import BadValue
+from demitasse.ir.arguments import bounded, choice, flag, remembered
+from demitasse.ir.dtypes import INT64, inexact, real
+from demitasse.ir.geometry import Geometry, Padding, PerAxis, Window, geometry_of, hashable
+from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.primitives.segments.reduce import over_axes
+from demitasse.primitives.segments.reductions import TIES
+from demitasse.primitives.windows.pools import (
+    LpPool,
+    MaxPool,
+)
+from demitasse.primitives.windows.resample import Resample
+
+
+def max_pool(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "channels_first",
+    return_indices: bool = False,
+    ties: str = "first",
+) -> Any:
+    """The largest value in each window. Padding never wins, and NaN always does.
+
+    >>> dm.max_pool([[[1, 5, 2, 0, 4]]], 2, ceil_mode=True)
+    array([[[5, 2, 4]]])
+
+    Args:
+        x: A batch of images with 1, 2 or 3 spatial axes.
+        kernel: One size, or one for each spatial axis; and so for `stride` and `dilation`.
+        stride: By default, the kernel.
+        padding: As in `conv`. No window may lie wholly in it.
+        dilation: The step between a window's elements.
+        ceil_mode: Add a last, overhanging window if it starts before the input ends.
+        layout: As in `conv`.
+        return_indices: Also give each winner's position, flat over the spatial axes.
+        ties: Who gets the gradient among equals: first, split or all.
+    """
+    x, ties = front.array(x, "x"), choice(ties, "ties", TIES)
+    geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
+    if flag(return_indices, "return_indices"):
+        return tuple(front.apply(MaxPool(geometry, ties, (INT64,)), (x,)))
+    if geometry.is_global:
+        axis, rank = 1 if geometry.channels_last else 2, len(geometry.axes)
+        (peaks,) = front.apply(over_axes("max", axis, rank, ties), (x, *[None] * 5))
+        return front.reshape(peaks, (*x.shape[:axis], *[1] * rank, *x.shape[axis + rank :]))
+    return front.apply(MaxPool(geometry, ties, ()), (x,))[0]
+
+
+def avg_pool(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "channels_first",
+    count_include_pad: bool = False,
+) -> Array:
+    """The mean of each window. The arguments are those of `max_pool`.
+
+    With `count_include_pad`, padding counts as zeros. Overhang beyond it never counts.
+    """
+    x, is_padded = front.array(x, "x"), flag(count_include_pad, "count_include_pad")
+    geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
+    dtype = inexact(real(x.dtype, "x"))
+    op = Resample(geometry, "padded mean" if is_padded else "mean", False, dtype)
+    return front.apply(op, (x,))[0]
+
+
+def lp_pool(
+    front: Front,
+    /,
+    x: ArrayLike,
+    kernel: PerAxis,
+    *,
+    stride: PerAxis | None = None,
+    padding: Padding = "valid",
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str = "channels_first",
+    p: float = 2,
+) -> Array:
+    """`sum(abs(x)**p)**(1/p)` over each window, for real `p >= 1`, with no overflow on the way.
+
+    The other arguments are those of `max_pool`. A window of zeros has gradient 0.
+    """
+    x = front.array(x, "x")
+    geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
+    return front.apply(LpPool(geometry, bounded(p, "p", 1), inexact(real(x.dtype, "x"))), (x,))[0]
+
+
+def _geometry(x: Array, layout: Any, kernel: Any, stride: Any, *more: Any) -> Geometry:
+    return _checked(
+        x.shape, layout, *map(hashable, (kernel, kernel if stride is None else stride, *more))
+    )
+
+
+@remembered
+def _checked(shape: tuple[int, ...], layout: Any, kernel: Any, *options: Any) -> Geometry:
+    names = "stride", "padding", "dilation", "ceil_mode"
+    geometry = geometry_of(Window(kernel, **dict(zip(names, options, strict=True))), shape, layout)
+    for number, axis in enumerate(geometry.axes):
+        if axis.has_empty_window():
+            raise BadValue(
+                f"padding is {(axis.before, axis.after)} on spatial axis {number} of x (shape "
+                f"{shape}, {layout}), but a window of kernel {axis.kernel} then lies wholly in it"
+            )
+    return geometry

@@ -1,0 +1,113 @@
+"""Segment operators that are not reductions."""
+
+from __future__ import annotations
+
+import math
+
+from numpy.typing import DTypeLike
+
+from demitasse.ir.arguments import axis_of, flag, integer, result_dtype
+from demitasse.ir.containers import SortedSegments
+from demitasse.ir.dtypes import floating
+from demitasse.ir.primitive import Array, ArrayLike, Arrays, Front
+from demitasse.ops.grouping import group
+from demitasse.ops.quantize import dense_rows
+from demitasse.primitives.segments.broadcast import Broadcast
+from demitasse.primitives.segments.softmax import Softmax
+from demitasse.primitives.segments.sorting import CountRows
+from demitasse.primitives.segments.top_k import SegmentTopK
+
+
+def segment_softmax(
+    front: Front,
+    /,
+    data: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    segments: SortedSegments | None = None,
+    num_segments: int | None = None,
+    ignore_id: int | None = None,
+    axis: int = 0,
+    log: bool = False,
+    dtype: DTypeLike | None = None,
+    out: Array | None = None,
+) -> Array:
+    """The softmax of each segment's rows, column by column, in the shape of `data`.
+
+    >>> dm.segment_softmax([1.0, 1, 7], ids=[0, 0, 1])
+    array([0.5, 0.5, 1. ])
+
+    Segments are given as in `segment_reduce`. An ignored row, and a segment that is -inf
+    throughout, gets 0, or -inf with `log`. Entries of +inf share their segment evenly.
+    """
+    grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
+    dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
+    op = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
+    inputs: Arrays = dense_rows(front, data, "data"), *arrays
+    if ids is not None and grouping.count is not None:
+        excess = grouping.count - 2 * math.prod(arrays[0].shape)
+        if type(excess) is int and excess > 0:  # A symbolic size has no scratch to save.
+            op, inputs = op.occupied(front, inputs)
+    return front.apply(op, inputs, out)[0]
+
+
+def segment_broadcast(
+    front: Front,
+    /,
+    values: ArrayLike,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    segments: SortedSegments | None = None,
+    num_segments: int | None = None,
+    ignore_id: int | None = None,
+    axis: int = 0,
+    out: Array | None = None,
+) -> Array:
+    """Give each row the value of its segment: the transpose of a segment sum.
+
+    >>> dm.segment_broadcast([5, 6, 7], lengths=[2, 0, 1])
+    array([5, 5, 7])
+
+    Segments are given as in `segment_reduce`, and `values` has a row for each. An ignored row
+    gets 0.
+    """
+    values = front.array(values, "values")
+    axis = axis_of(integer(axis, "axis"), len(values.shape), "values")
+    grouping, arrays = group(
+        front, lengths, offsets, ids, segments, num_segments, ignore_id, values.shape[axis]
+    )
+    if grouping.kind in ("lengths", "offsets"):
+        grouping = grouping._replace(rows=front.count(CountRows(grouping), arrays[:1]))
+    return front.apply(Broadcast(grouping, axis), (values, *arrays), out)[0]
+
+
+def segment_top_k(
+    front: Front,
+    /,
+    data: ArrayLike,
+    k: int,
+    *,
+    lengths: ArrayLike | None = None,
+    offsets: ArrayLike | None = None,
+    ids: ArrayLike | None = None,
+    segments: SortedSegments | None = None,
+    num_segments: int | None = None,
+    ignore_id: int | None = None,
+) -> tuple[Array, Array]:
+    """The `k` largest values of each segment, column by column, and their rows in `data`.
+
+    >>> values, indices = dm.segment_top_k([2, 4, 3, 1], 2, lengths=[3, 1])
+    >>> values.tolist(), indices.tolist()
+    ([[4, 3], [1, 0]], [[1, 2], [3, -1]])
+
+    Both results have shape `[segments, k, ...]`, largest first. NaN ranks above +inf, and the
+    first of equals wins. A short segment is padded with value 0 and index -1.
+    """
+    grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
+    op = SegmentTopK(grouping, integer(k, "k", 0))
+    values, indices = front.apply(op, (dense_rows(front, data, "data"), *arrays))
+    return values, indices

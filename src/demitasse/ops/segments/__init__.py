@@ -1,1 +1,0 @@
-"""Operators on rows that are grouped into segments."""

@@ -1,0 +1,22 @@
+"""`top_k`."""
+
+from __future__ import annotations
+
+from demitasse.ir.arguments import flag, integer
+from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.primitives.top_k import TopK
+
+
+def top_k(
+    front: Front, /, x: ArrayLike, k: int, *, axis: int = -1, largest: bool = True
+) -> tuple[Array, Array]:
+    """The `k` largest values along an axis, or the smallest, and their indices, best first.
+
+    >>> dm.top_k([2, 7, 1, 7], 3)
+    (array([7, 7, 2]), array([1, 3, 0]))
+
+    NaN ranks above +inf, and the first of equals wins.
+    """
+    op = TopK(integer(k, "k", 0), integer(axis, "axis"), flag(largest, "largest"))
+    values, indices = front.apply(op, (front.array(x, "x"),))
+    return values, indices

@@ -1,1 +1,0 @@
-"""Operators that slide a window: convolution, pooling, upsampling and columns."""

@@ -1,0 +1,1 @@
+"""Tiles, tasks, packing and scratch for the CPU."""

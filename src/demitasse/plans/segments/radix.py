@@ -1,0 +1,88 @@
+"""Plans for the stable sort of positions by id."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from demitasse.ir.dtypes import counting
+from demitasse.jit.compiler import Buffer
+from demitasse.kernels.cpu import sort
+from demitasse.kernels.cpu.tasks import Partition
+from demitasse.kernels.cpu.walk import Lookup
+from demitasse.plans import integers
+from demitasse.plans.integers import Linked
+from demitasse.plans.plan import Plan
+
+
+class _Scheme(NamedTuple):
+    passes: int
+    bits: int
+    parts: Partition
+    table: Buffer
+    #: The entries outgrow the cache.
+    is_large: bool
+
+    @classmethod
+    def of(cls, plan: Plan, ids: Linked) -> _Scheme:
+        count, bound = ids.tensor.size, ids.link.bound
+        # Each bucket is a stream of writes. Over 512 outrun the cache, and pay only in a lone pass.
+        bits = max(bound.bit_length(), 1)
+        passes = -(-bits // min(max(count.bit_length() - 2, 6), 11 if bits <= 11 else 9))
+        bits = -(-bits // passes)
+        # Parts with few entries to a bucket would write to each other's cache lines.
+        tasks = min(max(count // max(16 << bits, 1 << 14), 1), 64)
+        parts = Partition.of(count, -(-count // tasks))
+        is_large = count * (counting(bound).size + counting(count).size) > plan.target.l2_bytes
+        table = plan.scratch(counting(count), parts.tasks << bits)
+        return cls(passes, bits, parts, table, is_large)
+
+    def place(self, plan: Plan, ids: Linked, keys: sort.Keys, number: int) -> sort.Digit:
+        """The first half of a pass."""
+        digit, parts = sort.Digit(number * self.bits, 1 << self.bits, self.table), self.parts
+        plan.launch(sort.count_digits, parts.tasks, parts, keys, digit, faults=[ids.fault])
+        plan.launch(sort.place_digits, 1, parts.tasks, digit)
+        return digit
+
+    def move(self, plan: Plan, keys: sort.Keys, digit: sort.Digit, *arrays: Buffer | None) -> None:
+        parts = self.parts
+        plan.launch(sort.move_entries, parts.tasks, parts, keys, digit, *arrays, self.is_large)
+
+    def run(self, plan: Plan, ids: Linked, order: Buffer, veto: Lookup | None = None) -> sort.Keys:
+        count, bound = ids.tensor.size, ids.link.bound
+        # Passes alternate between two pairs of arrays, and end in the first.
+        pairs = [(plan.scratch(counting(bound), count), order)]
+        if self.passes > 1:
+            pairs.append((plan.scratch(counting(bound), count), plan.scratch(order.type, count)))
+        keys, positions = sort.Keys(ids.lookup, True, veto), None
+        for number in range(self.passes):
+            moved = pairs[(self.passes - 1 - number) % 2]
+            self.move(plan, keys, self.place(plan, ids, keys, number), positions, *moved)
+            keys, positions = sort.Keys(Lookup("", moved[0], bound, None)), moved[1]
+        return keys
+
+
+def _room_for_order(plan: Plan, ids: Linked) -> Buffer:
+    return plan.scratch(counting(ids.tensor.size), ids.tensor.size)
+
+
+def sort_positions(
+    plan: Plan, ids: Linked, order: Buffer | None = None, veto: Lookup | None = None
+) -> tuple[sort.Keys, Buffer]:
+    """Check the ids and sort their positions: gives the sorted keys and the order."""
+    order = order or _room_for_order(plan, ids)
+    return _Scheme.of(plan, ids).run(plan, ids, order, veto), order
+
+
+def sort_into_segments(
+    plan: Plan, ids: Linked, offsets: Buffer, order: Buffer | None = None
+) -> Buffer:
+    """Check the ids, fill `offsets`, and give the order."""
+    scheme, order = _Scheme.of(plan, ids), order or _room_for_order(plan, ids)
+    if scheme.passes == 1 and ids.tensor.size:
+        digit = scheme.place(plan, ids, keys := sort.Keys(ids.lookup, True), 0)
+        plan.launch(sort.bound_buckets, 1, digit, ids.link.bound, offsets)
+        scheme.move(plan, keys, digit, None, None, order)
+    else:
+        keys, parts = scheme.run(plan, ids, order), integers.cut(ids.tensor.size)
+        plan.launch(sort.bound_sorted, parts.tasks, parts, keys, offsets, None)
+    return order

@@ -1,0 +1,259 @@
+"""The choice of kernels, blocks and tasks for reducing and spreading ragged rows."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+from demitasse.ir.dtypes import working
+from demitasse.ir.ragged import Grouping, Ragged
+from demitasse.jit.types import F64, Type
+from demitasse.jit.values import known
+from demitasse.kernels.cpu import reduce, scatter, spread
+from demitasse.kernels.cpu.evaluate import Summand
+from demitasse.kernels.cpu.operands import POSITION, SEGMENT, Operand, Space, Tile
+from demitasse.kernels.cpu.reducers import ADD, MULTIPLY, Reducer
+from demitasse.kernels.cpu.summaries import Field, PartialsBuffer
+from demitasse.kernels.cpu.tasks import Grid, Partition
+from demitasse.kernels.cpu.walk import Walk
+from demitasse.kernels.formula import Formula, term
+from demitasse.plans.layout import grid_for
+from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
+from demitasse.plans.segments.walks import Ordering, Walker
+
+#: The terms that one lane adds in a row. With 128, a float32 sum errs by 4e-6 at the very worst.
+_BLOCK = 128
+#: The rough cost of an element that needs an exponential or two passes, beside one that does not.
+COSTLY = 4
+
+
+def reduce_rows(
+    walker: Walker, reducer: Reducer, summand: Summand, out: Tensor, fill: float | None
+) -> None:
+    """Reduce each segment into `out`."""
+    if out.size == 0:
+        walker.check_only()
+        return
+    parts = _scatter_parts(walker, reducer, summand, out)
+    if parts == 1:  # So few rows that it does not pay to see whether they are sorted.
+        _scatter(walker, reducer, summand, out, fill, parts)
+        return
+    for ordering in walker.orderings(unless_unsorted=parts > 0):
+        if ordering is None:
+            _scatter(walker, reducer, summand, out, fill, parts)
+        else:
+            _reduce_in_order(
+                walker, ordering, reducer, summand, [out], lambda to: reduce.Result(to[0], fill)
+            )
+
+
+def summarise_rows(
+    walker: Walker, reducer: Reducer, summand: Summand, outs: Sequence[Tensor]
+) -> None:
+    """Reduce each segment as far as its summary, with an output for each field. Not for ids."""
+    _reduce_in_order(walker, walker.given_ordering(), reducer, summand, outs, reduce.Unfinished)
+
+
+def _is_costly(summand: Summand) -> bool:
+    return any(term.is_costly for term in summand.terms)
+
+
+def _reduce_in_order(
+    walker: Walker,
+    ordering: Ordering,
+    reducer: Reducer,
+    summand: Summand,
+    outs: Sequence[Tensor],
+    outcome: Callable[[tuple[Operand, ...]], reduce.Outcome],
+) -> None:
+    plan, costly = walker.plan, reducer.is_costly or _is_costly(summand)
+    views = [walker.view(out, SEGMENT) for out in outs]
+    walk, operands, _ = walker.layout(ordering, views, summand.type, costly=costly)
+    blocking, result = blocking_for(walker, walk, reducer, summand), outcome(tuple(operands))
+    grid = piece_grid(walk, known(blocking.piece), COSTLY if costly else 1)
+    plan.launch(
+        reduce.reduce_segments, grid.size, walk, grid, blocking, reducer, summand, result,
+        faults=walker.faults,
+    )  # fmt: skip
+    merge_pieces(walker, walk, blocking, reducer, result)
+
+
+def piece_length(walker: Walker, walk: Walk, summary_size: int = 1) -> int:
+    """Long enough to be a task, and to keep the shelf to a few words for each row."""
+    least = TASK_ELEMENTS // 2 if walk.space.tile.along else 1024
+    return max(least, math.prod(walker.ragged.kept) * summary_size)
+
+
+def piece_grid(walk: Walk, piece: int, weight: int) -> Grid:
+    rows, segments = known(walk.positions), known(walk.offsets.count)
+    run = min(rows // max(segments, 1), piece)
+    return grid_for(walk.space, rows + segments, run=run, weight=weight)
+
+
+def shelf_slots(walk: Walk, piece: int) -> int:
+    """How many pieces may need a slot: none, if no segment can be long enough to cut."""
+    rows = known(walk.positions)
+    longest = rows if walk.offsets.table is not None else known(walk.offsets.length)
+    return rows // piece if longest >= 2 * piece else 0
+
+
+def blocking_for(walker: Walker, walk: Walk, reducer: Reducer, summand: Summand) -> reduce.Blocking:
+    piece, tile = piece_length(walker, walk), walk.space.tile
+    block = max(_BLOCK * (tile.lanes * tile.parts if tile.along else 1), math.isqrt(2 * piece))
+    shelf = _shelf(walker, walk, reducer, summand, summand.type, shelf_slots(walk, piece), True)
+    return reduce.Blocking(block, piece, shelf, walker.plan.flag())
+
+
+def merge_pieces(
+    walker: Walker,
+    walk: Walk,
+    blocking: reduce.Blocking,
+    reducer: Reducer,
+    result: reduce.Outcome | None,
+) -> None:
+    if slots := shelf_slots(walk, known(blocking.piece)):
+        grid = grid_for(walk.space, slots, weight=16)
+        with walker.plan.when(blocking.was_cut):
+            walker.plan.launch(
+                reduce.merge_pieces, grid.size, bare(walk), grid, blocking, reducer, result
+            )
+
+
+def bare(walk: Walk) -> Walk:
+    """For kernels that read no rows, so that they have fewer variants."""
+    return walk._replace(operands=(), order=None, lookups=(), limits=None)
+
+
+def _sites(space: Space) -> int:
+    return math.prod(map(known, space.batch)) * -(-known(space.width) // space.tile.form.size)
+
+
+def _shelf(
+    walker: Walker,
+    walk: Walk,
+    reducer: Reducer,
+    summand: Summand,
+    type: Type,
+    slots: int,
+    counts: bool,
+) -> PartialsBuffer:
+    sites, columns = _sites(walk.space), walk.space.tile.form.size
+
+    def field(type: Type, wide: bool) -> Field:
+        return Field(walker.plan.scratch(type, slots * sites * (columns if wide else 1)), wide)
+
+    def varies(numbers: Sequence[int]) -> bool:
+        operands = [walk.limits, *(walk.operands[number] for number in numbers)]
+        return any(operand is not None and operand.column != "same" for operand in operands)
+
+    weights = sorted(summand.weight.operands()) if summand.weight else []
+    fields = [
+        field(
+            summand.position_type if role == "position" else type,
+            role != "weight" or varies(weights),
+        )
+        for role in reducer.fields
+    ]
+    return PartialsBuffer(
+        tuple(fields), field(summand.position_type, varies([])) if counts else None, sites
+    )
+
+
+def _scatter_type(reducer: Reducer, summand: Summand) -> Type:
+    """Sums that cannot be blocked are kept in float64."""
+    return F64 if summand.type.is_float and reducer.monoid in (ADD, MULTIPLY) else summand.type
+
+
+def _summary_bytes(ragged: Ragged, reducer: Reducer, summand: Summand) -> int:
+    return math.prod(ragged.kept) * len(reducer.fields) * _scatter_type(reducer, summand).size
+
+
+def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand, out: Tensor) -> int:
+    """The number of parts to scatter unsorted rows in, or 0 if it is better to sort them."""
+    if not walker.must_sort or not reducer.merges_rows or _is_costly(summand):
+        return 0
+    ragged, target = walker.ragged, walker.plan.target
+    rows, segments = ragged.rows, ragged.segments
+    summary = _summary_bytes(ragged, reducer, summand)
+    part_bytes = segments * (summary + 4)
+    if ragged.is_mostly_empty:  # Clearing them is most of the work.
+        return int(summary <= 16 and part_bytes <= 4 * out.size * out.dtype.itemsize)
+    least = 2 if rows * max(summary // 8, 1) > TASK_ELEMENTS else 1
+    # A sort costs about as much for each row as updating two cache lines that are far away, or
+    # six that are near. A widened sum pays for its conversions too.
+    row_bytes = math.prod(ragged.shape[ragged.axis + 1 :]) * summand.type.size
+    is_widened = _scatter_type(reducer, summand) is not summand.type
+    lines = row_bytes * len(reducer.fields) * (2.5 if is_widened else 1) / target.cache_line
+    is_cheap = part_bytes <= target.l2_bytes and (lines <= 6 or least == 1)
+    if row_bytes > target.cache_line and not is_cheap:
+        return 0
+    room = (32 * rows + (2 << 20)) // max(part_bytes, 1)
+    if room < least:
+        return 0
+    # Each part must be cleared and merged, so it should hold several rows for each segment.
+    wanted = 1 if least == 1 else max(min(rows // max(16 * segments, 4096), 64), 2)
+    return 1 << min(wanted, room).bit_length() - 1
+
+
+def _scatter(
+    walker: Walker,
+    reducer: Reducer,
+    summand: Summand,
+    out: Tensor,
+    fill: float | None,
+    parts: int,
+) -> None:
+    plan, ragged = walker.plan, walker.ragged
+    type = _scatter_type(reducer, summand)
+    walk, (operand,), _ = walker.layout(
+        None, [walker.view(out, SEGMENT)], type, costly=False, most_parts=8
+    )
+    counts = reducer.counts or (fill is not None and reducer.fields == ("value",))
+    shelf = _shelf(walker, walk, reducer, summand, type, parts * ragged.segments, counts)
+    each = max(-(-ragged.rows // parts), 1)
+    grid = grid_for(walk.space, each + ragged.segments, run=each)
+    grid = grid._replace(rows=Partition(ragged.rows, each, parts))
+    size = _summary_bytes(ragged, reducer, summand)
+    is_distant = ragged.segments * size > plan.target.l2_bytes * (0.5 if size > 16 else 2)
+    arguments = walk, grid, shelf, reducer, summand, is_distant
+    plan.launch(scatter.scatter_rows, grid.size, *arguments, faults=walker.faults)
+    grid, result = grid_for(walk.space, ragged.segments, weight=parts), reduce.Result(operand, fill)
+    plan.launch(scatter.merge_parts, grid.size, bare(walk), grid, shelf, parts, reducer, result)
+
+
+def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> None:
+    """Write a formula at each position, summed over the axes in which `out` has size 1."""
+    plan, ragged = walker.plan, walker.ragged
+    if out.size == 0:
+        walker.check_only()
+        return
+    if 0 in ragged.kept:  # Empty sums.
+        fill_with(plan, out, 0)
+        return
+    ordering = None if walker.ids is not None else walker.given_ordering()
+    summand = Summand((formula,), type, walker.position_type)
+    view, weight = walker.view(out, POSITION), COSTLY if formula.is_costly else 1
+    walk, (operand,), summed = walker.layout(
+        ordering, [view], type, costly=formula.is_costly, most_parts=plan.target.registers // 4
+    )
+    space = walk.space
+    sums_columns = known(space.width) > 1 and operand.column == "same"
+    if not summed and not sums_columns:
+        grid = grid_for(space, ragged.rows, weight=weight)
+        plan.launch(
+            spread.spread_rows, grid.size, walk, grid, summand, operand, faults=walker.faults
+        )
+        return
+    kept = space._replace(batch=space.batch[: len(space.batch) - len(summed)])
+    if sums_columns:
+        kept, weight = kept._replace(width=1, tile=Tile(1, 1)), weight * known(space.width)
+    grid = grid_for(kept, ragged.rows, weight=weight * math.prod(summed))
+    plan.launch(
+        spread.spread_sums, grid.size, walk, grid, summand, operand, summed, sums_columns,
+        faults=walker.faults,
+    )  # fmt: skip
+
+
+def fill_with(plan: Plan, out: Tensor, value: float) -> None:
+    walker = Walker(plan, Ragged(out.shape, 0, 0, Grouping("whole", 1)), (None, None, None))
+    spread_rows(walker, term(value), working(out.dtype), out)

@@ -1,0 +1,259 @@
+"""Laying the arrays of a ragged computation out as a kernel's operands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Literal, NamedTuple
+
+from demitasse.ir.containers import Packing
+from demitasse.ir.dtypes import counting
+from demitasse.ir.primitive import Arrays
+from demitasse.ir.ragged import Ragged
+from demitasse.ir.strides import collapse, contiguous_strides
+from demitasse.jit.compiler import Buffer
+from demitasse.jit.types import Type
+from demitasse.jit.values import known
+from demitasse.kernels import formula
+from demitasse.kernels.cpu.operands import (
+    POSITION,
+    SEGMENT,
+    Codes,
+    Fixed,
+    Operand,
+    Space,
+    Stride,
+    Tile,
+)
+from demitasse.kernels.cpu.tasks import Offsets
+from demitasse.kernels.cpu.walk import Walk
+from demitasse.kernels.formula import Formula
+from demitasse.plans.integers import Linked
+from demitasse.plans.layout import distance, rows_ahead, stride_kind, tile_across
+from demitasse.plans.plan import Explanation, Plan, Tensor
+from demitasse.plans.segments import bounds, radix
+
+
+class View(NamedTuple):
+    """An array's strides over the kept axes and over the rows of a `Ragged`; 0 if broadcast."""
+
+    buffer: Buffer
+    place: str
+    kept: tuple[int, ...]
+    rows: tuple[int, ...]
+    #: The bytes that its rows are spread over, if it is worth prefetching from.
+    extent: int = 0
+    codes: Codes | None = None
+    #: It is a part of quantized rows, all of which have one stride.
+    is_packed: bool = False
+
+
+class Ordering(NamedTuple):
+    offsets: Offsets
+    order: Buffer | None = None
+
+
+class Layout(NamedTuple):
+    walk: Walk
+    outputs: list[Operand]
+    #: The sizes of the last batch axes, those over which the first output is broadcast.
+    summed: tuple[int, ...]
+
+
+class Walker:
+    """Collects the operands of one computation on ragged rows, and lays them out for a kernel."""
+
+    def __init__(self, plan: Plan, ragged: Ragged, structure: Arrays) -> None:
+        self.plan, self.ragged = plan, ragged
+        self._bounds, self._offsets, self._order, *lookups = structure
+        self.position_type = counting(ragged.rows)
+        self.links = [
+            Linked.of(plan, link, tensor, str(number))
+            for number, (link, tensor) in enumerate(zip(ragged.links, lookups, strict=True))
+        ]
+        self._views: list[View] = []
+        self.ids: Linked | None = None
+        self._limits: list[View] = []
+        if self._bounds is not None and ragged.grouping.kind in ("ids", "segments"):
+            self.ids = Linked.of(plan, ragged.id_link, self._bounds, "ids")
+        elif self._bounds is not None and ragged.grouping.is_whole:
+            limits, kept = bounds.limits_of(plan, ragged, self._bounds), ragged.kept
+            varying = 1 if ragged.grouping.kind == "padded" else len(kept)
+            strides = contiguous_strides(kept[:varying], limits.type.size)
+            self._limits = [View(limits, SEGMENT, strides + (0,) * (len(kept) - varying), (0,))]
+
+    # Operands
+
+    def view(self, tensor: Tensor, place: str) -> View:
+        kept, rows = self.ragged.split_strides(tensor.shape, tensor.strides, place == SEGMENT)
+        has_no_rows = place == SEGMENT and self.ragged.grouping.is_whole
+        extent = 0 if has_no_rows else tensor.size * tensor.dtype.itemsize
+        return View(tensor.buffer, place, kept, rows, extent)
+
+    def _add(self, view: View) -> Formula:
+        self._views.append(view)
+        return formula.operand(len(self._views) - 1)
+
+    def operand(self, tensor: Tensor, place: str) -> Formula:
+        return self._add(self.view(tensor, place))
+
+    def packed(self, table: Tensor, place: str, packing: Packing) -> list[Formula]:
+        """The codes, the scale and the minimum of quantized rows."""
+        rows, type = table.strides[:1], packing.trailer
+        codes = Codes(
+            packing.bits, aligned=packing.width * packing.bits % 8 == 0 and packing.width >= 8
+        )
+        trailer = table.buffer.bytes_on(packing.code_bytes).cast(type)
+        return [
+            self._add(View(table.buffer, place, (1,), rows, table.size, codes, True)),
+            self._add(View(trailer, place, (0,), rows, is_packed=True)),
+            self._add(View(trailer.bytes_on(type.size), place, (0,), rows, is_packed=True)),
+        ]
+
+    # The order of the rows
+
+    @property
+    def must_sort(self) -> bool:
+        return self.ragged.grouping.kind == "ids"
+
+    def given_ordering(self) -> Ordering:
+        offsets = bounds.offsets_of(self.plan, self.ragged, self._bounds, self._offsets)
+        return Ordering(offsets, None if self._order is None else self._order.buffer)
+
+    def orderings(self, unless_unsorted: bool = False) -> Iterator[Ordering | None]:
+        """Each way that the rows may turn out to be ordered, while its launches are gated.
+
+        With `unless_unsorted`, unsorted ids are left as they are, and give None.
+        """
+        plan, count = self.plan, self.ragged.segments
+        if self.ids is None or not self.must_sort:
+            yield self.given_ordering()
+            return
+        table = plan.scratch(self.position_type, count + 1)
+        unsorted = bounds.try_as_sorted(plan, self.ids, table)
+        with plan.when(unsorted, is_set=False):
+            yield Ordering(Offsets(count, table))
+        with plan.when(unsorted):
+            if unless_unsorted:
+                yield None
+            else:
+                yield Ordering(
+                    Offsets(count, table), radix.sort_into_segments(plan, self.ids, table)
+                )
+
+    def check_only(self) -> None:
+        """Check every value, for a computation with nothing to compute."""
+        if self.ids is not None:
+            self.ids.check(self.plan)
+        else:
+            self.given_ordering()
+        self.check_links()
+
+    def check_links(self) -> None:
+        for linked in self.links:
+            linked.check(self.plan)
+
+    @property
+    def faults(self) -> list[Explanation]:
+        return [linked.fault for linked in (*self.links, self.ids) if linked is not None]
+
+    # Layout
+
+    def layout(
+        self,
+        ordering: Ordering | None,
+        outputs: Sequence[View],
+        type: Type,
+        *,
+        costly: bool,
+        columns: Literal["tiles", "one by one"] = "tiles",
+        most_parts: int = 0,
+    ) -> Layout:
+        """Choose the batch axes, the columns and the tile.
+
+        Without an ordering, the walk goes over all positions and looks their ids up.
+        """
+        ragged, target = self.ragged, self.plan.target
+        views = [*self._views, *self._limits, *outputs]
+        lookups = [linked.lookup for linked in self.links]
+        if ordering is None and self.ids is not None:
+            lookups.append(self.ids.lookup)
+            views[: len(self._views)] = [
+                view._replace(place="ids") if view.place == SEGMENT else view
+                for view in self._views
+            ]
+        offsets, order = ordering or Ordering(Offsets(1, None, ragged.rows))
+
+        sizes, kept = collapse(ragged.kept, [view.kept for view in views])
+        has_columns = (
+            columns == "tiles" and math.prod(ragged.shape[ragged.axis + ragged.span :]) > 1
+        )
+        width = sizes.pop() if has_columns else 1
+        steps = [strides.pop() if has_columns else 0 for strides in kept]
+        first_output = kept[len(views) - len(outputs)]
+        axes = sorted(range(len(sizes)), key=lambda axis: first_output[axis] == 0)
+        row_sizes, rows = self._row_axes(views)
+
+        indirect = order is not None or bool(lookups)
+        is_packed = any(view.is_packed for view in views)
+        if width == 1 and not is_packed and (columns != "tiles" or not indirect or costly):
+            is_long = offsets.table is None and known(offsets.length) >= 8 * target.lanes(type)
+            is_short = indirect or (costly and not is_long)
+            tile = Tile(target.lanes(type), 1 if is_short else 2, along=True)
+        else:
+            strided = any(
+                step not in (0, view.buffer.type.size)
+                for view, step in zip(views, steps, strict=True)
+            )
+            # A stream is read in whole rows, even if the totals then spill to the cache.
+            most = target.registers // 2 if indirect else 1024 // target.vector_bytes
+            most = 1 if strided else target.registers // 4 if costly else most
+            tile = tile_across(target, type, width, most_parts or most)
+
+        def prefetched(view: View) -> Literal["near", "far"] | None:
+            # The hardware follows a stream by itself, unless other work keeps interrupting it.
+            is_stream = view.place == POSITION and order is None and tile.single
+            is_interrupted = not tile.along and (costly or indirect)
+            if view.place == SEGMENT or (is_stream and not is_interrupted):
+                return None
+            return distance(target, view.extent)
+
+        def row_stride(stride: int, view: View) -> Stride:
+            if stride == view.buffer.type.size:
+                return "next"
+            if stride == 0 and tile.along:
+                return "same"
+            is_one_tile = stride == tile.form.size * view.buffer.type.size
+            return Fixed(stride) if is_one_tile or view.is_packed else stride
+
+        operands = [
+            Operand(
+                view.buffer,
+                view.place,
+                tuple([strides[axis] for axis in axes]),
+                tuple([row_stride(stride, view) for stride in row_strides]),
+                stride_kind(step, view.buffer),
+                view.codes,
+                prefetched(view) if number < len(self._views) else None,
+            )
+            for number, (view, strides, row_strides, step) in enumerate(
+                zip(views, kept, rows, steps, strict=True)
+            )
+        ]
+        space = Space(tuple([sizes[axis] for axis in axes]), tuple(row_sizes), width, tile)
+        inputs, others = operands[: len(self._views)], operands[len(self._views) :]
+        limits = others.pop(0) if self._limits else None
+        row_bytes = tile.form.size * (1 if is_packed else type.size)
+        far = any(operand.prefetched == "far" for operand in inputs)
+        scattered = order is not None or any(o.prefetched and o.place != POSITION for o in inputs)
+        ahead = rows_ahead(target, tile, row_bytes, far, scattered)
+        walk = Walk(
+            space, tuple(inputs), offsets, order, tuple(lookups), limits, ragged.rows, ahead
+        )
+        return Layout(walk, others, tuple([sizes[a] for a in axes if first_output[a] == 0]))
+
+    def _row_axes(self, views: Sequence[View]) -> tuple[list[int], list[list[int]]]:
+        if self.ragged.span == 1:
+            return [self.ragged.rows], [list(view.rows) for view in views]
+        sizes, strides = collapse(self.ragged.row_shape, [view.rows for view in views])
+        return (sizes, strides) if sizes and self.ragged.rows else ([1], [[0]] * len(views))

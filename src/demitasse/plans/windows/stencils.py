@@ -1,0 +1,228 @@
+"""Plans for windows that stay within a channel: the order of the axes, the tile and the tasks."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from demitasse.ir.geometry import Axis, Geometry
+from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.types import F32, F64
+from demitasse.jit.values import known
+from demitasse.kernels.cpu import stencil
+from demitasse.kernels.cpu.stencil import Field, Line, Link, Rule, Stencil, Taps
+from demitasse.kernels.cpu.tasks import Partition
+from demitasse.plans.gemm import evenly
+from demitasse.plans.plan import TASK_ELEMENTS, Plan
+from demitasse.plans.strided import Sizes, Strided, copy, laid_out, summed_parts, writable
+
+#: The longest kernel and stride that are unrolled.
+_MOST_TAPS, _MOST_STRIDE = 11, 4
+#: An array of more than so many second-level caches is prefetched.
+_NEAR = 8
+#: A longer sum than this would gather too much error in float32.
+_MOST_TERMS = 256
+
+
+class _Labelled(NamedTuple):
+    line: Line
+    labels: Link
+
+
+def _plain(label: str, size: int) -> _Labelled:
+    return _Labelled(Line(Taps(is_plain=True), size, size, 0), Link("", label, ""))
+
+
+def _windowed(number: int, axis: Axis, adjoint: bool) -> _Labelled:
+    taps = Taps(axis.kernel, axis.stride, axis.dilation if axis.kernel > 1 else 1, adjoint)
+    x, y, k = (f"{side}{number}" for side in "xyk")
+    if not adjoint:
+        return _Labelled(Line(taps, axis.size, axis.count, -axis.before), Link(x, y, k))
+    origin, phase = divmod(axis.before, axis.stride)
+    return _Labelled(Line(replace(taps, phase=phase), axis.count, axis.size, origin), Link(y, x, k))
+
+
+def _unrolls(axis: _Labelled) -> bool:
+    taps = axis.line.taps
+    return taps.kernel <= _MOST_TAPS and taps.stride <= _MOST_STRIDE and taps.dilation < 1 << 20
+
+
+class _Layout:
+    """The axes of one stencil in the kernel's order, and its arrays as the kernel sees them."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        geometry: Geometry,
+        sizes: Sizes,
+        adjoint: bool,
+        rule: Rule,
+        plain: Sequence[str],
+        most_windows: int,
+        whole_tiles: bool = False,
+    ) -> None:
+        self._plan, self._sizes, self._rule, self._geometry = plan, sizes, rule, geometry
+        spatial = [_windowed(n, axis, adjoint) for n, axis in enumerate(geometry.axes)]
+        others = [_plain(label, sizes[label]) for label in plain if label != "g"]
+        if sizes.get("o", 1) > 1 and "o" not in plain:  # A multiplier, to sum over.
+            others.append(_Labelled(Line(Taps(sizes["o"]), sizes["o"], 1, 0), Link("o", "", "")))
+        channels, last = _plain("g", sizes["g"]), spatial[-1].line
+        # Short rows are mostly edges. With enough taps, it pays to move the channels last.
+        lanes = plan.target.lanes(rule.type)
+        taps = math.prod(a.kernel for a in geometry.axes if a.kernel > a.stride)
+        is_narrow = max(last.sources, last.targets) == 1
+        # Edges cost less where masks are free, unless most lanes would be idle.
+        each = 10 if plan.target.masks_freely and 4 * geometry.axes[-1].size > lanes else 4
+        is_narrow |= sizes["g"] >= lanes and taps > each * -(-geometry.axes[-1].count // lanes)
+        if (
+            _unrolls(spatial[-1])
+            and not is_narrow
+            and (sizes["g"] == 1 or not geometry.channels_last)
+        ):
+            axes = [others[0], channels, *others[1:], *spatial]
+        else:
+            axes = [*others, *spatial, channels]
+        row, lane = axes[-2:]
+        if row.line.taps.is_plain or not _unrolls(row):
+            axes.insert(-1, row := _plain("", 1))
+
+        def tiled(axis: _Labelled, most: int) -> _Labelled:
+            count = -(-known(axis.line.targets) // axis.line.taps.steps[1])
+            if axis is lane:
+                windows = min(most, 1 << (count - 1).bit_length())
+            elif whole_tiles:
+                windows = max(n for n in range(1, most + 1) if count % n == 0)
+            else:
+                windows = evenly(count, most)
+            taps = replace(axis.line.taps, windows=windows)
+            return axis._replace(line=axis.line._replace(taps=taps))
+
+        # Each target needs a register, and the code grows with the links.
+        slots = row.line.taps.steps[1] * lane.line.taps.steps[1]
+        links = row.line.taps.kernel * lane.line.taps.kernel
+        most = min(most_windows, plan.target.registers // 2 // slots, 80 // links)
+        # A long tile shares more loads, but reads memory further out of order.
+        if row.line.taps.steps[0] > 1:
+            most = min(most, 2 if lane.line.taps.is_plain else 4)
+        # With a stride there are few loads to share, and it is better to take whole cache lines.
+        is_strided = lane.line.taps.is_plain and row.line.taps.stride > 1
+        if is_strided and plan.target.vector_bytes < plan.target.cache_line:
+            lanes *= 2 if sizes["g"] >= 2 * lanes else 1
+            most = min(most, plan.target.registers // 4 // slots)
+        self.axes = [*axes[:-2], tiled(row, max(most, 1)), tiled(lane, lanes)]
+
+    @property
+    def lines(self) -> tuple[Line, ...]:
+        return tuple([axis.line for axis in self.axes])
+
+    def tiles(self, axis: int) -> int:
+        line = self.axes[axis].line
+        return -(-known(line.targets) // (line.taps.windows * line.taps.steps[1]))
+
+    def field(self, array: Strided) -> Field:
+        steps = tuple([Link(*map(array.strides.get, axis.labels)) for axis in self.axes])
+        extent = max((self._sizes[k] * abs(step) for k, step in array.strides.items()), default=0)
+        if extent <= _NEAR * self._plan.target.l2_bytes:
+            return Field(array.buffer, steps)
+        # An array is walked in the order of its memory, except within a tile.
+        taps = self.axes[-2].line.taps
+        tile = max(abs(step or 0) * n for step, n in zip(steps[-2], taps.steps, strict=False))
+        return Field(array.buffer, steps, ahead=max(tile * taps.windows, 4096))
+
+    def _readable(self, array: Strided) -> Strided:
+        """With consecutive lanes."""
+        for label in self.axes[-1].labels[:2]:
+            if label in array.strides and not array.is_consecutive(label, self._sizes):
+                order = array.order(label)
+                return laid_out(self._plan, array.buffer.type, order, self._sizes, array)
+        return array
+
+    def stencil(self, fields: Sequence[Strided], may_overlap: bool) -> Stencil:
+        lane, labels = self.axes[-1].line, self._geometry.spatial("x")
+        flat = contiguous_strides([self._sizes[label] for label in labels], 1)
+        position = self.field(fields[0]._replace(strides=dict(zip(labels, flat, strict=True))))
+        (count, rest), loaded = divmod(known(lane.targets), lane.taps.steps[1]), lane.taps.loaded
+        overlaps = may_overlap and not rest and count >= lane.taps.windows
+        first, last = (lane.corner(window)[0] for window in (0, count - lane.taps.windows))
+        exact = overlaps or not (rest or count % lane.taps.windows)
+        exact &= first + loaded.start >= 0 and last + loaded.stop <= known(lane.sources)
+        masked: Any = "none" if exact else "all" if self.tiles(-1) <= 2 else "edges"
+        readable = tuple([self.field(self._readable(field)) for field in fields])
+        position = Field(None, position.steps)
+        return Stencil(self.lines, readable, position, self._rule, masked, overlaps)
+
+
+def slide(
+    plan: Plan,
+    geometry: Geometry,
+    sizes: Sizes,
+    adjoint: bool,
+    rule: Rule,
+    fields: Sequence[Strided],
+    results: Sequence[Strided],
+) -> None:
+    """Write a rule's fold at each window, or if `adjoint` at each element.
+
+    Results after the first take the positions that `argmax` finds.
+    The labels are those of the geometry, n and g, and optionally o for a channel multiplier.
+    """
+    if 0 in sizes.values():
+        for result in results:
+            copy(plan, sizes, Strided.zeros(plan), result)
+        return
+    geometry, starts = geometry.trimmed("k")
+    fields, sizes = [field.at(starts) for field in fields], {**sizes, **geometry.sizes()}
+    terms = math.prod(-(-a.kernel // a.stride) if adjoint else a.kernel for a in geometry.axes)
+    if rule.type is F32 and rule.fold == "sum" and terms > _MOST_TERMS:
+        rule = replace(rule, type=F64)
+    plain = [label for label in "ngo" if label in results[0].strides]
+    most = 2 if rule.term.is_costly else plan.target.registers // 8 if rule.fold == "argmax" else 8
+    layout = _Layout(plan, geometry, sizes, adjoint, rule, plain, most)
+    s = layout.stencil(fields, may_overlap=True)
+    row, lane = (line.taps for line in layout.lines[-2:])
+    outer = layout.lines[:-2]
+    taps = math.prod(line.taps.kernel for line in layout.lines)
+    work = 16 * taps * row.windows * row.steps[1] * lane.steps[1]
+    budget = max(4 * TASK_ELEMENTS // (work + 128), 1)
+    tiles = Partition.of(layout.tiles(-1), budget)
+    rows = Partition.of(layout.tiles(-2), budget // layout.tiles(-1))
+    items = math.prod(known(line.targets) for line in outer)
+    cuts = Partition.of(items, budget // (layout.tiles(-1) * layout.tiles(-2))), rows, tiles
+    with ExitStack() as copies:
+        last = layout.axes[-1].labels.target
+        outputs = [
+            layout.field(copies.enter_context(writable(plan, None, last, sizes, array)))
+            for array in results
+        ]
+        plan.launch(stencil.slide, math.prod(cut.tasks for cut in cuts), s, cuts, *outputs)
+
+
+def correlate(
+    plan: Plan,
+    geometry: Geometry,
+    sizes: Sizes,
+    rule: Rule,
+    fields: Sequence[Strided],
+    out: Strided,
+) -> None:
+    """Fill `out`, which has labels for taps and channels, with the sum over all windows."""
+    layout = _Layout(plan, geometry, sizes, False, rule, ["n", "g", "o"], 8, whole_tiles=True)
+    rows = Partition.of(layout.tiles(-2), _MOST_TERMS // layout.lines[-2].taps.windows)
+    apart = layout.lines[-1].taps.is_plain  # Otherwise a piece's tiles all go into one sum.
+    tiles = Partition.of(
+        layout.tiles(-1), 64 if apart else _MOST_TERMS // known(layout.lines[-2].targets)
+    )
+    units = math.prod(known(line.targets) for line in layout.lines[:-2]) * rows.tasks * tiles.tasks
+    size = math.prod(sizes[label] for label in out.strides)
+    elements = math.prod(sizes[label] for label in ["n", "g", "o", *geometry.spatial("y")])
+    parts = min(2 * elements // TASK_ELEMENTS, 2 * plan.target.l2_bytes // (8 * size), 64)
+    parts = 1 << max(parts, 1).bit_length() - 1
+    cuts = Partition.of(units, -(-units // parts)), rows, tiles
+    s = layout.stencil(fields, may_overlap=False)
+    with summed_parts(plan, F64, "g", sizes, cuts[0].tasks, out) as each:
+        plan.launch(
+            stencil.correlate, cuts[0].tasks, s, cuts, layout.field(each.without(["part"])), size
+        )

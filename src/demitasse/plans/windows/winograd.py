@@ -1,0 +1,176 @@
+"""When Winograd's transform pays, and its plan."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from demitasse.ir.geometry import Geometry
+from demitasse.jit.target import Target
+from demitasse.jit.types import BOOL, F32, Type
+from demitasse.jit.values import known
+from demitasse.kernels.cpu.operands import Tile
+from demitasse.kernels.cpu.tasks import Partition
+from demitasse.kernels.cpu.winograd.bands import (
+    Winograd,
+    convolve_bands,
+    transform_inputs,
+    transform_weights,
+)
+from demitasse.kernels.cpu.winograd.operands import (
+    BAND_ROWS,
+    Edges,
+    Images,
+    Prepared,
+    Result,
+    Source,
+    Weights,
+)
+from demitasse.kernels.cpu.winograd.rounding import Marks, Plain, sum_marked
+from demitasse.kernels.cpu.winograd.transforms import POINTS, SIDE
+from demitasse.plans import gemm
+from demitasse.plans.epilogues import Epilogue
+from demitasse.plans.plan import TASK_ELEMENTS, Plan
+from demitasse.plans.strided import Sizes, Strided, laid_out, padded, writable
+from demitasse.plans.windows.margins import margins, windows
+
+#: The squares that share a pass over the weights, if those are transformed beforehand and if not.
+_BAND, _FUSED_BAND = 24, 36
+#: Up to this many bands, each transforms the weights for itself, and they never leave the cache.
+_FEW_BANDS = 3
+#: Limits on scratch: for transformed weights, and for transformed input, a thread's or shared.
+_MOST_FILTER_BYTES, _MOST_BAND_BYTES, _MOST_SHARED_BYTES = 16 << 20, 3 << 20, 6 << 20
+#: A model keeps transformed weights up to this size. Larger ones are slower to read than to make.
+_MOST_KEPT_BYTES = 12 << 20
+#: The transforms magnify the error of a sum, so its blocks are short and it may not be very deep.
+_CHUNK, _FUSED_CHUNK, _MOST_CHANNELS = 256, 64, 4096
+
+
+def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes, is_fixed: bool) -> bool:
+    axes, narrower = geometry.axes, min(sizes["i"], sizes["o"])
+    fits = len(axes) > 1 and all(axis[2:5] == (3, 1, 1) for axis in axes[-2:])
+    if not fits or axes[0].stride > 1 or type is not F32 or sizes["g"] > 1:
+        return False
+    if sizes["i"] * math.prod(axis.kernel for axis in axes[:-2]) > _MOST_CHANNELS:
+        return False
+    # In multiply-adds for each pair of channels: the products, then the three transforms.
+    images = sizes["n"] * math.prod(axis.count for axis in axes[:-2])
+    squares = images * math.prod(-(-axis.count // SIDE) for axis in axes[-2:])
+    rows = min(-(-squares // n) * n for n in ((4, 5, 6) if is_fixed else (6,)))
+    cost = POINTS * (rows * (1.1 + 20 / sizes["i"] + 20 / sizes["o"]) + 6)
+    return narrower >= target.lanes(F32) and cost < 9 * images * axes[-2].count * axes[-1].count
+
+
+def convolve(
+    plan: Plan,
+    geometry: Geometry,
+    sizes: Sizes,
+    x: Strided,
+    w: Strided,
+    bias: Strided | None,
+    y: Strided,
+    then: Epilogue | None = None,
+) -> None:
+    """The plain sum then makes again any square whose outputs the transforms have spoilt."""
+    *outer, down, across = geometry.axes
+    # The kernel itself pads the last two axes.
+    is_usable = x.holds(F32) and x.is_consecutive("i", sizes)
+    if not is_usable or margins(geometry._replace(axes=tuple(outer))):
+        order = ["g", "n", *geometry.spatial("x"), "i"]
+        x = padded(plan, F32, order, sizes, x, margins(geometry))
+    x = windows(geometry, x)
+    # Without a third axis, its labels are for one slice and one tap.
+    (k0, k1, k2), spatial = (["", *geometry.spatial(side)][-3:] for side in "ky")
+    sizes = {**sizes, "": 1}
+    panels = gemm.pack(plan, F32, sizes, w, "o", ["g", k1, k2, *[k0] * bool(k0), "i"])
+    tile, packed, channels = panels.tile, panels.array, sizes[k0] * sizes["i"]
+    weights = Weights(packed.buffer, tuple(map(packed.stride, ["panel", "i", k1, k2])))
+    width, count = tile.form.size, -(-sizes["o"] // tile.form.size)
+
+    squares = sizes["n"], sizes[spatial[0]], *(-(-a.count // SIDE) for a in (down, across))
+    if is_fixed := plan.is_fixed(packed.buffer):
+        tile = replace(tile, rows=gemm.fitted_rows(tile, math.prod(squares)))
+    row_tiles = -(-math.prod(squares) // tile.rows)
+    filter_bytes, cache = POINTS * width * F32.size, plan.target.l2_bytes
+    is_fused = row_tiles * tile.rows <= _FEW_BANDS * _FUSED_BAND
+    if is_fixed:
+        is_fused &= count * channels * filter_bytes > _MOST_KEPT_BYTES
+    is_fused |= count * channels * filter_bytes > _MOST_FILTER_BYTES
+    band = min(
+        _FUSED_BAND if is_fused else _BAND, _MOST_BAND_BYTES // (POINTS * channels * F32.size)
+    )
+    band = gemm.evenly(row_tiles, max(band // tile.rows, 1)) * tile.rows
+    bands = Partition.of(math.prod(squares), band)
+    # With few bands the panels are shared out too. The input is then transformed beforehand, or
+    # if that would take too much scratch, by each share again.
+    is_shared = bands.tasks < 16 and count > 1
+    is_shared &= bands.tasks * band * POINTS * channels * F32.size <= _MOST_SHARED_BYTES
+    shares = Partition.of(count, gemm.evenly(count, max(count * bands.tasks // 8, 2)))
+    shares = Partition.of(count, 1) if is_shared else shares
+    chunk = min(cache // 2 // filter_bytes, _FUSED_CHUNK) if is_fused else _CHUNK
+    chunks = Partition.of(channels, gemm.evenly(channels, chunk))
+
+    tile = gemm.unrolled(tile, [channels, known(chunks.each)]) if is_fixed else tile
+
+    # A line more than each point needs keeps them from falling into the same sets of the cache.
+    line = plan.target.cache_line // F32.size
+    each = band * channels, band * width, (known(chunks.each) if is_fused else channels) * width
+    inputs, sums, terms = (-(-size // line) * line + line for size in each)
+    work = plan.private(
+        F32, POINTS * (sums + terms * is_fused) + BAND_ROWS * inputs * (not is_shared)
+    )
+    prepared = transformed = None
+    if not is_fused:
+        ahead = plan.prepack(packed.buffer)
+        filters, groups = ahead.scratch(F32, count * POINTS * terms), Partition.of(channels, 32)
+        tasks = count * groups.tasks
+        prepared = Prepared(filters, ahead.scratch(F32, tasks * width), groups)
+        ahead.launch(transform_weights, tasks, tile, weights, prepared, terms)
+
+    def images(array: Strided) -> Images:
+        return Images(array.buffer, tuple(map(array.stride, ["n", *spatial])))
+
+    any_marked = plan.flag()
+    marks = Marks(plan.scratch(BOOL, count * math.prod(squares)), any_marked)
+    zeros = plan.constant(F32, np.zeros(sizes["i"]))
+    edges = Edges((down.before, across.before), (down.size, across.size), zeros)
+    slices = sizes["i"], sizes[k0], x.stride(k0)
+    source = Source(Tile(tile.form.lanes, 1), squares, images(x), edges, slices, inputs)
+    if is_shared:
+        transformed = plan.scratch(F32, bands.tasks * BAND_ROWS * inputs)
+        cut = Partition.of(math.prod(squares), TASK_ELEMENTS // (2 * POINTS * channels))
+        plan.launch(transform_inputs, cut.tasks, cut, source, band, transformed)
+    extras = [] if then is None else then.readable(plan, sizes, "o")
+    with writable(plan, F32, "o", sizes, y) as out:
+        result = Result(
+            y=images(out),
+            sizes=(down.count, across.count, sizes["o"]),
+            bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,
+            finish=None if then is None else then.formula,
+            extras=tuple([(images(extra), "o" in extra.strides) for extra in extras]),
+        )
+        job = Winograd(
+            tile=tile,
+            bands=bands,
+            panels=shares,
+            source=source,
+            weights=weights,
+            chunks=chunks,
+            prepared=prepared,
+            pace=-(-width * F32.size * tile.rows // (band * (4 if is_fused else 1)))
+            if is_fixed
+            else None,
+            result=result,
+            inputs=transformed,
+            work=work,
+            point_steps=(inputs, sums, terms),
+            marks=marks,
+        )
+        plan.launch(convolve_bands, bands.tasks * shares.tasks, job)
+        cut = Partition.of(math.prod(squares), 8)
+        row = replace(panels.tile, rows=SIDE)
+        plain = Plain(row, cut, source, weights, result, marks.each)
+        with plan.when(any_marked):
+            plan.launch(sum_marked, count * cut.tasks, plain)

@@ -1,0 +1,59 @@
+"""Sampling within boxes, and suppressing those that overlap."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from demitasse.ir.dtypes import INT64
+from demitasse.ir.primitive import Arrays, Front, Movement
+from demitasse.ir.spec import Cost, Spec, bytes_of
+from demitasse.jit.types import F64
+from demitasse.kernels.cpu.boxes import suppress_boxes
+from demitasse.kernels.cpu.operands import POSITION, Operand
+from demitasse.plans.plan import Plan, Tensor
+from demitasse.primitives.segments.reduce import Reduce
+
+
+class Sample(NamedTuple):
+    """Inputs: those of its reduction, which skips neighbours of weight 0, then all neighbours.
+
+    So an infinity beside a point does not spoil it, and yet the point has a slope.
+    """
+
+    reduce: Reduce
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return self.reduce.shapes(inputs[:6])
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return self.reduce.cost(inputs[:6])._replace(param_bytes=0)
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        self.reduce.plan(plan, inputs[:6], outputs)
+
+    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        pixels = inputs[5] if inputs[6] is None else inputs[6]
+        return self.reduce.vjp(front, [*inputs[:5], pixels], grads, wanted)
+
+
+@dataclass(frozen=True)
+class NonMaxSuppression(Movement):
+    """Inputs: boxes, and their order from `TopK`. Outputs: the kept ones, and their number."""
+
+    most: int
+    threshold: float
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(self.most, INT64), Spec((), INT64)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return Cost(None, bytes_of(*inputs), None)
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        boxes, order = inputs
+        operand = Operand(boxes.buffer, POSITION, (), boxes.strides[:1], boxes.strides[1])
+        shelf = plan.scratch(F64, 5 * (self.most + plan.target.lanes(F64)))
+        arguments = operand, order.buffer, order.size, self.threshold, self.most, shelf
+        plan.launch(suppress_boxes, 1, *arguments, *(output.buffer for output in outputs))

@@ -1,0 +1,1 @@
+"""Primitives on the windows of images."""

@@ -1,0 +1,145 @@
+"""`MaxPool`, `LpPool` and the stencils of their gradients."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from demitasse.errors import BadValue
+from demitasse.ir.dtypes import DType, counting, dtype_of, real, working
+from demitasse.ir.geometry import Geometry
+from demitasse.ir.primitive import Arrays, Front
+from demitasse.ir.spec import Cost, Spec, bytes_of
+from demitasse.jit.types import F64, Type
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu.stencil import Rule
+from demitasse.plans.plan import Plan, Tensor
+from demitasse.plans.strided import Strided
+from demitasse.plans.windows import stencils
+
+_A, _B, _C, _D, _E = map(f.operand, range(5))
+_IF_FIRST = f.where(f.is_position(_B), _A, 0)
+
+
+def _cost(geometry: Geometry, each: int, inputs: Arrays, outputs: Sequence[Spec]) -> Cost:
+    links = geometry.links(*geometry.batch_and_channels(inputs[0].shape))
+    return Cost(links * each, bytes_of(*inputs), bytes_of(*outputs))
+
+
+class Slide(NamedTuple):
+    """Any rule of a stencil, as a step of a gradient. `sides` has x or y for each input."""
+
+    geometry: Geometry
+    rule: Rule
+    sides: str
+    adjoint: bool
+    dtype: DType
+    #: Fields after the inputs, which are the same everywhere. A new value needs no new kernel.
+    numbers: tuple[float, ...] = ()
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [self.geometry.spec("x" if self.adjoint else "y", inputs[0], self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return _cost(self.geometry, len(self.rule.term.steps()) + 1, inputs, self.shapes(inputs))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, sizes = self.geometry, self.geometry.sizes_for(inputs[0])
+        pairs = zip([*inputs, *outputs], self.sides + ("x" if self.adjoint else "y"), strict=True)
+        *fields, out = (Strided.of(tensor, geometry.labels(side), sizes) for tensor, side in pairs)
+        fields += [Strided(plan.constant(self.rule.type, [each]), {}) for each in self.numbers]
+        stencils.slide(plan, geometry, sizes, self.adjoint, self.rule, fields, [out])
+
+    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        raise BadValue("this pool has no second derivative")
+
+
+class MaxPool(NamedTuple):
+    geometry: Geometry
+    ties: str
+    #: The dtypes of its outputs after the values, each of which holds the winners' positions.
+    indices: tuple[DType, ...]
+
+    def with_residual(self, front: Front, inputs: Arrays, out: None) -> Arrays | None:
+        op = self._replace(indices=(*self.indices, dtype_of(self._positions)))
+        return front.apply(op, inputs) if self.ties == "first" else None
+
+    @property
+    def _positions(self) -> Type:
+        return counting(math.prod(axis.size for axis in self.geometry.axes))
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        dtypes = [real(inputs[0].dtype, "x"), *self.indices]
+        return [self.geometry.spec("y", inputs[0], dtype) for dtype in dtypes]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return _cost(self.geometry, 1, inputs, self.shapes(inputs))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, (x,), sizes = self.geometry, inputs, self.geometry.sizes_for(inputs[0])
+        results = [Strided.of(output, geometry.labels("y"), sizes) for output in outputs]
+        fold: Any = "argmax" if self.indices else "max"
+        rule = Rule(working(x.dtype), _A, fold, position_type=self._positions)
+        fields = [Strided.of(x, geometry.labels("x"), sizes)]
+        stencils.slide(plan, geometry, sizes, False, rule, fields, results)
+
+    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        x, grad, geometry = inputs[0], grads[0], self.geometry
+        type, dtype = working(x.dtype), real(x.dtype, "x")
+        if self.ties == "first":
+            firsts = inputs[1]  # The residual.
+            rule = Rule(type, _IF_FIRST, position_type=self._positions)
+            return front.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
+        (peaks,) = front.apply(self._replace(indices=()), inputs)
+        if self.ties == "split":
+            rule = Rule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / _D)
+            (grad,) = front.apply(
+                Slide(geometry, rule, "xyy", False, dtype_of(type)), (x, peaks, grad)
+            )
+        rule = Rule(type, f.where(f.same(_A, _B), _C, 0))
+        return front.apply(Slide(geometry, rule, "xyy", True, dtype), (x, peaks, grad))
+
+
+def _ratio(x: f.Formula, bound: f.Formula) -> f.Formula:
+    """`abs(x) / bound`, but 1 where both are 0 or infinite."""
+    return f.where(f.same(abs(x), bound), 1, abs(x) / bound)
+
+
+class LpPool(NamedTuple):
+    geometry: Geometry
+    p: float
+    dtype: DType
+
+    @property
+    def _type(self) -> Type:
+        """A power multiplies the error of its base by p."""
+        return F64 if self.p > 16 else working(self.dtype)
+
+    @property
+    def rule(self) -> Rule:
+        """Powers are taken relative to a second field, the window's peak. The third is `p`."""
+        power, root = f.exponent(self.p, _C), f.exponent(1 / self.p, 1 / _C)
+        return Rule(self._type, _ratio(_A, _B) ** power, finish=_B * _D**root)
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [self.geometry.spec("y", inputs[0], self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        return _cost(self.geometry, 3, inputs, self.shapes(inputs))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, sizes, type = self.geometry, self.geometry.sizes_for(inputs[0]), self._type
+        x = Strided.of(inputs[0], geometry.labels("x"), sizes)
+        out = Strided.of(outputs[0], geometry.labels("y"), sizes)
+        peaks = Strided.scratch(plan, type, list(out.strides), sizes)
+        stencils.slide(plan, geometry, sizes, False, Rule(type, abs(_A), "max"), [x], [peaks])
+        p = Strided(plan.constant(type, [self.p]), {})
+        stencils.slide(plan, geometry, sizes, False, self.rule, [x, peaks, p], [out])
+
+    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        (x,), type = inputs, self._type
+        (norms,) = front.apply(self._replace(dtype=dtype_of(type)), inputs)
+        rule = Rule(type, _C * _ratio(_A, _B) ** f.exponent(self.p - 1, _D), finish=_E * f.sign(_A))
+        op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"), (self.p - 1,))
+        return front.apply(op, (x, norms, grads[0]))

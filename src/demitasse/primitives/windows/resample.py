@@ -1,0 +1,128 @@
+"""Windows with fixed weights: `avg_pool`, `upsample`, and the adjoint of each."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from demitasse.ir.dtypes import DType, dtype_of, real, working
+from demitasse.ir.geometry import Axis, Geometry
+from demitasse.ir.primitive import Arrays, Front
+from demitasse.ir.ragged import Grouping, Ragged
+from demitasse.ir.spec import Cost, Spec, bytes_of
+from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.types import Type
+from demitasse.kernels import formula as f
+from demitasse.kernels.cpu.operands import POSITION
+from demitasse.kernels.cpu.stencil import Rule
+from demitasse.plans.plan import Plan, Tensor
+from demitasse.plans.segments.schedules import spread_rows
+from demitasse.plans.segments.walks import Walker
+from demitasse.plans.strided import Strided
+from demitasse.plans.windows import stencils
+from demitasse.primitives.segments.reduce import over_axes
+
+
+class Resample(NamedTuple):
+    """A weighted sum over each window, or if `adjoint` over the windows at each element.
+
+    - `mean` divides by the elements in a window, and `padded mean` counts the padding too.
+    - `linear` has a triangle of weights, scaled to total 1 at each element.
+    """
+
+    geometry: Geometry
+    kind: Literal["sum", "mean", "padded mean", "linear"]
+    adjoint: bool
+    dtype: DType
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [self.geometry.spec("x" if self.adjoint else "y", inputs[0], self.dtype)]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        links = self.geometry.links(*self.geometry.batch_and_channels(inputs[0].shape))
+        flops = links * (2 if self.kind == "linear" else self.kind != "sum" or not self.adjoint)
+        return Cost(flops, bytes_of(*inputs), bytes_of(*self.shapes(inputs)))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        geometry, type = self.geometry, working(self.dtype, inputs[0].dtype)
+        if geometry.is_global and "mean" in self.kind:
+            self._plan_global(plan, type, inputs[0], outputs[0])
+            return
+        sizes = geometry.sizes_for(inputs[0])
+        source, target = "yx" if self.adjoint else "xy"
+        fields = [Strided.of(inputs[0], geometry.labels(source), sizes)]
+        out = Strided.of(outputs[0], geometry.labels(target), sizes)
+
+        def field(table: Any, *labels: str) -> f.Formula:
+            strides = contiguous_strides(np.shape(table), type.size)
+            fields.append(
+                Strided(plan.constant(type, table), dict(zip(labels, strides, strict=True)))
+            )
+            return f.operand(len(fields) - 1)
+
+        weight, scale, side = None, f.ONE, "x" if self.kind == "linear" else "y"
+        if self.kind == "linear" and outputs[0].size:
+            weights = functools.reduce(np.multiply.outer, map(triangle, geometry.axes))
+            weight = int(field(weights, *geometry.spatial("k")).number)
+        if self.kind != "sum" and outputs[0].size:
+            totals = [self.totals(axis) for axis in geometry.axes]
+            labelled = zip(totals, geometry.spatial(side), strict=True)
+            varying = [(t, label) for t, label in labelled if len(set(t.tolist())) > 1]
+            common = math.prod(t[0] for t in totals if len(set(t.tolist())) == 1)
+            factors = [field(1 / t, label) for t, label in varying]
+            scale = functools.reduce(
+                operator.mul, factors + [field(1 / common)] * int(common != 1), f.ONE
+            )
+        term, finish = f.operand(0), f.operand(len(fields))
+        term, finish = (term * scale, finish) if side == source else (term, finish * scale)
+        rule = Rule(type, term, "sum", weight, finish)
+        stencils.slide(plan, geometry, sizes, self.adjoint, rule, fields, [out])
+
+    def _plan_global(self, plan: Plan, type: Type, given: Tensor, out: Tensor) -> None:
+        """The mean of whole images is a reduction, and its adjoint a broadcast."""
+        axis, span = 1 if self.geometry.channels_last else 2, len(self.geometry.axes)
+        if not self.adjoint:
+            kept = self.geometry.batch_and_channels
+            means = out._replace(shape=kept(out.shape), strides=kept(out.strides))
+            over_axes("mean", axis, span, dtype=self.dtype).plan(
+                plan, [given, *[None] * 5], [means]
+            )
+            return
+        walker = Walker(plan, Ragged(out.shape, 0, 0, Grouping("whole", 1)), (None, None, None))
+        size = math.prod(out.shape[axis : axis + span])
+        share = given._replace(
+            shape=(1,) * len(out.shape), dtype=dtype_of(type), buffer=plan.constant(type, 1 / size)
+        )
+        spread_rows(
+            walker, walker.operand(given, POSITION) * walker.operand(share, POSITION), type, out
+        )
+
+    def totals(self, axis: Axis) -> NDArray[Any]:
+        """What to divide by, at each place of an axis."""
+        if self.kind == "linear":
+            totals = np.ones(axis.size)
+            edge = 1 - triangle(axis)[axis.kernel - axis.before :]  # Less a missing neighbour.
+            totals[: axis.before], totals[axis.size - axis.before :] = edge, edge[::-1]
+            return totals
+        is_padded = self.kind == "padded mean"
+        low, high = -axis.before * is_padded, axis.size + axis.after * is_padded
+        starts = np.arange(axis.count, dtype=np.int64) * axis.stride - axis.before
+        first, end = (
+            np.clip(-((starts - edge) // axis.dilation), 0, axis.kernel) for edge in (low, high)
+        )
+        return np.asarray(end - first, float)
+
+    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        dtype = real(inputs[0].dtype, "an argument")
+        return front.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)
+
+
+def triangle(axis: Axis) -> NDArray[Any]:
+    distances = np.abs(np.arange(axis.kernel) - (axis.kernel - 1) / 2)
+    return np.asarray(1 - distances / axis.stride)
