@@ -18,8 +18,8 @@ test-versions: test-oldest test-newest
 
 newest := numpy llvmlite torch jax
 oldest = $(subst >=,==,$(foreach name,$(newest),$(shell grep -Eom1 '$(name)>=[0-9.]+' pyproject.toml)))
-VERSION_TESTS ?= tests/test_torch*.py tests/test_jax.py tests/test_jit.py tests/test_targets.py \
-	tests/test_operators.py -k "not test_operators or (test_gradients and -0])"
+VERSION_TESTS ?= tests/bindings tests/jit/test_jit.py tests/jit/test_targets.py \
+	tests/ops/test_operators.py -k "not test_operators or (test_gradients and -0])"
 
 test-oldest test-newest: test-%:
 	test -d $(VERSIONS)/$* || $(PYTHON) -m venv $(VERSIONS)/$*

@@ -16,7 +16,7 @@ from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.cuda.tracing import DeviceTrace
 
 PAGE = Path(__file__).with_name("caffe2-operators.md")
-SAMPLES = Path(__file__).parent.parent / "tests" / "caffe2_cases.py"
+SAMPLES = Path(__file__).parent.parent / "tests/formats/caffe2/caffe2_cases.py"
 HEAD = """# Caffe2 operators
 
 `docs/list_operators.py` writes this page from the schemas. After a blob, `?` means optional and

@@ -4,12 +4,12 @@ import re
 import resource
 from unittest import mock
 
-import guards
 import numpy as np
 
 import demitasse as dm
 from demitasse.caffe2.runtime.schema import NodeContext
 from demitasse.eager import execution
+from tests.support import guards
 
 #: What Demitasse is told that the machine has, and what the process may really map.
 MACHINE_BYTES, MAPPED_BYTES = 128 << 20, 3 << 30

@@ -3,10 +3,10 @@
 from contextlib import suppress
 
 from google.protobuf.descriptor import FieldDescriptor
-from records import pick
 
 from demitasse.caffe2.runtime.schema import schemas
 from stress.spoiling import WILD_FLOATS, WILD_INTEGERS, wild_like
+from tests.ops.records import pick
 
 #: Damage to these is refused at once, so they get less of it.
 _CODES = ("ir_version", "elem_type", "data_type", "type")

@@ -2,16 +2,16 @@
 
 import sys
 
-import checks
 import numpy as np
-import reference as segments
-import reference_dense as dense
-from records import FLOATS, WIDTHS, Record, integers, pick, values
-from records_dense import any_array, any_shape
-from reference import wide
-from test_optim import STATES, expected_step
 
 import demitasse as dm
+from tests.ops import reference as segments
+from tests.ops import reference_dense as dense
+from tests.ops.records import FLOATS, WIDTHS, Record, integers, pick, values
+from tests.ops.records_dense import any_array, any_shape
+from tests.ops.reference import wide
+from tests.ops.test_optim import STATES, expected_step
+from tests.support import checks
 
 
 def sincos(x):

@@ -12,16 +12,16 @@ import numpy as np
 import onnx
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, workspace
-from caffe2_cases import CASES
-from caffe2_programs import layers
-from caffe2_training import TRAININGS, checkpoint
 from google.protobuf import text_format
-from onnx_models import floats, parsed
-from records import FLOATS, pick
-from test_caffe2_checkpoints import THEIRS, records
-from test_onnx_backend import as_array, is_in_scope
 
 import demitasse as dm
+from tests.formats.caffe2.caffe2_cases import CASES
+from tests.formats.caffe2.caffe2_programs import layers
+from tests.formats.caffe2.caffe2_training import TRAININGS, checkpoint
+from tests.formats.caffe2.test_caffe2_checkpoints import THEIRS, records
+from tests.formats.onnx.onnx_models import floats, parsed
+from tests.formats.onnx.test_onnx_backend import as_array, is_in_scope
+from tests.ops.records import FLOATS, pick
 
 
 class File(NamedTuple):

@@ -1,7 +1,8 @@
 """Wrong values to put in the place of right ones."""
 
 import numpy as np
-from records import FLOATS, INTEGERS, pick
+
+from tests.ops.records import FLOATS, INTEGERS, pick
 
 #: Around 0, and around the ends of each integer type.
 WILD_INTEGERS = [0, 0, 1, 1, -1, -1, 2, 3, -2, 5, 64, 257, 2**16, 2**31 - 1, 2**31, -(2**31)]

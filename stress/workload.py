@@ -1,13 +1,13 @@
 """Jobs through every front that keeps state. Small integers make their answers exact."""
 
 import numpy as np
-import reference_windows
 from caffe2.python import core, workspace
 from numpy.testing import assert_array_equal  # Now, or a fork might meet it half imported.
-from onnx_models import compiled
 
 import demitasse as dm
 from demitasse.caffe2.runtime.workspaces import Workspace
+from tests.formats.onnx.onnx_models import compiled
+from tests.ops import reference_windows
 
 
 def small(rng, *shape):

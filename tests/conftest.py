@@ -66,9 +66,8 @@ def threads():
 @pytest.fixture(autouse=True)
 def guarded_allocations(request, monkeypatch):
     """Results and scratch start as garbage, and end against a page that cannot be touched."""
-    import guards
-
     from demitasse.eager import execution
+    from tests.support import guards
 
     if "plain_allocations" not in request.fixturenames:
         monkeypatch.setattr(execution, "_allocate", guards.garbage)

@@ -2,13 +2,13 @@
 
 import numpy as np
 import torch
-from checks import assert_close, dense, results
-from torch_calls import flat, tensor
 
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import presence
 from demitasse.cuda.tensors import download
+from tests.bindings.torch_calls import flat, tensor
+from tests.support.checks import assert_close, dense, results
 
 DEVICE = presence.device(0)
 

@@ -7,17 +7,17 @@ import numpy as np
 import pytest
 from caffe2.python import core, workspace
 from caffe2.python import hypothesis_test_util as hu
-from caffe2_cases import CASES
-from caffe2_training import TRAININGS
-from record_caffe2 import RECORDING, run
-from test_caffe2_operators import assert_as_recorded
 
 import demitasse.caffe2
 from demitasse.caffe2.runtime import devices
 from demitasse.cuda.arrays import DeviceArray
+from tests.formats.caffe2.caffe2_cases import CASES
+from tests.formats.caffe2.caffe2_training import TRAININGS
+from tests.formats.caffe2.record_caffe2 import RECORDING, run
+from tests.formats.caffe2.test_caffe2_operators import assert_as_recorded
 
 GPU = core.DeviceOption(workspace.GpuDeviceType)
-PAGE = (RECORDING.parent.parent / "docs" / "caffe2-operators.md").read_text(encoding="utf-8")
+PAGE = (RECORDING.parents[3] / "docs" / "caffe2-operators.md").read_text(encoding="utf-8")
 ON_THE_CPU = set(re.findall(r"(\w+)†", PAGE))
 
 

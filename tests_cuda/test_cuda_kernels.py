@@ -2,10 +2,7 @@
 
 import numpy as np
 import pytest
-import reference
-import reference_dense
 import torch
-from checks import assert_close
 from on_device import (
     DEVICE,
     assert_as_on_the_cpu,
@@ -14,12 +11,14 @@ from on_device import (
     fetched,
     placed,
 )
-from records import FLOATS, values
 
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import boxes, segments, selection, walks
 from demitasse.jit.types import I64
+from tests.ops import reference, reference_dense
+from tests.ops.records import FLOATS, values
+from tests.support.checks import assert_close
 
 #: With small tiles, two of these are cut, and the others share programs.
 LENGTHS = np.array([3, 0, 75, 1, 2, 0, 9, 37, 1, 1, 2, 1, 0, 1, 3, 0, 1, 1, 2, 0])

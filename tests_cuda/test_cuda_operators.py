@@ -2,16 +2,15 @@
 
 import numpy as np
 import pytest
-import records
-import reference
 import torch
-from checks import RECORDS, SEGMENT_ARGUMENTS, assert_close, reference_of, results
 from on_device import assert_as_on_the_cpu, assert_gradients_as_on_the_cpu, call, fetched, placed
-from records import FLOATS, any_dtype, pick
-from torch_calls import CALLS, flat
 
 import demitasse as dm
 import demitasse.torch as dt
+from tests.bindings.torch_calls import CALLS, flat
+from tests.ops import records, reference
+from tests.ops.records import FLOATS, any_dtype, pick
+from tests.support.checks import RECORDS, SEGMENT_ARGUMENTS, assert_close, reference_of, results
 
 #: The interpreter takes some 10 microseconds for each element.
 MOST_ELEMENTS = 6000

@@ -2,10 +2,7 @@
 
 from functools import cache
 
-import guards
 import numpy as np
-from caffe2_cases import CASES, upstream
-from records import pick
 
 import demitasse as dm
 from demitasse.caffe2.python import core, workspace
@@ -14,6 +11,9 @@ from stress import messages
 from stress.confinement import bits, confine, settled
 from stress.operators import brief
 from stress.spoiling import reshaped, retyped, with_wild_element
+from tests.formats.caffe2.caffe2_cases import CASES, upstream
+from tests.ops.records import pick
+from tests.support import guards
 
 confine()
 

@@ -5,13 +5,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from records import pick
 
 import demitasse as dm
 from stress import messages
 from stress.confinement import bits, confine, settled
 from stress.samples import KINDS
 from stress.spoiling import WILD_INTEGERS
+from tests.ops.records import pick
 
 confine()
 _WEIGHTED = [kind for kind, (_, share) in KINDS.items() for _ in range(share)]

@@ -6,10 +6,9 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-from records import pick
-
 import demitasse as dm
 from stress import forking, workload
+from tests.ops.records import pick
 
 FORKS = 12
 

@@ -10,12 +10,12 @@ from functools import partial
 
 import numpy as np
 from caffe2.python import core
-from onnx_models import compiled
-from records import pick
 
 import demitasse as dm
 from demitasse.caffe2.runtime.workspaces import Workspace
 from stress import workload
+from tests.formats.onnx.onnx_models import compiled
+from tests.ops.records import pick
 
 #: In seconds of the process's own work, so that a busy machine cannot fail it.
 PROMPT = 1.0

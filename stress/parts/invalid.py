@@ -4,14 +4,14 @@ import inspect
 import sys
 import warnings
 
-import guards
 import numpy as np
-from records import pick
 
 import demitasse as dm
 from stress import operators
 from stress.confinement import bits, confine, settled
 from stress.spoiling import NUMBERS, spoilt
+from tests.ops.records import pick
+from tests.support import guards
 
 confine()
 _FLOAT32 = np.dtype(np.float32)

@@ -6,11 +6,11 @@ import sys
 
 import numpy as np
 from caffe2.python import core
-from onnx_models import compiled
 
 import demitasse as dm
 from demitasse.caffe2.runtime.workspaces import Workspace
 from stress.workload import small
+from tests.formats.onnx.onnx_models import compiled
 
 CALLS, ROUNDS = 100_000, 10
 #: Over the last 70% of the calls. It is under 64 bytes and 0.05 objects a call.

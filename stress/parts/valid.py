@@ -4,19 +4,16 @@ import copy
 from functools import partial
 from unittest import mock
 
-import checks
-import guards
 import numpy as np
-import records
-import records_dense
-import records_windows
-from records import any_dtype, pick
-from test_operators import without_ties
 
 import demitasse as dm
 from demitasse.eager.front import DEFINITIONS
 from stress import operators
 from stress.confinement import bits, guarded_allocations, settled
+from tests.ops import records, records_dense, records_windows
+from tests.ops.records import any_dtype, pick
+from tests.ops.test_operators import without_ties
+from tests.support import checks, guards
 
 assert {function.__name__ for function in DEFINITIONS} == set(operators.RECORDS)
 
