@@ -10,6 +10,7 @@ from demitasse.errors import BadIndex, Error
 from demitasse.ir.ragged import IndexBounds
 from demitasse.ir.strides import collapse
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import maximum
 from demitasse.jit.types import I32, I64
 from demitasse.kernels.cpu import indices
 from demitasse.kernels.cpu.tasks import Partition
@@ -19,8 +20,8 @@ from demitasse.plans.plan import TASK_ELEMENTS, Plan, Reader, Tensor
 
 def cut(count: int) -> Partition:
     """Tasks for a light pass over integers: always one at least, and never very many."""
-    each = max(TASK_ELEMENTS, -(-count // 256))
-    return Partition(count, each, max(-(-count // each), 1))
+    each = maximum(TASK_ELEMENTS, -(-count // 256))
+    return Partition(count, each, maximum(-(-count // each), 1))
 
 
 def flat(plan: Plan, tensor: Tensor) -> Buffer:

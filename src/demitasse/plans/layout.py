@@ -6,6 +6,7 @@ import math
 from typing import Literal
 
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import is_open, is_same, maximum, minimum, pin
 from demitasse.jit.target import Target
 from demitasse.jit.types import Type
 from demitasse.jit.values import known
@@ -23,11 +24,22 @@ def stride_kind(stride: int, buffer: Buffer) -> Stride:
 
 def tile_across(target: Target, type: Type, width: int, most_parts: int) -> Tile:
     """The tile for rows of a width. Widths of the same number of vectors share their kernels."""
-    lanes = min(target.lanes(type), 1 << max(width.bit_length() - 1, 0))
-    vectors = max(-(-width // lanes), 1)
+    lanes = pin(minimum(target.lanes(type), 1 << maximum(width.bit_length() - 1, 0)))
+    vectors = maximum(-(-width // lanes), 1)
     tiles = -(-vectors // most_parts)
-    parts = -(-vectors // tiles) if tiles <= 4 else most_parts
+    parts = pin(-(-vectors // tiles)) if tiles <= 4 else most_parts
     return Tile(lanes, parts, single=tiles == 1, exact=width % (lanes * parts) == 0)
+
+
+def any_tile(target: Target, type: Type, width: int, most_parts: int) -> Tile:
+    """As `tile_across`, for work whose bits do not depend on it. Open widths share a few."""
+    if not is_open(width):
+        return tile_across(target, type, width, most_parts)
+    lanes, parts = target.lanes(type), min(most_parts, 4)
+    # The last tile may repeat nearly all of the one before, so wide ones are for long rows.
+    if not (is_same(width % (lanes * parts), 0) or width >= 4 * lanes * parts):
+        lanes, parts = next(n for n in (lanes, min(lanes, 4), 1) if n == 1 or width >= n), 1
+    return Tile(lanes, parts, single=False, exact=is_same(width % (lanes * parts), 0))
 
 
 def distance(target: Target, extent: int) -> Literal["near", "far"] | None:
@@ -46,20 +58,22 @@ def rows_ahead(target: Target, tile: Tile, row_bytes: int, far: bool, scattered:
     return min(max((4096 if tile.single else 2048) // row_bytes, 4), 16)
 
 
-def grid_for(space: Space, rows: int, *, run: int = 1, weight: int = 1, items: int = -1) -> Grid:
+def grid_for(space: Space, rows: int, *, run: int = 1, weight: int = 1) -> Grid:
     """Cut rows, batch items and tiles into tasks of about equal work.
 
     `run` is how many rows usually go together, and `weight` the work for each element.
     """
-    width, tile = known(space.width), space.tile.form.size
-    items = math.prod(map(known, space.batch)) if items < 0 else items
-    budget = max(TASK_ELEMENTS // weight, 1)
-    tiles = -(-width // tile)
-    # Narrower strips than 256 columns would waste what the memory system fetches.
-    tiles_each = min(max(budget // max(run, 1), 256) // tile + 1, max(tiles, 1))
+    tile, items = space.tile.form.size, math.prod(map(known, space.batch))
+    budget = maximum(TASK_ELEMENTS // weight, 1)
+    tiles, tiles_each = -(-known(space.width) // tile), 1
+    if not is_same(tiles, 1):
+        # Narrower strips than 256 columns would waste what the memory system fetches.
+        tiles_each = minimum(maximum(budget // maximum(run, 1), 256) // tile + 1, maximum(tiles, 1))
     columns = tiles_each * tile + (0 if space.tile.along else _ROW_OVERHEAD)
-    rows_each = max(budget // columns, 1)
-    items_each = budget // (columns * max(min(rows, rows_each), 1) + 8)
+    rows_each = maximum(budget // columns, 1)
+    items_each = 1
+    if space.batch:
+        items_each = budget // (columns * maximum(minimum(rows, rows_each), 1) + 8)
     return Grid(
         Partition.of(rows, rows_each),
         Partition.of(items, items_each),

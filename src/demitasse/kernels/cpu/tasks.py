@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
+from demitasse.jit.sizes import maximum
 from demitasse.jit.types import I64
 from demitasse.jit.values import Int, KernelValue, known, where
 from demitasse.kernels.cpu.operands import Columns, Space, unravel
@@ -22,7 +23,7 @@ class Partition(NamedTuple):
 
     @classmethod
     def of(cls, total: int, each: int) -> Partition:
-        each = max(each, 1)
+        each = maximum(each, 1)
         return cls(total, each, -(-total // each))
 
     @property
