@@ -6,7 +6,7 @@ import torch
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import presence
-from demitasse.cuda.tensors import download
+from demitasse.cuda.tensors import wrap
 from tests.bindings.torch_calls import flat, tensor
 from tests.support.checks import assert_close, dense, results
 
@@ -34,7 +34,7 @@ def placed(value, rng=None, grad=False):
 
 def fetched(x):
     assert x.device == DEVICE
-    return download(x.detach().to_dense())
+    return wrap(x.detach().to_dense()).download()
 
 
 def call(name, rng=None, **arguments):

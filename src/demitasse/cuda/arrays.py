@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from demitasse.eager.arrays import NumPyArray
 from demitasse.ir.dtypes import DType
 
@@ -64,9 +66,12 @@ class DeviceArray:
 
     def download(self) -> NumPyArray:
         """A row-major copy in the CPU's memory."""
-        from demitasse.cuda.tensors import download
+        import torch
 
-        return download(self.tensor)
+        array = np.empty(self.shape, self.dtype)
+        bits = torch.from_numpy(array.view(f"i{array.itemsize}"))  # It takes no bfloat16.
+        bits.view(self.tensor.dtype).copy_(self.tensor)
+        return array
 
 
 def on_host(value: Any) -> Any:

@@ -42,12 +42,6 @@ def upload(values: Any, device: torch.device, name: str = "an argument") -> Tens
     return copy.to(device, non_blocking=True)
 
 
-def download(tensor: Tensor) -> NumPyArray:
-    array = np.empty(tensor.shape, TO_NUMPY[tensor.dtype])
-    from_numpy(array).copy_(tensor)
-    return array
-
-
 def bits(tensor: Tensor) -> Tensor:
     """As signed integers, which every PyTorch function that only moves values takes."""
     return tensor.view(_SIGNED[tensor.itemsize])

@@ -17,16 +17,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from queue import SimpleQueue
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
-
-if TYPE_CHECKING:
-    from demitasse.jit.target import Target
+from typing import Any, ParamSpec, Protocol, TypeVar
 
 #: The probe of large stack frames, and a marker that is named but never read.
 WINDOWS_SYMBOLS = ("__chkstk", "_fltused")
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+class Processor(Protocol):
+    """What LLVM needs to know of a target."""
+
+    @property
+    def triple(self) -> str: ...
+    @property
+    def cpu(self) -> str: ...
+    @property
+    def features(self) -> str: ...
+
 
 #: Callers hold `lock` around work that only one should do, and around any import within a call:
 #: a child would wait for ever on a module that was half imported. A call into LLVM holds `_inside`.
@@ -102,7 +111,7 @@ def describe_host() -> tuple[str, set[str]]:
 
 
 @cache
-def _machine(target: Target) -> Any:
+def _machine(target: Processor) -> Any:
     binding = _binding()
     if target.triple != binding.get_process_triple():
         binding.initialize_all_targets()
@@ -113,7 +122,7 @@ def _machine(target: Target) -> Any:
 
 
 @contextmanager
-def _optimised(source: str, target: Target) -> Iterator[Any]:
+def _optimised(source: str, target: Processor) -> Iterator[Any]:
     binding = _binding()
     machine = _machine(target)
     with (
@@ -138,13 +147,13 @@ def _optimised(source: str, target: Target) -> Iterator[Any]:
 
 
 @_sheltered
-def emit_object(source: str, target: Target) -> bytes:
+def emit_object(source: str, target: Processor) -> bytes:
     with _optimised(source, target) as module:
         return bytes(_machine(target).emit_object(module))
 
 
 @_sheltered
-def emit_assembly(source: str, target: Target) -> str:
+def emit_assembly(source: str, target: Processor) -> str:
     with _optimised(source, target) as module:
         return str(_machine(target).emit_assembly(module))
 

@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from demitasse.caffe2.building import layers
 from demitasse.caffe2.building.references import DeviceOption
 from demitasse.caffe2.building.scopes import CurrentNameScope
 from demitasse.caffe2.building.spelling import offering
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.python import _layers
 from demitasse.caffe2.python.model_helper import ModelHelper
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.errors import BadType, BadValue
@@ -116,7 +116,7 @@ def _accuracy(
     model: Any, blob_in: Any, blob_out: Any, top_k: int | None = None, **kwargs: Any
 ) -> Any:
     """`Accuracy`."""
-    return model.net.Accuracy(blob_in, blob_out, top_k=top_k, **layers.without_hints(kwargs))
+    return model.net.Accuracy(blob_in, blob_out, top_k=top_k, **_layers.without_hints(kwargs))
 
 
 def _add_weight_decay(model: Any, weight_decay: float) -> None:
@@ -160,4 +160,4 @@ for _name in (
     *("fc", "conv", "conv_nd", "group_conv", "conv_transpose", "spatial_bn", "instance_norm"),
     *("layer_norm", "prelu", "elementwise_linear"),
 ):
-    Register(getattr(layers, _name))
+    Register(getattr(_layers, _name))
