@@ -40,7 +40,7 @@ stress: $(VENV)/has-test
 demo: $(VENV)/has-demitasse
 	$(BIN)/python examples/classify_docstrings.py
 
-# These two variables slow NumPy down. BENCH passes options, such as BENCH="--only softmax".
+# These two variables slow NumPy down. BENCH passes options, such as BENCH="all --only softmax".
 bench: $(VENV)/has-bench
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(BENCH)
 

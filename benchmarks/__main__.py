@@ -11,6 +11,7 @@ from collections import defaultdict
 import demitasse as dm
 from benchmarks import chart, distributed, latency, scaling
 from benchmarks.harness import OURS, Contest
+from benchmarks.streams import timing
 
 SUITES = ("segments", "windows", "dense", "caffe2", "training", "models", "predictors", "bindings")
 #: These have no peers.
@@ -60,16 +61,19 @@ def run_suite(name, options):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    names = ["streams", *SUITES, *REPORTS]
     parser.add_argument(
-        "suites", nargs="*", help=f"any of {', '.join([*SUITES, *REPORTS])} (default: all)"
+        "suites", nargs="*", help=f"all, or any of {', '.join(names)} (default: streams)"
     )
     parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the cases")
     parser.add_argument("--only", default="", help="a regular expression that names must contain")
     parser.add_argument("--full", action="store_true", help="every combination, not half of them")
     options = parser.parse_args()
     os.environ.update(AVX2_PEERS if os.environ.get("DEMITASSE_MAX_ISA") == "avx2" else {})
-    for name in options.suites or [*SUITES, *REPORTS]:
-        if name in REPORTS:
+    for name in names if options.suites == ["all"] else options.suites or ["streams"]:
+        if name == "streams":
+            timing.run(options)
+        elif name in REPORTS:
             REPORTS[name]()
         elif name in SUITES:
             run_suite(name, options)

@@ -5,9 +5,20 @@ import statistics
 from pathlib import Path
 from xml.etree import ElementTree
 
+from benchmarks import streams
+
 FILE = Path(__file__).parent.parent / "docs" / "speed.svg"
 #: For each group of cases that has a bar, its label.
 BARS = {
+    streams.BAGS: "New sizes: embedding bags",
+    streams.MOLECULES: "New sizes: sum, molecules",
+    streams.SAMPLED: "New sizes: sum, sampled graph",
+    streams.SOFTMAX: "New sizes: softmax, molecules",
+    streams.CONVOLUTION: "New sizes: convolution",
+    streams.PRODUCT: "New sizes: matrix product",
+    streams.MINILM: "New sizes: MiniLM",
+    streams.RESNET: "New sizes: ResNet-18",
+    streams.LSTM: "New sizes: LSTM",
     "bag sum": "Embedding bags, sum",
     "bag max": "Embedding bags, max",
     "sorted sum": "Sorted segments, sum",
@@ -22,7 +33,7 @@ BARS = {
     "ResNet-50, batch 1": "ResNet-50",
     "MobileNetV2, batch 1": "MobileNetV2",
 }
-_LEFT, _TOP, _ROW, _DOUBLING, _TICKS = 180, 56, 22, 80, (0.5, 1, 2, 4, 8, 16)
+_LEFT, _TOP, _ROW, _DOUBLING, _TICKS = 210, 56, 22, 80, (0.5, 1, 2, 4, 8, 16)
 
 
 def _place(ratio):

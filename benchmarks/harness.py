@@ -31,7 +31,7 @@ class Timing(NamedTuple):
     seconds: float
 
 
-def _sample(result):
+def sample(result):
     """The same few thousand values from a result, whichever library gave it."""
     if hasattr(result, "coalesce") and result.is_sparse:
         result = result.coalesce()
@@ -71,6 +71,9 @@ def _serve(module, connection):
     sys.modules["openvino_telemetry"] = None
     library, repeats, best = importlib.import_module(module), iter(range(1, 1 << 62)), None
     while (request := connection.recv()) is not None:
+        if callable(request):
+            _reply(connection, request(library))
+            continue
         if request == "time":
             _reply(connection, _time(best, repeats, ROUND_SECONDS))
             continue
@@ -79,7 +82,7 @@ def _serve(module, connection):
         if not ways:
             connection.send(None)
             continue
-        samples = {name: [_sample(r) for r in way(0)] for name, way in ways.items()}
+        samples = {name: [sample(r) for r in way(0)] for name, way in ways.items()}
         # The better of two trials, so that a burst of other load cannot rule a way out.
         trials = [{n: _time(w, repeats, ROUND_SECONDS) for n, w in ways.items()} for _ in range(2)]
         times = {name: min(trial[name] for trial in trials) for name in ways}
@@ -92,26 +95,31 @@ def _serve(module, connection):
 class Contest:
     def __init__(self, suite, libraries, pythons):
         """`pythons` has the interpreter of any library that cannot run in this one."""
-        context = multiprocessing.get_context("spawn")
-        self._connections = {}
+        self._suite, self._pythons, self._connections = suite, pythons, {}
         for library in libraries:
-            ours, theirs = context.Pipe()
-            module = f"{suite}.with_{library}"
-            if library in pythons:
-                command = [pythons[library], "-m", __name__, module, str(theirs.fileno())]
-                subprocess.Popen(command, pass_fds=[theirs.fileno()])
-            else:
-                context.Process(target=_serve, args=(module, theirs), daemon=True).start()
-            theirs.close()
-            self._connections[library] = ours
+            self.start(library, library)
 
-    def _ask(self, library, request):
-        self._connections[library].send(request)
-        return self._connections[library].recv()
+    def start(self, name, library):
+        """A new process for a library, in place of any that has this name."""
+        if name in self._connections:
+            self._connections[name].send(None)
+        context, module = multiprocessing.get_context("spawn"), f"{self._suite}.with_{library}"
+        self._connections[name], theirs = context.Pipe()
+        if library in self._pythons:
+            command = [self._pythons[library], "-m", __name__, module, str(theirs.fileno())]
+            subprocess.Popen(command, pass_fds=[theirs.fileno()])
+        else:
+            context.Process(target=_serve, args=(module, theirs), daemon=True).start()
+        theirs.close()
+
+    def ask(self, name, request):
+        """A request that is a function is called in that process, on its library's module."""
+        self._connections[name].send(request)
+        return self._connections[name].recv()
 
     def run(self, case):
         """Each library's best way and its median time. Raises if the results differ."""
-        ready = {name: self._ask(name, case) for name in self._connections}
+        ready = {name: self.ask(name, case) for name in self._connections}
         ready = {name: answer for name, answer in ready.items() if answer is not None}
         for name, (way, _, samples) in ready.items():
             for theirs, ours in zip(samples, ready[OURS][2], strict=True):
@@ -119,7 +127,7 @@ class Contest:
         # A peer far behind another cannot become the fastest, and would take most of the time.
         fastest = min((answer[1] for name, answer in ready.items() if name != OURS), default=0)
         close = [name for name, answer in ready.items() if name == OURS or answer[1] < 3 * fastest]
-        rounds = [{name: self._ask(name, "time") for name in close} for _ in range(ROUNDS)]
+        rounds = [{name: self.ask(name, "time") for name in close} for _ in range(ROUNDS)]
         return {
             name: Timing(ready[name][0], statistics.median(each[name] for each in rounds))
             for name in close

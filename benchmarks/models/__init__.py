@@ -44,15 +44,15 @@ class Case(NamedTuple):
 
 
 @functools.cache
-def _folder():
-    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
-    return folder
+def folder():
+    atexit.register(shutil.rmtree, made := tempfile.mkdtemp(), ignore_errors=True)
+    return made
 
 
 def prepare(case):
     from benchmarks.models.architectures import ARCHITECTURES, export
 
-    case = case._replace(folder=_folder())
+    case = case._replace(folder=folder())
     export(ARCHITECTURES[case.name], case.inputs(), case.path)
     return case
 

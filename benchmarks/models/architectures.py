@@ -236,19 +236,25 @@ ARCHITECTURES = {
 }
 
 
-def export(build, inputs, path, **options):
-    """Write a net whose batch norms have seen the inputs, so that its values keep their scale."""
+def settled(build, inputs):
+    """A net whose batch norms have seen the inputs, so that its values keep their scale."""
     torch.manual_seed(0)
-    net, tensors = build(), tuple(map(torch.from_numpy, inputs.values()))
+    net = build()
     for layer in net.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
             nn.init.uniform_(layer.weight, 0.3, 0.8), nn.init.normal_(layer.bias, 0.2, 0.2)
         elif isinstance(layer, nn.Conv2d):
             nn.init.kaiming_normal_(layer.weight)
+    with torch.no_grad():
+        net(*map(torch.from_numpy, inputs.values()))
+    return net.eval()
+
+
+def export(build, inputs, path, **options):
+    net, tensors = settled(build, inputs), tuple(map(torch.from_numpy, inputs.values()))
     with torch.no_grad(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        net(*tensors)
         options = {"dynamo": False, "input_names": list(inputs), "output_names": ["y"]} | options
-        torch.onnx.export(net.eval(), tensors, path, **options)
+        torch.onnx.export(net, tensors, path, **options)
         return net(*tensors).numpy()
