@@ -14,6 +14,7 @@ from demitasse.eager import execution
 from demitasse.eager.arrays import NumPyArray
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.spec import Spec
+from demitasse.jit.sizes import maximum, minimum, pin
 from demitasse.jit.types import UNSIGNED
 from demitasse.kernels.cpu import fingerprint as kernels
 from demitasse.kernels.cpu.operands import Tile
@@ -77,17 +78,17 @@ class Fingerprint(Movement):
         count, size = matrix.shape[0], matrix.shape[1] * matrix.dtype.itemsize
         step, last = matrix.strides[0], (count - 1) * matrix.strides[0]
         if count == 1 and indices is None:
-            step = min(size, _ROW_BYTES)
-            count, size, last = -(-size // step), step, size - step
+            step = minimum(size, _ROW_BYTES)
+            count, size, last = (size + step - 1) // step, step, size - step
         count = count if indices is None else indices.shape[0]
-        return Partition.of(count, _TASK_BYTES // max(size, 64)), step, size, last
+        return Partition.of(count, _TASK_BYTES // maximum(size, 64)), step, size, last
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [Spec((self._rows(inputs)[0].tasks, kernels.SUMS), np.uint64)]
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         (matrix, indices), (cut, step, size, last) = inputs, self._rows(inputs)
-        width = min(1 << size.bit_length() - 1, plan.target.vector_bytes)
+        width = pin(minimum(1 << size.bit_length() - 1, plan.target.vector_bytes))
         first = matrix.buffer.cast(UNSIGNED[min(width, 8)])
         words = Tile(max(width // 8, 1), 1)
         ahead = rows_ahead(plan.target, words, size, far=True, scattered=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -19,9 +20,18 @@ class IndexBounds(NamedTuple):
     name: str
     bound: int
     skip: int | None
-    #: What sets the bound, as in "data has 1000 rows".
+    #: What sets the bound, as in "data has {bound} {row|rows}". `{last}` is one less.
     reason: str
 
+    @property
+    def rule(self) -> str:
+        """The reason in words."""
+        text = re.sub(r"{(\w+)\|(\w+)}", r"\1" if self.bound == 1 else r"\2", self.reason)
+        return text.replace("{bound}", str(self.bound)).replace("{last}", str(self.bound - 1))
+
+
+#: The end of the usual reason, which starts with the name of an array.
+HAS_ROWS = " has {bound} {row|rows}"
 
 Kind: TypeAlias = Literal["lengths", "offsets", "ids", "segments", "even", "whole", "padded"]
 
@@ -173,6 +183,5 @@ class Ragged(NamedTuple):
     def id_link(self) -> IndexBounds:
         if self.ids_as is not None:
             return self.ids_as
-        count = self.segments
-        reason = f"there {'is' if count == 1 else 'are'} {plural(count, 'segment')}"
-        return IndexBounds("ids", count, self.grouping.ignore_id, reason)
+        reason = "there {is|are} {bound} {segment|segments}"
+        return IndexBounds("ids", self.segments, self.grouping.ignore_id, reason)

@@ -20,8 +20,8 @@ from demitasse.plans.plan import TASK_ELEMENTS, Plan, Reader, Tensor
 
 def cut(count: int) -> Partition:
     """Tasks for a light pass over integers: always one at least, and never very many."""
-    each = maximum(TASK_ELEMENTS, -(-count // 256))
-    return Partition(count, each, maximum(-(-count // each), 1))
+    each = maximum(TASK_ELEMENTS, (count + 255) // 256)
+    return Partition(count, each, maximum((count + each - 1) // each, 1))
 
 
 def flat(plan: Plan, tensor: Tensor) -> Buffer:
@@ -69,7 +69,7 @@ class Linked(NamedTuple):
         name, value = entry(link.name, self.tensor, position, read)
         if value == link.skip or 0 <= value < link.bound:
             return None
-        rule = f"{link.name} cannot be negative" if value < 0 else link.reason
+        rule = f"{link.name} cannot be negative" if value < 0 else link.rule
         return BadIndex(f"{name} is {value}, but {rule}")
 
     def first_fault(self, position: int, read: Reader) -> Error | None:

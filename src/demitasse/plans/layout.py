@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Literal
 
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.sizes import is_open, is_same, maximum, minimum, pin
@@ -36,17 +35,16 @@ def any_tile(target: Target, type: Type, width: int, most_parts: int) -> Tile:
     if not is_open(width):
         return tile_across(target, type, width, most_parts)
     lanes, parts = target.lanes(type), min(most_parts, 4)
-    # The last tile may repeat nearly all of the one before, so wide ones are for long rows.
-    if not (is_same(width % (lanes * parts), 0) or width >= 4 * lanes * parts):
+    if is_multiple(width, lanes):
+        parts = max(n for n in range(1, parts + 1) if is_multiple(width, n * lanes))
+    elif width < 4 * lanes * parts:  # The last tile may repeat nearly all of the one before.
         lanes, parts = next(n for n in (lanes, min(lanes, 4), 1) if n == 1 or width >= n), 1
-    return Tile(lanes, parts, single=False, exact=is_same(width % (lanes * parts), 0))
+    return Tile(lanes, parts, single=False, exact=is_multiple(width, lanes * parts))
 
 
-def distance(target: Target, extent: int) -> Literal["near", "far"] | None:
-    """Whether memory of this size will be in the last-level cache, or beyond it, or nearer yet."""
-    if extent <= target.l2_bytes // 2:
-        return None
-    return "near" if extent <= 16 * target.l2_bytes else "far"
+def is_multiple(size: int, factor: int) -> bool:
+    """At all sizes. It adds no guard."""
+    return is_same(size % factor, 0)
 
 
 def rows_ahead(target: Target, tile: Tile, row_bytes: int, far: bool, scattered: bool) -> int:
@@ -54,7 +52,7 @@ def rows_ahead(target: Target, tile: Tile, row_bytes: int, far: bool, scattered:
     if not scattered:  # About a segment ahead, for reducers that pass over one twice.
         return max((32768 if far else 16384) // row_bytes, 8)
     if far:  # Cores with a large second-level cache also keep more lines pending in it.
-        return min(max((16384 if target.l2_bytes >= 1 << 20 else 4096) // row_bytes, 8), 96)
+        return minimum(maximum((16384 if target.l2_bytes >= 1 << 20 else 4096) // row_bytes, 8), 96)
     return min(max((4096 if tile.single else 2048) // row_bytes, 4), 16)
 
 
@@ -65,7 +63,7 @@ def grid_for(space: Space, rows: int, *, run: int = 1, weight: int = 1) -> Grid:
     """
     tile, items = space.tile.form.size, math.prod(map(known, space.batch))
     budget = maximum(TASK_ELEMENTS // weight, 1)
-    tiles, tiles_each = -(-known(space.width) // tile), 1
+    tiles, tiles_each = (known(space.width) + tile - 1) // tile, 1
     if not is_same(tiles, 1):
         # Narrower strips than 256 columns would waste what the memory system fetches.
         tiles_each = minimum(maximum(budget // maximum(run, 1), 256) // tile + 1, maximum(tiles, 1))

@@ -6,8 +6,10 @@ import math
 from collections.abc import Sequence
 
 from demitasse.ir.dtypes import working
+from demitasse.ir.spec import bytes_of
 from demitasse.ir.strides import collapse
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import maximum, minimum, pin
 from demitasse.kernels.cpu import update
 from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
 from demitasse.kernels.cpu.tasks import Partition
@@ -62,19 +64,20 @@ def revise_rows(
             tuple(kept[:-1]) if apart else (),
             whole[:1] if apart else tuple(kept[:-1]),
             stride_kind(sum(kept[-1:]), tensor.buffer),
-            prefetched="far" if place in scattered and tensor.shape else None,
+            extent=bytes_of(tensor) if place in scattered and tensor.shape else None,
         )
         for tensor, place, whole, kept in zip(tensors, places, strides, inner, strict=True)
     ]
-    lanes = min(plan.target.lanes(type), 1 << width.bit_length() - 1)
-    space = Space(batch, row_sizes, width, Tile(lanes, min(width // lanes, 8) if indices else 1))
+    lanes = pin(minimum(plan.target.lanes(type), 1 << width.bit_length() - 1))
+    tile = Tile(lanes, pin(minimum(width // lanes, 8)) if indices else 1)
+    space = Space(batch, row_sizes, width, tile)
     columns, size = (
         Partition.of(width, width if by_row else TASK_ELEMENTS),
         math.prod(batch) * width,
     )
     rows, owners = Partition.of(math.prod(row_sizes), TASK_ELEMENTS // (size + 8)), None
     if indices and may_repeat:  # Every owner reads all the indices, so narrow rows get few.
-        owners = 1 << min(rows.tasks, max(size // 8, 2), 16).bit_length() - 1
+        owners = 1 << minimum(rows.tasks, maximum(size // 8, 2), 16).bit_length() - 1
     step = update.Update(tuple(located), indices, segments, owners, limit)
-    tasks = (owners or rows.tasks) * columns.tasks
+    tasks = (rows.tasks if owners is None else owners) * columns.tasks
     plan.launch(update.update_rows, tasks, space, rows, columns, rule, step)

@@ -10,6 +10,7 @@ from demitasse.errors import BadType, BadValue
 from demitasse.ir.dtypes import FLOAT64, floating, real
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.spec import Cost, Spec, bytes_of, total
+from demitasse.jit.sizes import pin
 from demitasse.jit.types import F64
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION
@@ -79,7 +80,7 @@ class OptimizerStep(Movement):
         lookup = None if indices is None else check_rows(plan, indices, targets[0].shape[0]).lookup
         numbers = [settings.buffer.bytes_on(8 * i) for i in range(settings.size)]
         if self.by_row:
-            numbers.append(plan.constant(F64, math.prod(grad.shape[1:])))
+            numbers.append(plan.constant(F64, pin(math.prod(grad.shape[1:]))))
         operands = [*((target, TABLE) for target in targets), (grad, POSITION)]
         operands += [(Tensor((), (), FLOAT64, number), POSITION) for number in numbers]
         revise_rows(plan, self.formulas(len(numbers)), operands, grad.shape, lookup)

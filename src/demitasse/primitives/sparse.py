@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from demitasse.errors import BadValue, Error
-from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import real, require_integers
 from demitasse.ir.primitive import Arrays, Movement
-from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.ragged import HAS_ROWS, IndexBounds
 from demitasse.ir.spec import Shaped, Spec
 from demitasse.kernels.cpu import sort
 from demitasse.plans import integers
@@ -29,7 +28,7 @@ def check_sparse(indices: Shaped, values: Shaped, shape: tuple[int, ...]) -> Non
 
 
 def check_rows(plan: Plan, indices: Tensor, rows: int) -> Linked:
-    link = IndexBounds("indices", rows, None, f"the gradient has {plural(rows, 'row')}")
+    link = IndexBounds("indices", rows, None, "the gradient" + HAS_ROWS)
     linked, parts = Linked.of(plan, link, indices), integers.cut(indices.size)
 
     def out_of_order(position: int, read: Reader) -> Error:

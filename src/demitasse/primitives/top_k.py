@@ -11,6 +11,7 @@ from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import INT64, real, working
 from demitasse.ir.primitive import Arrays, Front
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
+from demitasse.jit.sizes import exceeds, maximum, minimum
 from demitasse.jit.types import I64, SIGNED, Type
 from demitasse.kernels.cpu import select
 from demitasse.kernels.cpu.operands import POSITION, Operand
@@ -51,7 +52,7 @@ class TopK(NamedTuple):
             x = laid_out(plan, x.buffer.type, x.order("along"), sizes, x)
         # A few long rows are cut into pieces, and the best of the pieces are ranked again.
         size, rows = sizes["along"], tensor.size // sizes["along"]
-        pieces = min(16 // rows, size // max(4 * TASK_ELEMENTS, 64 * self.k))
+        pieces = minimum(16 // rows, size // maximum(4 * TASK_ELEMENTS, 64 * self.k))
         if pieces < 2:
             self._select(plan, type, sizes, 1, x, None, values, indices)
             return
@@ -75,15 +76,15 @@ class TopK(NamedTuple):
         )
         size, step = sizes["along"], plan.target.lanes(type) * select.PARTS
         length, groups = size // pieces, -(-2 * self.k // step) * step
-        sample = min(length, max(1 << 14, 64 * groups)) // groups * groups
-        room = min(max(4 * self.k, 512), size) + 4 * step
+        sample = minimum(length, maximum(1 << 14, 64 * groups)) // groups * groups
+        room = minimum(maximum(4 * self.k, 512), size) + 4 * step
         words = 2 * room + select.RADIX + room * SIGNED[type.size].size // 4 + 1
         selection = select.Selection._make(
             [
                 select.Order(type, self.largest, self.k > _MOST_PAIRED),
                 *(tuple(batch), size, pieces, length, self.k),
                 *(data, labels, values, positions),
-                *(groups, sample if sample >= 4 * groups else 0),
+                *(groups, sample * exceeds(sample + 1, 4 * groups)),
                 *(plan.private(I64, words), room),
             ]
         )

@@ -10,7 +10,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import real, require_integers
 from demitasse.ir.primitive import Arrays, Movement
-from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.ragged import HAS_ROWS, IndexBounds
 from demitasse.ir.spec import Cost, Spec, bytes_of, total
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cpu.update import TABLE
@@ -36,13 +36,13 @@ class InplaceUpdate(Movement):
         return places
 
     def positions(self, inputs: Arrays) -> int:
-        return int(inputs[0].shape[0] if inputs[-2] is None else math.prod(inputs[-2].shape))
+        shape: Sequence[int] = inputs[0].shape[:1] if inputs[-2] is None else inputs[-2].shape
+        return math.prod(shape)
 
     def link(self, name: str, inputs: Arrays) -> IndexBounds:
         """The rule for the indices or the segments."""
         number = 0 if name == "indices" else len(self.formulas)
-        rows = inputs[number].shape[0]
-        return IndexBounds(name, rows, None, f"{self.names[number]} has {plural(rows, 'row')}")
+        return IndexBounds(name, inputs[number].shape[0], None, self.names[number] + HAS_ROWS)
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         (rows, width), positions = inputs[0].shape, self.positions(inputs)

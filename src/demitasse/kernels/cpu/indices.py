@@ -56,14 +56,6 @@ def largest_ids(k: Kernel, cut: Partition, ids: Pointer, ignore: Int | None, out
         out[task] = largest.value.across(maximum)
 
 
-def largest_of(k: Kernel, values: Pointer, count: Int, out: Pointer) -> None:
-    """The largest of a few integers, or -1 if that is more."""
-    largest = k.var(-1)
-    with k.range(0, count) as i:
-        largest.value = maximum(largest.value, values[i])
-    out[0] = largest.value
-
-
 def _is_length(k: Kernel, length: KernelValue, room: Int) -> KernelValue:
     return length.view(U64) <= k.value(room, U64)
 

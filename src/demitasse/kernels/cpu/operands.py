@@ -125,8 +125,8 @@ class Operand(NamedTuple):
     rows: tuple[Stride, ...]
     column: Stride
     codes: Codes | None = None
-    #: Where its rows are expected to be, if it pays to ask for them ahead.
-    prefetched: Literal["near", "far"] | None = None
+    #: The bytes that its rows are spread over, if it can pay to ask for them ahead.
+    extent: Int | None = None
 
     def _bytes(self, count: Int, stride: Stride) -> Int:
         return span(count, stride, self.pointer)
@@ -167,7 +167,7 @@ class Operand(NamedTuple):
             for address, vector in zip(addresses, vectors, strict=True):
                 address.store(vector)
 
-    def prefetch(self, pointer: Pointer, columns: Columns) -> None:
+    def prefetch(self, pointer: Pointer, columns: Columns, far: bool) -> None:
         """Ask for the cache lines of the columns."""
         size = columns.form.size * self.pointer.type.size
         if self.codes is not None:
@@ -175,7 +175,7 @@ class Operand(NamedTuple):
             size = columns.form.size * self.codes.bits // 8 + (8 if self.codes.bits == 8 else 4)
         elif not isinstance(self.column, str) or self.column == "same":
             size = self.pointer.type.size
-        far, offsets = self.prefetched == "far", list(range(0, size, pointer.target.cache_line))
+        offsets = list(range(0, size, pointer.target.cache_line))
         if size > self.pointer.type.size and (far or self.codes is not None):
             offsets.append(size - 1)  # A row that starts late in a line reaches into one more.
         for offset in offsets:

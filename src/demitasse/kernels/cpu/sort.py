@@ -37,13 +37,13 @@ class Keys(NamedTuple):
 
 class Digit(NamedTuple):
     shift: Int
-    #: A power of two.
+    mask: Int
     buckets: Int
     #: For each part, a count for each bucket; later, the next free place.
     table: Pointer
 
     def cell(self, part: KernelValue, key: KernelValue) -> Pointer:
-        return self.table + part * self.buckets + (key >> self.shift & self.buckets - 1)
+        return self.table + part * self.buckets + (key >> self.shift & self.mask)
 
 
 def count_digits(k: Kernel, cut: Partition, keys: Keys, digit: Digit) -> None:
@@ -77,7 +77,7 @@ def move_entries(
     order: Pointer | None,
     keys_out: Pointer | None,
     order_out: Pointer,
-    prefetches: bool,
+    prefetches: Int,
 ) -> None:
     """A few at a time, so that no load waits to see where the stores before it go."""
 
@@ -89,13 +89,17 @@ def move_entries(
             places.append(place := cell[0])
             k.require(place.to(I64) < cut.total, i)  # In case another thread is changing the ids.
             cell[0] = place + 1
-        for place, entry in zip(places, entries, strict=True):
-            for out, value in zip((keys_out, order_out), entry, strict=True):
-                if out is None:
-                    continue
-                if prefetches:  # The hardware follows far fewer streams than there are buckets.
-                    (out + place).bytes_on(k.target.cache_line).prefetch(far=True)
-                out[place] = value
+        stores = [
+            (out + place, value)
+            for place, entry in zip(places, entries, strict=True)
+            for out, value in zip((keys_out, order_out), entry, strict=True)
+            if out is not None
+        ]
+        with k.when(prefetches > 0):  # The hardware follows fewer streams than there are buckets.
+            for pointer, _ in stores:
+                pointer.bytes_on(k.target.cache_line).prefetch(far=True)
+        for pointer, value in stores:
+            pointer[0] = value
 
     with k.tasks() as part:
         start, stop = cut.share(k, part)
@@ -133,7 +137,9 @@ def bound_sorted(
                 with k.range(previous.value + 1, key + 1) as segment:
                     offsets[segment] = i
                 previous.value = key
-        with k.when(stop == cut.total), k.range(previous.value + 1, count + 1) as segment:
+        is_last = stop == cut.total
+        is_last = is_last if unsorted is None else is_last & (unsorted.load_atomic() == 0)
+        with k.when(is_last), k.range(previous.value + 1, count + 1) as segment:
             offsets[segment] = stop
 
 

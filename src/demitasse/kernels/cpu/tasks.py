@@ -24,7 +24,7 @@ class Partition(NamedTuple):
     @classmethod
     def of(cls, total: int, each: int) -> Partition:
         each = maximum(each, 1)
-        return cls(total, each, -(-total // each))
+        return cls(total, each, (total + each - 1) // each)
 
     @property
     def tasks(self) -> int:

@@ -126,8 +126,8 @@ def update_rows(
             first, places[POSITION] = Columns(space.tile.form), position
             places[TABLE] = indices.pointer[position].to(I64)
             for operand in operands:
-                if operand.prefetched:
-                    operand.prefetch(locate(operand, 0, first), first)
+                if operand.extent is not None:
+                    operand.prefetch(locate(operand, 0, first), first, far=True)
 
     def visit(position: KernelValue, share: Int) -> None:
         places[POSITION] = places[TABLE] = position

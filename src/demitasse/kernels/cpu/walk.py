@@ -8,15 +8,22 @@ such as `indices`, gives its row in a table.
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer, gather, scatter
+from demitasse.jit.target import Target
 from demitasse.jit.types import I32, I64, U64, Type, VectorShape
 from demitasse.jit.values import Int, KernelValue, pack
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT, Operand, Space, unravel
 from demitasse.kernels.cpu.tasks import Offsets, TileRef
+
+
+def distances(target: Target) -> tuple[int, int]:
+    """The sizes of memory above which it is likely to be in the last-level cache, and beyond it."""
+    return target.l2_bytes // 2, 16 * target.l2_bytes
 
 
 class Lookup(NamedTuple):
@@ -167,24 +174,31 @@ class Row:
         return lanes if active is None else lanes & active
 
     def prefetch(self) -> None:
+        """Sizes are tested here, as a branch that always goes one way costs less than a kernel."""
         k, walk = self.segment.k, self.segment.walk
-        for slot in self._slots_to_prefetch():
-            if walk.order is not None:  # The lookups too are then read at random, and first.
+        near, far = distances(k.target)
+        if walk.order is not None and walk.lookups:  # These too are then read at random, and first.
+            with k.when(walk.positions > near // I64.size), self._slots_ahead() as slot:
                 later = walk.position(k.min(slot + walk.ahead, walk.positions - 1))
                 for lookup in walk.lookups:
                     (lookup.pointer + later).prefetch()
-            position = walk.position(k.min(slot, walk.positions - 1))
-            rows = {lookup.name: lookup.pointer[position].to(I64) for lookup in walk.lookups}
-            rows[POSITION] = slot if walk.order is None else position
-            for operand in walk.operands:
-                if operand.prefetched:
-                    pointer = self.segment.locate(operand, rows[operand.place])
-                    operand.prefetch(pointer, self.segment.site.columns)
+        for operand in walk.operands:
+            if operand.extent is None:
+                continue
+            with k.when(operand.extent > near), self._slots_ahead() as slot:
+                position = walk.position(k.min(slot, walk.positions - 1))
+                row = slot if walk.order is None else position
+                for lookup in walk.lookups:
+                    row = lookup.pointer[position].to(I64) if lookup.name == operand.place else row
+                pointer, columns = self.segment.locate(operand, row), self.segment.site.columns
+                with k.when(operand.extent > far):
+                    operand.prefetch(pointer, columns, far=True)
+                with k.otherwise():
+                    operand.prefetch(pointer, columns, far=False)
 
-    def _slots_to_prefetch(self) -> list[KernelValue]:
-        return [
-            self.slot + self.segment.walk.ahead + lane for lane in range(len(self.entries) or 1)
-        ]
+    def _slots_ahead(self) -> AbstractContextManager[KernelValue]:
+        first, count = self.slot + self.segment.walk.ahead, len(self.entries)
+        return self.segment.k.range(first, first + count) if count > 1 else nullcontext(first)
 
 
 class OneRow(Row):

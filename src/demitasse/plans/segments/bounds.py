@@ -8,6 +8,7 @@ from demitasse.errors import BadValue, Error
 from demitasse.ir.dtypes import counting
 from demitasse.ir.ragged import IndexBounds, Ragged
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import maximum
 from demitasse.jit.types import I64
 from demitasse.kernels.cpu import indices, sort
 from demitasse.kernels.cpu.tasks import Offsets
@@ -24,7 +25,7 @@ def offsets_of(
     if kind == "segments":
         return Offsets(count, checked.buffer)
     if kind not in ("lengths", "offsets"):
-        return Offsets(count, None, rows // max(count, 1))
+        return Offsets(count, None, rows // maximum(count, 1))
     out = out or plan.scratch(counting(rows), count + 1)
     source, parts = integers.flat(plan, bounds), integers.cut(bounds.size)
 

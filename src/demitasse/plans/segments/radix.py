@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from demitasse.ir.dtypes import counting
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import exceeds, maximum, minimum, pin
 from demitasse.kernels.cpu import sort
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
@@ -13,32 +14,39 @@ from demitasse.plans import integers
 from demitasse.plans.integers import Linked
 from demitasse.plans.plan import Plan
 
+#: Each bucket is a stream of writes. Over 512 outrun the cache, and pay only in a lone pass.
+_MOST_BITS, _MOST_BUCKETS = 9, 2048
+
 
 class _Scheme(NamedTuple):
     passes: int
     bits: int
+    buckets: int
     parts: Partition
     table: Buffer
-    #: The entries outgrow the cache.
-    is_large: bool
+    #: 1 if the entries outgrow the cache.
+    is_large: int
 
     @classmethod
     def of(cls, plan: Plan, ids: Linked) -> _Scheme:
         count, bound = ids.tensor.size, ids.link.bound
-        # Each bucket is a stream of writes. Over 512 outrun the cache, and pay only in a lone pass.
-        bits = max(bound.bit_length(), 1)
-        passes = -(-bits // min(max(count.bit_length() - 2, 6), 11 if bits <= 11 else 9))
-        bits = -(-bits // passes)
+        passes, bits, buckets = 1, _MOST_BUCKETS.bit_length(), bound + 1
+        if buckets > _MOST_BUCKETS:
+            most = minimum(maximum(count.bit_length() - 2, 6), _MOST_BITS)
+            passes = pin((bound.bit_length() + most - 1) // most)
+            bits = (bound.bit_length() + passes - 1) // passes
+            buckets = 1 << bits
         # Parts with few entries to a bucket would write to each other's cache lines.
-        tasks = min(max(count // max(16 << bits, 1 << 14), 1), 64)
-        parts = Partition.of(count, -(-count // tasks))
-        is_large = count * (counting(bound).size + counting(count).size) > plan.target.l2_bytes
-        table = plan.scratch(counting(count), parts.tasks << bits)
-        return cls(passes, bits, parts, table, is_large)
+        tasks = minimum(maximum(count // maximum(16 * buckets, 1 << 14), 1), 64)
+        parts = Partition.of(count, (count + tasks - 1) // tasks)
+        cached = plan.target.l2_bytes // (counting(bound).size + counting(count).size)
+        table = plan.scratch(counting(count), parts.tasks * buckets)
+        return cls(passes, bits, buckets, parts, table, exceeds(count, cached))
 
     def place(self, plan: Plan, ids: Linked, keys: sort.Keys, number: int) -> sort.Digit:
         """The first half of a pass."""
-        digit, parts = sort.Digit(number * self.bits, 1 << self.bits, self.table), self.parts
+        digit = sort.Digit(number * self.bits, (1 << self.bits) - 1, self.buckets, self.table)
+        parts = self.parts
         plan.launch(sort.count_digits, parts.tasks, parts, keys, digit, faults=[ids.fault])
         plan.launch(sort.place_digits, 1, parts.tasks, digit)
         return digit

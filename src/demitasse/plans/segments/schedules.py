@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 
 from demitasse.ir.dtypes import working
 from demitasse.ir.ragged import Grouping, Ragged
+from demitasse.jit.sizes import exceeds, is_open, isqrt, maximum, minimum
 from demitasse.jit.types import F64, Type
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import reduce, scatter, spread
@@ -19,7 +22,7 @@ from demitasse.kernels.cpu.walk import Walk
 from demitasse.kernels.formula import Formula, term
 from demitasse.plans.layout import grid_for
 from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
-from demitasse.plans.segments.walks import Ordering, Walker
+from demitasse.plans.segments.walks import LONG, Ordering, Walker
 
 #: The terms that one lane adds in a row. With 128, a float32 sum errs by 4e-6 at the very worst.
 _BLOCK = 128
@@ -70,38 +73,67 @@ def _reduce_in_order(
     views = [walker.view(out, SEGMENT) for out in outs]
     walk, operands, _ = walker.layout(ordering, views, summand.type, costly=costly)
     blocking, result = blocking_for(walker, walk, reducer, summand), outcome(tuple(operands))
-    grid = piece_grid(walk, known(blocking.piece), COSTLY if costly else 1)
-    plan.launch(
-        reduce.reduce_segments, grid.size, walk, grid, blocking, reducer, summand, result,
-        faults=walker.faults,
-    )  # fmt: skip
+    for tasks, *arguments in piece_launches(walk, blocking, costly):
+        plan.launch(
+            reduce.reduce_segments, tasks, *arguments, reducer, summand, result,
+            faults=walker.faults,
+        )  # fmt: skip
     merge_pieces(walker, walk, blocking, reducer, result)
 
 
 def piece_length(walker: Walker, walk: Walk, summary_size: int = 1) -> int:
     """Long enough to be a task, and to keep the shelf to a few words for each row."""
     least = TASK_ELEMENTS // 2 if walk.space.tile.along else 1024
-    return max(least, math.prod(walker.ragged.kept) * summary_size)
+    return maximum(least, math.prod(walker.ragged.kept) * summary_size)
 
 
 def piece_grid(walk: Walk, piece: int, weight: int) -> Grid:
     rows, segments = known(walk.positions), known(walk.offsets.count)
-    run = min(rows // max(segments, 1), piece)
+    run = minimum(rows // maximum(segments, 1), piece)
     return grid_for(walk.space, rows + segments, run=run, weight=weight)
+
+
+def piece_launches(
+    walk: Walk, blocking: reduce.Blocking, costly: bool
+) -> Iterator[tuple[int, Walk, Grid, reduce.Blocking]]:
+    """The tasks and first arguments of a kernel that reduces pieces.
+
+    The vectors in a tile of rows decide the order of a sum. So where an open length decides those,
+    there is a launch for short rows and one for long, and only one of them has tasks.
+    """
+    grid = piece_grid(walk, known(blocking.piece), COSTLY if costly else 1)
+    tile, length, is_long = walk.space.tile, known(walk.offsets.length), 1
+    if costly and tile.along and tile.parts > 1 and is_open(length):
+        is_long = exceeds(length, LONG * tile.lanes - 1)
+        short = walk._replace(space=walk.space._replace(tile=replace(tile, parts=1)))
+        yield grid.size * (1 - is_long), short, grid, blocking
+    yield grid.size * is_long, walk, grid, blocking
 
 
 def shelf_slots(walk: Walk, piece: int) -> int:
     """How many pieces may need a slot: none, if no segment can be long enough to cut."""
-    rows = known(walk.positions)
-    longest = rows if walk.offsets.table is not None else known(walk.offsets.length)
-    return rows // piece if longest >= 2 * piece else 0
+    slots, length = known(walk.positions) // piece, known(walk.offsets.length)
+    if walk.offsets.table is not None:
+        return slots
+    if _is_cut_by_size(walk):
+        return slots * exceeds(length, 2 * piece - 1)
+    return slots if length >= 2 * piece else 0
+
+
+def _is_cut_by_size(walk: Walk) -> bool:
+    """Open lengths often reach a piece of wide rows, so the kernels for that are compiled first."""
+    return is_open(walk.offsets.length) and not walk.space.tile.along
 
 
 def blocking_for(walker: Walker, walk: Walk, reducer: Reducer, summand: Summand) -> reduce.Blocking:
     piece, tile = piece_length(walker, walk), walk.space.tile
-    block = max(_BLOCK * (tile.lanes * tile.parts if tile.along else 1), math.isqrt(2 * piece))
+    block = maximum(_BLOCK * (tile.lanes * tile.parts if tile.along else 1), isqrt(2 * piece))
     shelf = _shelf(walker, walk, reducer, summand, summand.type, shelf_slots(walk, piece), True)
     return reduce.Blocking(block, piece, shelf, walker.plan.flag())
+
+
+def if_cut(plan: Plan, walk: Walk, blocking: reduce.Blocking) -> AbstractContextManager[None]:
+    return nullcontext() if _is_cut_by_size(walk) else plan.when(blocking.was_cut)
 
 
 def merge_pieces(
@@ -111,12 +143,11 @@ def merge_pieces(
     reducer: Reducer,
     result: reduce.Outcome | None,
 ) -> None:
-    if slots := shelf_slots(walk, known(blocking.piece)):
-        grid = grid_for(walk.space, slots, weight=16)
-        with walker.plan.when(blocking.was_cut):
-            walker.plan.launch(
-                reduce.merge_pieces, grid.size, bare(walk), grid, blocking, reducer, result
-            )
+    grid = grid_for(walk.space, shelf_slots(walk, known(blocking.piece)), weight=16)
+    with if_cut(walker.plan, walk, blocking):
+        walker.plan.launch(
+            reduce.merge_pieces, grid.size, bare(walk), grid, blocking, reducer, result
+        )
 
 
 def bare(walk: Walk) -> Walk:
@@ -125,7 +156,8 @@ def bare(walk: Walk) -> Walk:
 
 
 def _sites(space: Space) -> int:
-    return math.prod(map(known, space.batch)) * -(-known(space.width) // space.tile.form.size)
+    tiles = Partition.of(known(space.width), space.tile.form.size).tasks
+    return math.prod(map(known, space.batch)) * tiles
 
 
 def _shelf(
@@ -176,23 +208,29 @@ def _scatter_parts(walker: Walker, reducer: Reducer, summand: Summand, out: Tens
     rows, segments = ragged.rows, ragged.segments
     summary = _summary_bytes(ragged, reducer, summand)
     part_bytes = segments * (summary + 4)
+    is_small = rows * maximum(summary // 8, 1) <= TASK_ELEMENTS
+    row_bytes = math.prod(ragged.shape[ragged.axis + 1 :]) * summand.type.size
+    if row_bytes > target.cache_line:
+        # A sort costs about as much for each row as updating two cache lines that are far away, or
+        # six that are near. A widened sum pays for its conversions too, and each part for clearing
+        # and merging every segment.
+        halves = 2 if _scatter_type(reducer, summand) is summand.type else 5
+        is_narrow = row_bytes * len(reducer.fields) * halves <= 12 * target.cache_line
+        excess = part_bytes - target.l2_bytes
+        if not is_small:  # One guard for both, so that they make no variants of the same plan.
+            excess = maximum(excess, 4 * segments - rows) if is_narrow else 1
+        if excess > 0:
+            return 0
     if ragged.is_mostly_empty:  # Clearing them is most of the work.
         return int(summary <= 16 and part_bytes <= 4 * out.size * out.dtype.itemsize)
-    least = 2 if rows * max(summary // 8, 1) > TASK_ELEMENTS else 1
-    # A sort costs about as much for each row as updating two cache lines that are far away, or
-    # six that are near. A widened sum pays for its conversions too.
-    row_bytes = math.prod(ragged.shape[ragged.axis + 1 :]) * summand.type.size
-    is_widened = _scatter_type(reducer, summand) is not summand.type
-    lines = row_bytes * len(reducer.fields) * (2.5 if is_widened else 1) / target.cache_line
-    is_cheap = part_bytes <= target.l2_bytes and (lines <= 6 or least == 1)
-    if row_bytes > target.cache_line and not is_cheap:
+    room = (32 * rows + (2 << 20)) // maximum(part_bytes, 1)
+    if room < 2 - is_small:
         return 0
-    room = (32 * rows + (2 << 20)) // max(part_bytes, 1)
-    if room < least:
-        return 0
+    if is_small:
+        return 1
     # Each part must be cleared and merged, so it should hold several rows for each segment.
-    wanted = 1 if least == 1 else max(min(rows // max(16 * segments, 4096), 64), 2)
-    return 1 << min(wanted, room).bit_length() - 1
+    wanted = maximum(minimum(rows // maximum(16 * segments, 4096), 64), 2)
+    return 1 << minimum(wanted, room).bit_length() - 1
 
 
 def _scatter(
@@ -210,11 +248,11 @@ def _scatter(
     )
     counts = reducer.counts or (fill is not None and reducer.fields == ("value",))
     shelf = _shelf(walker, walk, reducer, summand, type, parts * ragged.segments, counts)
-    each = max(-(-ragged.rows // parts), 1)
+    each = maximum((ragged.rows + parts - 1) // parts, 1)
     grid = grid_for(walk.space, each + ragged.segments, run=each)
     grid = grid._replace(rows=Partition(ragged.rows, each, parts))
     size = _summary_bytes(ragged, reducer, summand)
-    is_distant = ragged.segments * size > plan.target.l2_bytes * (0.5 if size > 16 else 2)
+    is_distant = 2 * ragged.segments * size > plan.target.l2_bytes * (1 if size > 16 else 4)
     arguments = walk, grid, shelf, reducer, summand, is_distant
     plan.launch(scatter.scatter_rows, grid.size, *arguments, faults=walker.faults)
     grid, result = grid_for(walk.space, ragged.segments, weight=parts), reduce.Result(operand, fill)
@@ -234,12 +272,13 @@ def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> No
     summand = Summand((formula,), type, walker.position_type)
     view, weight = walker.view(out, POSITION), COSTLY if formula.is_costly else 1
     walk, (operand,), summed = walker.layout(
-        ordering, [view], type, costly=formula.is_costly, most_parts=plan.target.registers // 4
-    )
+        ordering, [view], type, costly=formula.is_costly, most_parts=plan.target.registers // 4,
+        columns="tiles" if ragged.span else "tiles or rows",
+    )  # fmt: skip
     space = walk.space
     sums_columns = known(space.width) > 1 and operand.column == "same"
     if not summed and not sums_columns:
-        grid = grid_for(space, ragged.rows, weight=weight)
+        grid = grid_for(space, known(walk.positions), weight=weight)
         plan.launch(
             spread.spread_rows, grid.size, walk, grid, summand, operand, faults=walker.faults
         )

@@ -12,6 +12,7 @@ from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import Ragged
 from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import exceeds, is_open, maximum, pin
 from demitasse.jit.types import Type
 from demitasse.jit.values import known
 from demitasse.kernels import formula
@@ -26,12 +27,15 @@ from demitasse.kernels.cpu.operands import (
     Tile,
 )
 from demitasse.kernels.cpu.tasks import Offsets
-from demitasse.kernels.cpu.walk import Walk
+from demitasse.kernels.cpu.walk import Walk, distances
 from demitasse.kernels.formula import Formula
 from demitasse.plans.integers import Linked
-from demitasse.plans.layout import distance, rows_ahead, stride_kind, tile_across
+from demitasse.plans.layout import any_tile, is_multiple, rows_ahead, stride_kind, tile_across
 from demitasse.plans.plan import Explanation, Plan, Tensor
 from demitasse.plans.segments import bounds, radix
+
+#: Costly work takes two vectors of rows at a time, in segments of so many vectors or more.
+LONG = 8
 
 
 class View(NamedTuple):
@@ -42,7 +46,7 @@ class View(NamedTuple):
     kept: tuple[int, ...]
     rows: tuple[int, ...]
     #: The bytes that its rows are spread over, if it is worth prefetching from.
-    extent: int = 0
+    extent: int | None = None
     codes: Codes | None = None
     #: It is a part of quantized rows, all of which have one stride.
     is_packed: bool = False
@@ -87,7 +91,7 @@ class Walker:
     def view(self, tensor: Tensor, place: str) -> View:
         kept, rows = self.ragged.split_strides(tensor.shape, tensor.strides, place == SEGMENT)
         has_no_rows = place == SEGMENT and self.ragged.grouping.is_whole
-        extent = 0 if has_no_rows else tensor.size * tensor.dtype.itemsize
+        extent = None if has_no_rows else tensor.size * tensor.dtype.itemsize
         return View(tensor.buffer, place, kept, rows, extent)
 
     def _add(self, view: View) -> Formula:
@@ -166,7 +170,7 @@ class Walker:
         type: Type,
         *,
         costly: bool,
-        columns: Literal["tiles", "one by one"] = "tiles",
+        columns: Literal["tiles", "tiles or rows", "one by one"] = "tiles",
         most_parts: int = 0,
     ) -> Layout:
         """Choose the batch axes, the columns and the tile.
@@ -185,21 +189,29 @@ class Walker:
         offsets, order = ordering or Ordering(Offsets(1, None, ragged.rows))
 
         sizes, kept = collapse(ragged.kept, [view.kept for view in views])
-        has_columns = (
-            columns == "tiles" and math.prod(ragged.shape[ragged.axis + ragged.span :]) > 1
-        )
+        is_tiled, lanes = columns != "one by one", target.lanes(type)
+        has_columns = is_tiled and math.prod(ragged.shape[ragged.axis + ragged.span :]) > 1
         width = sizes.pop() if has_columns else 1
         steps = [strides.pop() if has_columns else 0 for strides in kept]
         first_output = kept[len(views) - len(outputs)]
         axes = sorted(range(len(sizes)), key=lambda axis: first_output[axis] == 0)
+        summed = tuple([sizes[axis] for axis in axes if first_output[axis] == 0])
+        sums_columns = has_columns and steps[len(views) - len(outputs)] == 0
         row_sizes, rows = self._row_axes(views)
+        positions = ragged.rows
+        is_ragged = is_open(width) and not is_multiple(width, lanes)
+        if columns == "tiles or rows" and is_ragged and not (summed or sums_columns):
+            # A last vector of rows is masked, so one kernel serves every width.
+            positions, row_sizes, rows = width, [width], [[step] for step in steps]
+            offsets, width, steps = Offsets(1, None, width), 1, [0] * len(steps)
 
         indirect = order is not None or bool(lookups)
         is_packed = any(view.is_packed for view in views)
-        if width == 1 and not is_packed and (columns != "tiles" or not indirect or costly):
-            is_long = offsets.table is None and known(offsets.length) >= 8 * target.lanes(type)
+        if width == 1 and not is_packed and (not is_tiled or not indirect or costly):
+            length = known(offsets.length)
+            is_long = offsets.table is None and (is_open(length) or length >= LONG * lanes)
             is_short = indirect or (costly and not is_long)
-            tile = Tile(target.lanes(type), 1 if is_short else 2, along=True)
+            tile = Tile(lanes, 1 if is_short else 2, along=True)
         else:
             strided = any(
                 step not in (0, view.buffer.type.size)
@@ -208,23 +220,24 @@ class Walker:
             # A stream is read in whole rows, even if the totals then spill to the cache.
             most = target.registers // 2 if indirect else 1024 // target.vector_bytes
             most = 1 if strided else target.registers // 4 if costly else most
-            tile = tile_across(target, type, width, most_parts or most)
+            choose = tile_across if sums_columns else any_tile
+            tile = choose(target, type, width, most_parts or most)
 
-        def prefetched(view: View) -> Literal["near", "far"] | None:
+        def extent(view: View, rows: Sequence[int]) -> int | None:
             # The hardware follows a stream by itself, unless other work keeps interrupting it.
             is_stream = view.place == POSITION and order is None and tile.single
             is_interrupted = not tile.along and (costly or indirect)
             if view.place == SEGMENT or (is_stream and not is_interrupted):
                 return None
-            return distance(target, view.extent)
+            return view.extent if any(rows) else None
 
         def row_stride(stride: int, view: View) -> Stride:
             if stride == view.buffer.type.size:
                 return "next"
             if stride == 0 and tile.along:
                 return "same"
-            is_one_tile = stride == tile.form.size * view.buffer.type.size
-            return Fixed(stride) if is_one_tile or view.is_packed else stride
+            is_one_tile = not is_open(stride) and stride == tile.form.size * view.buffer.type.size
+            return Fixed(pin(stride)) if is_one_tile or view.is_packed else stride
 
         operands = [
             Operand(
@@ -234,7 +247,7 @@ class Walker:
                 tuple([row_stride(stride, view) for stride in row_strides]),
                 stride_kind(step, view.buffer),
                 view.codes,
-                prefetched(view) if number < len(self._views) else None,
+                extent(view, row_strides) if number < len(self._views) else None,
             )
             for number, (view, strides, row_strides, step) in enumerate(
                 zip(views, kept, rows, steps, strict=True)
@@ -244,13 +257,13 @@ class Walker:
         inputs, others = operands[: len(self._views)], operands[len(self._views) :]
         limits = others.pop(0) if self._limits else None
         row_bytes = tile.form.size * (1 if is_packed else type.size)
-        far = any(operand.prefetched == "far" for operand in inputs)
-        scattered = order is not None or any(o.prefetched and o.place != POSITION for o in inputs)
-        ahead = rows_ahead(target, tile, row_bytes, far, scattered)
-        walk = Walk(
-            space, tuple(inputs), offsets, order, tuple(lookups), limits, ragged.rows, ahead
-        )
-        return Layout(walk, others, tuple([sizes[a] for a in axes if first_output[a] == 0]))
+        fetched = [operand for operand in inputs if operand.extent is not None]
+        scattered = order is not None or any(operand.place != POSITION for operand in fetched)
+        near, far = (rows_ahead(target, tile, row_bytes, far, scattered) for far in (False, True))
+        largest = maximum(0, *[known(o.extent) for o in fetched if o.extent is not None])
+        ahead = near + (far - near) * exceeds(largest, distances(target)[1])
+        walk = Walk(space, tuple(inputs), offsets, order, tuple(lookups), limits, positions, ahead)
+        return Layout(walk, others, summed)
 
     def _row_axes(self, views: Sequence[View]) -> tuple[list[int], list[list[int]]]:
         if self.ragged.span == 1:

@@ -10,7 +10,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import real, working
 from demitasse.ir.primitive import Arrays, Front, Movement
-from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
+from demitasse.ir.ragged import HAS_ROWS, Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, total
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.plans.plan import Plan, Tensor
@@ -60,6 +60,6 @@ class Gather(Broadcast):
 
     def ragged(self, inputs: Arrays) -> Ragged:
         rows = inputs[0].shape[self.axis]
-        reason = f"data has {plural(rows, 'row')}" + (f" on axis {self.axis}" * (self.axis > 0))
+        reason = "data" + HAS_ROWS + (f" on axis {self.axis}" * (self.axis > 0))
         link = IndexBounds("indices", rows, self.grouping.ignore_id, reason)
         return super().ragged(inputs)._replace(ids_as=link)

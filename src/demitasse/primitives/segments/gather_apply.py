@@ -14,6 +14,7 @@ from demitasse.ir.dtypes import DType, counting, dtype_of, real, working
 from demitasse.ir.primitive import Array, Arrays, Front
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
+from demitasse.jit.sizes import maximum
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import reducers
@@ -63,7 +64,7 @@ class GatherApplyReduce(NamedTuple):
         for array, (place, _) in zip(inputs, self.sources, strict=False):
             size, is_gathered = bytes_of(array) or 0, place not in (SEGMENT, POSITION)
             read += (
-                size * self.ragged.rows // max(array.shape[self.ragged.axis], 1)
+                size * self.ragged.rows // maximum(array.shape[self.ragged.axis], 1)
                 if is_gathered
                 else size
             )

@@ -10,13 +10,10 @@ import numpy as np
 
 from demitasse.errors import BadValue, brief
 from demitasse.ir import arguments, dtypes
-from demitasse.ir.arguments import (
-    plural,
-)
 from demitasse.ir.containers import Packing
 from demitasse.ir.dtypes import DType
 from demitasse.ir.primitive import Array, Arrays, Front
-from demitasse.ir.ragged import WHOLE, Grouping, IndexBounds, Ragged
+from demitasse.ir.ragged import HAS_ROWS, WHOLE, Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements, total
 from demitasse.jit.types import Type, type_of
 from demitasse.kernels import formula as f
@@ -195,9 +192,7 @@ class Reduce(NamedTuple):
         if len(indices.shape) != 1 and self.grouping.kind != "even":
             rule = f"must be 1-D with {self.grouping.kind}"
             raise BadValue(f"indices has shape {tuple(indices.shape)}, but {rule}")
-        link = IndexBounds(
-            "indices", shape[axis], self.padding_idx, f"{name} has {plural(shape[axis], 'row')}"
-        )
+        link = IndexBounds("indices", shape[axis], self.padding_idx, name + HAS_ROWS)
         shape = (*shape[:axis], math.prod(indices.shape), *shape[axis + 1 :])
         return Ragged.checked(shape, axis, 1, self.grouping, bounds, (link,), "indices")
 

@@ -13,6 +13,7 @@ from demitasse.ir.dtypes import INT64, DType, counting, dtype_of
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.ragged import Ragged
 from demitasse.ir.spec import Spec
+from demitasse.jit.sizes import maximum, minimum
 from demitasse.jit.types import I64, Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import shards
@@ -42,7 +43,7 @@ class Deal(Movement):
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         count, bags, owners = self.ragged.rows, self.ragged.segments, self.owners
         row = dtype_of(counting(self.ragged.links[0].bound // owners))
-        shares, place = min(count, bags * owners), dtype_of(counting(count))
+        shares, place = minimum(count, bags * owners), dtype_of(counting(count))
         dealt = [Spec(count, row), *[Spec(shares, INT64)] * 2, Spec((bags, owners), place)]
         return [Spec((owners, 2), INT64), *dealt, *[Spec(count, place)] * self.gives_positions]
 
@@ -53,7 +54,7 @@ class Deal(Movement):
         if walker.ids is not None:  # The rows of an ignored id are never visited.
             walker.check_links()
         cut = Partition.of(
-            bags, max(TASK_ELEMENTS * bags // (count + bags * owners + 1), bags // 256)
+            bags, maximum(TASK_ELEMENTS * bags // (count + bags * owners + 1), bags // 256)
         )
         tallies, indices = plan.scratch(I64, 2 * cut.tasks * owners), walker.links[0].lookup
         for ordering in filter(None, walker.orderings()):

@@ -11,6 +11,7 @@ from demitasse.ir.dtypes import DType, dtype_of, inexact, real, working
 from demitasse.ir.primitive import Array, Arrays, Front
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
+from demitasse.jit.sizes import minimum
 from demitasse.jit.values import known
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import softmax
@@ -60,13 +61,13 @@ class Softmax(NamedTuple):
                 ordering, [walker.view(out, POSITION)], type, costly=True
             )
             blocking = schedules.blocking_for(walker, walk, LogSumExp(), summand)
-            grid = schedules.piece_grid(walk, known(blocking.piece), schedules.COSTLY)
-            arguments = grid.size, walk, grid, blocking, summand, operand, self.log, self.masks
-            plan.launch(softmax.softmax_segments, *arguments)
+            last = summand, operand, self.log, self.masks
+            for tasks, *first in schedules.piece_launches(walk, blocking, costly=True):
+                plan.launch(softmax.softmax_segments, tasks, *first, *last)
             schedules.merge_pieces(walker, walk, blocking, LogSumExp(), None)
-            if schedules.shelf_slots(walk, known(blocking.piece)):
-                with plan.when(blocking.was_cut):
-                    plan.launch(softmax.softmax_pieces, *arguments)
+            tasks *= minimum(schedules.shelf_slots(walk, known(blocking.piece)), 1)
+            with schedules.if_cut(plan, walk, blocking):
+                plan.launch(softmax.softmax_pieces, tasks, *first, *last)
 
     def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         op, (data, *structure) = self.occupied(front, inputs)

@@ -13,6 +13,7 @@ from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Spec
 from demitasse.jit.types import I64
 from demitasse.kernels.cpu import indices, sort
+from demitasse.kernels.cpu.tasks import Partition
 from demitasse.plans import integers
 from demitasse.plans.integers import Linked
 from demitasse.plans.plan import Plan, Reader, Tensor
@@ -45,9 +46,9 @@ class LargestId(Movement):
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         ids, parts = integers.flat(plan, inputs[0]), integers.cut(inputs[0].size)
-        each = plan.scratch(I64, parts.tasks) if parts.tasks > 1 else outputs[0].buffer
+        each, whole = plan.scratch(I64, parts.tasks), Partition(parts.tasks, parts.tasks, 1)
         plan.launch(indices.largest_ids, parts.tasks, parts, ids, self.ignore_id, each)
-        plan.launch(indices.largest_of, int(parts.tasks > 1), each, parts.tasks, outputs[0].buffer)
+        plan.launch(indices.largest_ids, 1, whole, each, self.ignore_id, outputs[0].buffer)
 
 
 @dataclass(frozen=True)

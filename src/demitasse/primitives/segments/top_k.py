@@ -11,6 +11,7 @@ from demitasse.ir.dtypes import INT64, real, working
 from demitasse.ir.primitive import Arrays, Front
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
+from demitasse.jit.sizes import maximum
 from demitasse.kernels.cpu import top_k
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
@@ -55,7 +56,7 @@ class SegmentTopK(NamedTuple):
     ) -> None:
         plan, type, width = walker.plan, summand.type, math.prod(walker.ragged.kept)
         by_column = walker.layout(ordering, views, type, costly=True, columns="one by one")
-        piece = max(schedules.piece_length(walker, by_column.walk, self.k), 16 * self.k)
+        piece = maximum(schedules.piece_length(walker, by_column.walk, self.k), 16 * self.k)
         slots = schedules.shelf_slots(by_column.walk, piece)
         shelf = [plan.scratch(view.buffer.type, slots * self.k * width) for view in views]
         was_cut = plan.flag()
