@@ -53,7 +53,7 @@ def _filled(geometry: Geometry, like: Tensor, sizes: list[int], fill: Any) -> Te
 
 def padded(geometry: Geometry, images: Tensor, fill: Any = 0) -> Tensor:
     """From the first element that a window reads to the last."""
-    return _moved(geometry, images, [axis.reach for axis in geometry.axes], fill)
+    return _moved(geometry, images, [range(*axis.reach) for axis in geometry.axes], fill)
 
 
 def unpadded(geometry: Geometry, images: Tensor) -> Tensor:
@@ -111,6 +111,6 @@ def spread_sums(geometry: Geometry, terms: Callable[[Block], Tensor]) -> Tensor:
     for block in blocks(geometry):
         values = terms(block)
         if sums is None:
-            sums = _filled(geometry, values, [len(axis.reach) for axis in geometry.axes], 0)
+            sums = _filled(geometry, values, [axis.reach.size for axis in geometry.axes], 0)
         windows(geometry, sums)[block] += values
     return unpadded(geometry, sums)  # type: ignore[arg-type]

@@ -13,6 +13,7 @@ from demitasse.errors import BadValue, error_context
 from demitasse.ir.arguments import choice, flag, integer, per_axis
 from demitasse.ir.dtypes import DType
 from demitasse.ir.spec import Shaped, Spec
+from demitasse.jit.sizes import exceeds, maximum, pin
 
 #: For each axis of an array, its label. A tuple splits it into several, the outermost first.
 Labels: TypeAlias = Sequence[str | tuple[str, ...]]
@@ -30,6 +31,17 @@ _RANKED = {
 }
 
 
+class Interval(NamedTuple):
+    """As a `range`, whose ends may be known only at run time."""
+
+    start: int
+    stop: int
+
+    @property
+    def size(self) -> int:
+        return self.stop - self.start
+
+
 class Axis(NamedTuple):
     """`count` windows over `size` elements: y reads `y * stride + tap * dilation - before`."""
 
@@ -42,28 +54,31 @@ class Axis(NamedTuple):
     after: int
 
     @property
-    def reach(self) -> range:
+    def reach(self) -> Interval:
         """From the first element that a window reads to the last."""
         extent = (self.count - 1) * self.stride + (self.kernel - 1) * self.dilation + 1
-        return range(-self.before, extent - self.before)
+        return Interval(-self.before, extent - self.before)
 
-    def live(self, side: str) -> range:
+    def live(self, side: str) -> Interval:
         """The taps (k) or the windows (y) from the first that may read an element to the last."""
         windows, taps = (self.count, self.stride), (self.kernel, self.dilation)
         (number, step), (others, other_step) = (taps, windows) if side == "k" else (windows, taps)
-        first = max(-(((others - 1) * other_step - self.before) // step), 0)
-        stop = min((self.size - 1 + self.before) // step + 1, number)
+        # The guards of `min` and `max` nearly always hold, and leave the sizes as they were.
+        first = max(0, -(((others - 1) * other_step - self.before) // step))
+        stop = min(number, (self.size - 1 + self.before) // step + 1)
         first = min(first, number - 1)
-        return range(first, max(stop, first + 1))
+        return Interval(first, max(stop, first + 1))
 
     def has_empty_window(self) -> bool:
         def is_empty(window: int) -> bool:
             start = window * self.stride - self.before
-            tap = max(-(start // self.dilation), 0)
+            if self.dilation == 1:
+                return start + self.kernel <= 0 or start >= self.size or self.size <= 0
+            tap = maximum(-(start // self.dilation), 0)
             return tap >= self.kernel or start + tap * self.dilation >= self.size
 
         # Between the first and the last, only a dilation that steps over the input can miss it.
-        inner = range(min(self.count, self.size + 1) if self.dilation > self.size else 0)
+        inner = range(pin(min(self.count, self.size + 1)) if self.dilation > self.size else 0)
         return self.count > 0 and any(map(is_empty, [0, self.count - 1, *inner]))
 
 
@@ -77,7 +92,7 @@ class Geometry(NamedTuple):
     def is_global(self) -> bool:
         """There is one window, and it is the whole image."""
         return all(
-            a.count == 1 and a.kernel == a.size == len(a.reach) and not a.before for a in self.axes
+            a.count == 1 and a.kernel == a.size == a.reach.size and not a.before for a in self.axes
         )
 
     def trimmed(self, sides: str) -> tuple[Geometry, dict[str, int]]:
@@ -89,7 +104,7 @@ class Geometry(NamedTuple):
         for number, axis in enumerate(self.axes):
             for side in sides:
                 live, step = axis.live(side), axis.dilation if side == "k" else axis.stride
-                axis = axis._replace(**{"kernel" if side == "k" else "count": len(live)})
+                axis = axis._replace(**{"kernel" if side == "k" else "count": live.size})
                 axis = axis._replace(before=axis.before - live.start * step)
                 starts[f"{side}{number}"] = live.start
             axes.append(axis)
@@ -232,9 +247,9 @@ def axes_of(window: Window, sizes: Sequence[int], subject: str = "the input") ->
                     f"{size} there, {size + before + after} with padding"
                 )
             count = room // stride + 1
-            if ceil_mode and room % stride > 0 and count * stride < size + before:
-                count += 1
-        if max(size, count * stride, extent, abs(before), abs(after)) >= 1 << 40:
+            if ceil_mode and stride > 1:
+                count += exceeds(room % stride, 0) * exceeds(size + before, count * stride)
+        if maximum(size, count * stride, extent, before, -before, after, -after) >= 1 << 40:
             raise BadValue(f"the windows of spatial axis {number} reach too far for memory")
         axes.append(Axis(size, count, kernel, stride, dilation, before, after))
     return tuple(axes)
@@ -246,9 +261,9 @@ def _named(name: str, size: int, stride: int, extent: int) -> tuple[int, int, in
     if name == "causal":
         return count, extent - 1, 0
     if name == "same_centered":
-        before = abs(total) // 2 * (1 if total > 0 else -1)
+        before = maximum(total, 0) // 2 - maximum(-total, 0) // 2
         return count, before, total - before
-    total = max(total, 0)
+    total = total if extent >= stride else maximum(total, 0)
     before = (total + int(name == "same_lower")) // 2
     return count, before, total - before
 

@@ -408,6 +408,13 @@ def exceeds(a: int, b: int) -> int:
     return minimum(maximum(a - b, 0), 1)
 
 
+def all_positive(*sizes: int) -> bool:
+    """With one guard, where `and` would make a variant for each size that can be the first not."""
+    if not all(size > 0 for size in sizes if type(size) is not Size):
+        return False
+    return minimum(*[size for size in sizes if type(size) is Size] or [1]) > 0
+
+
 def isqrt(size: Any) -> int:
     root: int = size.scope._atom("isqrt", size, 0) if type(size) is Size else math.isqrt(size)
     return root

@@ -11,15 +11,13 @@ import math
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import ArrayLike, NDArray
-
+from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum, pin
 from demitasse.jit.target import Target
-from demitasse.jit.types import I64, Type, VectorShape
+from demitasse.jit.types import Type, VectorShape
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import product
 from demitasse.kernels.cpu.operands import Fixed
-from demitasse.kernels.cpu.product import Matrices
+from demitasse.kernels.cpu.product import Matrices, Nest
 from demitasse.kernels.cpu.register_tile import RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.plans.epilogues import Epilogue, finish_in_place
@@ -30,7 +28,6 @@ from demitasse.plans.strided import (
     copy,
     laid_out,
     merged,
-    offsets,
     summed_parts,
     writable,
 )
@@ -54,25 +51,36 @@ PanelForm: TypeAlias = Literal["plain", "packed", "staged"]
 
 def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
     """A wide tile needs few loads and few pointers, but a last panel of one vector is slow."""
-    lanes = min(target.lanes(type), max(1 << (columns - 1).bit_length(), 4 * (columns > 1)))
-    vectors, most = -(-columns // lanes), target.registers // 8
-    parts = evenly(vectors, most) if vectors <= 3 * most else most
-    if parts == 2 and vectors % 2 == 1 and vectors % 3 != 1 and vectors < 16:
+    lanes, most = target.lanes(type), target.registers // 8
+    if is_open(columns):
+        return RegisterTile(type, 6, VectorShape(lanes, most), None, exact=False)
+    lanes = pin(minimum(lanes, maximum(1 << (columns - 1).bit_length(), 4 * exceeds(columns, 1))))
+    vectors = -(-columns // lanes)
+    parts = pin(_either(exceeds(vectors, 3 * most), most, evenly(vectors, most)))
+    if parts == 2 and all_positive(vectors % 2, (vectors - 1) % 3, 16 - vectors):
         parts = 3
-    rows = min(target.registers * 3 // 4 // parts, 8)
-    last = (vectors - 1) % parts + 1
-    return RegisterTile(type, rows, VectorShape(lanes, parts), last, exact=columns % lanes == 0)
+    rows, form = min(target.registers * 3 // 4 // parts, 8), VectorShape(lanes, parts)
+    if target.masks(type) and vectors >= 32 * most - 32:  # A whole last panel then wastes little.
+        return RegisterTile(type, rows, form, parts, exact=columns % form.size == 0)
+    last = pin((vectors - 1) % parts + 1)
+    return RegisterTile(type, rows, form, last, exact=columns % lanes == 0)
 
 
 def fitted_rows(tile: RegisterTile, count: int) -> int:
     """A lower tile, if that wastes fewer rows. With under 8 sums it would wait for each."""
     choices = [n for n in range(4, tile.rows) if n * tile.form.parts >= 8]
-    return min([tile.rows, *choices], key=lambda n: -(-count // n) * (n + 0.25))
+
+    def cost(rows: int) -> int:
+        return -(-count // rows) * (4 * rows + 1)
+
+    if is_open(count) and choices:  # A second kernel is only for the few counts that gain much.
+        return choices[0] if 5 * cost(choices[0]) < 4 * cost(tile.rows) else tile.rows
+    return min([tile.rows, *choices], key=cost)
 
 
-def unrolled(tile: RegisterTile, lengths: ArrayLike) -> RegisterTile:
+def unrolled(tile: RegisterTile, *lengths: int) -> RegisterTile:
     """For runs of these lengths. It is a little faster, and takes longer to compile."""
-    return replace(tile, unroll=next(n for n in (4, 3, 1) if not np.any(np.mod(lengths, n))))
+    return replace(tile, unroll=next(n for n in (4, 3, 1) if not any(x % n for x in lengths)))
 
 
 class Panels(NamedTuple):
@@ -89,14 +97,16 @@ def pack(plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: l
     plan, tile = plan.prepack(b.buffer), register_tile(plan.target, type, sizes[column])
     width = tile.form.size
     whole, rest = divmod(sizes[column], width)
-    tiled = {**sizes, column: width, "panel": whole + bool(rest)}
+    tiled = {**sizes, column: width, "panel": -(-sizes[column] // width)}
     packed = Strided.scratch(plan, type, ["panel", *order, column], tiled)
     b = b.also({"panel": width * b.stride(column)})
-    copy(plan, {**tiled, "panel": whole}, b, packed)
-    if rest:
-        b, last = b.at({"panel": whole}), packed.at({"panel": whole})
-        copy(plan, {**tiled, "panel": 1}, Strided(plan.constant(type, [0]), {}), last)
-        copy(plan, {**tiled, "panel": 1, column: rest}, b, last)
+    if is_ragged := is_open(rest) or rest > 0:
+        last = packed.at({"panel": tiled["panel"] - 1}).without(["panel"])
+        copy(plan, tiled, Strided(plan.constant(type, [0]), {}), last)
+    copy(plan, tiled | {"panel": whole}, b, packed)
+    if is_ragged:
+        loose = column if is_open(rest) or whole > 3 else None
+        copy(plan, tiled | {column: rest}, b.at({"panel": whole}), last, loose)
     return Panels(packed, column, tile, "packed")
 
 
@@ -116,7 +126,7 @@ def plan(
     rows = math.prod(sizes[label] for label in c.strides if label not in b.strides)
     terms = math.prod(sizes[label] for label in depth)
     tile = register_tile(plan.target, type, sizes[column])
-    if sizes[column] >= 4 * tile.form.size and _is_turned(plan.target, sizes, a, depth):
+    if _is_turned(plan.target, sizes, a, depth, sizes[column] // tile.form.size):
         a = laid_out(plan, type, [*a.without(depth).order(), *depth], sizes, a)
     batch = [label for label in b.order() if label in c.strides and label != column]
     form = _form_of(plan, tile, sizes, b, column, batch, depth, -(-rows // tile.rows))
@@ -127,10 +137,10 @@ def plan(
 
     # A deep sum is shared out by its terms, or else every task would read all of B from memory.
     results = math.prod(sizes[label] for label in c.strides)
-    room = max(plan.target.l2_bytes // type.size, terms * sizes[column])
-    parts = min(terms // (4 * _KC), _TASKS, room // results)
-    if parts > 1:
-        blocks = _runs(sizes, a, panels.array, depth).blocks.tasks
+    room = maximum(plan.target.l2_bytes // type.size, terms * sizes[column])
+    limits = terms // (4 * _KC), _TASKS, room // results
+    if all_positive(*[limit - 1 for limit in limits]):
+        blocks, parts = _runs(sizes, a, panels.array, depth).blocks.tasks, minimum(*limits)
         parts = Partition.of(blocks, -(-blocks // parts)).tasks
         with summed_parts(plan, type, column, sizes, parts, c) as each:
             multiply(plan, sizes, a, panels, each, bias, parts=parts)
@@ -140,12 +150,13 @@ def plan(
             multiply(plan, sizes, a, panels, result, bias, then)
 
 
-def _is_turned(target: Target, sizes: Sizes, a: Strided, depth: list[str]) -> bool:
+def _is_turned(target: Target, sizes: Sizes, a: Strided, depth: list[str], panels: int) -> bool:
     """A's terms lie so far apart that they crowd the cache, and a copy of it would be no larger."""
-    steps = [abs(a.stride(label)) for label in depth if sizes[label] > 1]
+    steps = [abs(a.stride(label)) for label in depth if sizes[label] > 1] or [0]
     size = math.prod(sizes[label] for label in a.strides) * a.buffer.type.size
-    extent = max((sizes[label] * abs(step) for label, step in a.strides.items()), default=0)
-    return min(steps, default=0) >= 8 * target.cache_line and target.l2_bytes // 4 < size <= extent
+    extent = maximum(0, *[sizes[label] * abs(step) for label, step in a.strides.items()])
+    gaps = [step + 1 - 8 * target.cache_line for step in steps]
+    return all_positive(*gaps, panels - 3, size - target.l2_bytes // 4, extent + 1 - size)
 
 
 def _form_of(
@@ -165,35 +176,39 @@ def _form_of(
     if not (tile.exact or plan.target.masks(type)):
         return "packed"
     size = math.prod(sizes[label] for label in depth) * columns * type.size
-    if size <= plan.target.l2_bytes // 4 or row_tiles <= 4 or columns <= tile.form.size:
+    if not all_positive(size - plan.target.l2_bytes // 4, row_tiles - 4, columns - tile.form.size):
         return "plain"
     panels = math.prod(sizes[label] for label in batch) * columns // tile.form.size
-    if row_tiles <= 64 and panels >= _STAGED_TASKS:
+    if all_positive(65 - row_tiles, panels + 1 - _STAGED_TASKS):
         return "staged"
-    is_crowded = any(b.stride(label) % 1024 == 0 for label in depth[-1:])  # Into a few cache sets.
-    return "packed" if is_crowded or row_tiles > 32 else "plain"
+    skews = [b.stride(label) % 1024 for label in depth[-1:]]  # With none, it crowds a few sets.
+    return "plain" if all_positive(*skews, 33 - row_tiles) else "packed"
 
 
 class _Runs(NamedTuple):
     """The parts of a `product.Depth` that follow from the strides."""
 
-    table: NDArray[np.int64]
+    nest: Nest
+    pieces: Partition
     blocks: Partition
     a_step: int
     b_step: int
 
 
+def _nest(shape: list[int], strides: list[list[int]], rank: int) -> Nest:
+    """With leading axes of size 1, so that lower ranks share a kernel."""
+    more = rank - len(shape)
+    return Nest((*[1] * more, *shape), tuple([(*[0] * more, *steps) for steps in strides]))
+
+
 def _runs(sizes: Sizes, a: Strided, b: Strided, depth: list[str]) -> _Runs:
     shape, strides = merged(depth, sizes, a, b)
     length, *steps = (each.pop() if each else 1 for each in (shape, *strides))
-    each = evenly(length, _KC)
-    lengths = np.minimum(np.arange(length, 0, -each), each)
-    starts = [
-        offsets([*shape, len(lengths)], [*outer, each * step])
-        for outer, step in zip(strides, steps, strict=True)
-    ]
-    table = np.stack([*starts, np.tile(lengths, math.prod(shape))], 1)
-    return _Runs(table, Partition.of(len(table), evenly(len(table), _KC * 5 // 4 // each)), *steps)
+    pieces = Partition.of(length, each := evenly(length, _KC))
+    strides = [[*outer, each * step] for outer, step in zip(strides, steps, strict=True)]
+    count = math.prod(shape) * pieces.tasks
+    blocks = Partition.of(count, evenly(count, product.MOST_TERMS // each))
+    return _Runs(_nest([*shape, pieces.tasks], strides, 3), pieces, blocks, *steps)
 
 
 def multiply(
@@ -228,50 +243,56 @@ def multiply(
     matrices = [Matrices(x.buffer, tuple(s)) for x, s in zip(arrays, strides, strict=True)]
 
     shape, strides = merged(row_labels, sizes, a, c, *itertools.compress(extras, has_rows))
-    count = math.prod(shape)
-    per_line, *row_steps = (x.pop() if x else 1 for x in (shape, *strides))
-    lines = np.stack([offsets(shape, each) for each in strides], 1)
+    count, nest = math.prod(shape), _nest(shape, strides, 3)
     is_fixed = plan.is_fixed(b.buffer)
     tile = replace(
         tile, rows=1 if count == 1 else fitted_rows(tile, count) if is_fixed else tile.rows
     )
 
-    runs, blocks, a_run, b_run = _runs(sizes, a, b, depth)
-    terms, width = int(runs[:, 2].sum()), tile.form.size * tile.type.size
-    if is_fixed or math.prod(batch_sizes) * count * sizes[column] * terms >= _LARGE:
-        tile = unrolled(tile, runs[:, 2])
+    runs, pieces, blocks, a_run, b_run = _runs(sizes, a, b, depth)
+    terms, width = math.prod(sizes[label] for label in depth), tile.form.size * tile.type.size
+    work = math.prod(batch_sizes) * count * sizes[column] * terms
+    if is_fixed:
+        tile = unrolled(tile, known(pieces.total), known(pieces.each))
+    elif is_open(work) or work >= _LARGE:
         # With a line to each vector, B outruns the hardware's prefetch. Models gain nothing by it.
-        if not is_fixed and count > 1 and plan.target.vector_bytes == plan.target.cache_line:
-            tile = replace(tile, lead=8)
+        leads = tile.rows > 1 and plan.target.vector_bytes == plan.target.cache_line
+        tile = replace(tile, unroll=4, has_rest=True, lead=8 * leads)
     items, row_cut, panel_cut = _tasks(
         plan.target, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts
     )
     staging, panel_step = None, b.stride("panel")
+    cache, line = plan.target.l2_bytes, plan.target.cache_line
+    block_bytes = known(blocks.each * pieces.each) * width
     if form == "staged":
         items, row_cut = Partition.of(known(items.total), 1), Partition.of(count, count)
-        staging, panel_step, panel_cut = _stage(plan, tile, runs, blocks, b_run, items, panel_cut)
-        b_run = width
+        panel_step, total = block_bytes + line, known(panel_cut.total)
+        most = minimum(cache // 2 // panel_step, items.tasks * total // _STAGED_TASKS)
+        panel_cut = Partition.of(total, evenly(total, maximum(most, 1)))
+        packed = plan.private(tile.type, known(panel_cut.each) * panel_step // tile.type.size)
+        staging, b_run = product.Staging(packed, b_run), width
     part_cut = Partition.of(blocks.tasks, -(-blocks.tasks // parts))
-    ahead = None
-    if is_fixed and 1 < count <= _FEW_ROWS and not batch_sizes:
+    ahead = rows_ahead = None
+    if is_fixed and tile.rows > 1 and not batch_sizes and (is_open(count) or count <= _FEW_ROWS):
         pace = -(-width * tile.rows // known(row_cut.each))
-        ahead = int(runs[: known(blocks.each), 2].sum()) * width, pace
-    rows_ahead, line = None, plan.target.cache_line
-    if a_run == tile.type.size and count * abs(row_steps[0]) > plan.target.l2_bytes:
-        rows_ahead = -(-int(runs[0, 2]) * a_run // (known(panel_cut.each) * line)) * line
+        ahead = block_bytes, pace * exceeds(_FEW_ROWS + 1, count)
+    if a_run == tile.type.size:
+        rows_ahead = -(-known(pieces.each) * a_run // (known(panel_cut.each) * line)) * line
+        rows_ahead *= exceeds(count * abs(known(nest.steps[0][-1])), cache)
     p = product.Product(
         tile,
         tuple(batch_sizes),
         items,
-        product.Rows(row_cut, per_line, plan.constant(I64, lines), tuple(row_steps), rows_ahead),
+        product.Rows(row_cut, nest, rows_ahead),
         product.Depth(
-            plan.constant(I64, runs),
+            runs,
+            pieces,
             blocks,
             part_cut,
             part_step,
             "next" if a_run == tile.type.size else a_run,
-            Fixed(width) if b_run == width else b_run,
-            is_far_apart=abs(a_run) > line and terms * abs(a_run) > plan.target.l2_bytes,
+            Fixed(width) if not is_open(b_run) and b_run == width else b_run,
+            is_far_apart=all_positive(abs(a_run) - line, terms * abs(a_run) - cache),
         ),
         product.Panels(panel_cut, sizes[column], panel_step, form != "plain", ahead),
         matrices[0],
@@ -289,27 +310,6 @@ def multiply(
     plan.launch(product.multiply, items.tasks * row_cut.tasks * panel_cut.tasks * part_cut.tasks, p)
 
 
-def _stage(
-    plan: Plan,
-    tile: RegisterTile,
-    runs: NDArray[np.int64],
-    blocks: Partition,
-    step: int,
-    items: Partition,
-    panels: Partition,
-) -> tuple[product.Staging, int, Partition]:
-    """Point the runs at a task's own block. Gives the bytes of a panel there, and a new cut."""
-    starts, width = plan.constant(I64, runs[:, 1]), tile.form.size * tile.type.size
-    before, each = np.cumsum(runs[:, 2]) - runs[:, 2], known(blocks.each)
-    runs[:, 1] = (before - before[np.arange(len(runs)) // each * each]) * width
-    size = int((runs[:, 1] + runs[:, 2] * width).max()) + plan.target.cache_line
-    count = known(panels.total)
-    most = min(plan.target.l2_bytes // 2 // size, items.tasks * count // _STAGED_TASKS)
-    share = evenly(count, max(most, 1))
-    packed = plan.private(tile.type, share * size // tile.type.size)
-    return product.Staging(packed, starts, step), size, Partition.of(count, share)
-
-
 def _tasks(
     target: Target, tile: RegisterTile, items: int, rows: int, columns: int, terms: int, parts: int
 ) -> tuple[Partition, Partition, Partition]:
@@ -317,22 +317,25 @@ def _tasks(
     row_tiles, panels = -(-rows // tile.rows), -(-columns // tile.form.size)
     tile_work = tile.rows * tile.form.parts * (terms + 8)
     all_tiles = items * row_tiles * panels * parts
-    budget = max(all_tiles // _TASKS, _LEAST_WORK // tile_work, 1)
-    block_bytes = min(terms, _KC) * tile.form.size * tile.type.size
-    if panels * terms * tile.form.size * tile.type.size <= target.l2_bytes // 2:
-        # All of B stays in cache, so tasks take whole rows and share no lines of C.
-        most, least_rows = budget, 2
-    else:  # Rows come first, as each new tile of them uses B again.
-        most = min(target.l2_bytes // 2 // block_bytes, budget // min(row_tiles, 16), 16)
-        least_rows = 4
-    panels_each = evenly(panels, max(most, 1))
-    rows_each = evenly(row_tiles, min(max(budget // panels_each, least_rows), 64))
-    items_each = min(budget, 256) // (rows_each * panels_each)
+    budget = maximum(all_tiles // _TASKS, _LEAST_WORK // tile_work, 1)
+    block_bytes = minimum(terms, _KC) * tile.form.size * tile.type.size
+    # If all of B stays in cache, tasks take whole rows and share no lines of C. Otherwise rows
+    # come first, as each new tile of them uses B again.
+    spills = exceeds(panels * terms * tile.form.size * tile.type.size, target.l2_bytes // 2)
+    few = minimum(target.l2_bytes // 2 // block_bytes, budget // minimum(row_tiles, 16), 16)
+    panels_each = evenly(panels, maximum(_either(spills, few, budget), 1))
+    rows_each = evenly(row_tiles, minimum(maximum(budget // panels_each, 2 + 2 * spills), 64))
+    items_each = minimum(budget, 256) // (rows_each * panels_each)
     return (
         Partition.of(items, items_each),
         Partition.of(rows, rows_each * tile.rows),
         Partition.of(panels, panels_each),
     )
+
+
+def _either(condition: int, yes: int, no: int) -> int:
+    """For a condition of 1 or 0, with no guard."""
+    return no + condition * (yes - no)
 
 
 def evenly(total: int, most: int) -> int:

@@ -12,12 +12,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-from numpy.typing import NDArray
-
-from demitasse.ir.geometry import Labels
+from demitasse.ir.geometry import Interval, Labels
 from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.compiler import Buffer
+from demitasse.jit.sizes import exceeds, is_open, maximum, minimum, pin
 from demitasse.jit.types import I64, UNSIGNED, Type
 from demitasse.kernels.cpu import copy as kernels
 from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
@@ -46,7 +44,7 @@ class Strided(NamedTuple):
     def broadcast(cls, tensor: Tensor, labels: Labels, sizes: Sizes) -> Strided:
         """As `of`, without the labels of axes along which the tensor does not change."""
         varies = [
-            n != 1 and step != 0 for n, step in zip(tensor.shape, tensor.strides, strict=True)
+            step != 0 and n != 1 for n, step in zip(tensor.shape, tensor.strides, strict=True)
         ]
         fewer = tensor._replace(strides=tuple(itertools.compress(tensor.strides, varies)))
         return cls.of(fewer, list(itertools.compress(labels, varies)), sizes)
@@ -83,21 +81,15 @@ class Strided(NamedTuple):
 
     def order(self, last: str | None = None) -> list[str]:
         """Its labels from the outermost in memory to the innermost, but for one to come last."""
-        return sorted(self.strides, key=lambda label: (label == last, -abs(self.strides[label])))
+        labels = [label for label in self.strides if label != last]
+        labels.sort(key=lambda label: -abs(self.strides[label]))
+        return labels + [label for label in self.strides if label == last]
 
     def holds(self, type: Type) -> bool:
         return self.buffer.type is type and not self.buffer.swapped
 
     def is_consecutive(self, label: str, sizes: Sizes) -> bool:
-        return sizes[label] == 1 or self.stride(label) == self.buffer.type.size
-
-
-def offsets(shape: Sequence[int], strides: Sequence[int]) -> NDArray[np.int64]:
-    """That of each element, in row-major order."""
-    found = np.zeros(1, np.int64)
-    for size, stride in zip(shape, strides, strict=True):
-        found = (found[:, None] + np.arange(size, dtype=np.int64) * stride).ravel()
-    return found
+        return self.stride(label) == self.buffer.type.size or sizes[label] == 1
 
 
 def merged(
@@ -112,32 +104,61 @@ class _Axis(NamedTuple):
     size: int
     source: int
     target: int
+    #: Nothing is chosen by its size, which may even be 0.
+    is_loose: bool = False
 
 
-def copy(plan: Plan, sizes: Sizes, source: Strided, target: Strided) -> None:
-    """Fill `target` along all its labels, converting the type."""
-    if any(sizes[label] == 0 for label in target.strides):
+def _merged_axes(sizes: Sizes, source: Strided, target: Strided, loose: str | None) -> list[_Axis]:
+    axes: list[_Axis] = []
+    for label in target.order():
+        is_loose = label == loose or is_open(sizes[label])
+        axis = _Axis(sizes[label], source.stride(label), target.stride(label), is_loose)
+        if not is_loose and axis.size == 1:
+            continue
+        gaps = [last[side] - axis[side] * axis.size for last in axes[-1:] for side in (2, 1)]
+        if gaps and not any(is_open(gap) or gap for gap in gaps):
+            last = axes.pop()
+            axis = axis._replace(size=last.size * axis.size, is_loose=is_loose or last.is_loose)
+        axes.append(axis)
+    return axes
+
+
+def copy(
+    plan: Plan, sizes: Sizes, source: Strided, target: Strided, loose: str | None = None
+) -> None:
+    """Fill `target` along all its labels, converting the type.
+
+    One kernel serves all sizes of the label `loose`, and of those that are open.
+    """
+    if any(sizes[x] == 0 for x in target.strides if x != loose and not is_open(sizes[x])):
         return
-    shape, strides = merged(target.order(), sizes, source, target)
-    axes = list(map(_Axis, shape, *strides))
-    a, b = source.buffer, target.buffer
+    axes, a, b = _merged_axes(sizes, source, target, loose), source.buffer, target.buffer
     if a.type is b.type:  # As bits, so that halves need no rounding.
         a, b = a.cast(UNSIGNED[a.type.size]), b.cast(UNSIGNED[a.type.size])
     single = _Axis(1, a.type.size, b.type.size)
     column = axes.pop() if axes else single
-    across = [axis for axis in axes if axis.source == a.type.size]
-    if across and column.target == b.type.size and column.source not in (0, a.type.size):
-        axes.remove(across[0])
-        _copy_across(plan, axes, across[0], column, a, b)
-        return
+    if column.target == b.type.size and column.source not in (0, a.type.size):
+        for number, axis in enumerate(axes):
+            if axis.source == a.type.size:
+                _copy_across(plan, axes[:number] + axes[number + 1 :], axis, column, a, b)
+                return
     row = axes.pop() if axes else single
-    is_strided = column[1:] not in (single[1:], (0, b.type.size))
+    is_strided = column[1:3] not in (single[1:3], (0, b.type.size))
     widest = max(a.type, b.type, key=lambda type: 4 if type.is_half else type.size)
-    tile = tile_across(plan.target, widest, column.size, 1 if is_strided else 4)
-    tile = Tile(min(tile.lanes, 16), 1, False, False) if is_strided else tile
+    lanes, parts = plan.target.lanes(widest), 1 if column.is_loose else 4
+    if is_strided:
+        tile = Tile(_lanes_for(column, min(lanes, 16)), 1, False, False)
+    elif column.is_loose or column.size > 16 * lanes:
+        tile = Tile(lanes, parts, False, False)
+    else:
+        tile = tile_across(plan.target, widest, column.size, parts)
     space = Space(tuple([axis.size for axis in axes]), (row.size,), column.size, tile)
-    grid = grid_for(space, row.size)
-    plan.launch(kernels.copy_rows, grid.size, space, grid, *_operands(axes, row, column, a, b))
+    grid, operands = grid_for(space, row.size), _operands(axes, row, column, a, b)
+    plan.launch(kernels.copy_rows, grid.size, space, grid, *operands, column.is_loose)
+
+
+def _lanes_for(axis: _Axis, most: int) -> int:
+    return most if axis.is_loose else pin(minimum(most, 1 << axis.size.bit_length() - 1))
 
 
 def _operands(axes: Sequence[_Axis], row: _Axis, column: _Axis, *buffers: Buffer) -> list[Operand]:
@@ -156,32 +177,34 @@ def _operands(axes: Sequence[_Axis], row: _Axis, column: _Axis, *buffers: Buffer
 def _copy_across(
     plan: Plan, axes: list[_Axis], row: _Axis, column: _Axis, a: Buffer, b: Buffer
 ) -> None:
-    most, places = plan.target.vector_bytes // max(a.type.size, b.type.size, 4), None
+    most, carries = plan.target.vector_bytes // max(a.type.size, b.type.size, 4), []
     # A short axis would waste lanes, so it is joined by those that continue it in the source.
-    joined = [row]
-    while row.size < 4 * most:
-        following = [axis for axis in axes if axis.source == row.size * row.source]
-        if not following or row.size * following[0].size > 1 << 16:
+    end = row.size * row.target
+    while not row.is_loose and row.size < 4 * most:
+        found = [n for n, axis in enumerate(axes) if axis.source == row.size * row.source]
+        if not found or row.size * axes[found[0]].size > kernels.MOST_JOINED:
             break
-        axes.remove(following[0])
-        joined.insert(0, following[0])
-        row = row._replace(size=row.size * following[0].size)
-    if len(joined) > 1:
-        shape, _, strides = zip(*joined, strict=True)
-        places = plan.constant(I64, offsets(shape, strides))
-    lanes = min(most, 1 << row.size.bit_length() - 1)
-    block = Tile(lanes, min(lanes, 1 << column.size.bit_length() - 1))
+        axis = axes.pop(found[0])
+        carries.append(kernels.Carry.of(row.size, axis.target - end))
+        row = row._replace(size=row.size * axis.size, is_loose=axis.is_loose)
+        end = axis.size * axis.target
+    lanes = _lanes_for(row, most)
+    block = Tile(lanes, _lanes_for(column, lanes))
     tile = Tile(block.parts, 1, single=False, exact=False)
     space = Space(tuple([axis.size for axis in axes]), (row.size,), column.size, tile)
     # A strip of columns is narrow enough for its lines of the source to stay in cache.
-    strip = min(column.size, 128)
+    strip = minimum(maximum(column.size, 1), 128)
     bands = Partition.of(-(-row.size // lanes), TASK_ELEMENTS // (strip * lanes))
-    items = Partition.of(math.prod(axis.size for axis in axes), TASK_ELEMENTS // (strip * row.size))
+    items = math.prod(axis.size for axis in axes)
     grid = Grid(
-        bands, items, Partition.of(-(-column.size // block.parts), -(-strip // block.parts))
+        bands,
+        Partition.of(items, TASK_ELEMENTS // maximum(strip * row.size, 1)),
+        Partition.of(-(-column.size // block.parts), -(-strip // block.parts)),
     )
-    operands = _operands(axes, row, column, a, b)
-    plan.launch(kernels.copy_across, grid.size, space, grid, *operands, block, places)
+    operands, is_loose = _operands(axes, row, column, a, b), row.is_loose or column.is_loose
+    plan.launch(
+        kernels.copy_across, grid.size, space, grid, *operands, block, tuple(carries), is_loose
+    )
 
 
 def laid_out(
@@ -200,25 +223,25 @@ def padded(
     order: Sequence[str],
     sizes: Sizes,
     source: Strided,
-    ranges: Mapping[str, range],
+    ranges: Mapping[str, Interval],
 ) -> Strided:
     """A copy that covers the given range of some labels, with 0 wherever the source has none.
 
     It keeps the source's coordinates.
     """
-    box = {label: ranges.get(label, range(sizes[label])) for label in order}
-    target = Strided.scratch(plan, type, order, {label: len(r) for label, r in box.items()})
+    box = {label: ranges.get(label, Interval(0, sizes[label])) for label in order}
+    target = Strided.scratch(plan, type, order, {label: r.size for label, r in box.items()})
     target = target.at({label: -r.start for label, r in box.items()})
 
-    def fill(part: Mapping[str, range], values: Strided) -> None:
+    def fill(part: Mapping[str, Interval], values: Strided) -> None:
         corner = {label: r.start for label, r in part.items()}
-        copy(plan, {k: len(r) for k, r in part.items()}, values.at(corner), target.at(corner))
+        copy(plan, {k: r.size for k, r in part.items()}, values.at(corner), target.at(corner))
 
     zeros = Strided(plan.constant(type, [0]), {})
     for label, whole in ranges.items():
-        start = min(max(whole.start, 0), whole.stop)
-        box[label] = range(start, max(min(whole.stop, sizes[label]), start))
-        for margin in range(whole.start, start), range(box[label].stop, whole.stop):
+        start = min(maximum(whole.start, 0), whole.stop)
+        box[label] = Interval(start, max(min(sizes[label], whole.stop), start))
+        for margin in Interval(whole.start, start), Interval(box[label].stop, whole.stop):
             fill(box | {label: margin}, zeros)
     fill(box, source)
     return target
@@ -244,6 +267,7 @@ def summed_parts(
     """Scratch for several addends of `target`, along the label "part"."""
     each = Strided.scratch(plan, type, ["part", *target.order(last)], {**sizes, "part": parts})
     yield each
-    cut = Partition.of(each.stride("part") // type.size, max(TASK_ELEMENTS // parts // 64, 1) * 64)
-    plan.launch(kernels.add_parts, cut.tasks * (parts > 1), cut, parts, each.buffer)
+    share = maximum(TASK_ELEMENTS // parts // 64, 1) * 64
+    cut = Partition.of(each.stride("part") // type.size, share)
+    plan.launch(kernels.add_parts, cut.tasks * exceeds(parts, 1), cut, parts, each.buffer)
     copy(plan, sizes, each, target)

@@ -10,6 +10,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, real, working
 from demitasse.ir.primitive import Arrays, Front, Primitive
 from demitasse.ir.spec import Cost, Spec, bytes_of
+from demitasse.jit.sizes import all_positive
 from demitasse.kernels.formula import Formula
 from demitasse.plans import gemm
 from demitasse.plans.epilogues import Epilogue, finish_in_place
@@ -79,7 +80,7 @@ class Einsum(NamedTuple):
         depth = [label for label in a.order() if label not in c.strides]
         steps = merged(depth, sizes, a)[1][0][-1:]
         # Each step of a far stride would fetch a new line, and they would crowd into few sets.
-        is_far = bool(steps) and abs(steps[0]) >= 1024 and sizes[column] > 64
+        is_far = bool(steps) and all_positive(abs(steps[0]) - 1023, sizes[column] - 64)
         if is_far or not a.holds(type):
             order = [label for label in a.order() if label in c.strides]
             a = laid_out(plan, type, order + depth, sizes, a)

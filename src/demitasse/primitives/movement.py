@@ -54,9 +54,9 @@ class CheckFinite(Movement):
         copy_permuted(plan, x, out, range(len(x.shape)))
 
         def fault(position: int, read: Reader) -> Error:
-            where = np.unravel_index(position, x.shape)
+            where = np.unravel_index(position, (values := read(x)).shape)
             place = f"[{', '.join(map(str, where))}]" if where else ""
-            text = f"x{place} is {float(read(x)[where])}, but must be finite"
+            text = f"x{place} is {float(values[where])}, but must be finite"
             text = self.rule + (f", but is not at {place}" if where else "") if self.rule else text
             return BadValue(f"{text}: {self.message}" if self.message else text)
 

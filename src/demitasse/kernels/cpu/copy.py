@@ -3,23 +3,49 @@
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.shuffles import transposed
 from demitasse.jit.types import F64, VectorShape
-from demitasse.jit.values import Int
+from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.operands import Columns, Operand, Space, Tile, each_run, span, unravel
 from demitasse.kernels.cpu.tasks import Grid, Partition
 
+MOST_JOINED, _SHIFT = 1 << 28, 34
 
-def copy_rows(k: Kernel, space: Space, grid: Grid, source: Operand, target: Operand) -> None:
+
+class Carry(NamedTuple):
+    """In rows that join several axes, the further bytes that the target moves after each period."""
+
+    #: The period's reciprocal, which is exact for `MOST_JOINED` rows and periods of up to 64.
+    reciprocal: Int
+    bytes: Int
+
+    @classmethod
+    def of(cls, period: int, bytes: int) -> Carry:
+        return cls(-(-(1 << _SHIFT) // period), bytes)
+
+
+def copy_rows(
+    k: Kernel, space: Space, grid: Grid, source: Operand, target: Operand, is_loose: bool
+) -> None:
+    """`is_loose` rows may be narrower than the tile."""
     with grid.tasks(k, space) as task, task.items() as number:
         item = unravel(number, space.batch)
-        with k.range(task.start, task.stop) as row, k.range(*task.tile_range) as tile:
-            columns = space.columns(k, tile)
-            value = source.load(source.locate(item, [row], columns), columns)
-            target.store(target.locate(item, [row], columns), columns, value)
+        with k.range(task.start, task.stop) as row:
+
+            def move(columns: Columns) -> None:
+                value = source.load(source.locate(item, [row], columns), columns)
+                target.store(target.locate(item, [row], columns), columns, value)
+
+            if is_loose:
+                first, stop = (tile * space.tile.lanes for tile in task.tile_range)
+                each_run(k, first, k.min(stop, space.width), space.tile.lanes, move)
+            else:
+                with k.range(*task.tile_range) as tile:
+                    move(space.columns(k, tile))
 
 
 def copy_across(
@@ -29,27 +55,47 @@ def copy_across(
     source: Operand,
     target: Operand,
     block: Tile,
-    places: Pointer | None,
+    carries: tuple[Carry, ...],
+    is_loose: bool,
 ) -> None:
     """For a source whose rows are consecutive elements, into a target whose columns are.
 
     It moves blocks of `block.lanes` rows and `block.parts` columns, and the grid counts rows in
-    blocks. The last block of each axis overlaps the one before. `places`, if given, has the byte
-    offset of each row of the target.
+    blocks. The last block of each axis overlaps the one before. If it `is_loose`, there may not be
+    one whole block.
     """
     (rows,) = space.rows
+
+    def store(row: KernelValue, columns: Columns, value: KernelValue) -> None:
+        further = sum((row * carry.reciprocal >> _SHIFT) * carry.bytes for carry in carries)
+        target.locate(item, [row], columns).bytes_on(further).store(value)
+
     with grid.tasks(k, space) as task, task.items() as number:
-        item = unravel(number, space.batch)
-        with k.range(task.start, task.stop) as band, k.range(*task.tile_range) as tile:
+        item, (first, stop) = unravel(number, space.batch), task.tile_range
+        fits = (k.value(rows) >= block.lanes) & (k.value(space.width) >= block.parts)
+        with (
+            k.when(fits if is_loose else True),
+            k.range(task.start, task.stop) as band,
+            k.range(first, stop) as tile,
+        ):
             row, columns = k.min(band * block.lanes, rows - block.lanes), space.columns(k, tile)
             corner = source.locate(item, [row], columns)
             starts = [corner.bytes_on(span(i, source.column, corner)) for i in range(block.parts)]
             vectors = transposed([start.load(VectorShape(block.lanes)) for start in starts])
             for i, vector in enumerate(vectors):
-                if places is None:
-                    target.locate(item, [row + i], columns).store(vector)
-                else:
-                    target.locate(item, [0], columns).bytes_on(places[row + i]).store(vector)
+                store(row + i, columns, vector)
+        if is_loose:
+            with (
+                k.otherwise(),
+                k.range(task.start * block.lanes, k.min(task.stop * block.lanes, rows)) as row,
+                k.range(first * block.parts, k.min(stop * block.parts, space.width)) as column,
+            ):
+                columns = Columns(VectorShape(), column)
+                store(row, columns, source.locate(item, [row], columns).load())
+
+
+def store_reciprocal(k: Kernel, number: Int, out: Pointer) -> None:
+    out[0] = 1 / k.value(number).to(F64)
 
 
 def add_parts(k: Kernel, cut: Partition, parts: Int, data: Pointer) -> None:

@@ -14,6 +14,7 @@ from typing import Literal, NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
+from demitasse.jit.types import I64
 from demitasse.jit.values import Int, KernelValue, where
 from demitasse.kernels.cpu.evaluate import evaluate_together
 from demitasse.kernels.cpu.operands import Stride, span, unravel
@@ -21,10 +22,14 @@ from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.formula import Formula
 
+#: The most terms, and so the most runs, in a block.
+MOST_TERMS = 640
 #: How many terms ahead a task prefetches the B that it packs.
 _STAGED_AHEAD = 8
 #: How many vectors go through a costly formula side by side. More would not fit in registers.
 _CHAINS = 4
+#: The words that describe a run.
+_RUN = 4
 
 
 class Matrices(NamedTuple):
@@ -37,15 +42,44 @@ class Matrices(NamedTuple):
         return self.pointer.bytes_on(sum(i * s for i, s in zip(item, self.batch, strict=True)))
 
 
-class Rows(NamedTuple):
-    """The rows of A, C and the extras that have any, in lines of evenly spaced ones."""
+class Nest(NamedTuple):
+    """Some axes, the outermost first, and for each of some arrays the bytes of a step on each."""
 
+    sizes: tuple[Int, ...]
+    steps: tuple[tuple[Int, ...], ...]
+
+
+class _Odometer:
+    """Goes through a nest in row-major order, and divides only to find where it starts."""
+
+    def __init__(self, k: Kernel, nest: Nest, first: KernelValue) -> None:
+        self._k, self._nest = k, nest
+        self.places, self.offsets = ([k.var(0) for _ in each] for each in nest)
+        with k.when(first > 0):
+            places = unravel(first, nest.sizes)
+            for variable, place in zip(self.places, places, strict=True):
+                variable.value = k.value(place)
+            for offset, steps in zip(self.offsets, nest.steps, strict=True):
+                offset.value = k.value(sum(i * s for i, s in zip(places, steps, strict=True)))
+
+    def _move(self, axis: int, count: Int) -> None:
+        self.places[axis].value += count
+        for offset, steps in zip(self.offsets, self._nest.steps, strict=True):
+            offset.value += count * steps[axis]
+
+    def advance(self, axis: int = -1) -> None:
+        self._move(axis, 1)
+        if axis > -len(self.places):
+            with self._k.when(self.places[axis].value == self._nest.sizes[axis]):
+                self._move(axis, -self._nest.sizes[axis])
+                self.advance(axis - 1)
+
+
+class Rows(NamedTuple):
     cut: Partition
-    per_line: Int
-    #: For each line, where it starts in each of those arrays.
-    lines: Pointer
-    steps: tuple[Int, ...]
-    #: For an A beyond the cache, the bytes of each row of the next tile that a panel prefetches.
+    #: Of A, C and the extras that have rows.
+    nest: Nest
+    #: The bytes of each row of the next tile that a panel prefetches: 0 for an A in the cache.
     ahead: Int | None
 
 
@@ -58,8 +92,10 @@ class Extra(NamedTuple):
 
 
 class Depth(NamedTuple):
-    #: For each run: where it starts in A and in B, and its length.
-    runs: Pointer
+    #: Where the runs start in A and in B. The last axis counts the `pieces`.
+    runs: Nest
+    #: The terms that are evenly spaced, a run to each share.
+    pieces: Partition
     #: The runs, in blocks whose share of B stays in cache.
     blocks: Partition
     #: The blocks, in parts that each have a C of their own, `part_step` bytes apart.
@@ -75,8 +111,7 @@ class Staging(NamedTuple):
     """Each task packs its own block of B, to where `Depth` and `Panels` look for it."""
 
     packed: Private
-    #: Where each run starts in B itself, and the bytes from one term to the next there.
-    starts: Pointer
+    #: The bytes from one term to the next in B itself.
     step: Int
 
 
@@ -89,7 +124,7 @@ class Panels(NamedTuple):
     #: B may be read to the end of its last tile.
     padded: bool
     #: For a B that comes from memory: the bytes of a panel's block, and how many of the next
-    #: block's each tile of rows should prefetch for each term.
+    #: block's each tile of rows should prefetch for each term, which may be 0.
     ahead: tuple[Int, Int] | None
 
 
@@ -114,50 +149,78 @@ class Product(NamedTuple):
 
 
 def multiply(k: Kernel, p: Product) -> None:
-    rows, depth, panels = p.rows, p.depth, p.panels
+    rows, depth, panels, height = p.rows, p.depth, p.panels, p.tile.rows
+    table, listed = k.stack(I64, _RUN * MOST_TERMS), k.var(-1)
+    offsets = k.stack(I64, len(rows.nest.steps) * height)
     with k.tasks() as task:
         cuts = p.items, depth.parts, panels.cut, rows.cut
         numbers = unravel(task, [cut.shares for cut in cuts])
         items, blocks, columns, (start, stop) = map(lambda c, n: c.share(k, n), cuts, numbers)
         with k.range(*items) as number, k.range(*blocks) as block:
+            first, end = depth.blocks.share(k, block)
+            runs = _Runs(table, end - first)
+            with k.when(block != listed.value):
+                _list_runs(k, p, runs, first)
+                listed.value = block
             item = unravel(number, p.batch)
             c = p.c.at(item).bytes_on(numbers[1] * depth.part_step)
             corners = [p.a.at(item), c, *(x.matrices.at(item) for x in p.extras if x.has_rows)]
             b = p.b.at(item)
             if p.staging is not None:
-                b = _stage(k, p, p.staging, b, block, columns)
-            line, place = k.var(start // rows.per_line), k.var(start % rows.per_line)
-            with k.range(start, stop, p.tile.rows) as row:
-                found: list[list[Pointer]] = [[] for _ in corners]
-                for i in range(p.tile.rows):  # Rows past the last repeat it.
-                    starts, at = rows.lines + len(corners) * line.value, place.value
-                    for n, corner in enumerate(corners):
-                        found[n].append(corner.bytes_on(starts[n] + at * rows.steps[n]))
-                    at += (row + i + 1 < stop).to(at.type)
-                    line.value += (at == rows.per_line).to(at.type)
-                    place.value = where(at == rows.per_line, 0, at)
+                b = _stage(k, p, p.staging, b, runs, columns)
+            odometer = _Odometer(k, rows.nest, start)
+            with k.range(start, stop, height) as row:
+                with k.range(0, k.opaque(height)) as i:  # Unrolled, it would take long to compile.
+                    for n, offset in enumerate(odometer.offsets):
+                        offsets[n * height + i] = offset.value
+                    with k.when(row + i + 1 < stop):  # Rows past the last repeat it.
+                        odometer.advance()
+                found = [
+                    [corner.bytes_on(offsets[n * height + i]) for i in range(height)]
+                    for n, corner in enumerate(corners)
+                ]
                 with k.range(*columns) as panel:
-                    is_first, (a_rows, c_rows, *others) = block == blocks[0], found
-                    spot = _Spot(
-                        item, block, is_first, row, row - start, panel, b, a_rows, c_rows, others
-                    )
+                    is_first = block == blocks[0]
+                    spot = _Spot(item, block, runs, is_first, row, row - start, panel, b, found)
                     if rows.ahead is not None:
                         _prefetch_rows(k, p, spot, (panel - columns[0]) * rows.ahead, rows.ahead)
                     left = panels.columns - panel * p.tile.form.size
                     p.tile.fit(k, k.value(left), partial(_multiply_tile, k, p, spot))
 
 
+class _Runs(NamedTuple):
+    """For each of a block's: its start in A and in B, its length, and its start before staging."""
+
+    table: Pointer
+    count: KernelValue  # type: ignore[assignment]
+
+    def at(self, number: Int) -> Pointer:
+        return self.table + _RUN * number
+
+
 class _Spot(NamedTuple):
     item: Sequence[Int]
     block: KernelValue
+    runs: _Runs
     is_first: KernelValue
     row: KernelValue
     rows_done: KernelValue
     panel: KernelValue
     b: Pointer
-    a_rows: Sequence[Pointer]
-    c_rows: Sequence[Pointer]
-    extra_rows: Sequence[Sequence[Pointer]]
+    #: Those of the tile in A, in C, and in each extra that has rows.
+    rows: Sequence[Sequence[Pointer]]
+
+
+def _list_runs(k: Kernel, p: Product, runs: _Runs, first: KernelValue) -> None:
+    odometer, terms = _Odometer(k, p.depth.runs, first), k.var(0)
+    with k.range(0, runs.count) as number:
+        run, (a, b) = runs.at(number), (offset.value for offset in odometer.offsets)
+        start, stop = p.depth.pieces.share(k, odometer.places[-1].value)
+        run[0], run[1], run[2] = a, b, stop - start
+        if p.staging is not None:
+            run[1], run[3] = span(terms.value, p.depth.b_step, p.b.pointer), b
+            terms.value += stop - start
+        odometer.advance()
 
 
 def _stage(
@@ -165,15 +228,15 @@ def _stage(
     p: Product,
     staging: Staging,
     b: Pointer,
-    block: KernelValue,
+    runs: _Runs,
     panels: tuple[KernelValue, KernelValue],
 ) -> Pointer:
     """Pack some panels of a block. Gives where panel 0 would be."""
     width, step = p.tile.form.size, p.panels.b_step
     packed = staging.packed.mine(k).bytes_on(-panels[0] * step)
-    with k.range(*p.depth.blocks.share(k, block)) as number:
-        run = p.depth.runs + 3 * number
-        start = staging.starts[number]
+    with k.range(0, runs.count) as number:
+        run = runs.at(number)
+        start = run[3]
         with k.range(0, run[2]) as term, k.range(*panels) as panel:
             source = b.bytes_on(start + term * staging.step) + panel * width
             target = packed.bytes_on(panel * step + run[1]) + term * width
@@ -190,19 +253,18 @@ def _stage(
 
 def _prefetch_rows(k: Kernel, p: Product, spot: _Spot, start: KernelValue, count: Int) -> None:
     """From the block's last run, as in a convolution the others were read for earlier rows."""
-    run = p.depth.runs + 3 * (p.depth.blocks.share(k, spot.block)[1] - 1)
-    onward, stop = (
-        run[0] + p.tile.rows * p.rows.steps[0],
-        k.min(start + count, run[2] * p.tile.type.size),
-    )
-    with k.range(start, stop, k.target.cache_line) as place:
-        for row in spot.a_rows:
-            row.bytes_on(onward + place).prefetch()
+    with k.when(k.value(count) > 0):
+        run = spot.runs.at(spot.runs.count - 1)
+        onward = run[0] + p.tile.rows * p.rows.nest.steps[0][-1]
+        stop = k.min(start + count, run[2] * p.tile.type.size)
+        with k.range(start, stop, k.target.cache_line) as place:
+            for row in spot.rows[0]:
+                row.bytes_on(onward + place).prefetch()
 
 
 def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> None:
     depth, column = p.depth, spot.panel * p.tile.form.size
-    mask, c_rows = tile.present(k, p.panels.columns - column), [c + column for c in spot.c_rows]
+    mask, c_rows = tile.present(k, p.panels.columns - column), [c + column for c in spot.rows[1]]
     biases: list[KernelValue] = []
     if p.bias is not None and p.bias_along == "columns":
         biases = [(p.bias.at(spot.item) + column).load(tile.form, mask)] * tile.rows
@@ -211,13 +273,13 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
         biases = [p.bias.at(spot.item)[row] for row in rows]
     totals = Accumulators(k, tile, [where(spot.block == 0, bias, 0) for bias in biases])
     lines = range(0, tile.form.size * tile.type.size, k.target.cache_line)
-    for row, line in itertools.product(itertools.chain(spot.c_rows, *spot.extra_rows), lines):
+    for row, line in itertools.product(itertools.chain(*spot.rows[1:]), lines):
         (row + column).bytes_on(line).prefetch()
 
     b = spot.b.bytes_on(spot.panel * p.panels.b_step)
-    with k.range(*depth.blocks.share(k, spot.block)) as number:
-        run, b_mask = depth.runs + 3 * number, None if p.panels.padded else mask
-        a = [row.bytes_on(run[0]) for row in spot.a_rows]
+    with k.range(0, spot.runs.count) as number:
+        run, b_mask = spot.runs.at(number), None if p.panels.padded else mask
+        a = [row.bytes_on(run[0]) for row in spot.rows[0]]
         ahead = _ahead(p, spot, b, run)
         if depth.is_far_apart and ahead is None:
             ahead = a[-1].bytes_on(k.target.cache_line), span(1, depth.a_step, a[0])
@@ -261,7 +323,7 @@ def _extras(
     shared = [read(x, x.matrices.at(spot.item)) for x in p.extras if not x.has_rows]
 
     def at(number: int) -> list[KernelValue]:
-        rows, values = iter(spot.extra_rows), iter(shared)
+        rows, values = iter(spot.rows[2:]), iter(shared)
         return [read(x, next(rows)[number]) if x.has_rows else next(values) for x in p.extras]
 
     return at

@@ -20,12 +20,13 @@ class RegisterTile:
     type: Type
     rows: int
     form: VectorShape
-    #: The vectors that the last panel of columns needs.
-    last: int
+    #: The vectors that the last panel of columns needs, if that is known.
+    last: int | None
     #: The columns fill whole vectors.
     exact: bool
-    #: The terms that one turn of the loop adds. It divides the length of every run.
+    #: The terms that one turn of the loop adds. Unless `has_rest`, it divides every run's length.
     unroll: int = 1
+    has_rest: bool = False
     #: How many terms ahead B is brought into the first-level cache, if at all.
     lead: int = 0
 
@@ -37,7 +38,13 @@ class RegisterTile:
 
     def fit(self, k: Kernel, columns: KernelValue, body: Callable[[RegisterTile], None]) -> None:
         """Run `body` with the tile for a panel that has so many columns left."""
-        last = replace(self, form=VectorShape(self.form.lanes, self.last))
+        last = replace(self, form=VectorShape(self.form.lanes, self.last or self.form.parts // 2))
+        if self.last is None:
+            with k.when(columns > last.form.size):
+                replace(self, last=self.form.parts).fit(k, columns, body)
+            with k.otherwise():
+                body(last)
+            return
         if last.form == self.form and (self.exact or k.target.masks_freely):
             body(self)
             return
@@ -52,6 +59,7 @@ class Accumulators:
 
     def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[KernelValue] = ()) -> None:
         self._k, self._form, self._unroll, self._lead = k, tile.form, tile.unroll, tile.lead
+        self._has_rest = tile.has_rest
         initial = initial or [k.value(0, tile.type)] * tile.rows
         self._totals = [k.var(value.spread(tile.form)) for value in initial]
 
@@ -76,7 +84,11 @@ class Accumulators:
             for total, row in zip(self._totals, a, strict=True):
                 total.value = fma(row.bytes_on(span(i, a_step, row)).load(), vectors, total.value)
 
-        with self._k.range(0, depth, self._unroll) as i:
+        rest: Int = 0
+        if self._has_rest:
+            with self._k.range(0, rest := self._k.opaque(depth & self._unroll - 1)) as i:
+                add_term(i)
+        with self._k.range(rest, depth, self._unroll) as i:
             if ahead is not None:
                 ahead[0].bytes_on(i * ahead[1]).prefetch(far=True)
             for more in range(self._unroll):

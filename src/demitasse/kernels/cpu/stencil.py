@@ -91,7 +91,7 @@ class Field(NamedTuple):
     pointer: Pointer | None
     #: For each axis, a `Link` of the bytes that each coordinate moves by, or of None.
     steps: tuple[Link, ...]
-    #: For an array beyond the cache, how many bytes ahead to prefetch it.
+    #: For an array beyond the cache, how many bytes ahead to prefetch it, unless that is 0.
     ahead: Int | None = None
 
     @property
@@ -228,7 +228,7 @@ class _Tile:
             )
             corner = field.pointer.bytes_on(self._offset(field, Link(0, 0, 0), Link(0, 0, 0)))
             start = corner.bytes_on(field.ahead) + self._first[1][sides[1]] * rows
-            with self._k.when(self._is_first_reader(field)):
+            with self._k.when((self._k.value(field.ahead) > 0) & self._is_first_reader(field)):
                 for line in range(0, rows * lanes * start.type.size, start.target.cache_line):
                     start.bytes_on(line).prefetch(far=True)
 

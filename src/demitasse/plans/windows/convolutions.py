@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from demitasse.ir.geometry import Axis, Geometry
+from demitasse.ir.geometry import Axis, Geometry, Interval
 from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.sizes import all_positive, maximum, minimum, pin
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.stencil import Rule
@@ -34,10 +35,10 @@ class Phase(NamedTuple):
 def phases(axis: Axis) -> list[Phase]:
     """Those that any tap reaches."""
     period, found = axis.stride // math.gcd(axis.stride, axis.dilation), []
-    for tap in range(min(period, axis.kernel)):
+    for tap in range(min(period, kernel := pin(axis.kernel))):
         shift, first = divmod(tap * axis.dilation - axis.before, axis.stride)
-        if elements := len(range(first, axis.size, axis.stride)):
-            found.append(Phase(first, elements, range(tap, axis.kernel, period), -shift))
+        if (elements := -((first - axis.size) // axis.stride)) > 0:
+            found.append(Phase(first, elements, range(tap, kernel, period), -shift))
     return found
 
 
@@ -115,7 +116,8 @@ class Planner:
 
     @property
     def _is_pointwise(self) -> bool:
-        return all(a[1:] == (a.size, 1, 1, a.dilation, 0, 0) for a in self.geometry.axes)
+        axes = self.geometry.axes
+        return all(a[2:] == (1, 1, a.dilation, 0, 0) and a.count == a.size for a in axes)
 
     def _is_planar(self, w: Strided, x: Strided, y: Strided) -> bool:
         """A kernel of 1 over whole planes is a matrix product as they lie, if they fill tiles."""
@@ -128,9 +130,9 @@ class Planner:
             return False
         if merged(geometry.spatial("y"), sizes, y) != ([pixels], [[y.buffer.type.size]]):
             return False
-        waste = -pixels % self.plan.target.lanes(self.type) / pixels
+        waste, n, i, o = -pixels % self.plan.target.lanes(self.type), *(sizes[x] for x in "nio")
         # The other way transposes the weights and both images, each at some 16 products' cost.
-        return waste < 16 / (sizes["n"] * pixels) + 16 / sizes["i"] + 16 / sizes["o"]
+        return waste * n * i * o < 16 * (i * o + n * pixels * (i + o))
 
     def _has_few_terms(self, w: Strided, y: Strided) -> bool:
         """So few that spreading the images out costs less than transposing the result."""
@@ -143,9 +145,10 @@ class Planner:
         spread = sizes["i"] * last.kernel * math.prod(axis.stride for axis in others)
         terms = sizes["i"] * math.prod(axis.kernel for axis in geometry.axes)
         # Without masks, ragged rows are packed, which copies out every window.
-        is_packed = last.count % lanes != 0 and not self.plan.target.masks(self.type)
-        most = min(2 * sizes["o"], 256) if is_packed else 256
-        return last.count >= 4 * lanes and terms <= most and spread <= sizes["o"]
+        most = 256
+        if not self.plan.target.masks(self.type):
+            most -= minimum(last.count % lanes, 1) * maximum(256 - 2 * sizes["o"], 0)
+        return all_positive(last.count + 1 - 4 * lanes, most + 1 - terms, sizes["o"] + 1 - spread)
 
     def _has_few_windows(self, w: Strided) -> bool:
         """So few that it is cheaper to copy them out than to transpose the weights."""
@@ -156,9 +159,9 @@ class Planner:
             return False
         if self.plan.is_fixed(w.buffer):
             return False
-        is_small = pixels * terms * self.type.size <= 2 * target.l2_bytes
-        extra = -pixels % target.lanes(self.type) + 64 * pixels / sizes["o"]
-        return is_small and extra < 32
+        room = 2 * target.l2_bytes - pixels * terms * self.type.size
+        gain = (32 - -pixels % target.lanes(self.type)) * sizes["o"] - 64 * pixels
+        return all_positive(room + 1, gain)
 
     def _transforms(self, w: Strided, sizes: Sizes) -> bool:
         return (
@@ -207,13 +210,13 @@ class Planner:
         x = x.at({f"x{number}": axis.reach.start for number, axis in enumerate(geometry.axes)})
         (*first, last), step = geometry.axes, x.stride(element)
         x = x.without([element]).also({tap: last.dilation * step, column: last.stride * step})
-        reach = {label: len(axis.reach) for label, axis in zip(outer, first, strict=True)}
+        reach = {label: axis.reach.size for label, axis in zip(outer, first, strict=True)}
         rows = laid_out(plan, type, ["n", "g", *outer, "i", tap, column], {**sizes, **reach}, x)
         unpadded = Geometry(tuple([axis._replace(before=0) for axis in first]), False)
         w = laid_out(plan, type, ["g", "o", *taps, "i", tap], sizes, w)
         gemm.plan(plan, type, sizes, w, windows(unpadded, rows), y, column, bias)
 
-    def _by_pixel(self, images: Strided, side: str, ranges: dict[str, range]) -> Strided:
+    def _by_pixel(self, images: Strided, side: str, ranges: dict[str, Interval]) -> Strided:
         """Images that hold the type, with consecutive channels, over some ranges."""
         channel = "i" if side == "x" else "o"
         if not ranges and images.holds(self.type) and images.is_consecutive(channel, self.sizes):
@@ -269,9 +272,9 @@ class Planner:
             starts = [
                 p.window - (p.taps[-1] - p.taps[0]) * axis.dilation // axis.stride for p in found
             ]
-            stop = max((p.window + p.elements for p in found), default=0)
-            if min(starts, default=0) < 0 or stop > axis.count:
-                ranges[label] = range(min(starts), stop)
+            stops = [p.window + p.elements for p in found]
+            if found and not all_positive(minimum(*starts) + 1, axis.count + 1 - maximum(*stops)):
+                ranges[label] = Interval(minimum(*starts), maximum(*stops))
         y = self._by_pixel(y, "y", ranges)
         panels = gemm.pack(plan, self.type, sizes, w, "i", ["g", *geometry.spatial("k"), "o"])
         with writable(plan, self.type, "i", sizes, x) as out:
@@ -304,7 +307,7 @@ class Planner:
         plan, geometry, sizes = self.plan, self.geometry, self.sizes
         elements, taps = geometry.spatial("x"), geometry.spatial("k")
         ranges = {
-            label: range(min(axis.reach.start, 0), max(axis.reach.stop, axis.size))
+            label: Interval(minimum(axis.reach.start, 0), maximum(axis.reach.stop, axis.size))
             for label, axis in zip(elements, geometry.axes, strict=True)
         }
         zeros, order = Strided.zeros(plan), ["g", "n", *elements, "i"]
@@ -313,7 +316,7 @@ class Planner:
             plan, self.type, sizes, w, "i", ["g", *geometry.spatial("y"), *taps, "o"]
         )
         y, by_window = self._by_pixel(y, "y", {}), windows(geometry, sums)
-        for tap in itertools.product(*(range(axis.kernel) for axis in geometry.axes)):
+        for tap in itertools.product(*(range(pin(axis.kernel)) for axis in geometry.axes)):
             at = dict(zip(taps, tap, strict=True))
             b, c = (array.at(at).without(taps) for array in (panels.array, by_window))
             gemm.multiply(plan, sizes, y, panels._replace(array=b), c, adds=True)

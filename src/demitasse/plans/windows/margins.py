@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from demitasse.ir.geometry import Geometry
+from demitasse.ir.geometry import Axis, Geometry, Interval
+from demitasse.jit.sizes import all_positive
 from demitasse.kernels.cpu.margins import Box, Transposed, flag_non_finite, resum_nans
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.plans.plan import Plan
@@ -56,8 +57,16 @@ def windows(geometry: Geometry, images: Strided) -> Strided:
     return images.without(elements).also(strides)
 
 
-def margins(geometry: Geometry) -> dict[str, range]:
+def margins(geometry: Geometry) -> dict[str, Interval]:
     """For each axis of the images, the elements that windows read; or nothing if none pads."""
-    if all(axis.reach.start >= 0 and axis.reach.stop <= axis.size for axis in geometry.axes):
+    rooms = [room for a in geometry.axes for room in (a.reach.start, a.size - a.reach.stop)]
+    if all_positive(*[room + 1 for room in rooms]):
         return {}
-    return dict(zip(geometry.spatial("x"), (axis.reach for axis in geometry.axes), strict=True))
+    return dict(zip(geometry.spatial("x"), map(_with_slack, geometry.axes), strict=True))
+
+
+def _with_slack(axis: Axis) -> Interval:
+    """To the end of the padding if that is near, so that a margin is as wide at every size."""
+    slack = axis.size + axis.after - axis.reach.stop
+    is_near = 0 <= slack < min(axis.stride, axis.kernel)
+    return Interval(axis.reach.start, axis.reach.stop + slack) if is_near else axis.reach

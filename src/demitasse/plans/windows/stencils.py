@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from demitasse.ir.geometry import Axis, Geometry
 from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum, pin
 from demitasse.jit.types import F32, F64
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import stencil
@@ -37,11 +38,12 @@ def _plain(label: str, size: int) -> _Labelled:
 
 
 def _windowed(number: int, axis: Axis, adjoint: bool) -> _Labelled:
-    taps = Taps(axis.kernel, axis.stride, axis.dilation if axis.kernel > 1 else 1, adjoint)
+    kernel = pin(axis.kernel)
+    taps = Taps(kernel, pin(axis.stride), axis.dilation if kernel > 1 else 1, adjoint)
     x, y, k = (f"{side}{number}" for side in "xyk")
     if not adjoint:
         return _Labelled(Line(taps, axis.size, axis.count, -axis.before), Link(x, y, k))
-    origin, phase = divmod(axis.before, axis.stride)
+    origin, phase = axis.before // axis.stride, pin(axis.before % axis.stride)
     return _Labelled(Line(replace(taps, phase=phase), axis.count, axis.size, origin), Link(y, x, k))
 
 
@@ -67,21 +69,11 @@ class _Layout:
         self._plan, self._sizes, self._rule, self._geometry = plan, sizes, rule, geometry
         spatial = [_windowed(n, axis, adjoint) for n, axis in enumerate(geometry.axes)]
         others = [_plain(label, sizes[label]) for label in plain if label != "g"]
-        if sizes.get("o", 1) > 1 and "o" not in plain:  # A multiplier, to sum over.
-            others.append(_Labelled(Line(Taps(sizes["o"]), sizes["o"], 1, 0), Link("o", "", "")))
-        channels, last = _plain("g", sizes["g"]), spatial[-1].line
-        # Short rows are mostly edges. With enough taps, it pays to move the channels last.
-        lanes = plan.target.lanes(rule.type)
-        taps = math.prod(a.kernel for a in geometry.axes if a.kernel > a.stride)
-        is_narrow = max(last.sources, last.targets) == 1
-        # Edges cost less where masks are free, unless most lanes would be idle.
-        each = 10 if plan.target.masks_freely and 4 * geometry.axes[-1].size > lanes else 4
-        is_narrow |= sizes["g"] >= lanes and taps > each * -(-geometry.axes[-1].count // lanes)
-        if (
-            _unrolls(spatial[-1])
-            and not is_narrow
-            and (sizes["g"] == 1 or not geometry.channels_last)
-        ):
+        if "o" not in plain and (times := pin(sizes.get("o", 1))) > 1:  # To sum over.
+            others.append(_Labelled(Line(Taps(times), times, 1, 0), Link("o", "", "")))
+        channels, lanes = _plain("g", sizes["g"]), plan.target.lanes(rule.type)
+        is_planar = _unrolls(spatial[-1]) and (not geometry.channels_last or sizes["g"] == 1)
+        if is_planar and not self._is_narrow(lanes):
             axes = [others[0], channels, *others[1:], *spatial]
         else:
             axes = [*others, *spatial, channels]
@@ -92,11 +84,11 @@ class _Layout:
         def tiled(axis: _Labelled, most: int) -> _Labelled:
             count = -(-known(axis.line.targets) // axis.line.taps.steps[1])
             if axis is lane:
-                windows = min(most, 1 << (count - 1).bit_length())
+                windows = pin(minimum(most, 1 << (count - 1).bit_length()))
             elif whole_tiles:
-                windows = max(n for n in range(1, most + 1) if count % n == 0)
+                windows = next(n for n in range(most, 0, -1) if count % n == 0)
             else:
-                windows = evenly(count, most)
+                windows = most if is_open(count) else pin(evenly(count, most))
             taps = replace(axis.line.taps, windows=windows)
             return axis._replace(line=axis.line._replace(taps=taps))
 
@@ -114,6 +106,16 @@ class _Layout:
             most = min(most, plan.target.registers // 4 // slots)
         self.axes = [*axes[:-2], tiled(row, max(most, 1)), tiled(lane, lanes)]
 
+    def _is_narrow(self, lanes: int) -> bool:
+        """Short rows are mostly edges. With enough taps, it pays to move the channels last."""
+        axes, last = self._geometry.axes, self._geometry.axes[-1]
+        taps = math.prod(a.kernel for a in axes if a.kernel > a.stride)
+        # Edges cost less where masks are free, unless most lanes would be idle.
+        each = 4 + 6 * self._plan.target.masks_freely * exceeds(4 * last.size, lanes)
+        return maximum(last.size, last.count) == 1 or all_positive(
+            self._sizes["g"] + 1 - lanes, taps - each * -(-last.count // lanes)
+        )
+
     @property
     def lines(self) -> tuple[Line, ...]:
         return tuple([axis.line for axis in self.axes])
@@ -122,15 +124,19 @@ class _Layout:
         line = self.axes[axis].line
         return -(-known(line.targets) // (line.taps.windows * line.taps.steps[1]))
 
+    def _steps(self, strides: Sizes) -> tuple[Link, ...]:
+        return tuple([Link(*map(strides.get, axis.labels)) for axis in self.axes])
+
     def field(self, array: Strided) -> Field:
-        steps = tuple([Link(*map(array.strides.get, axis.labels)) for axis in self.axes])
-        extent = max((self._sizes[k] * abs(step) for k, step in array.strides.items()), default=0)
-        if extent <= _NEAR * self._plan.target.l2_bytes:
+        steps = self._steps(array.strides)
+        extent = maximum(0, *[self._sizes[k] * abs(step) for k, step in array.strides.items()])
+        is_far = exceeds(extent, _NEAR * self._plan.target.l2_bytes)
+        if not (is_open(is_far) or is_far):
             return Field(array.buffer, steps)
         # An array is walked in the order of its memory, except within a tile.
         taps = self.axes[-2].line.taps
-        tile = max(abs(step or 0) * n for step, n in zip(steps[-2], taps.steps, strict=False))
-        return Field(array.buffer, steps, ahead=max(tile * taps.windows, 4096))
+        tiles = [abs(step or 0) * n for step, n in zip(steps[-2], taps.steps, strict=False)]
+        return Field(array.buffer, steps, is_far * maximum(maximum(*tiles) * taps.windows, 4096))
 
     def _readable(self, array: Strided) -> Strided:
         """With consecutive lanes."""
@@ -143,15 +149,15 @@ class _Layout:
     def stencil(self, fields: Sequence[Strided], may_overlap: bool) -> Stencil:
         lane, labels = self.axes[-1].line, self._geometry.spatial("x")
         flat = contiguous_strides([self._sizes[label] for label in labels], 1)
-        position = self.field(fields[0]._replace(strides=dict(zip(labels, flat, strict=True))))
+        position = Field(None, self._steps(dict(zip(labels, flat, strict=True))))
         (count, rest), loaded = divmod(known(lane.targets), lane.taps.steps[1]), lane.taps.loaded
-        overlaps = may_overlap and not rest and count >= lane.taps.windows
+        overlaps = may_overlap and all_positive(1 - rest, count + 1 - lane.taps.windows)
         first, last = (lane.corner(window)[0] for window in (0, count - lane.taps.windows))
-        exact = overlaps or not (rest or count % lane.taps.windows)
-        exact &= first + loaded.start >= 0 and last + loaded.stop <= known(lane.sources)
+        ragged = 0 if overlaps else rest + count % lane.taps.windows
+        rooms = first + loaded.start, known(lane.sources) - last - loaded.stop, -ragged
+        exact = all_positive(*[room + 1 for room in rooms])
         masked: Any = "none" if exact else "all" if self.tiles(-1) <= 2 else "edges"
         readable = tuple([self.field(self._readable(field)) for field in fields])
-        position = Field(None, position.steps)
         return Stencil(self.lines, readable, position, self._rule, masked, overlaps)
 
 
@@ -218,8 +224,8 @@ def correlate(
     units = math.prod(known(line.targets) for line in layout.lines[:-2]) * rows.tasks * tiles.tasks
     size = math.prod(sizes[label] for label in out.strides)
     elements = math.prod(sizes[label] for label in ["n", "g", "o", *geometry.spatial("y")])
-    parts = min(2 * elements // TASK_ELEMENTS, 2 * plan.target.l2_bytes // (8 * size), 64)
-    parts = 1 << max(parts, 1).bit_length() - 1
+    parts = minimum(2 * elements // TASK_ELEMENTS, 2 * plan.target.l2_bytes // (8 * size), 64)
+    parts = 1 << maximum(parts, 1).bit_length() - 1
     cuts = Partition.of(units, -(-units // parts)), rows, tiles
     s = layout.stencil(fields, may_overlap=False)
     with summed_parts(plan, F64, "g", sizes, cuts[0].tasks, out) as each:

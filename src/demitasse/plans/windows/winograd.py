@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from demitasse.ir.geometry import Geometry
+from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum
 from demitasse.jit.target import Target
 from demitasse.jit.types import BOOL, F32, Type
 from demitasse.jit.values import known
@@ -49,18 +50,19 @@ _CHUNK, _FUSED_CHUNK, _MOST_CHANNELS = 256, 64, 4096
 
 
 def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes, is_fixed: bool) -> bool:
-    axes, narrower = geometry.axes, min(sizes["i"], sizes["o"])
+    axes, i, o = geometry.axes, sizes["i"], sizes["o"]
     fits = len(axes) > 1 and all(axis[2:5] == (3, 1, 1) for axis in axes[-2:])
     if not fits or axes[0].stride > 1 or type is not F32 or sizes["g"] > 1:
         return False
-    if sizes["i"] * math.prod(axis.kernel for axis in axes[:-2]) > _MOST_CHANNELS:
+    room = _MOST_CHANNELS - i * math.prod(axis.kernel for axis in axes[:-2])
+    if not all_positive(room + 1, minimum(i, o) + 1 - target.lanes(F32)):
         return False
-    # In multiply-adds for each pair of channels: the products, then the three transforms.
+    # In tenths of a multiply-add: the products, then the three transforms.
     images = sizes["n"] * math.prod(axis.count for axis in axes[:-2])
     squares = images * math.prod(-(-axis.count // SIDE) for axis in axes[-2:])
-    rows = min(-(-squares // n) * n for n in ((4, 5, 6) if is_fixed else (6,)))
-    cost = POINTS * (rows * (1.1 + 20 / sizes["i"] + 20 / sizes["o"]) + 6)
-    return narrower >= target.lanes(F32) and cost < 9 * images * axes[-2].count * axes[-1].count
+    rows = minimum(*[-(-squares // n) * n for n in ((4, 5, 6) if is_fixed else (6,))])
+    cost = POINTS * (rows * (11 * i * o + 200 * (i + o)) + 60 * i * o)
+    return cost < 90 * i * o * images * axes[-2].count * axes[-1].count
 
 
 def convolve(
@@ -94,33 +96,32 @@ def convolve(
         tile = replace(tile, rows=gemm.fitted_rows(tile, math.prod(squares)))
     row_tiles = -(-math.prod(squares) // tile.rows)
     filter_bytes, cache = POINTS * width * F32.size, plan.target.l2_bytes
-    is_fused = row_tiles * tile.rows <= _FEW_BANDS * _FUSED_BAND
-    if is_fixed:
-        is_fused &= count * channels * filter_bytes > _MOST_KEPT_BYTES
-    is_fused |= count * channels * filter_bytes > _MOST_FILTER_BYTES
-    band = min(
+    size = count * channels * filter_bytes
+    is_fused = size > _MOST_FILTER_BYTES or all_positive(
+        _FEW_BANDS * _FUSED_BAND + 1 - math.prod(squares), size - _MOST_KEPT_BYTES * is_fixed
+    )
+    band = minimum(
         _FUSED_BAND if is_fused else _BAND, _MOST_BAND_BYTES // (POINTS * channels * F32.size)
     )
-    band = gemm.evenly(row_tiles, max(band // tile.rows, 1)) * tile.rows
+    band = gemm.evenly(row_tiles, maximum(band // tile.rows, 1)) * tile.rows
     bands = Partition.of(math.prod(squares), band)
     # With few bands the panels are shared out too. The input is then transformed beforehand, or
     # if that would take too much scratch, by each share again.
-    is_shared = bands.tasks < 16 and count > 1
-    is_shared &= bands.tasks * band * POINTS * channels * F32.size <= _MOST_SHARED_BYTES
-    shares = Partition.of(count, gemm.evenly(count, max(count * bands.tasks // 8, 2)))
-    shares = Partition.of(count, 1) if is_shared else shares
+    room = _MOST_SHARED_BYTES - bands.tasks * band * POINTS * channels * F32.size
+    shared = exceeds(minimum(16 - bands.tasks, count - 1, room + 1), 0)
+    shared = shared if is_open(shared) else bool(shared)
+    most = gemm.evenly(count, maximum(count * bands.tasks // 8, 2))
+    shares = Partition.of(count, most * (1 - shared))
     chunk = min(cache // 2 // filter_bytes, _FUSED_CHUNK) if is_fused else _CHUNK
     chunks = Partition.of(channels, gemm.evenly(channels, chunk))
 
-    tile = gemm.unrolled(tile, [channels, known(chunks.each)]) if is_fixed else tile
+    tile = gemm.unrolled(tile, channels, known(chunks.each)) if is_fixed else tile
 
     # A line more than each point needs keeps them from falling into the same sets of the cache.
     line = plan.target.cache_line // F32.size
     each = band * channels, band * width, (known(chunks.each) if is_fused else channels) * width
     inputs, sums, terms = (-(-size // line) * line + line for size in each)
-    work = plan.private(
-        F32, POINTS * (sums + terms * is_fused) + BAND_ROWS * inputs * (not is_shared)
-    )
+    work = plan.private(F32, POINTS * (sums + terms * is_fused) + BAND_ROWS * inputs * (1 - shared))
     prepared = transformed = None
     if not is_fused:
         ahead = plan.prepack(packed.buffer)
@@ -134,14 +135,14 @@ def convolve(
 
     any_marked = plan.flag()
     marks = Marks(plan.scratch(BOOL, count * math.prod(squares)), any_marked)
-    zeros = plan.constant(F32, np.zeros(sizes["i"]))
+    zeros = plan.constant(F32, np.zeros(_MOST_CHANNELS))
     edges = Edges((down.before, across.before), (down.size, across.size), zeros)
     slices = sizes["i"], sizes[k0], x.stride(k0)
     source = Source(Tile(tile.form.lanes, 1), squares, images(x), edges, slices, inputs)
-    if is_shared:
-        transformed = plan.scratch(F32, bands.tasks * BAND_ROWS * inputs)
+    if shared is not False:
+        transformed = plan.scratch(F32, bands.tasks * BAND_ROWS * inputs * shared)
         cut = Partition.of(math.prod(squares), TASK_ELEMENTS // (2 * POINTS * channels))
-        plan.launch(transform_inputs, cut.tasks, cut, source, band, transformed)
+        plan.launch(transform_inputs, cut.tasks * shared, cut, source, band, transformed)
     extras = [] if then is None else then.readable(plan, sizes, "o")
     with writable(plan, F32, "o", sizes, y) as out:
         result = Result(
@@ -164,6 +165,7 @@ def convolve(
             else None,
             result=result,
             inputs=transformed,
+            is_shared=shared,
             work=work,
             point_steps=(inputs, sums, terms),
             marks=marks,

@@ -17,14 +17,16 @@ from demitasse.ir.primitive import Arrays, Front
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.sizes import maximum, pin, varies
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
+from demitasse.kernels.cpu.copy import store_reciprocal
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.cpu.stencil import Rule
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.segments.schedules import spread_rows
 from demitasse.plans.segments.walks import Walker
-from demitasse.plans.strided import Strided
+from demitasse.plans.strided import Sizes, Strided, copy
 from demitasse.plans.windows import stencils
 from demitasse.primitives.segments.reduce import over_axes
 
@@ -59,26 +61,24 @@ class Resample(NamedTuple):
         fields = [Strided.of(inputs[0], geometry.labels(source), sizes)]
         out = Strided.of(outputs[0], geometry.labels(target), sizes)
 
-        def field(table: Any, *labels: str) -> f.Formula:
-            strides = contiguous_strides(np.shape(table), type.size)
-            fields.append(
-                Strided(plan.constant(type, table), dict(zip(labels, strides, strict=True)))
-            )
+        def field(array: Strided) -> f.Formula:
+            fields.append(array)
             return f.operand(len(fields) - 1)
 
         weight, scale, side = None, f.ONE, "x" if self.kind == "linear" else "y"
         if self.kind == "linear" and outputs[0].size:
             weights = functools.reduce(np.multiply.outer, map(triangle, geometry.axes))
-            weight = int(field(weights, *geometry.spatial("k")).number)
+            weight = int(field(_table(plan, type, weights, *geometry.spatial("k"))).number)
         if self.kind != "sum" and outputs[0].size:
-            totals = [self.totals(axis) for axis in geometry.axes]
-            labelled = zip(totals, geometry.spatial(side), strict=True)
-            varying = [(t, label) for t, label in labelled if len(set(t.tolist())) > 1]
-            common = math.prod(t[0] for t in totals if len(set(t.tolist())) == 1)
-            factors = [field(1 / t, label) for t, label in varying]
-            scale = functools.reduce(
-                operator.mul, factors + [field(1 / common)] * int(common != 1), f.ONE
-            )
+            factors, common = [], 1.0
+            for axis, label in zip(geometry.axes, geometry.spatial(side), strict=True):
+                totals, middle = self._few_totals(axis)
+                if len(set(totals.tolist())) == 1:
+                    common *= totals[0]
+                else:
+                    factors.append(field(_stretched(plan, type, 1 / totals, middle, label, sizes)))
+            factors += [field(_table(plan, type, 1 / common))] * int(common != 1)
+            scale = functools.reduce(operator.mul, factors, f.ONE)
         term, finish = f.operand(0), f.operand(len(fields))
         term, finish = (term * scale, finish) if side == source else (term, finish * scale)
         rule = Rule(type, term, "sum", weight, finish)
@@ -96,12 +96,28 @@ class Resample(NamedTuple):
             return
         walker = Walker(plan, Ragged(out.shape, 0, 0, Grouping("whole", 1)), (None, None, None))
         size = math.prod(out.shape[axis : axis + span])
-        share = given._replace(
-            shape=(1,) * len(out.shape), dtype=dtype_of(type), buffer=plan.constant(type, 1 / size)
-        )
+        if varies(size):
+            plan.launch(store_reciprocal, 1, size, buffer := plan.scratch(type, 1))
+        else:
+            buffer = plan.constant(type, 1 / size)
+        share = given._replace(shape=(1,) * len(out.shape), dtype=dtype_of(type), buffer=buffer)
         spread_rows(
             walker, walker.operand(given, POSITION) * walker.operand(share, POSITION), type, out
         )
+
+    def _few_totals(self, axis: Axis) -> tuple[NDArray[Any], int]:
+        """Those of a short axis with the same ends, and the place of one that the rest repeat."""
+        is_padded, before = self.kind == "padded mean", pin(axis.before)
+        if self.kind == "linear":
+            middle, kept = before, 2
+        elif (is_padded or before <= 0) and axis.reach.stop <= axis.size + axis.after * is_padded:
+            return np.array([float(pin(axis.kernel))]), 0
+        else:
+            middle = max(-(-before // axis.stride), 0)
+            kept = middle + 3 + (maximum(axis.after, 0) - 2) // axis.stride
+        fewer = maximum(axis.count - kept, 0)
+        short = axis._replace(size=axis.size - fewer * axis.stride, count=axis.count - fewer)
+        return self.totals(Axis(*map(pin, short))), middle
 
     def totals(self, axis: Axis) -> NDArray[Any]:
         """What to divide by, at each place of an axis."""
@@ -121,6 +137,29 @@ class Resample(NamedTuple):
     def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         dtype = real(inputs[0].dtype, "an argument")
         return front.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)
+
+
+def _table(plan: Plan, type: Type, values: Any, *labels: str) -> Strided:
+    strides = contiguous_strides(np.shape(values), type.size)
+    return Strided(plan.constant(type, values), dict(zip(labels, strides, strict=True)))
+
+
+def _stretched(
+    plan: Plan, type: Type, values: NDArray[Any], middle: int, label: str, sizes: Sizes
+) -> Strided:
+    """A table along a label, in which the value at `middle` takes all the further places."""
+    middle = min(middle, len(values) - 1)
+    if not varies(more := sizes[label] - len(values)):
+        return _table(plan, type, np.insert(values, middle, np.full(more, values[middle])), label)
+    short, table = _table(plan, type, values, label), Strided.scratch(plan, type, [label], sizes)
+    pieces = [
+        (short, 0, middle),
+        (short.at({label: middle}).without([label]), middle, more),
+        (short.at({label: middle}), middle + more, len(values) - middle),
+    ]
+    for source, start, size in pieces:
+        copy(plan, {label: size}, source, table.at({label: start}), loose=label)
+    return table
 
 
 def triangle(axis: Axis) -> NDArray[Any]:

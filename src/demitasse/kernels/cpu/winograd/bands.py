@@ -9,7 +9,7 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
-from demitasse.jit.types import F32, VectorShape
+from demitasse.jit.types import F32, I64, VectorShape
 from demitasse.jit.values import Int, KernelValue, maximum, where
 from demitasse.kernels.cpu.operands import Fixed, unravel
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
@@ -48,8 +48,9 @@ class Winograd(NamedTuple):
     #: For weights that come from memory, the bytes to prefetch with each term.
     pace: Int | None
     result: Result
-    #: Unless each task transforms its own: the input of all the bands.
+    #: If it `is_shared`, the input of all the bands. Otherwise each task transforms its own.
     inputs: Pointer | None
+    is_shared: Int
     #: For each point: a panel's products, then if need be a band's input and a chunk's weights.
     work: Private
     #: The elements from one point to the next: in the input, the products and the weights.
@@ -83,14 +84,13 @@ def convolve_bands(k: Kernel, w: Winograd) -> None:
     with k.tasks() as task:
         band, share = unravel(task, [w.bands.shares, w.panels.shares])
         start, stop = w.bands.share(k, band)
-        if w.inputs is None:
-            inputs = products + POINTS * w.point_steps[1]
-            with k.range(start, stop) as square:
+        inputs, is_own = products + POINTS * w.point_steps[1], k.value(w.is_shared) == 0
+        rest = inputs + is_own.to(I64) * BAND_ROWS * w.point_steps[0]
+        if w.is_shared is not True:
+            with k.when(is_own), k.range(start, stop) as square:
                 w.source.transform(k, square, square - start, inputs)
-            rest = inputs + BAND_ROWS * w.point_steps[0]
-        else:
-            inputs = w.inputs + band * BAND_ROWS * w.point_steps[0]
-            rest = products + POINTS * w.point_steps[1]
+        if w.inputs is not None:
+            inputs = (w.inputs + band * BAND_ROWS * w.point_steps[0]).unless(is_own, inputs)
         with k.range(*w.panels.share(k, share)) as panel:
             peaks.store(k.value(0, F32).spread(form))
             if (prepared := w.prepared) is not None:
