@@ -42,7 +42,7 @@ _TASKS = 64
 _FEW_ROWS = 256
 #: Tasks that pack their own B take all the rows, so the columns must make at least so many.
 _STAGED_TASKS = 16
-#: The multiply-adds of a product that is worth the longer compilation of an unrolled loop.
+#: The multiply-adds of a product that is worth the longer compilation of unrolling and prefetching.
 _LARGE = 1 << 24
 
 #: B is read as it lies, or is packed beforehand, or each task packs its share for itself.
@@ -195,12 +195,6 @@ class _Runs(NamedTuple):
     b_step: int
 
 
-def _nest(shape: list[int], strides: list[list[int]], rank: int) -> Nest:
-    """With leading axes of size 1, so that lower ranks share a kernel."""
-    more = rank - len(shape)
-    return Nest((*[1] * more, *shape), tuple([(*[0] * more, *steps) for steps in strides]))
-
-
 def _runs(sizes: Sizes, a: Strided, b: Strided, depth: list[str]) -> _Runs:
     shape, strides = merged(depth, sizes, a, b)
     length, *steps = (each.pop() if each else 1 for each in (shape, *strides))
@@ -208,7 +202,7 @@ def _runs(sizes: Sizes, a: Strided, b: Strided, depth: list[str]) -> _Runs:
     strides = [[*outer, each * step] for outer, step in zip(strides, steps, strict=True)]
     count = math.prod(shape) * pieces.tasks
     blocks = Partition.of(count, evenly(count, product.MOST_TERMS // each))
-    return _Runs(_nest([*shape, pieces.tasks], strides, 3), pieces, blocks, *steps)
+    return _Runs(Nest.of([*shape, pieces.tasks], strides), pieces, blocks, *steps)
 
 
 def multiply(
@@ -243,7 +237,7 @@ def multiply(
     matrices = [Matrices(x.buffer, tuple(s)) for x, s in zip(arrays, strides, strict=True)]
 
     shape, strides = merged(row_labels, sizes, a, c, *itertools.compress(extras, has_rows))
-    count, nest = math.prod(shape), _nest(shape, strides, 3)
+    count, nest = math.prod(shape), Nest.of(shape or [1], [x or [0] for x in strides])
     is_fixed = plan.is_fixed(b.buffer)
     tile = replace(
         tile, rows=1 if count == 1 else fitted_rows(tile, count) if is_fixed else tile.rows
@@ -251,18 +245,20 @@ def multiply(
 
     runs, pieces, blocks, a_run, b_run = _runs(sizes, a, b, depth)
     terms, width = math.prod(sizes[label] for label in depth), tile.form.size * tile.type.size
-    work = math.prod(batch_sizes) * count * sizes[column] * terms
+    cache, line = plan.target.l2_bytes, plan.target.cache_line
+    is_far = exceeds(count * abs(known(nest.steps[0][-1])), cache)
+    excess = maximum(math.prod(batch_sizes) * count * sizes[column] * terms + 1 - _LARGE, is_far)
+    is_large = is_fixed or is_open(excess) or excess > 0
     if is_fixed:
         tile = unrolled(tile, known(pieces.total), known(pieces.each))
-    elif is_open(work) or work >= _LARGE:
+    elif is_large:
         # With a line to each vector, B outruns the hardware's prefetch. Models gain nothing by it.
-        leads = tile.rows > 1 and plan.target.vector_bytes == plan.target.cache_line
+        leads = tile.rows > 1 and plan.target.vector_bytes == line
         tile = replace(tile, unroll=4, has_rest=True, lead=8 * leads)
     items, row_cut, panel_cut = _tasks(
         plan.target, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts
     )
     staging, panel_step = None, b.stride("panel")
-    cache, line = plan.target.l2_bytes, plan.target.cache_line
     block_bytes = known(blocks.each * pieces.each) * width
     if form == "staged":
         items, row_cut = Partition.of(known(items.total), 1), Partition.of(count, count)
@@ -276,9 +272,10 @@ def multiply(
     if is_fixed and tile.rows > 1 and not batch_sizes and (is_open(count) or count <= _FEW_ROWS):
         pace = -(-width * tile.rows // known(row_cut.each))
         ahead = block_bytes, pace * exceeds(_FEW_ROWS + 1, count)
-    if a_run == tile.type.size:
-        rows_ahead = -(-known(pieces.each) * a_run // (known(panel_cut.each) * line)) * line
-        rows_ahead *= exceeds(count * abs(known(nest.steps[0][-1])), cache)
+    if is_large and a_run == tile.type.size:
+        rows_ahead = (
+            -(-known(pieces.each) * a_run // (known(panel_cut.each) * line)) * line * is_far
+        )
     p = product.Product(
         tile,
         tuple(batch_sizes),

@@ -180,7 +180,7 @@ def _copy_across(
     most, carries = plan.target.vector_bytes // max(a.type.size, b.type.size, 4), []
     # A short axis would waste lanes, so it is joined by those that continue it in the source.
     end = row.size * row.target
-    while not row.is_loose and row.size < 4 * most:
+    while not row.is_loose and row.size < min(4 * most, kernels.LONGEST_PERIOD):
         found = [n for n, axis in enumerate(axes) if axis.source == row.size * row.source]
         if not found or row.size * axes[found[0]].size > kernels.MOST_JOINED:
             break

@@ -3,29 +3,34 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.shuffles import transposed
-from demitasse.jit.types import F64, VectorShape
+from demitasse.jit.types import F64, I64, VectorShape
 from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.operands import Columns, Operand, Space, Tile, each_run, span, unravel
 from demitasse.kernels.cpu.tasks import Grid, Partition
 
-MOST_JOINED, _SHIFT = 1 << 28, 34
+MOST_JOINED, LONGEST_PERIOD, _SHIFT = 1 << 28, 64, 34
 
 
 class Carry(NamedTuple):
     """In rows that join several axes, the further bytes that the target moves after each period."""
 
-    #: The period's reciprocal, which is exact for `MOST_JOINED` rows and periods of up to 64.
+    period: Int
+    #: Exact for `MOST_JOINED` rows and the `LONGEST_PERIOD`.
     reciprocal: Int
     bytes: Int
 
     @classmethod
     def of(cls, period: int, bytes: int) -> Carry:
-        return cls(-(-(1 << _SHIFT) // period), bytes)
+        return cls(period, -(-(1 << _SHIFT) // period), bytes)
+
+    def periods(self, row: KernelValue) -> KernelValue:
+        return row * self.reciprocal >> _SHIFT
 
 
 def copy_rows(
@@ -65,10 +70,20 @@ def copy_across(
     one whole block.
     """
     (rows,) = space.rows
+    if carries:  # The offsets of the rows repeat with the longest period, so those are listed.
+        places, last = k.stack(I64, LONGEST_PERIOD + block.lanes), carries[-1]
+        with k.range(0, last.period + block.lanes) as row:
+            further = sum(carry.periods(row) * carry.bytes for carry in carries)
+            places[row] = span(row, target.rows[0], target.pointer) + further
+        step = places[last.period]
 
-    def store(row: KernelValue, columns: Columns, value: KernelValue) -> None:
-        further = sum((row * carry.reciprocal >> _SHIFT) * carry.bytes for carry in carries)
-        target.locate(item, [row], columns).bytes_on(further).store(value)
+    def store(row: KernelValue, columns: Columns, values: Sequence[KernelValue]) -> None:
+        if carries:
+            base = target.locate(item, [0], columns).bytes_on(last.periods(row) * step)
+            offsets = places + (row - last.periods(row) * last.period)
+        for i, value in enumerate(values):
+            at = base.bytes_on(offsets[i]) if carries else target.locate(item, [row + i], columns)
+            at.store(value)
 
     with grid.tasks(k, space) as task, task.items() as number:
         item, (first, stop) = unravel(number, space.batch), task.tile_range
@@ -82,8 +97,7 @@ def copy_across(
             corner = source.locate(item, [row], columns)
             starts = [corner.bytes_on(span(i, source.column, corner)) for i in range(block.parts)]
             vectors = transposed([start.load(VectorShape(block.lanes)) for start in starts])
-            for i, vector in enumerate(vectors):
-                store(row + i, columns, vector)
+            store(row, columns, vectors)
         if is_loose:
             with (
                 k.otherwise(),
@@ -91,7 +105,7 @@ def copy_across(
                 k.range(first * block.parts, k.min(stop * block.parts, space.width)) as column,
             ):
                 columns = Columns(VectorShape(), column)
-                store(row, columns, source.locate(item, [row], columns).load())
+                store(row, columns, [source.locate(item, [row], columns).load()])
 
 
 def store_reciprocal(k: Kernel, number: Int, out: Pointer) -> None:

@@ -7,6 +7,7 @@ of *runs*, each at an offset of its own. So the windows of a convolution are rea
 from __future__ import annotations
 
 import itertools
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Literal, NamedTuple
@@ -48,31 +49,27 @@ class Nest(NamedTuple):
     sizes: tuple[Int, ...]
     steps: tuple[tuple[Int, ...], ...]
 
+    @classmethod
+    def of(cls, sizes: Sequence[int], steps: Sequence[Sequence[int]]) -> Nest:
+        return cls(tuple(sizes), tuple(map(tuple, steps)))
+
 
 class _Odometer:
     """Goes through a nest in row-major order, and divides only to find where it starts."""
 
     def __init__(self, k: Kernel, nest: Nest, first: KernelValue) -> None:
-        self._k, self._nest = k, nest
-        self.places, self.offsets = ([k.var(0) for _ in each] for each in nest)
-        with k.when(first > 0):
-            places = unravel(first, nest.sizes)
-            for variable, place in zip(self.places, places, strict=True):
-                variable.value = k.value(place)
-            for offset, steps in zip(self.offsets, nest.steps, strict=True):
-                offset.value = k.value(sum(i * s for i, s in zip(places, steps, strict=True)))
+        self._nest, self.places = nest, [*map(k.var, unravel(first, nest.sizes))]
 
-    def _move(self, axis: int, count: Int) -> None:
-        self.places[axis].value += count
-        for offset, steps in zip(self.offsets, self._nest.steps, strict=True):
-            offset.value += count * steps[axis]
+    def offsets(self) -> list[Int]:
+        places = [place.value for place in self.places]
+        return [sum(map(operator.mul, places, steps)) for steps in self._nest.steps]
 
-    def advance(self, axis: int = -1) -> None:
-        self._move(axis, 1)
-        if axis > -len(self.places):
-            with self._k.when(self.places[axis].value == self._nest.sizes[axis]):
-                self._move(axis, -self._nest.sizes[axis])
-                self.advance(axis - 1)
+    def advance(self, carry: KernelValue) -> None:
+        """By 1 or 0."""
+        for place, size in zip(self.places[:0:-1], self._nest.sizes[:0:-1], strict=True):
+            at = place.value + carry
+            place.value, carry = where(at == size, 0, at), (at == size).to(I64)
+        self.places[0].value += carry
 
 
 class Rows(NamedTuple):
@@ -170,11 +167,10 @@ def multiply(k: Kernel, p: Product) -> None:
                 b = _stage(k, p, p.staging, b, runs, columns)
             odometer = _Odometer(k, rows.nest, start)
             with k.range(start, stop, height) as row:
-                with k.range(0, k.opaque(height)) as i:  # Unrolled, it would take long to compile.
-                    for n, offset in enumerate(odometer.offsets):
-                        offsets[n * height + i] = offset.value
-                    with k.when(row + i + 1 < stop):  # Rows past the last repeat it.
-                        odometer.advance()
+                with k.range(0, height) as i:
+                    for n, offset in enumerate(odometer.offsets()):
+                        offsets[n * height + i] = offset
+                    odometer.advance((row + i + 1 < stop).to(I64))  # Rows past the last repeat it.
                 found = [
                     [corner.bytes_on(offsets[n * height + i]) for i in range(height)]
                     for n, corner in enumerate(corners)
@@ -214,13 +210,13 @@ class _Spot(NamedTuple):
 def _list_runs(k: Kernel, p: Product, runs: _Runs, first: KernelValue) -> None:
     odometer, terms = _Odometer(k, p.depth.runs, first), k.var(0)
     with k.range(0, runs.count) as number:
-        run, (a, b) = runs.at(number), (offset.value for offset in odometer.offsets)
+        run, (a, b) = runs.at(number), odometer.offsets()
         start, stop = p.depth.pieces.share(k, odometer.places[-1].value)
         run[0], run[1], run[2] = a, b, stop - start
         if p.staging is not None:
             run[1], run[3] = span(terms.value, p.depth.b_step, p.b.pointer), b
             terms.value += stop - start
-        odometer.advance()
+        odometer.advance(k.value(1))
 
 
 def _stage(
