@@ -48,6 +48,11 @@ def matmul(m, k=256, n=200, turned=None):
     return Einsum(("m", "k"), ("k", "n"), ("m", "n"), F32), [a, b], []
 
 
+def strided_product(m, k, n, *steps):
+    a, b = (tuple(4 * step for step in pair) for pair in (steps[:2], steps[2:]))
+    return matmul(m)[0], [Layout((m, k), a), Layout((k, n), b)], []
+
+
 def linear(k, n):
     def case(m):
         op = WithEpilogue(matmul(m)[0], 3, f.operand(0) + f.operand(1))
@@ -105,9 +110,10 @@ def upsample(height, width):
 
 def global_mean(adjoint):
     def case(height, width):
-        axes = [Axis(size, 1, size, 1, 1, 0, 0) for size in (height, width)]
+        window = Window((height, width), stride=(height, width))
+        geometry = geometry_of(window, (1, height, width, 32), LAST)
         x = images(LAST, 32, *((1, 1) if adjoint else (height, width)))
-        return Resample(Geometry(tuple(axes), True), "mean", adjoint, F32), [x], []
+        return Resample(geometry, "mean", adjoint, F32), [x], []
 
     return case
 
@@ -227,6 +233,8 @@ TINY = [(1, 40)] * 2
 OTHERS = {
     "product": (matmul, [(1, 200)] * 3),
     "product, b turned": (lambda *sizes: matmul(*sizes, "b"), [(1, 200)] * 3),
+    "strides": (strided_product, [(1, 40)] * 3 + [(1, 2000)] * 4),
+    "kernel": (lambda k, *sizes: conv(LAST, 8, 16, k, "x", 2)(*sizes), [(1, 5), *TINY]),
     "deep product": (lambda *sizes: matmul(*sizes, "a"), [(1, 40), (2000, 20_000), (1, 40)]),
     **{
         f"channels {layout} {role}": (

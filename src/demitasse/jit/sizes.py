@@ -410,9 +410,9 @@ def exceeds(a: int, b: int) -> int:
 
 def all_positive(*sizes: int) -> bool:
     """With one guard, where `and` would make a variant for each size that can be the first not."""
-    if not all(size > 0 for size in sizes if type(size) is not Size):
+    if not all(size > 0 for size in sizes if not varies(size)):
         return False
-    return minimum(*[size for size in sizes if type(size) is Size] or [1]) > 0
+    return minimum(*[*filter(varies, sizes)] or [1]) > 0
 
 
 def isqrt(size: Any) -> int:

@@ -273,9 +273,8 @@ def multiply(
         pace = -(-width * tile.rows // known(row_cut.each))
         ahead = block_bytes, pace * exceeds(_FEW_ROWS + 1, count)
     if is_large and a_run == tile.type.size:
-        rows_ahead = (
-            -(-known(pieces.each) * a_run // (known(panel_cut.each) * line)) * line * is_far
-        )
+        lines = -(-known(pieces.each) * a_run // (known(panel_cut.each) * line))
+        rows_ahead = lines * line * is_far
     p = product.Product(
         tile,
         tuple(batch_sizes),

@@ -113,7 +113,7 @@ class Resample(NamedTuple):
         elif (is_padded or before <= 0) and axis.reach.stop <= axis.size + axis.after * is_padded:
             return np.array([float(pin(axis.kernel))]), 0
         else:
-            middle = max(-(-before // axis.stride), 0)
+            middle = max(-(-before // pin(axis.stride)), 0)
             kept = middle + 3 + (maximum(axis.after, 0) - 2) // axis.stride
         fewer = maximum(axis.count - kept, 0)
         short = axis._replace(size=axis.size - fewer * axis.stride, count=axis.count - fewer)
