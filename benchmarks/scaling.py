@@ -3,12 +3,11 @@
 import statistics
 import time
 import tracemalloc
-from unittest import mock
 
 import numpy as np
 
 import demitasse as dm
-from demitasse.eager import execution
+from demitasse.runtime import allocator
 
 
 def _calls(times):
@@ -47,11 +46,11 @@ def _measure(call):
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-    with mock.patch.object(execution, "_KEPT_BYTES", 0):  # So that scratch counts too.
-        tracemalloc.start()
-        call()
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+    allocator.machines.clear(), allocator.shared.idle.clear()  # So that scratch counts too.
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
     return statistics.median(times), peak
 
 

@@ -2,13 +2,12 @@
 
 import re
 import resource
-from unittest import mock
 
 import numpy as np
 
 import demitasse as dm
 from demitasse.caffe2.runtime.schema import NodeContext
-from demitasse.eager import execution
+from demitasse.runtime import allocator
 from tests.support import guards
 
 #: What Demitasse is told that the machine has, and what the process may really map.
@@ -20,7 +19,7 @@ _ACCIDENT = re.compile(r"^(Type|Key|ZeroDivision|Unicode\w+)Error|unpack|zip\(|(
 def confine():
     """For the rest of the process. Caffe2's random operators then always draw the same."""
     NodeContext.random = property(lambda site: np.random.default_rng(0))
-    execution._memory = lambda: MACHINE_BYTES
+    allocator._memory = lambda: MACHINE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (MAPPED_BYTES, MAPPED_BYTES))
 
 
@@ -32,8 +31,7 @@ def guarded_allocations(fill=0xFE):
         array.reshape(-1).view(np.uint8)[:] = fill
         return array
 
-    changes = {"_allocate": allocate, "allocate_aligned": allocate, "_KEPT_BYTES": 0}
-    return mock.patch.multiple(execution, **changes)
+    return guards.allocating_with(allocate)
 
 
 def bits(value):

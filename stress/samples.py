@@ -15,6 +15,10 @@ from caffe2.python import core, workspace
 from google.protobuf import text_format
 
 import demitasse as dm
+from demitasse.ir.interpreter import using
+from demitasse.ir.source import trace
+from demitasse.ir.tracer import Tracer
+from demitasse.runtime.evaluator import EVALUATOR
 from tests.formats.caffe2.caffe2_cases import CASES
 from tests.formats.caffe2.caffe2_programs import layers
 from tests.formats.caffe2.caffe2_training import TRAININGS, checkpoint
@@ -60,10 +64,12 @@ def _unoptimised(feeds, folder):
     """Step by step, with none of a model's passes and none of its memory plan."""
     model = dm.load(folder)
     given = model._feeds({name: x for name, x in feeds.items() if name in model.inputs})
-    front, values = model._trace(given, [*model.outputs])
-    results = dict(zip(model.outputs, map(front.compute, values), strict=True))
+    with using(Tracer(EVALUATOR)) as tracer:
+        feeds = {name: tracer.input(x.shape, x.dtype, x) for name, x in given.items()}
+        values = trace(model._graph, feeds, [*model.outputs])
+    results = dict(zip(model.outputs, map(tracer.compute, values), strict=True))
     # The passes move roundings and overflows, which extreme values would show.
-    floating = [x for x in front._slots if x is not None and x.dtype in FLOATS]
+    floating = [x for x in tracer._examples.values() if x.dtype in FLOATS]
     with np.errstate(invalid="ignore"):
         return results if all((np.abs(x.astype(float)) < 1e4).all() for x in floating) else None
 

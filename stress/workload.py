@@ -1,4 +1,4 @@
-"""Jobs through every front that keeps state. Small integers make their answers exact."""
+"""Jobs through every interface that keeps state. Small integers make their answers exact."""
 
 import numpy as np
 from caffe2.python import core, workspace

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import demitasse.caffe2
+from demitasse.runtime import cache
+from tests.support import guards
 
 demitasse.caffe2.install()
 importlib.import_module("caffe2.python.hypothesis_test_util")  # Now, as it loads a profile.
@@ -43,14 +45,13 @@ def runnable(name):
 
 @pytest.fixture(params=["avx512", "avx2", "baseline", "neon"])
 def each_target(request, monkeypatch):
-    from demitasse.eager import execution
     from demitasse.jit import target
 
     chosen = runnable(request.param)
     monkeypatch.setattr(target, "host", lambda: chosen)
-    execution._prepare.cache_clear()
+    cache.clear()
     yield chosen
-    execution._prepare.cache_clear()
+    cache.clear()
 
 
 @pytest.fixture
@@ -65,22 +66,8 @@ def threads():
 
 @pytest.fixture(autouse=True)
 def guarded_allocations(request, monkeypatch):
-    """Results and scratch start as garbage, and end against a page that cannot be touched."""
-    from demitasse.eager import execution
-    from tests.support import guards
-
     if "plain_allocations" not in request.fixturenames:
-        monkeypatch.setattr(execution, "_allocate", guards.garbage)
-        monkeypatch.setattr(execution, "allocate_aligned", guards.garbage)
-        monkeypatch.setattr(execution, "_KEPT_BYTES", 0)
-
-
-@pytest.fixture(autouse=True)
-def no_replays():
-    """An earlier test's would hold the plans of its target."""
-    from demitasse.eager import replays
-
-    replays._replays.clear()
+        guards.guard_allocations(monkeypatch.setattr)
 
 
 @pytest.fixture

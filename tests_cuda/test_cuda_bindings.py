@@ -62,13 +62,11 @@ def test_every_operator_has_a_form():
     kinds = {
         kind
         for name, module in list(sys.modules.items())
-        if name.startswith("demitasse.ops.")
+        if name.startswith("demitasse.primitives.")
         for _, kind in inspect.getmembers(module, inspect.isclass)
         if hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
-        "Operator",
-        "Elementwise",
         "WithEpilogue",
         "CheckSparse",
     }

@@ -1,11 +1,10 @@
 """PyTorch is imported only for the cases that go through it, as a user's program would."""
 
-from demitasse.runtime import cache, counters
-
 import demitasse as dm
 from benchmarks import streams
 from benchmarks.streams.requests import TABLE, TABLES, calls, requests
 from demitasse.jit import compiler
+from demitasse.runtime import cache, counters
 
 
 def counts():

@@ -15,7 +15,7 @@ class Error(Exception):
 
     __module__ = "demitasse"
 
-    #: The public function that refused the input. Checks leave it to the front to fill in.
+    #: The public function that refused the input. Checks leave it to their caller to fill in.
     operator: str | None = None
 
     def __str__(self) -> str:

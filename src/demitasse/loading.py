@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.files import is_beside, read_bytes
-from demitasse.graph.form import SourceGraph, listing
-from demitasse.graph.model import Model
+from demitasse.ir.source import SourceGraph, listing
 from demitasse.jit import llvm
+from demitasse.runtime.files import is_beside, read_bytes
+from demitasse.runtime.model import Model
 
 #: An ONNX model starts with the tag of its IR version. No Caffe2 net does.
 _ONNX_START = b"\x08"

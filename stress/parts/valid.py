@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 import demitasse as dm
-from demitasse.eager.front import DEFINITIONS
+from demitasse.ops.registry import DEFINITIONS
 from stress import operators
 from stress.confinement import bits, guarded_allocations, settled
 from tests.ops import records, records_dense, records_windows

@@ -13,8 +13,8 @@ from torch.overrides import TorchFunctionMode
 
 import demitasse as dm
 import demitasse.torch as dt
-from demitasse.eager import execution
-from demitasse.eager.front import DEFINITIONS
+from demitasse.jit.machine import Machine
+from demitasse.ops.registry import DEFINITIONS
 from tests.bindings.torch_calls import (
     CALLS,
     assert_same,
@@ -84,15 +84,14 @@ def test_random_calls(name):
 
 @pytest.fixture
 def addresses(monkeypatch):
-    """Those of the inputs and the results of each plan that runs."""
-    seen, launch = [], execution.launch
+    """Those of the inputs and the results of each run of kernels."""
+    seen, run = [], Machine.run
 
-    def spy(call, addresses, *others):
-        results = launch(call, addresses, *others)
-        seen.extend(addresses)
-        return results
+    def spy(machine, chain, section, words):
+        seen.extend(words)
+        return run(machine, chain, section, words)
 
-    monkeypatch.setattr(execution, "launch", spy)
+    monkeypatch.setattr(Machine, "run", spy)
     return seen
 
 

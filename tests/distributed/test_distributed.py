@@ -10,9 +10,9 @@ from caffe2.python import core
 import demitasse as dm
 from demitasse.caffe2.runtime.dag import predecessors
 from demitasse.caffe2.runtime.nets import checked_nodes
-from demitasse.eager.front import NUMPY
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.primitives.segments.shards import Deal
+from demitasse.runtime.evaluator import EVALUATOR
 from tests.support.processes import run_python
 from tests.support.ranks import ON_RANKS, ROOT, launch, needs_mpi, run_checks
 
@@ -111,7 +111,7 @@ def test_dealing_to_more_owners_and_rows_than_a_test_can_have(owners, rows):
     indices, bags = rng.integers(0, rows, lengths.sum()), np.repeat(np.arange(3000), lengths)
     link = IndexBounds("indices", rows, None, "")
     ragged = Ragged((len(indices), 1), 0, 1, Grouping("lengths", 3000), (link,))
-    totals, dealt, sizes, homes, shares, positions = NUMPY.apply(
+    totals, dealt, sizes, homes, shares, positions = EVALUATOR.apply(
         Deal(ragged, owners, True), [lengths, None, None, indices]
     )
     order = np.argsort(indices % owners, kind="stable")

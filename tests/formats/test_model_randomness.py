@@ -30,7 +30,7 @@ def tosses(model, count, is_forgetful=False):
     found = []
     for _ in range(count):
         if is_forgetful:
-            model._plans.clear()
+            model._compiler.cache.clear()
         found.append(tuple(x.item() for x in model.run({"x": ONES[:1]}).values()))
     return found
 

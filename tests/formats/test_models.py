@@ -16,9 +16,16 @@ from caffe2.python import brew, core, model_helper, workspace
 from google.protobuf import text_format
 
 import demitasse as dm
-from demitasse.graph.model import MOST_PLANS
 from demitasse.onnx import backend
-from tests.formats.onnx.onnx_models import assert_close, compiled, floats, parsed, saved
+from demitasse.runtime.model import MOST_GRAPHS
+from tests.formats.onnx.onnx_models import (
+    assert_close,
+    compiled,
+    executables,
+    floats,
+    parsed,
+    saved,
+)
 
 LAYER = "g (float[N,3] x) => (float[N,2] y) { t = Gemm(x, w) y = Relu(t) }"
 W, IMAGES = floats(3, 2), floats(2, 3, 8, 8)
@@ -38,15 +45,15 @@ def test_inputs_outputs_and_inner_values(tmp_path):
     assert model.run({"x": x[:0]})["y"].shape == (0, 2)
 
 
-def test_threads_share_a_model_whose_plans_stay_bounded():
+def test_threads_share_a_model_which_needs_few_graphs():
     model = compiled(LAYER, w=W)
 
     def run(rows):
         assert_close(model.run({"x": (x := floats(rows, 3))}, ["t"])["t"], x @ W)
 
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(run, [1 + n * 7 % (MOST_PLANS + 5) for n in range(100)] + [*range(1, 30)]))
-    assert len(model._plans) == MOST_PLANS
+        list(pool.map(run, [1 + n * 7 % (MOST_GRAPHS + 5) for n in range(100)] + [*range(1, 30)]))
+    assert len(executables(model)) <= 4
 
 
 def test_a_run_that_takes_another_path_is_planned_again():
@@ -237,7 +244,7 @@ def test_a_predictor_compiles_its_net(pair):
     net.external_input.append("data"), net.external_output.append("prob")
     predictor = workspace.Predictor(init, net)
     assert_close(predictor.run([IMAGES])[0], expected)
-    (plan,) = predictor._model._plans.values()
+    (plan,) = executables(predictor._model)
     assert len(plan.stages) == 1
     zeros = {"fc_w": np.zeros((5, 36), "f"), "fc_b": np.zeros(5, "f")}
     assert_close(predictor.run({"data": IMAGES[:1], **zeros})[0], np.full((1, 5), 0.2, "f"))

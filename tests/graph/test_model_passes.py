@@ -1,20 +1,29 @@
 """Each pass alone: what it leaves, and that the results stay."""
 
-from collections import deque
+import copy
 
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import demitasse as dm
-from demitasse.graph import passes, tracing
-from demitasse.graph.constants import Store
-from demitasse.graph.executable import Executable
-from demitasse.graph.flow import Flow
-from demitasse.graph.memory import Life, arrange
-from demitasse.graph.passes import folding
+from demitasse import passes
+from demitasse.ir.interpreter import using
+from demitasse.ir.source import trace
+from demitasse.ir.tracer import Tracer
 from demitasse.onnx.lowering import lower
-from tests.formats.onnx.onnx_models import assert_close, compiled, floats, parsed, steps_of
+from demitasse.passes import folding
+from demitasse.runtime.arena import Life, arrange
+from demitasse.runtime.evaluator import EVALUATOR
+from demitasse.runtime.executable import Executable, Options
+from tests.formats.onnx.onnx_models import (
+    assert_close,
+    compiled,
+    executables,
+    floats,
+    parsed,
+    steps_of,
+)
 
 X = floats(2, 4, 6, 6)
 WEIGHTS = {"w": floats(4, 4, 3, 3), "b": floats(4), "s": floats(4, seed=1), "c": floats(4, 1, 1)}
@@ -22,22 +31,28 @@ WEIGHTS |= {"v": floats(4) ** 2 + 1, "m": floats(6, 6)}
 CONV = "Conv<pads=[1,1,1,1]>"
 
 
-def kinds(flow):
-    return [type(getattr(step, "op", step)).__name__ for step in flow.steps]
+def kinds(graph):
+    return [type(node.primitive).__name__ for node in graph.nodes]
 
 
 def after(nodes, *rewrites, outputs="float[] y"):
-    """The flow after some passes, whose results are checked against ONNX's reference."""
+    """The graph after some passes, whose results are checked against ONNX's reference."""
     model = parsed(f"g (float[2,4,6,6] x) => ({outputs}) {{ {nodes} }}", **WEIGHTS)
-    graph = lower(model, "net")
-    flow = Flow(*tracing.trace(graph, {"x": X}, list(graph.outputs)), Store())
-    for rewrite in rewrites:
-        rewrite(flow)
-        passes.drop_dead(flow)
-    expected = ReferenceEvaluator(model).run(None, {"x": X})
-    for ours, theirs in zip(Executable(flow).run([X], deque()), expected, strict=True):
+    source = lower(model, "net")
+    with using(Tracer(EVALUATOR)) as tracer:
+        graph, feeds = tracer.graph, {"x": tracer.input(X.shape, X.dtype, X)}
+        graph.outputs = trace(source, feeds, list(source.outputs))
+    for rewrite in passes.fold_views, *rewrites:
+        rewrite(graph)
+        if rewrite is not passes.fold_views:
+            passes.drop_dead(graph)
+    final = copy.copy(graph)
+    final.nodes, final.outputs = list(graph.nodes), list(graph.outputs)
+    passes.own_outputs(final)
+    results = Executable(final, (), Options(is_model=True)).run((), (), [X.ctypes.data], [X])
+    for ours, theirs in zip(results, ReferenceEvaluator(model).run(None, {"x": X}), strict=True):
         assert_close(ours, theirs)
-    return flow
+    return graph
 
 
 def test_dead_steps_go():
@@ -47,7 +62,7 @@ def test_dead_steps_go():
 
 def test_constants_fold():
     nodes = "e = Tanh(m) p = MatMul(e, m) y = Mul(x, p)"
-    assert len(after(nodes).steps) == 3
+    assert len(after(nodes).nodes) == 3
     assert kinds(after(nodes, passes.fold_constants)) == ["Elementwise"]
 
 
@@ -66,8 +81,8 @@ def test_batch_norm_and_scales_fold_into_a_convolution(conv):
 
 @pytest.mark.parametrize("rest", ["y = Mul(t, m)", "y = Mul(t, t)", "k = Mul(t, c) y = Add(k, t)"])
 def test_other_factors_do_not(rest):
-    flow = after(f"t = {CONV}(x, w) {rest}", passes.fold_constants, passes.fold_scales)
-    assert kinds(flow)[:2] == ["Convolve", "Elementwise"]
+    graph = after(f"t = {CONV}(x, w) {rest}", passes.fold_constants, passes.fold_scales)
+    assert kinds(graph)[:2] == ["Convolve", "Elementwise"]
 
 
 INF, NAN = np.inf, np.nan
@@ -112,37 +127,37 @@ def test_a_new_shape_does_not_read_the_scaled_weights_again(monkeypatch, dtype):
 
 def test_formulas_merge_unless_a_result_is_wanted():
     nodes = "a = Sigmoid(x) k = Mul(a, x) y = Add(k, c)"
-    assert len(after(nodes, passes.merge_pointwise).steps) == 1
-    assert len(after(nodes, passes.merge_pointwise, outputs="float[] y, float[] a").steps) == 2
+    assert len(after(nodes, passes.merge_elementwise).nodes) == 1
+    assert len(after(nodes, passes.merge_elementwise, outputs="float[] y, float[] a").nodes) == 2
 
 
 @pytest.mark.parametrize("product", [f"{CONV}(x, w, b)", "MatMul(x, m)"])
 def test_a_residual_and_an_activation_fuse_into_the_store(product):
     nodes = f"t = {product} r = Add(t, x) y = Relu(r)"
-    assert kinds(after(nodes, passes.merge_pointwise, passes.fuse_stores)) == ["WithEpilogue"]
+    assert kinds(after(nodes, passes.merge_elementwise, passes.fuse_stores)) == ["WithEpilogue"]
 
 
 def test_channels_go_last_and_come_back_only_at_the_edge():
     nodes = f"t = {CONV}(x, w) p = MaxPool<kernel_shape=[2,2]>(t) r = Relu(p) y = Conv(r, w)"
-    flow = after(nodes, passes.channels_last, passes.own_outputs)
-    assert kinds(flow) == ["Convolve", "MaxPool", "Elementwise", "Convolve", "Transpose"]
-    assert [step.outputs[0].shape[-1] for step in flow.steps] == [4, 4, 4, 4, 3]
+    graph = after(nodes, passes.channels_last, passes.own_outputs)
+    assert kinds(graph) == ["Convolve", "MaxPool", "Elementwise", "Convolve", "Transpose"]
+    assert [step.outputs[0].shape[-1] for step in graph.nodes] == [4, 4, 4, 4, 3]
 
 
 def test_a_reshape_of_moved_channels_restores_them():
-    flow = after(f"t = {CONV}(x, w) k = Flatten(t) y = Softmax(k)", passes.channels_last)
-    assert kinds(flow) == ["Convolve", "Transpose", "Softmax"]
+    graph = after(f"t = {CONV}(x, w) k = Flatten(t) y = Softmax(k)", passes.channels_last)
+    assert kinds(graph) == ["Convolve", "Transpose", "Softmax"]
 
 
 def test_joined_pieces_are_made_in_place():
     nodes = "a = Exp(x) k = Neg(x) j = Concat<axis=1>(a, k) t = Abs(x)"
-    flow = after(
+    graph = after(
         f"{nodes} u = Concat<axis=1>(a, k, t, x) p = Tanh(j) y = Tanh(u)",
         passes.share_joins,
         outputs="float[] y, float[] p",
     )
-    assert kinds(flow).count("Transpose") == 1
-    assert "Concatenate" not in kinds(flow)
+    assert kinds(graph).count("Transpose") == 1
+    assert "Concatenate" not in kinds(graph)
 
 
 def test_a_join_that_is_in_place_follows_its_home():
@@ -162,7 +177,7 @@ def test_a_join_that_is_in_place_follows_its_home():
 def test_a_batch_goes_through_layers_in_parts(monkeypatch, nodes, steps):
     monkeypatch.setattr(passes.batches, "_CACHES", 0)
     monkeypatch.setattr(passes.batches, "_WEIGHT_SHARE", 0)
-    assert len(after(nodes, passes.split_batches).steps) == steps
+    assert len(after(nodes, passes.split_batches).nodes) == steps
 
 
 def test_outputs_own_their_memory():
@@ -200,7 +215,10 @@ def test_weights_are_packed_once_for_all_batch_sizes():
     )
     for batch in 2, 3:
         model.run({"x": floats(batch, 64, 8, 8)})
-    first, second = ({id(array) for _, array in plan._kept} for plan in model._plans.values())
+    first, second = (
+        {id(array) for (entry,) in x._chain._entries for _, array in entry.kept}
+        for x in executables(model)
+    )
     assert first == second
     assert id(model._graph.weights["w"]) not in first
 
@@ -208,7 +226,7 @@ def test_weights_are_packed_once_for_all_batch_sizes():
 def test_all_together_on_each_target(each_target):
     nodes = f"""t = {CONV}(x, w) n = BatchNormalization(t, s, b, b, v) a = Add(n, x) r = Relu(a)
         k = {CONV}(r, w, b) j = Concat<axis=1>(r, k) y = GlobalAveragePool(j)"""
-    assert kinds(after(nodes, passes.optimize)) == ["WithEpilogue", "Convolve", "Resample"]
+    assert kinds(after(nodes, *passes.FOR_MODELS)) == ["WithEpilogue", "Convolve", "Resample"]
     model = compiled(f"g (float[] x) => (float[] y) {{ {nodes} }}", **WEIGHTS)
     model.run({"x": X})
     assert steps_of(model) == ["WithEpilogue", "Convolve", "Resample"]

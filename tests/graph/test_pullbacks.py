@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import demitasse as dm
-from demitasse.eager.fingerprints import fingerprint
+from demitasse.ops.fingerprints import fingerprint
 from tests.support import guards
 from tests.support.checks import peak_bytes
 

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 
 import demitasse as dm
-from demitasse.eager.calls import Call, Definition
-from demitasse.eager.front import DEFINITIONS, NUMPY
 from demitasse.ir.dtypes import is_float
-from demitasse.ops.reading import arrays_read
-from demitasse.ops.tape import Tape
+from demitasse.ops.calls import Call
+from demitasse.ops.registry import DEFINITIONS
 from tests.support.checks import RECORDS
 
-BY_NAME = {public.__name__: Definition(function) for public, function in DEFINITIONS.items()}
+BY_NAME = {public.__name__: each for public, each in DEFINITIONS.items()}
 X, IDS = np.arange(8.0).reshape(4, 2), np.array([1, 0, 1, 3])
 BAG = {"table": X, "indices": IDS, "lengths": np.array([3, 1]), "weights": np.ones(4)}
 
@@ -28,11 +26,11 @@ BAG = {"table": X, "indices": IDS, "lengths": np.array([3, 1]), "weights": np.on
         (dm.transpose, {"x": X}, "x", ""),
     ],
 )
-def test_a_tape_and_a_call_agree_on_what_is_read(op, arguments, wrt, expected):
+def test_a_pullback_and_a_call_agree_on_what_is_read(op, arguments, wrt, expected):
     arrays = {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
-    tape = Tape(NUMPY)
-    read = arrays_read(NUMPY, tape, [DEFINITIONS[op](tape, **arguments)], [wrt])
-    found = [name for name, x in arrays.items() if any(np.shares_memory(x, y) for y in read)]
+    pullback = dm.vjp(op, **arguments)[1]
+    read = {pullback._names[each.array] for each in pullback._watched([wrt])}
+    found = [name for name in arrays if name in read]
     assert found == expected.split()
 
     options = {name: x for name, x in arguments.items() if name not in arrays}
@@ -47,11 +45,11 @@ def test_what_is_unread_may_hold_anything(name):
     options = RECORDS[name].draw(np.random.default_rng([0, *name.encode()]), np.dtype("f4"))
     names = [key for key, value in options.items() if isinstance(value, np.ndarray)]
     arrays, call = [options.pop(key) for key in names], Call(BY_NAME[name], options, names)
-    grads = [x if is_float(x.dtype) else None for x in call.results(NUMPY, arrays)]
+    grads = [x if is_float(x.dtype) else None for x in call.results(arrays)]
     for number in [n for n, x in enumerate(arrays) if is_float(x.dtype)]:
         wanted = [n == number for n in range(len(arrays))]
         unread = call.unread([dm.Spec(x.shape, x.dtype) for x in arrays], wanted)
         spoilt = [np.full_like(x, 77) if n in unread else x for n, x in enumerate(arrays)]
         derivative = call.derivative(len(grads), wanted)
-        (got,), (expected,) = (derivative.results(NUMPY, [*x, *grads]) for x in (spoilt, arrays))
+        (got,), (expected,) = (derivative.results([*x, *grads]) for x in (spoilt, arrays))
         np.testing.assert_array_equal(got, expected)

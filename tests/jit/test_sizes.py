@@ -49,7 +49,7 @@ def compiled(scope, results):
         operands = [chain.operand(size) for size in results]
 
     def run(*inputs):
-        halt = machine.run(chain, section, inputs)
+        halt = machine.fit(chain).run(chain, section, inputs)
         assert halt is None or halt.stop == Stop.REFUSED
         return None if halt else [machine.value(operand) for operand in operands]
 

@@ -8,13 +8,14 @@ import numpy as np
 import pytest
 
 import demitasse as dm
-from demitasse.eager import execution
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.jit import llvm, program, runtime, target
 from demitasse.jit.compiler import Variant
 from demitasse.kernels.cpu.reducers import LogSumExp
 from demitasse.primitives.draw import DrawRows
 from demitasse.primitives.segments.shards import Deal, Merge
+from demitasse.runtime import cache
+from demitasse.runtime.evaluator import EVALUATOR
 from tests.conftest import runnable
 from tests.support.processes import run_python
 
@@ -71,11 +72,11 @@ def exercise():
 def exercise_shards(ids):
     """Through their operators, as the public functions would start MPI."""
     half, link = np.dtype(np.float16), IndexBounds("indices", 50_000, None, "")
-    (rows,) = execution.run(DrawRows(range(9), 3, half, 0, "normal", 1.0), [])
+    (rows,) = EVALUATOR.apply(DrawRows(range(9), 3, half, 0, "normal", 1.0), [])
     ragged = Ragged((len(ids), 3), 0, 1, Grouping("even", 3), (link,))
-    _, _, lengths, _, shares = execution.run(Deal(ragged, 3, False), [None, None, None, ids])
+    _, _, lengths, _, shares = EVALUATOR.apply(Deal(ragged, 3, False), [None, None, None, ids])
     fields = rows.astype(np.float32), np.ones((9, 3), np.float32)
-    execution.run(Merge(LogSumExp(), 3, half), [shares, lengths, *fields])
+    EVALUATOR.apply(Merge(LogSumExp(), 3, half), [shares, lengths, *fields])
 
 
 def undefined_symbols(source, platform):
@@ -103,9 +104,9 @@ def test_kernels_compile(platform, monkeypatch):
     stand_in = runnable(platform.name)
     monkeypatch.setattr(program.Program, "launch", record)
     monkeypatch.setattr(target, "host", lambda: stand_in)
-    execution._prepare.cache_clear()
+    cache.clear()
     exercise()
-    execution._prepare.cache_clear()
+    cache.clear()
 
     sources = [Variant(v.function, v.fixed, platform).source() for v in variants]
     assert len({v.function for v in variants}) > 20

@@ -6,11 +6,11 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from demitasse.ops.watch import Watch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import demitasse as dm
-from demitasse.eager.watch import Watch
 from demitasse.jit import compiler
 from tests.support import guards
 

@@ -11,7 +11,7 @@ import pytest
 
 import demitasse as dm
 from demitasse import Spec
-from demitasse.eager import front
+from demitasse.ops import registry
 from tests.support.processes import run_python
 
 X = np.arange(12, dtype=np.float32).reshape(6, 2)
@@ -171,7 +171,7 @@ def test_signatures_are_the_public_ones():
         "indices",
         "reduce",
     ]
-    assert all(typing.get_type_hints(function) for function in front.DEFINITIONS)
+    assert all(typing.get_type_hints(function) for function in registry.DEFINITIONS)
     assert pickle.loads(pickle.dumps(dm.segment_reduce)) is dm.segment_reduce
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
+from demitasse.primitives.elementwise import WithEpilogue
 
 from demitasse.ir.geometry import Axis, Geometry, Window, geometry_of
 from demitasse.ir.strides import contiguous_strides
@@ -14,7 +15,6 @@ from demitasse.jit.sizes import Scope, value_of, varies
 from demitasse.kernels import formula as f
 from demitasse.plans.plan import Plan
 from demitasse.primitives.einsum import Einsum
-from demitasse.primitives.elementwise import WithEpilogue
 from demitasse.primitives.movement import Transpose
 from demitasse.primitives.pieces import Concatenate
 from demitasse.primitives.windows.columns import Columns

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from demitasse.primitives.elementwise import Elementwise
 
 from demitasse.ir.ragged import WHOLE, Grouping
 from demitasse.ir.spec import Spec
@@ -11,7 +12,6 @@ from demitasse.jit.sizes import Scope
 from demitasse.jit.types import F32
 from demitasse.kernels import formula as f
 from demitasse.plans.plan import Plan
-from demitasse.primitives.elementwise import Elementwise
 from demitasse.primitives.segments.broadcast import Gather
 from demitasse.primitives.segments.reduce import over_axes
 from demitasse.primitives.segments.softmax import Softmax

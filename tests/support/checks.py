@@ -1,13 +1,12 @@
 """Comparisons of a call, and of its derivatives, with the reference."""
 
 import tracemalloc
-from unittest import mock
 
 import ml_dtypes
 import numpy as np
 
 import demitasse as dm
-from demitasse.eager import execution
+from demitasse.runtime import allocator
 from tests.ops import records, records_dense, records_windows
 from tests.ops.records import FLOATS, pick
 from tests.support import guards
@@ -77,7 +76,7 @@ def on_any_threads(threads, call):
 def peak_bytes(call):
     """The most memory that a call holds at once, results and scratch together."""
     call()
-    with mock.patch.object(execution, "_KEPT_BYTES", 0):
+    with guards.allocating_with(allocator.allocate_aligned):
         tracemalloc.start()
         try:
             call()

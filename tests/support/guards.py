@@ -1,10 +1,12 @@
 """Arrays that lie against memory that cannot be touched, in every layout that a caller may use."""
 
+import contextlib
 import ctypes
 import functools
 import math
 import mmap
 import sys
+from unittest import mock
 
 import numpy as np
 
@@ -75,3 +77,29 @@ def laid_out(array, layout):
         return guarded(array, at_end=layout != "start")
     view[...] = array
     return view
+
+
+def guard_allocations(assign=setattr, make=garbage):
+    """Results, arenas and scratch then start as garbage, and end against a guard page."""
+    from demitasse.runtime import allocator
+
+    assign(
+        allocator.shared,
+        "allocate",
+        lambda shape, dtype: np.empty(shape, dtype) if dtype.hasobject else make(shape, dtype),
+    )
+    assign(allocator.shared, "block", lambda size: make((size,), np.dtype(np.uint8)))
+    assign(allocator, "allocate_aligned", make)
+    assign(allocator, "KEPT_BYTES", 0)
+    allocator.machines.clear()
+
+
+def allocating_with(make):
+    """A context in which each array takes its own size, and nothing is kept for later."""
+
+    def assign(owner, name, value):
+        stack.enter_context(mock.patch.object(owner, name, value))
+
+    stack = contextlib.ExitStack()
+    guard_allocations(assign, make)
+    return stack

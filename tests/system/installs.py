@@ -68,7 +68,7 @@ USES = {
     "torch": [TORCH],
     "cuda": [
         "import os\nos.environ['TRITON_INTERPRET'] = '1'"
-        f"{TORCH}import sys\nassert 'demitasse.cuda.front' in sys.modules"
+        f"{TORCH}import sys\nassert 'demitasse.cuda.runner' in sys.modules"
     ],
 }
 

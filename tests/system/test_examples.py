@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import demitasse as dm
-from demitasse.eager.front import DEFINITIONS
+from demitasse.ops.registry import DEFINITIONS
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

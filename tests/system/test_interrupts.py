@@ -8,8 +8,10 @@ import pytest
 from caffe2.python import core, workspace
 
 import demitasse as dm
-from demitasse.eager import execution
-from demitasse.jit import chain, program
+from demitasse.jit import program
+from demitasse.jit.machine import Machine
+from demitasse.jit.runtime import Stop
+from demitasse.runtime import cache
 from tests.formats.onnx.onnx_models import compiled, floats
 from tests.support.processes import run_python
 
@@ -20,23 +22,24 @@ DATA, IDS = floats(200_000, 3), np.random.default_rng(0).integers(0, 9000, 200_0
 @pytest.fixture
 def short_turns(monkeypatch):
     """Every run takes turns, of one task for each thread."""
-    for module in program, chain:
-        monkeypatch.setattr(module, "TURN_SECONDS", 0)
-    execution._prepare.cache_clear()
+    monkeypatch.setattr(program, "_MOST_ROUNDS", 1)
+    cache.clear()
+    yield
+    cache.clear()
 
 
 @posix
 def test_a_call_that_would_take_hours_is_stopped():
     code = """
         import signal, numpy as np, demitasse as dm
-        from demitasse.jit.program import Program
-        run = Program.run
+        from demitasse.jit.machine import Machine
+        run = Machine.run
         signal.signal(signal.SIGALRM, signal.default_int_handler)
-        Program.run = lambda *args: (signal.setitimer(signal.ITIMER_REAL, 0.05), run(*args))[1]
+        Machine.run = lambda *args: (signal.setitimer(signal.ITIMER_REAL, 0.05), run(*args))[1]
         try:
             dm.lp_pool(np.ones((1, 1, 10**7), "f"), 10**6, stride=1, p=3)
         except KeyboardInterrupt:
-            Program.run = run
+            Machine.run = run
             print(dm.segment_reduce(np.ones(10**6), lengths=[10**6]))
     """
     assert run_python(code).stdout == "[1000000.]\n"
@@ -56,30 +59,30 @@ def test_turns_change_no_bit_and_no_error(count, threads, request):
     assert results() == whole
 
 
-def interrupt_at(moment, monkeypatch, module):
-    """The clock is read between turns."""
-    reads = itertools.count(1)
+def interrupt_at(moment, monkeypatch):
+    """At the end of a turn."""
+    turns, attend = itertools.count(1), Machine._attend
 
-    def clock():
-        if next(reads) == moment:
+    def interrupted(machine, stop, *others):
+        if stop == Stop.TURN_OVER and next(turns) == moment:
             raise KeyboardInterrupt
-        return 0
+        return attend(machine, stop, *others)
 
-    monkeypatch.setattr(module, "perf_counter", clock)
+    monkeypatch.setattr(Machine, "_attend", interrupted)
 
 
 def test_a_model_that_is_stopped_between_turns_runs_again(short_turns, monkeypatch):
     x, w = floats(500, 200), floats(200, 200)
     model = compiled("g (float[] x) => (float[] y) { t = MatMul(x, w) y = MatMul(t, w) }", w=w)
     expected = model.run({"x": x})["y"]
-    interrupt_at(5, monkeypatch, program)
+    interrupt_at(5, monkeypatch)
     with pytest.raises(KeyboardInterrupt):
         model.run({"x": -x})
     assert model.run({"x": x})["y"].tobytes() == expected.tobytes()
 
 
 def test_a_write_to_the_callers_array_is_never_cut(short_turns, monkeypatch):
-    interrupt_at(3, monkeypatch, program)
+    interrupt_at(3, monkeypatch)
     dm.optim.sgd(param := np.zeros(10**6), np.ones(10**6), lr=1)
     assert param.max() == -1
     with pytest.raises(KeyboardInterrupt):

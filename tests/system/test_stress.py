@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="it needs POSIX 
 PLANTED = """
 import itertools, sys, json
 import numpy as np, demitasse as dm
-from demitasse.eager import execution
+from demitasse.runtime import allocator
 from stress import operators
 from stress.parts import valid
 
@@ -27,7 +27,7 @@ def past_the_end(arrays):
 FAULTS = [
     add_n,
     lambda arrays: add_n(arrays) + 1e-9,
-    lambda arrays: execution._allocate((64,), float),
+    lambda arrays: allocator.allocate((64,), np.dtype(float)),
     past_the_end,
     lambda arrays: {}[0],
     add_n,

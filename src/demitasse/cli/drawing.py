@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from demitasse.cli.terminal import described, plain
-from demitasse.graph.inspection import Facts
 from demitasse.ir.spec import Spec
+from demitasse.runtime.inspection import Facts
 
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 

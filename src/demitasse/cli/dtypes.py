@@ -8,11 +8,12 @@ from contextlib import suppress
 
 import numpy as np
 
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue, Error
-from demitasse.graph import tracing
-from demitasse.graph.form import SourceGraph, blaming, needed
-from demitasse.ir.dtypes import FLOAT32, INT32, DType, is_float
+from demitasse.ir.dtypes import FLOAT32, INT32, DType, NumPyArray, is_float
+from demitasse.ir.interpreter import using
+from demitasse.ir.source import SourceGraph, blaming, needed, trace
+from demitasse.ir.tracer import Tracer
+from demitasse.runtime.evaluator import EVALUATOR
 
 
 def _converted(name: str, array: NumPyArray, dtype: DType) -> NumPyArray:
@@ -39,8 +40,9 @@ def _usual(graph: SourceGraph, floats: bool) -> DType:
 
 
 def _is_taken(graph: SourceGraph, arrays: Mapping[str, NumPyArray], outputs: Sequence[str]) -> bool:
-    with suppress(Error), blaming(str):
-        tracing.trace(graph, {k: np.asarray(x, order="C") for k, x in arrays.items()}, outputs)
+    with suppress(Error), blaming(str), using(Tracer(EVALUATOR)) as tracer:
+        feeds = {name: tracer.input(x.shape, x.dtype, x.copy) for name, x in arrays.items()}
+        trace(graph, feeds, outputs)
         return True
     return False
 

@@ -13,11 +13,11 @@ import numpy as np
 
 from demitasse.cli.images import Coding
 from demitasse.cli.options import named, next_input, no_such_input
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph import drafts
-from demitasse.graph.files import decoded, read_bytes, size_of
-from demitasse.graph.form import SourceGraph, blaming
+from demitasse.ir.dtypes import NumPyArray
+from demitasse.ir.source import SourceGraph, blaming
+from demitasse.runtime import drafts
+from demitasse.runtime.files import decoded, read_bytes, size_of
 
 _ARRAY_STARTS = b"\x93NUMPY", b"PK\x03\x04"
 #: A zip file has 16 bits for the bytes of a name.

@@ -11,11 +11,10 @@ from typing import IO, Any
 import numpy as np
 
 from demitasse.cli.pictures import FORMATS, flattened, pillow, read_picture
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.form import SourceGraph
 from demitasse.ir.arguments import choice
-from demitasse.ir.dtypes import FLOAT32, UINT8, DType, is_float
+from demitasse.ir.dtypes import FLOAT32, UINT8, DType, NumPyArray, is_float
+from demitasse.ir.source import SourceGraph
 
 #: Pillow's mode for each order of channels, and the places of its bands in that order.
 _ORDERS = {

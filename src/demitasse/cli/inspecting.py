@@ -10,8 +10,8 @@ from typer import Option
 from demitasse.cli import files, options
 from demitasse.cli.drawing import drawing
 from demitasse.cli.terminal import as_data, described, progress, say, say_json, say_table
-from demitasse.graph import inspection
 from demitasse.loading import read_graph
+from demitasse.runtime import inspection
 
 
 def inspect(

@@ -9,10 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from demitasse.errors import BadValue
-from demitasse.graph.form import SourceGraph, blaming, listing
-from demitasse.graph.model import check_fits
 from demitasse.ir.dtypes import FLOAT32, as_dtype, real
+from demitasse.ir.source import SourceGraph, blaming, listing
 from demitasse.ir.spec import Spec
+from demitasse.runtime.model import check_fits
 
 ModelPath = Annotated[
     Path, Argument(help="An ONNX file, a Caffe2 predict net, or a folder that holds either.")

@@ -11,14 +11,13 @@ import numpy as np
 from typer import Option
 
 from demitasse.cli import dtypes, files, images, options, terminal
-from demitasse.eager.arrays import NumPyArray
-from demitasse.eager.execution import room_for
 from demitasse.errors import BadValue
-from demitasse.graph import profiling
-from demitasse.graph.form import blaming
-from demitasse.graph.model import Model
-from demitasse.ir.dtypes import is_float
+from demitasse.ir.dtypes import NumPyArray, is_float
+from demitasse.ir.source import blaming
 from demitasse.loading import read_graph
+from demitasse.runtime import profiling
+from demitasse.runtime.allocator import room_for
+from demitasse.runtime.model import Model
 
 
 def _made_up(name: str, spec: Any) -> NumPyArray:

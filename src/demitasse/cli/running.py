@@ -11,11 +11,11 @@ import numpy as np
 from typer import Option
 
 from demitasse.cli import dtypes, files, images, options, pictures, terminal
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.form import listing
-from demitasse.graph.model import Model
+from demitasse.ir.dtypes import NumPyArray
+from demitasse.ir.source import listing
 from demitasse.loading import read_graph
+from demitasse.runtime.model import Model
 
 _SHOWN_VALUES = 8
 

@@ -12,8 +12,8 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.progress import Progress
 
-from demitasse.graph.executable import Tracker
 from demitasse.ir.spec import Spec
+from demitasse.runtime.executable import Tracker
 
 
 def plain(text: str) -> str:

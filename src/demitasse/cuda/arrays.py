@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from demitasse.eager.arrays import NumPyArray
-from demitasse.ir.dtypes import DType
+from demitasse.ir.dtypes import DType, NumPyArray
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,10 +15,10 @@ from demitasse.cuda import boxes, movement, pools, products, quantize, segments,
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.lowerings import LOWERINGS, Job
 from demitasse.cuda.tensors import TO_TORCH, convert
-from demitasse.eager.execution import room_for
 from demitasse.errors import TooLarge
 from demitasse.ir.primitive import Arrays, Primitive
 from demitasse.ir.strides import contiguous_strides
+from demitasse.runtime.allocator import room_for
 
 #: Importing a module registers the forms in it.
 FAMILIES = boxes, movement, pools, products, quantize, segments, selection, updates

@@ -13,12 +13,12 @@ from torch import Tensor
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.cuda.launches import launch, parts
 from demitasse.cuda.tensors import bits
-from demitasse.eager import execution
 from demitasse.errors import BadValue
 from demitasse.ir.primitive import Primitive
 from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels.cuda import survey as kernel
 from demitasse.primitives.segments.sorting import CheckRange
+from demitasse.runtime.evaluator import EVALUATOR
 
 _BLOCK, _MOST_PROGRAMS = 1024, 512
 _MOST = (1 << 63) - 1
@@ -84,5 +84,5 @@ def total(lengths: DeviceArray) -> int | None:
 
 
 def refuse(op: Primitive, *inputs: Any) -> NoReturn:
-    execution.run(op, [*map(on_host, inputs)])
+    EVALUATOR.apply(op, [*map(on_host, inputs)])
     raise BadValue("an argument was changed while the call was reading it")

@@ -10,7 +10,7 @@ from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import TO_TORCH, bits, convert
 from demitasse.ir.primitive import Arrays
 from demitasse.primitives.along import Put, Take
-from demitasse.primitives.movement import CheckFinite, Transpose
+from demitasse.primitives.movement import CheckFinite, Transpose, Unslice
 from demitasse.primitives.pieces import Concatenate, Split
 
 
@@ -59,3 +59,13 @@ def _put(op: Put, inputs: Arrays, job: Job) -> list[Tensor]:
     places = torch.where(_within(places, op.size), places, op.size)
     whole = bits(values).new_zeros(shape).scatter_(op.axis, places, bits(values))
     return [whole.narrow(op.axis, 0, op.size).view(values.dtype)]
+
+
+@lowering(Unslice)
+def _unslice(op: Unslice, inputs: Arrays, job: Job) -> list[Tensor]:
+    out, (x,), size = job.empty(), inputs, op.dtype.itemsize
+    steps = [stride // size for stride in op.strides]
+    backward = [axis for axis, step in enumerate(steps) if step < 0]
+    first = op.offset // size + sum(steps[axis] * (x.shape[axis] - 1) for axis in backward)
+    out.zero_().as_strided(x.shape, [*map(abs, steps)], first).copy_(x.tensor.flip(backward))
+    return [out]

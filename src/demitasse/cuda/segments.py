@@ -16,7 +16,7 @@ from demitasse.kernels.cuda.evaluate import can_evaluate
 from demitasse.primitives.boxes import Sample
 from demitasse.primitives.segments import reductions
 from demitasse.primitives.segments.broadcast import Broadcast, Gather
-from demitasse.primitives.segments.gather_apply import GatherApplyReduce
+from demitasse.primitives.segments.gather_apply import Elementwise, GatherApplyReduce
 from demitasse.primitives.segments.reduce import Reduce, place_of, structure_of
 from demitasse.primitives.segments.softmax import Softmax
 
@@ -41,6 +41,11 @@ def _reduce(op: Reduce, inputs: Arrays, job: Job) -> list[Tensor]:
 @lowering(Sample)
 def _sample(op: Sample, inputs: Arrays, job: Job) -> list[Tensor]:
     return _reduce(op.reduce, inputs[:6], job)
+
+
+@lowering(Elementwise)
+def _elementwise(op: Elementwise, inputs: Arrays, job: Job) -> list[Tensor]:
+    return _contract(op.general(len(inputs)), [*inputs, None, None, None], job)
 
 
 @lowering(GatherApplyReduce)

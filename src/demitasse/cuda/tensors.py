@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from demitasse.cuda.arrays import DeviceArray
-from demitasse.eager.arrays import NumPyArray
-from demitasse.ir.dtypes import DType, real
+from demitasse.ir.dtypes import DType, NumPyArray, real
 from demitasse.jit.types import BY_NAME, U64, Type
 
 #: Complex numbers are here to be refused by the operators, in their own words.

@@ -49,8 +49,7 @@ def _descend(op: OptimizerStep, inputs: Arrays, job: Job) -> None:
 
 @lowering(InplaceUpdate)
 def _revise(op: InplaceUpdate, inputs: Arrays, job: Job) -> None:
-    """Nothing is padded on a GPU, so there is no limit."""
-    *arrays, _, indices, segments = inputs
+    *arrays, indices, segments = inputs
     operands = [(x.tensor, place) for x, place in zip(arrays, op.places(inputs), strict=True)]
     shape = op.positions(inputs), arrays[0].shape[1]
     if indices is None and segments is None and not can_evaluate(*op.formulas):

@@ -10,7 +10,7 @@ import weakref
 import numpy as np
 
 from demitasse.distributed.memory import raw, rows_of
-from demitasse.eager.arrays import NumPyArray
+from demitasse.ir.dtypes import NumPyArray
 
 
 class Claim:

@@ -18,8 +18,8 @@ import numpy as np
 from mpi4py import MPI
 
 from demitasse.distributed.memory import borrow, raw
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadIndex, BadType, BadValue, Error, TooLarge
+from demitasse.ir.dtypes import NumPyArray
 
 #: Counts and displacements are C ints before MPI 4.
 _MOST_BYTES = (1 << (63 if MPI.Get_version() >= (4, 0) else 31)) - 1

@@ -11,12 +11,12 @@ from mpi4py import MPI
 
 from demitasse.distributed.collective import Collective, collective
 from demitasse.distributed.memory import CHUNK_BYTES, borrow, raw
-from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ir.arguments import choice, integer, plural
-from demitasse.ir.dtypes import DType, dtype_of, is_float, real, working
+from demitasse.ir.dtypes import DType, NumPyArray, dtype_of, is_float, real, working
 from demitasse.ir.primitive import ArrayLike
 from demitasse.primitives.segments.reductions import REDUCTIONS
+from demitasse.runtime.arrays import as_array
 
 K = TypeVar("K")
 

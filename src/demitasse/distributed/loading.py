@@ -20,9 +20,9 @@ from demitasse.distributed.collective import Collective, Parcel
 from demitasse.distributed.manifests import Manifest, reporting
 from demitasse.distributed.memory import allocate, chunks, raw
 from demitasse.distributed.shards import Shard, owned
-from demitasse.eager import execution
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.ir.dtypes import NumPyArray
+from demitasse.runtime import allocator as execution
 
 
 def load(call: Collective, path: Any) -> Shard:

@@ -11,30 +11,19 @@ from demitasse.distributed.claims import Claim
 from demitasse.distributed.collective import Collective
 from demitasse.distributed.routes import Route, RoutedTerms
 from demitasse.distributed.shards import Shard
-from demitasse.eager.arrays import NumPyArray, as_array, as_integers
-from demitasse.eager.calls import seed
-from demitasse.eager.front import NUMPY, NumPyFront
 from demitasse.errors import BadType, BadValue
-from demitasse.ir.dtypes import INT64, DType, dtype_of, is_float, real
+from demitasse.ir.dtypes import INT64, DType, NumPyArray, dtype_of, is_float, real
+from demitasse.ir.interpreter import using
 from demitasse.ir.spec import Spec
 from demitasse.kernels.cpu import reducers
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.formula import Formula
-from demitasse.ops import reductions as functions
+from demitasse.ops.calls import seed
+from demitasse.ops.reductions import bag_of
+from demitasse.ops.sparse_rows import SparseRows
 from demitasse.primitives.segments import reductions
-from demitasse.primitives.segments.reduce import Reduce
-
-
-class _Reader:
-    """A front that gives back the operator and its inputs, for a table that it cannot see."""
-
-    integers, count, reshape = staticmethod(as_integers), NumPyFront.count, NumPyFront.reshape
-
-    def array(self, value: Any, name: str) -> Any:
-        return value if name == "table" else as_array(value, name)
-
-    def apply(self, op: Reduce, inputs: Any, out: Any = None) -> Any:
-        return [(op, inputs)]
+from demitasse.runtime.arrays import as_array
+from demitasse.runtime.evaluator import EVALUATOR
 
 
 class Lookup:
@@ -45,10 +34,8 @@ class Lookup:
         table = Spec(shard.shape, shard.table.dtype)
         if (weights := options.pop("weights", None)) is not None:
             weights = as_array(weights, "weights")
-        reader: Any = _Reader()
-        op, inputs = functions.embedding_bag(
-            reader, table, indices, reduce, weights=weights, **options
-        )
+        with using(EVALUATOR):
+            op, inputs = bag_of(table, indices, reduce, weights=weights, **options)
         (self._out,), ragged = op.shapes(inputs), op.ragged(inputs)
         self._op, self._shard, self._type = op, shard, op.working_type(inputs, ragged)
         #: Each argument that has a gradient.
@@ -65,6 +52,7 @@ class Lookup:
         self._route = Route(call, ragged, inputs[2:], flat, has_winners)
         self._claim: Claim | None = None
 
+    @using(EVALUATOR)
     def forward(self, call: Collective) -> NumPyArray:
         terms, options, dtype = self._terms(call), self._op.options, self._out.dtype
         reducer, weight = reductions.REDUCTIONS[options.reduce].kernel(options), None
@@ -94,8 +82,9 @@ class Lookup:
             raise BadValue(f"this pullback reads the table's rows, but {rule}")
         return terms.rows if claim.kept is None else terms.at(claim.kept, POSITION)
 
+    @using(EVALUATOR)
     def backward(self, call: Collective, grad_out: Any, wrt: Any) -> dict[str, Any]:
-        names, grad = self._wanted(wrt), seed(NUMPY, self._out, grad_out, "grad_out")
+        names, grad = self._wanted(wrt), seed(self._out, as_array(grad_out, "grad_out"), "grad_out")
         weights = self._route.served_weights
         # Integers have no gradient, but another rank's weights may be floats, as `[]` is.
         with_weights = "weights" in names or (wrt is None and weights is not None)
@@ -103,7 +92,7 @@ class Lookup:
         terms, options, table = self._terms(call), self._op.options, self._shard.table
         if (rule := reductions.REDUCTIONS[options.reduce].slope) is None or not names:
             none = np.empty(0, INT64), np.empty((0, table.shape[1]), table.dtype)
-            return {name: NUMPY.sparse_rows(*none, table.shape) for name in names}
+            return {name: SparseRows._of(*none, table.shape) for name in names}
         x = self._rows_as_they_were(terms, with_weights)
         g, found = terms.of_bags(_converted(grad, dtype_of(self._type))), {}
         if weights is None:
@@ -118,7 +107,7 @@ class Lookup:
                     found["weights"] = _converted(flat, like.dtype).reshape(like.shape)
         if "table" in names:
             rows, sums = terms.collect_rows(of_rows, terms.rows)
-            found["table"] = NUMPY.sparse_rows(rows, sums, table.shape)
+            found["table"] = SparseRows._of(rows, sums, table.shape)
         if self._claim is not None:
             self._claim.has_run = True
         return {name: found[name] for name in names}

@@ -10,41 +10,24 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.eager import execution
-from demitasse.eager.arrays import NumPyArray, address_of
-from demitasse.eager.front import NumPyFront
-from demitasse.eager.replays import address_or_0
-from demitasse.graph.recycling import Recycler
-from demitasse.ir.dtypes import DType
-from demitasse.ir.primitive import Arrays, Front, Primitive
+from demitasse.ir.dtypes import DType, NumPyArray
+from demitasse.runtime import allocator
+from demitasse.runtime.arrays import address_of
 
 #: Large arrays are moved, read and written this much at a time.
 CHUNK_BYTES = 4 << 20
 
-# A step frees so much at once that the C library would give even small blocks back to the system.
-_recycler = Recycler(least_bytes=128 << 10, most_blocks=32, most_idle_bytes=128 << 20, slack=0.1)
-
 
 def allocate(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
     """For an array that will stay."""
-    execution.room_for([(shape, dtype)])
-    return execution.allocate_aligned(shape, dtype)
+    allocator.room_for([(shape, dtype)])
+    return allocator.allocate_aligned(shape, dtype)
 
 
 def borrow(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
     """For one that will soon go."""
-    execution.room_for([(shape, dtype)])
-    return _recycler.allocate(shape, dtype)
-
-
-class _Borrowing(NumPyFront):
-    @staticmethod
-    def apply(op: Primitive, inputs: Arrays, out: Any = None, updates: bool = False) -> list[Any]:
-        call, addresses = execution.prepare(op, inputs), list(map(address_or_0, inputs))
-        return execution.launch(call, addresses, inputs.__getitem__, allocate=_recycler.allocate)
-
-
-FRONT: Front = _Borrowing()
+    allocator.room_for([(shape, dtype)])
+    return allocator.allocate(shape, dtype)
 
 
 def rows_of(array: NumPyArray, indices: NumPyArray) -> NumPyArray:

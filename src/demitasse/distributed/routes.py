@@ -10,9 +10,8 @@ from __future__ import annotations
 import numpy as np
 
 from demitasse.distributed.collective import Collective, Parcel
-from demitasse.distributed.memory import FRONT, rows_of
-from demitasse.eager.arrays import NumPyArray
-from demitasse.ir.dtypes import INT64, DType, dtype_of
+from demitasse.distributed.memory import rows_of
+from demitasse.ir.dtypes import INT64, DType, NumPyArray, dtype_of
 from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.jit.types import Type
@@ -21,6 +20,7 @@ from demitasse.kernels.cpu.reducers import Reducer
 from demitasse.kernels.formula import Formula
 from demitasse.primitives.segments.reductions import REDUCTIONS, Options
 from demitasse.primitives.segments.shards import Deal, Merge, ShareTerms
+from demitasse.runtime.evaluator import EVALUATOR
 
 
 def _room(count: int) -> int:
@@ -57,7 +57,7 @@ class Route:
         The positions of the indices are kept only for weights, or if bags will have winners.
         """
         deal = Deal(ragged, call.size, has_winners or weights is not None)
-        totals, rows, lengths, bags, self._shares_of_bags, *more = FRONT.apply(deal, structure)
+        totals, rows, lengths, bags, self._shares_of_bags, *more = EVALUATOR.apply(deal, structure)
         self._indices, self._shares = map(_Leg, totals.T, call.swap(totals).T)
         self._count, self._bags = ragged.rows, bags[: self._shares.asked]
         self._positions = more[0][: self._indices.asked] if more else np.empty(0, INT64)
@@ -99,7 +99,7 @@ class Route:
             (in_batch,) = call.exchange(self._indices.out(self._positions.astype(INT64)))
             fields = [fields[0], rows_of(in_batch, fields[1])]
         partials = call.exchange(*map(self._shares.back, fields))
-        return FRONT.apply(op, [self._shares_of_bags, self._lengths, *partials])[0], partials
+        return EVALUATOR.apply(op, [self._shares_of_bags, self._lengths, *partials])[0], partials
 
 
 class RoutedTerms(ShareTerms):
@@ -114,7 +114,7 @@ class RoutedTerms(ShareTerms):
         link = IndexBounds("indices", len(shard), -1, "the owner has no such row")
         grouping = Grouping("lengths", len(lengths))
         ragged = Ragged((len(rows), shard.shape[1]), 0, 1, grouping, (link,), "indices")
-        super().__init__(FRONT, ragged, (lengths, None, None, rows), type)
+        super().__init__(ragged, (lengths, None, None, rows), type)
         self._call, self._route = call, route
         #: The leaf for the table's rows.
         self.rows = self.at(shard, "0")

@@ -22,8 +22,8 @@ from demitasse.distributed.collective import Collective
 from demitasse.distributed.manifests import Manifest, reporting
 from demitasse.distributed.memory import chunks, raw
 from demitasse.distributed.shards import Shard
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.ir.dtypes import NumPyArray
 
 LOCK = ".demitasse-lock"
 

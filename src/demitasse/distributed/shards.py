@@ -9,12 +9,12 @@ from typing import Any
 from demitasse.distributed.claims import Claims
 from demitasse.distributed.collective import Collective
 from demitasse.distributed.memory import allocate, chunks, drop_pages
-from demitasse.eager.arrays import NumPyArray, as_array
-from demitasse.eager.front import NUMPY
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import bounded, choice, integer
-from demitasse.ir.dtypes import DType, as_dtype, floating
+from demitasse.ir.dtypes import DType, NumPyArray, as_dtype, floating
 from demitasse.primitives.draw import DISTRIBUTIONS, DrawRows
+from demitasse.runtime.arrays import as_array
+from demitasse.runtime.evaluator import EVALUATOR
 
 
 @dataclass
@@ -57,7 +57,7 @@ def drawn(
     call.agree(seed=seed, distribution=distribution, scale=scale)
     call.vote()
     op = DrawRows(owned(shape[0], call.rank, call.size), shape[1], dtype, seed, distribution, scale)
-    return Shard(shape, NUMPY.apply(op, [])[0])
+    return Shard(shape, EVALUATOR.apply(op, [])[0])
 
 
 def assembled(call: Collective, shard: Shard) -> NumPyArray:

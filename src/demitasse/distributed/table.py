@@ -16,12 +16,11 @@ from demitasse.distributed import loading, saving, shards, updates
 from demitasse.distributed.collective import Collective, collective
 from demitasse.distributed.lookups import Lookup
 from demitasse.distributed.shards import Shard
-from demitasse.eager.arrays import NumPyArray
-from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType
 from demitasse.ir.containers import SortedSegments
-from demitasse.ir.dtypes import DType
+from demitasse.ir.dtypes import DType, NumPyArray
 from demitasse.ir.primitive import ArrayLike
+from demitasse.ops.sparse_rows import SparseRows
 
 _numbers = itertools.count(1)
 

@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from demitasse.distributed.collective import Collective
 from demitasse.distributed.shards import Shard
-from demitasse.eager import execution
-from demitasse.eager.front import NUMPY, NumPyFront
-from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import choice, scalar
 from demitasse.ir.dtypes import DType, dtype_of, working
-from demitasse.ir.primitive import Primitive
 from demitasse.ir.ragged import IndexBounds
 from demitasse.ops import optim
 from demitasse.ops.reductions import segment_reduce
+from demitasse.ops.registry import prepared
+from demitasse.ops.sparse_rows import SparseRows
 from demitasse.primitives.segments.sorting import DistinctRows
+from demitasse.runtime.allocator import room_for
+from demitasse.runtime.evaluator import EVALUATOR
 
 #: The arrays that each optimizer keeps. Checkpoints store these names.
 OPTIMIZERS = {
@@ -38,14 +37,6 @@ def state_layouts(
     return dict.fromkeys(OPTIMIZERS[optimizer] if optimizer else (), layout)
 
 
-class _Rehearsal(NumPyFront):
-    """Checks, plans and compiles an update, so that making it can no longer fail."""
-
-    @staticmethod
-    def update(op: Primitive, inputs: Sequence[Any], names: Sequence[str]) -> None:
-        execution.prepare(op, inputs, updates=True)
-
-
 def update(
     call: Collective, shard: Shard, grad: Any, optimizer: Any, settings: dict[str, Any]
 ) -> None:
@@ -59,17 +50,18 @@ def update(
     if shard.optimizer is None:
         layouts = state_layouts(optimizer, table.shape[1], table.dtype)
         fresh = {name: ((len(table), *row), dtype) for name, (row, dtype) in layouts.items()}
-        execution.room_for([(table.shape, table.dtype), *fresh.values()])
+        room_for([(table.shape, table.dtype), *fresh.values()])
         state = {name: np.zeros(*layout) for name, layout in fresh.items()}
-    descend = getattr(optim, optimizer)
     counted = {"step": shard.step + 1} if optimizer == "adam" else {}
-    descend(_Rehearsal(), table, grad, *state.values(), **settings, **counted)
+    descend = prepared(
+        getattr(optim, optimizer), table, grad, *state.values(), **settings, **counted
+    )
     call.agree(optimizer=optimizer)
     call.agree(**{name: float(scalar(settings[name], name)) for name in sorted(settings)})
     shard.claims.prepare_update()
     call.vote()
     shard.claims.note_update()
-    descend(NUMPY, table, grad, *state.values(), **settings, **counted)
+    descend()
     shard.optimizer, shard.state, shard.step = optimizer, state, shard.step + 1
 
 
@@ -91,6 +83,6 @@ def _total(grad: Any, shape: tuple[int, ...]) -> SparseRows:
     dtype = dtype_of(working(*(each.values.dtype for each in grads)))
     values = np.concatenate([each.values for each in grads], dtype=dtype, casting="unsafe")
     link = IndexBounds("indices", shape[0], None, "")
-    rows, offsets, order, count = NUMPY.apply(DistinctRows(link, link), (indices, None))
-    sums = segment_reduce(NUMPY, values, indices=order, offsets=offsets[: count + 1])
-    return SparseRows._trusted(rows[:count], sums, shape)
+    rows, offsets, order, count = EVALUATOR.apply(DistinctRows(link, link), (indices, None))
+    sums = segment_reduce(values, indices=order, offsets=offsets[: count + 1])
+    return SparseRows._of(rows[:count], sums, shape)

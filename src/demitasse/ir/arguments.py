@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import numbers
 import operator
 from collections.abc import Callable, Collection
@@ -12,52 +11,23 @@ import numpy as np
 
 from demitasse.errors import BadIndex, BadType, BadValue, brief
 from demitasse.ir.dtypes import DType, as_dtype, is_float, real
+from demitasse.ir.numbers import kind_of
 from demitasse.ir.spec import Symbolic
+from demitasse.jit.sizes import varies
 
 R = TypeVar("R")
 
 _LIMIT = 1 << 63
 
 
-def remembered(check: Callable[..., R]) -> Callable[..., R]:
-    """Check each set of options once, not at every call.
-
-    Options of different types stay apart, as 0 and False do.
-    """
-
-    @functools.lru_cache(maxsize=1024, typed=True)
-    def once(*options: Any) -> R | None:
-        return None if _is_ambiguous(options) else check(*options)
-
-    def recall(*options: Any) -> R:
-        try:
-            if (checked := once(*options)) is not None:
-                return checked
-        except TypeError:  # Perhaps only because an option is unhashable.
-            pass
-        return check(*options)
-
-    return recall
-
-
-def _is_ambiguous(option: Any) -> bool:
-    """As a key. 0.0 equals -0.0, and a tensor equals itself whatever is written to it."""
-    if isinstance(option, tuple):
-        return any(map(_is_ambiguous, option))
-    if isinstance(option, float | np.floating):
-        return bool(option == 0)
-    is_number = hasattr(type(option), "__index__") or hasattr(type(option), "__float__")
-    return is_number and not isinstance(option, int | np.generic)
-
-
 def integer(value: Any, name: str, least: int = -_LIMIT) -> int:
     if type(value) is not int:
-        if isinstance(value, Symbolic):
+        if isinstance(value, Symbolic) and not varies(value):
             return cast(int, value)
         try:
             if isinstance(value, bool | np.bool_):
                 raise TypeError
-            value = operator.index(value)
+            value = value if varies(value) or kind_of(value) is int else operator.index(value)
         except TypeError:
             raise BadType(f"{name} is {brief(value)}, but must be an integer") from None
     if not least <= value < _LIMIT:
@@ -87,8 +57,8 @@ def arrays_of(take: Callable[[Any, str], R], values: Any, name: str) -> dict[str
 
 def scalar(value: Any, name: str) -> int | float:
     """A Python number from one of NumPy's or Python's."""
-    if type(value) is float or type(value) is int:
-        return value
+    if kind_of(value) in (int, float):
+        return cast(float, value)
     if isinstance(value, np.ndarray | np.generic) and value.ndim == 0:
         if is_float(value.dtype):
             return float(value)
@@ -105,7 +75,7 @@ def bounded(value: Any, name: str, least: float = -np.inf, below: float = np.inf
         rules = ["finite"] if below == np.inf else [f"below {below}"]
         rules += [f"at least {least}"] if least > -np.inf else []
         raise BadValue(f"{name} is {brief(number)}, but must be {' and '.join(reversed(rules))}")
-    return float(number)
+    return number * 1.0
 
 
 def choice(value: Any, name: str, choices: Collection[str]) -> str:

@@ -1,12 +1,14 @@
 """What operators need to know of the objects that can stand in place of an array.
 
-A front subclasses these to give them constructors and methods for its own arrays.
+`ops/` subclasses these to give them constructors and methods.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from demitasse.ir.values import Value
 from demitasse.jit.types import F16, F32, Type
 
 
@@ -36,6 +38,13 @@ class PackedTable:
     _bytes: Any
     _packing: Packing
 
+    @classmethod
+    def _of(cls, packed: Any, packing: Packing) -> Any:
+        """With no check."""
+        table = object.__new__(cls)
+        table._bytes, table._packing = packed, packing
+        return table
+
 
 class SortedSegments:
     """Segments that are checked already. `_order` and `_ids` are None if the rows are in order."""
@@ -47,8 +56,16 @@ class SortedSegments:
     _ids: Any
     #: Some rows are in no segment. Their id is -1.
     _ignored: bool
-    #: By device, what a GPU's front keeps of it.
+    #: By device, what a GPU keeps of it.
     _copies: dict[Any, Any]
+
+
+class Sparse(NamedTuple):
+    """A sparse gradient, as a graph gives it."""
+
+    indices: Any
+    values: Any
+    shape: tuple[int, ...]
 
 
 class SparseGradient:
@@ -56,3 +73,41 @@ class SparseGradient:
     _indices: Any
     _values: Any
     _shape: tuple[int, ...]
+
+    @classmethod
+    def _of(cls, indices: Any, values: Any, shape: Sequence[int]) -> Any:
+        """With no check."""
+        rows = object.__new__(cls)
+        rows._indices, rows._values, rows._shape = indices, values, tuple(shape)
+        return rows
+
+
+class StandIn:
+    """A value of a trace, in the hands of a user's function."""
+
+    __slots__ = ("_tracer", "_value")
+
+    def __init__(self, tracer: Any, value: Any) -> None:
+        self._tracer, self._value = tracer, value
+
+    def _value_of(self, array: Any, name: str) -> Value:
+        """What stands for any other argument in the same trace."""
+        raise NotImplementedError
+
+
+def map_arrays(function: Callable[[Any], Any], tree: Any, kind: type = Value) -> Any:
+    """Over those in tuples, lists, dicts and quantized rows. Anything else stays as it is."""
+    if isinstance(tree, dict):
+        return {name: map_arrays(function, part, kind) for name, part in tree.items()}
+    if isinstance(tree, tuple | list):
+        parts = [map_arrays(function, part, kind) for part in tree]
+        return parts if isinstance(tree, list) else tuple.__new__(type(tree), parts)
+    if isinstance(tree, PackedTable):
+        return tree._of(function(tree._bytes), tree._packing)
+    return function(tree) if isinstance(tree, kind) else tree
+
+
+def arrays_in(tree: Any) -> list[Value]:
+    found: list[Value] = []
+    map_arrays(found.append, tree)
+    return found

@@ -7,6 +7,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from demitasse.errors import BadType, brief
 from demitasse.jit import llvm
@@ -116,3 +117,6 @@ def dtype_of(type: Type) -> DType:
 def counting(count: int) -> Type:
     """The narrower integer type that holds 0 to `count`, with room to spare."""
     return I32 if count < I32.highest - 1024 else I64
+
+
+NumPyArray: TypeAlias = NDArray[Any]

@@ -27,7 +27,7 @@ class Shaped(Protocol):
 
 
 class Symbolic(ABC):  # noqa: B024
-    """A tracer's size, which stands for many. Its front registers the class.
+    """A tracer's size, which stands for many. Its binding registers the class.
 
     Shape rules may compute with one and compare it. Hashing it fails, and `int` pins it to a value.
     """

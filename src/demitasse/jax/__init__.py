@@ -5,9 +5,9 @@ The names in `__all__` are the public interface. Submodules are internal.
 
 from jax import Array as _Array
 
-from demitasse.eager import functions as _numpy
-from demitasse.eager.segments import Segments
+import demitasse as _numpy
 from demitasse.jax.front import bind as _bind
+from demitasse.ops.sorted_segments import Segments
 
 __all__ = [
     "Segments",

@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from demitasse.eager.arrays import as_array, as_integers
-from demitasse.eager.calls import Definition
-from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import integer
+from demitasse.ops.quantized_rows import QuantizedRows
+from demitasse.ops.registry import Definition
+from demitasse.runtime.arrays import as_array, as_integers
 
 
 def stacked(nested: Sequence[Any], name: str) -> Any:

@@ -10,10 +10,9 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
-from demitasse.eager import replays
-from demitasse.eager.calls import Call
 from demitasse.errors import BadValue, error_context
 from demitasse.ir.dtypes import is_float
+from demitasse.ops.calls import Call
 
 
 @jax.tree_util.register_static
@@ -47,14 +46,7 @@ def check_supported(call: Call, name: str, platform: str) -> None:
 
 def compute(call: Call, arrays: Sequence[Any]) -> list[Any]:
     found = homes(call, arrays)
-    return placed(
-        call, results(call, [None if x is None else np.asarray(x) for x in arrays]), found
-    )
-
-
-def results(call: Call, arrays: Sequence[Any]) -> Sequence[Any]:
-    addresses = [*map(replays.address_or_0, arrays)]
-    return replays.results(call, [*map(replays.layout_of, arrays)], addresses, lambda: arrays)
+    return placed(call, call.results([None if x is None else np.asarray(x) for x in arrays]), found)
 
 
 def homes(call: Call, arrays: Sequence[Any]) -> dict[str, Any]:

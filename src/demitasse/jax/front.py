@@ -10,27 +10,27 @@ import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
-from demitasse.eager.calls import Call, Definition
-from demitasse.eager.front import DEFINITIONS
-from demitasse.eager.quantized_rows import QuantizedRows
 from demitasse.errors import BadValue, error_context
 from demitasse.ir.dtypes import is_float
 from demitasse.ir.spec import Spec
 from demitasse.jax import constants, devices, staging
 from demitasse.jax.devices import Unread
+from demitasse.ops.calls import Call
+from demitasse.ops.quantized_rows import QuantizedRows
 from demitasse.ops.reductions import embedding_bag
+from demitasse.ops.registry import DEFINITIONS, Definition
 
 P = ParamSpec("P")
 R = TypeVar("R")
 
 #: The arguments whose values may decide the size of a result.
 _SIZING = ("lengths", "offsets", "ids")
-_BAG = Definition(embedding_bag)
+_BAG = DEFINITIONS[embedding_bag]
 
 
 def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
     """A public function of NumPy arrays, as one of JAX's."""
-    definition = Definition(DEFINITIONS[public])
+    definition = DEFINITIONS[public]
 
     def function(*args: P.args, **kwargs: P.kwargs) -> Any:
         options = definition.named(args, kwargs)

@@ -15,9 +15,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
-from demitasse.eager.calls import Call
 from demitasse.jax import devices
 from demitasse.jax.devices import Unread
+from demitasse.ops.calls import Call
 
 
 def is_in_shard_map() -> bool:

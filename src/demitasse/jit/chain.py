@@ -48,6 +48,8 @@ class Chain(Assembler):
         self.most_tasks = 1
         #: A run holds on to the one in which it starts, and through that to all later ones.
         self.era = _Era()
+        #: Whatever its own words point to.
+        self.kept: list[Any] = []
         self._calls: list[int] = []
         #: The jumps that leave the innermost loop.
         self._exits: list[int] = []
@@ -80,6 +82,10 @@ class Chain(Assembler):
         entries.append(ChainEntry(words, program, kept))
         self.words[head] = words.buffer_info()[0]
         self.era = self.era.following or self.era
+
+    def head(self, site: int) -> int:
+        """It changes whenever a program is bound."""
+        return self.words[self._calls[site] + _HEAD]
 
     def programs(self, site: int) -> list[Program]:
         return [entry.program for entry in self._entries[site]]

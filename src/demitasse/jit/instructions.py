@@ -141,7 +141,10 @@ class Assembler:
     def _product(self, monomial: Monomial) -> Operand:
         *others, number = monomial
         if others:
-            return self.computed(Op.MULTIPLY, self._product((*others,)), self._product((number,)))
+            return self.computed(Op.MULTIPLY, self._product((*others,)), self.atom(number))
+        return self.atom(number)
+
+    def atom(self, number: int) -> Operand:
         if number in self.atoms:
             return self.atoms[number], 0
         if number not in self._known:

@@ -29,6 +29,8 @@ class Halt(NamedTuple):
     #: The step whose kernel refused its input, and the lowest position that it refused.
     step: int = -1
     position: int = -1
+    #: If no program fits, what `Chain.head` was when they were tried.
+    head: int = 0
 
 
 class Machine:
@@ -61,13 +63,22 @@ class Machine:
         self._state[State.AMOUNTS + resource] = 0
         self.blocks.pop(resource, None)
 
+    def release(self) -> None:
+        """Give up the blocks that were allocated."""
+        self.drop(Resource.SCRATCH)
+        self.drop(Resource.ARENA)
+        self.largest = 0
+
     def value(self, operand: Operand) -> int:
         return int(self.registers[operand[0]] + operand[1])
 
-    def run(self, chain: Chain, section: Section, words: Sequence[int]) -> Halt | None:
-        """With a section whose start is -1, go on after a halt."""
+    def fit(self, chain: Chain) -> Machine:
         if len(self.registers) < chain.registers:
             self.provide(Resource.REGISTERS, 8 * chain.registers)
+        return self
+
+    def run(self, chain: Chain, section: Section, words: Sequence[int]) -> Halt | None:
+        """With a section whose start is -1, go on after a halt. Call `fit` first."""
         (start, pack), era = section, chain.era
         start = 0 if start < 0 else chain.words.buffer_info()[0] + start
         while True:
@@ -94,8 +105,10 @@ class Machine:
             if stop == Stop.FAILED:
                 return Halt(stop, site, program, step, state[State.STATUS])
             program.load(step)
-        elif stop != Stop.TURN_OVER:
-            return Halt(stop, _word_at(place + 8).value if stop == Stop.UNPLANNED else -1)
+        elif stop == Stop.UNPLANNED:
+            return Halt(stop, _word_at(place + 8).value, head=state[State.HEAD])
+        elif stop == Stop.REFUSED:
+            return Halt(stop)
         return None
 
     def run_alone(self, program: Program, words: Sequence[int]) -> Halt | None:
@@ -104,4 +117,4 @@ class Machine:
         with chain.section(len(words)) as (section, first):
             site = chain.call()
         chain.bind(site, program, [(first + number, 0) for number in range(len(words))])
-        return self.run(chain, section, words)
+        return self.fit(chain).run(chain, section, words)

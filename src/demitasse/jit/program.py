@@ -61,6 +61,9 @@ class Program:
         self.scratch_bytes = 0
         #: What each thread of a run needs, beyond that.
         self.private_bytes = 0
+        #: About the number of multiply-adds that would take as long as a run. If it is None,
+        #: nothing may interrupt a run, and so all its kernels are loaded beforehand.
+        self.work: int | None = 0
         self._code = Assembler(self.scope, _GIVEN + slots + len(self.scope.inputs))
         self._flags: list[int] = []
         self._gate: tuple[int, bool] | None = None
@@ -123,13 +126,9 @@ class Program:
         tables = {table.ctypes.data: table.tobytes() for table in self._tables}
         return tuple([(*x[:2], x.gate, *[tables.get(n, n) for n in x.words]) for x in self.steps])
 
-    def finish(self, work: int | None = 0) -> None:
-        """Write the code, and load the kernels that no flag gates.
-
-        `work` is about the number of multiply-adds that would take as long as a run. If it is
-        None, nothing may interrupt a run, and so all kernels are loaded now.
-        """
-        code, scope = self._code, self.scope
+    def finish(self) -> None:
+        """Write the code, and load the kernels that no flag gates."""
+        code, scope, work = self._code, self.scope, self.work
         code.atoms = {atom: _GIVEN + self.slots + n for n, atom in enumerate(scope.inputs)}
         steps = {n: x for n, x in enumerate(self.steps) if varies(x.tasks) or x.tasks}
         most_tasks = maximum(1, *[step.tasks for step in steps.values()])

@@ -47,6 +47,8 @@ class State(IntEnum):
     #: Within a program, the `CALL` that runs it and its entry. Otherwise 0.
     CALLER = auto()
     ENTRY = auto()
+    #: The first entry that the last `CALL` tried.
+    HEAD = auto()
     NEXT_TASK = auto()
     #: The lowest position that a kernel has refused.
     STATUS = auto()
@@ -54,7 +56,7 @@ class State(IntEnum):
     SHORT = auto()
     NEEDED = auto()
     #: For each `Resource`.
-    ADDRESSES = 7
+    ADDRESSES = 8
     AMOUNTS = ADDRESSES + len(Resource)
     SIZE = AMOUNTS + len(Resource)
 
@@ -146,6 +148,7 @@ class _Interpreter:
             self.halt(Stop.REFUSED)
         with f.otherwise(), f.when((op == Op.CALL) | ~holds.value):
             entry = f.var(a)
+            state[State.HEAD] = where(holds.value, a, state[State.HEAD])
             with f.when(~holds.value):
                 entry.value = f.pointer(state[State.ENTRY], I64)[Entry.NEXT]
                 self.place.value, state[State.CALLER] = state[State.CALLER], 0

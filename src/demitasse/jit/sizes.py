@@ -29,16 +29,6 @@ _MOST_TERMS = 16
 Monomial: TypeAlias = tuple[int, ...]
 Terms: TypeAlias = tuple[tuple[Monomial, int], ...]
 
-OPERATIONS: dict[str, Callable[[int, int], int]] = {
-    "multiply": operator.mul,
-    "divide": operator.floordiv,
-    "minimum": min,
-    "maximum": max,
-    "bit_length": lambda a, _: a.bit_length(),
-    "isqrt": lambda a, _: math.isqrt(a),
-    "shift": operator.lshift,
-}
-
 
 class Leak(TypeError):
     """A `Size` has reached code that would treat its example as the only value."""
@@ -85,7 +75,10 @@ class Scope:
 
     def _new(self, atom: Atom) -> Any:
         self.atoms.append(atom)
-        return Size(self, (((len(self.atoms) - 1,), 1),), atom.example)
+        return self.size_of(len(self.atoms) - 1)
+
+    def size_of(self, atom: int) -> Size:
+        return Size(self, (((atom,), 1),), self.atoms[atom].example)
 
     def input(self, example: int, stage: int = 0) -> int:
         self.inputs.append(len(self.atoms))
@@ -116,7 +109,7 @@ class Scope:
         return self.guards[core], scale, shift
 
     def values(self, inputs: Sequence[int]) -> list[int]:
-        """Those of all atoms."""
+        """Those of all atoms. The inputs may be the sizes of another scope."""
         given, values = iter(inputs), list[int]()
         for operation, a, b, *_ in self.atoms:
             if operation in OPERATIONS:
@@ -149,6 +142,11 @@ class Size:
 
     def __format__(self, spec: str) -> str:
         return format(self.example, spec)
+
+    @property
+    def atom(self) -> int:
+        """The number of the atom that it is."""
+        return self.terms[0][0][0]
 
     def split(self) -> tuple[int, Terms]:
         """The constant term, and the others."""
@@ -381,7 +379,7 @@ def pin(size: int) -> int:
 
 
 def _extreme(operation: str, a: Any, b: Any) -> Any:
-    choose, difference = OPERATIONS[operation], a - b
+    choose, difference = min if operation == "minimum" else max, a - b
     if type(difference) is not Size:
         return a if choose(difference, 0) == difference else b
     if max(abs(example_of(a)), abs(example_of(b))) >= LIMIT:
@@ -418,3 +416,14 @@ def all_positive(*sizes: int) -> bool:
 def isqrt(size: Any) -> int:
     root: int = size.scope._atom("isqrt", size, 0) if type(size) is Size else math.isqrt(size)
     return root
+
+
+OPERATIONS: dict[str, Callable[[int, int], int]] = {
+    "multiply": operator.mul,
+    "divide": operator.floordiv,
+    "minimum": minimum,
+    "maximum": maximum,
+    "bit_length": lambda a, _: a.bit_length(),
+    "isqrt": lambda a, _: isqrt(a),
+    "shift": operator.lshift,
+}

@@ -21,11 +21,11 @@ def _fields(kind: Any) -> tuple[str, ...]:
     )
 
 
-def map_sizes(function: Callable[[Size], Any], tree: T) -> T:
+def map_sizes(function: Callable[[Any], Any], tree: T, kinds: tuple[type, ...] = (Size,)) -> T:
     """The same tree, with the function's result for each `Size`. Parts with none are not copied."""
     node: Any = tree
     kind: Any = type(node)
-    if kind is Size:
+    if kind in kinds:
         return function(node)  # type: ignore[no-any-return]
     if isinstance(node, tuple | list):
         old = node
@@ -33,7 +33,7 @@ def map_sizes(function: Callable[[Size], Any], tree: T) -> T:
         old = list(node.values())
     elif not (old := [getattr(node, name) for name in _fields(kind)]):
         return tree
-    new = [x if type(x) in _LEAVES else map_sizes(function, x) for x in old]
+    new = [x if type(x) in _LEAVES else map_sizes(function, x, kinds) for x in old]
     if all([a is b for a, b in zip(old, new, strict=True)]):  # noqa: C419
         return tree
     if isinstance(node, tuple):
@@ -47,9 +47,9 @@ def map_sizes(function: Callable[[Size], Any], tree: T) -> T:
     return node  # type: ignore[no-any-return]
 
 
-def sizes_in(tree: Any) -> list[Size]:
+def sizes_in(tree: Any, kinds: tuple[type, ...] = (Size,)) -> list[Size]:
     found: list[Size] = []
-    map_sizes(lambda size: found.append(size) or size, tree)  # type: ignore[func-returns-value]
+    map_sizes(lambda size: found.append(size) or size, tree, kinds)  # type: ignore[func-returns-value]
     return found
 
 

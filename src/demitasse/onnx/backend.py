@@ -10,9 +10,9 @@ from onnx import ModelProto, defs, helper
 from onnx.backend import base
 
 from demitasse.errors import BadType, BadValue, Error
-from demitasse.graph.form import listing
-from demitasse.graph.model import Model
+from demitasse.ir.source import listing
 from demitasse.onnx.lowering import lower
+from demitasse.runtime.model import Model
 
 __all__ = ["Backend", "is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

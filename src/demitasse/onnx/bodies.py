@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from demitasse.eager.arrays import NumPyArray
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.form import SourceNode
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
-from demitasse.ir.dtypes import FLOAT32
+from demitasse.ir.dtypes import FLOAT32, NumPyArray
+from demitasse.ir.source import SourceNode, count_work, follow
+from demitasse.ir.values import Value
 from demitasse.onnx.precision import to_widen
 from demitasse.onnx.registry import Definition, Tensors
 from demitasse.onnx.signatures import Signature
+from demitasse.ops.halves import twin
 
 
 class Body(NamedTuple):
@@ -33,14 +33,14 @@ class Closure(NamedTuple):
     body: Body
     outer: Mapping[str, Any]
 
-    def __call__(self, front: ModelTrace, *inputs: Any) -> list[Any]:
+    def __call__(self, *inputs: Any) -> list[Any]:
         body = self.body
         if len(inputs) != len(body.inputs):
             raise BadValue(f"its body takes {len(body.inputs)} inputs, but gets {len(inputs)}")
-        values = {**self.outer, **{name: front.constant(x) for name, x in body.weights.items()}}
+        values = {**self.outer, **{name: ir.constant(x) for name, x in body.weights.items()}}
         values.update(zip(body.inputs, inputs, strict=True))
-        front.count_work()
-        front.follow(body.nodes, values)
+        count_work()
+        follow(body.nodes, values)
         return [values[name] for name in body.outputs]
 
 
@@ -53,7 +53,7 @@ class Call(NamedTuple):
     attributes: Mapping[str, Any]
     captures: Sequence[str]
 
-    def __call__(self, front: ModelTrace, *values: Any) -> Sequence[Any]:
+    def __call__(self, *values: Any) -> Sequence[Any]:
         inputs = values[: len(values) - len(self.captures)]
         self.signature.check_values(inputs)
         outer = dict(zip(self.captures, values[len(inputs) :], strict=True))
@@ -61,11 +61,11 @@ class Call(NamedTuple):
             name: Closure(each, outer) if isinstance(each, Body) else each
             for name, each in self.attributes.items()
         }
-        halves = to_widen(front, self.kind, inputs, attributes)
-        inputs = tuple([front.twin(x, FLOAT32) if n in halves else x for n, x in enumerate(inputs)])
-        given = self.definition(front, *inputs, **attributes)
+        halves = to_widen(self.kind, inputs, attributes)
+        inputs = tuple([twin(x, FLOAT32) if n in halves else x for n, x in enumerate(inputs)])
+        given = self.definition(*inputs, **attributes)
         results: list[Any] = [given] if isinstance(given, Value | Tensors) else list(given)
         for place, y in enumerate(results if halves else ()):
             if (kin := self.signature.kin_of(place, halves)) is not None:
-                results[place] = front.twin(y, halves[kin])
+                results[place] = twin(y, halves[kin])
         return results

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from demitasse.errors import BadType, BadValue, TooLarge
-from demitasse.graph.form import SourceGraph, SourceNode, blaming, listing, naming
-from demitasse.graph.tracing import MOST_NESTING, MOST_STEPS, ModelTrace
+from demitasse.ir.limits import MOST_NESTING, MOST_STEPS
+from demitasse.ir.source import SourceGraph, SourceNode, blaming, listing, naming
 from demitasse.onnx import operators
 from demitasse.onnx.bodies import Body, Call, Closure
 from demitasse.onnx.registry import Definition, NodeContext
@@ -171,8 +171,8 @@ class _Lowering:
         return attribute.i if attribute.type == AttributeProto.INT else attribute.f
 
 
-def _call_function(body: Body, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
-    return Closure(body, {})(front, *inputs, *[None] * (len(body.inputs) - len(inputs)))
+def _call_function(body: Body, *inputs: Any) -> Sequence[Any]:
+    return Closure(body, {})(*inputs, *[None] * (len(body.inputs) - len(inputs)))
 
 
 def _in_order(nodes: Sequence[SourceNode], given: Collection[str]) -> list[SourceNode]:

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from demitasse.graph.form import SourceNode
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
+from demitasse import ir
+from demitasse.ir.source import SourceNode
+from demitasse.ir.values import Value
 from demitasse.onnx.bodies import Body, Call, Closure
 
 #: What the variables of a pattern stand for.
@@ -19,8 +19,8 @@ Pattern: TypeAlias = Callable[["Scope", str, Found], bool]
 class Scope:
     """Tells what makes each name: a node, an array from outside, or an input by its number."""
 
-    def __init__(self, front: ModelTrace, body: Body, outside: Closure | Scope) -> None:
-        self.front, self._outside = front, outside
+    def __init__(self, body: Body, outside: Closure | Scope) -> None:
+        self._outside = outside
         self._makers: dict[str, Any] = {
             node.outputs[0]: node for node in body.nodes if node.outputs
         }
@@ -36,10 +36,8 @@ class Scope:
         if made is None and isinstance(self._outside, Closure):
             return self, self._outside.outer.get(name)
         if isinstance(made, SourceNode) and made.kind == "Constant" and made.define:
-            return self, made.define(self.front)[0]
-        return self, made if isinstance(made, SourceNode | int | None) else self.front.constant(
-            made
-        )
+            return self, made.define()[0]
+        return self, made if isinstance(made, SourceNode | int | None) else ir.constant(made)
 
 
 def node(kind: str, *inputs: Pattern, **attributes: Any) -> Pattern:
@@ -55,7 +53,7 @@ def node(kind: str, *inputs: Pattern, **attributes: Any) -> Pattern:
             return False
         for key, wanted in attributes.items():
             if isinstance(given := made.define.attributes.get(key), Body):
-                inner = Scope(scope.front, given, scope)
+                inner = Scope(given, scope)
                 if len(given.outputs) != 1 or not wanted(inner, given.outputs[0], found):
                     return False
             elif given != wanted:
@@ -90,14 +88,14 @@ def number(value: int) -> Pattern:
 
     def matches(scope: Scope, name: str, found: Found) -> bool:
         made = scope.maker(name)[1]
-        return isinstance(made, Value) and holds(scope.front, made, value)
+        return isinstance(made, Value) and holds(made, value)
 
     casts = node("Cast", matches), node("CastLike", matches, lambda *_: True)
     return either(matches, *casts)
 
 
-def holds(front: ModelTrace, x: Value, value: int) -> bool:
-    return x.size == 1 and front.is_fixed(x) and bool(front.read(x).item() == value)
+def holds(x: Value, value: int) -> bool:
+    return x.size == 1 and ir.is_fixed(x) and bool(ir.read(x).item() == value)
 
 
 def either(*patterns: Pattern, **named: Pattern) -> Pattern:

@@ -8,9 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from demitasse.graph.halves import is_half
-from demitasse.graph.tracing import ModelTrace
 from demitasse.ir.dtypes import DType
+from demitasse.ir.values import is_half
+from demitasse.ops.halves import is_rounded
 
 #: These do not read the elements, hand them on, or are about the precision that they have.
 _AS_STORED = {
@@ -28,13 +28,11 @@ _EXACT = {
 }
 
 
-def to_widen(
-    front: ModelTrace, kind: str, inputs: Sequence[Any], attributes: Mapping[str, Any]
-) -> dict[int, DType]:
+def to_widen(kind: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> dict[int, DType]:
     """The places of the inputs that a node takes in float32, with their own dtypes."""
     read = () if kind in _AS_STORED else inputs[:1] if kind == "CastLike" else inputs
     halves = {place: x.dtype for place, x in enumerate(read) if is_half(x)}
     is_exact = kind in _EXACT and attributes.get("reduction", "none") == "none"
-    if is_exact and not any(front.is_rounded(inputs[place]) for place in halves):
+    if is_exact and not any(is_rounded(inputs[place]) for place in halves):
         return {}
     return halves

@@ -7,10 +7,10 @@ from pathlib import Path
 from google.protobuf.message import DecodeError
 
 from demitasse.errors import BadValue
-from demitasse.graph.files import read_bytes
-from demitasse.graph.form import SourceGraph
+from demitasse.ir.source import SourceGraph
 from demitasse.onnx.lowering import lower
 from demitasse.onnx.standard import ModelProto
+from demitasse.runtime.files import read_bytes
 
 
 def read_model(path: Path) -> SourceGraph:

@@ -1,6 +1,6 @@
 """The table of ONNX operators.
 
-A definition takes a `ModelTrace`, the inputs (None for one left out), and the attributes by
+A definition takes the inputs (None for one left out), and the attributes by
 keyword, with the defaults of the model's opset. An attribute that later opsets made an input keeps
 the place of that input, so one definition serves both. A keyword `site` gets a `NodeContext`.
 """
@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from demitasse.graph.values import Value
+from demitasse.ir.values import Value
 
 Definition: TypeAlias = Callable[..., Any]
 _D = TypeVar("_D", bound=Definition)

@@ -7,8 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import plural
+from demitasse.ir.values import Value
 from demitasse.onnx.standard import SCHEMAS, AttributeProto
 from demitasse.onnx.tensors import TYPE_NAMES
 

@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue, TooLarge, brief
-from demitasse.graph.files import is_beside, size_of
-from demitasse.graph.tracing import MOST_AXES
-from demitasse.ir.dtypes import DType, as_dtype
+from demitasse.ir.dtypes import DType, NumPyArray, as_dtype
+from demitasse.ir.limits import MOST_AXES
 from demitasse.ir.spec import Spec
 from demitasse.onnx.standard import TensorProto
+from demitasse.runtime.files import is_beside, size_of
 
 #: From ONNX's names to NumPy's.
 TYPE_NAMES = {"float": "float32", "double": "float64", "string": "object"} | {

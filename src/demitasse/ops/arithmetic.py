@@ -7,15 +7,18 @@ import math
 import operator
 from collections.abc import Sequence
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import arrays_of, axis_of, bounded, flag, integer
 from demitasse.ir.dtypes import dtype_of, floating, inexact, is_float, real, widened, working
 from demitasse.ir.geometry import Axis, Geometry
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.numbers import kind_of
+from demitasse.ir.primitive import Array, ArrayLike, ArrayOrNumber
 from demitasse.ir.ragged import Grouping
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
+from demitasse.ops.registry import op
 from demitasse.primitives.movement import CheckFinite
 from demitasse.primitives.segments.gather_apply import sum_over
 from demitasse.primitives.segments.softmax import Softmax
@@ -25,43 +28,48 @@ from demitasse.primitives.windows.resample import Resample
 _ADDENDS = 8
 
 
-def softmax(front: Front, /, x: ArrayLike, axis: int = -1) -> Array:
+@op
+def softmax(x: ArrayLike, axis: int = -1) -> Array:
     """`exp(x) / sum(exp(x))` along an axis. Where all is -inf, the result is 0."""
-    op = Softmax(Grouping("even", 1), integer(axis, "axis"), log=False, name="x")
-    return front.apply(op, (front.array(x, "x"), None, None, None))[0]
+    primitive = Softmax(Grouping("even", 1), integer(axis, "axis"), log=False, name="x")
+    return ir.apply(primitive, (ir.array(x, "x"), None, None, None))[0]
 
 
-def sincos(front: Front, /, x: ArrayLike) -> tuple[Array, Array]:
+@op
+def sincos(x: ArrayLike) -> tuple[Array, Array]:
     """The sine and the cosine, accurate however large the angle."""
-    arrays = {"x": front.array(x, "x")}
+    arrays = {"x": ir.array(x, "x")}
     dtype = inexact(common_dtype(arrays))
-    return pointwise(front, f.sin, arrays, dtype), pointwise(front, f.cos, arrays, dtype)
+    return pointwise(f.sin, arrays, dtype), pointwise(f.cos, arrays, dtype)
 
 
-def sum_squares(front: Front, /, x: ArrayLike) -> Array:
+@op
+def sum_squares(x: ArrayLike) -> Array:
     """The sum of the squares of all elements, as an array of shape `()`."""
-    x = front.array(x, "x")
+    x = ir.array(x, "x")
     dtype = widened(real(x.dtype, "x"))
-    return sum_over(front, lambda x: x * x, [x], x.shape, 0, len(x.shape), dtype)
+    return sum_over(lambda x: x * x, [x], x.shape, 0, len(x.shape), dtype)
 
 
-def axpy(front: Front, /, alpha: ArrayLike, x: ArrayLike, y: ArrayLike) -> Array:
+@op
+def axpy(alpha: ArrayOrNumber, x: ArrayLike, y: ArrayLike) -> Array:
     """`alpha * x + y` as a new array. All three broadcast.
 
     >>> dm.axpy(2, [1.0, 2], [10.0, 20])
     array([12., 24.])
     """
-    arrays = {"x": front.array(x, "x"), "y": front.array(y, "y")}
-    dtype = inexact(common_dtype(arrays)) if type(alpha) is float else common_dtype(arrays)
-    arrays["alpha"] = parameter(front, alpha, "alpha", dtype_of(working(dtype)))
-    if not is_float(dtype) and type(alpha) is not int:
+    arrays = {"x": ir.array(x, "x"), "y": ir.array(y, "y")}
+    dtype = inexact(common_dtype(arrays)) if kind_of(alpha) is float else common_dtype(arrays)
+    arrays["alpha"] = parameter(alpha, "alpha", dtype_of(working(dtype)))
+    if not is_float(dtype) and kind_of(alpha) is not int:
         dtype = common_dtype(arrays)
-    return pointwise(front, lambda x, y, alpha: alpha * x + y, arrays, dtype)
+    return pointwise(lambda x, y, alpha: alpha * x + y, arrays, dtype)
 
 
-def add_n(front: Front, /, arrays: Sequence[ArrayLike]) -> Array:
+@op
+def add_n(arrays: Sequence[ArrayLike]) -> Array:
     """The sum of some arrays of one shape, from first to last. Halves round once."""
-    named = arrays_of(front.array, arrays, "arrays")
+    named = arrays_of(ir.array, arrays, "arrays")
     dtype, pending = common_dtype(named), list(named.items())
     for name, array in pending:
         if array.shape != (shape := pending[0][1].shape):
@@ -71,21 +79,22 @@ def add_n(front: Front, /, arrays: Sequence[ArrayLike]) -> Array:
         return functools.reduce(operator.add, terms)
 
     while len(pending) > _ADDENDS:
-        total = pointwise(front, add, dict(pending[:_ADDENDS]), dtype_of(working(dtype)))
+        total = pointwise(add, dict(pending[:_ADDENDS]), dtype_of(working(dtype)))
         pending[:_ADDENDS] = [("the sum so far", total)]
-    return pointwise(front, add, dict(pending), dtype)
+    return pointwise(add, dict(pending), dtype)
 
 
+@op
 def weighted_cross_entropy(
-    front: Front, /, logits: ArrayLike, targets: ArrayLike, pos_weight: ArrayLike = 1
+    logits: ArrayLike, targets: ArrayLike, pos_weight: ArrayOrNumber = 1
 ) -> Array:
     """The binary cross-entropy of each logit, with positive targets weighted by `pos_weight`.
 
     That is `(1 - z) * softplus(x) + w * z * softplus(-x)`. All three broadcast.
     """
-    arrays = {"logits": front.array(logits, "logits"), "targets": front.array(targets, "targets")}
+    arrays = {"logits": ir.array(logits, "logits"), "targets": ir.array(targets, "targets")}
     dtype = inexact(real(arrays["logits"].dtype, "logits"))
-    arrays["pos_weight"] = parameter(front, pos_weight, "pos_weight", dtype_of(working(dtype)))
+    arrays["pos_weight"] = parameter(pos_weight, "pos_weight", dtype_of(working(dtype)))
 
     def share(factor: Formula, x: Formula) -> Formula:
         """A certain logit that is right costs 0, not 0 times infinity."""
@@ -93,15 +102,14 @@ def weighted_cross_entropy(
             f.where(f.same(x, math.inf), f.where(f.same(factor, 0), -x, x), x)
         )
 
-    return pointwise(front, lambda x, z, w: share(f.ONE - z, x) + share(w * z, -x), arrays, dtype)
+    return pointwise(lambda x, z, w: share(f.ONE - z, x) + share(w * z, -x), arrays, dtype)
 
 
+@op
 def fake_quantize(
-    front: Front,
-    /,
     x: ArrayLike,
-    low: ArrayLike,
-    high: ArrayLike,
+    low: ArrayOrNumber,
+    high: ArrayOrNumber,
     *,
     bits: int = 8,
     narrow_range: bool = False,
@@ -115,17 +123,17 @@ def fake_quantize(
     drops one level. The gradient passes straight through to `x` within the range, and to `low`
     or `high` beyond it.
     """
-    x, bits = front.array(x, "x"), integer(bits, "bits", 2)
+    x, bits = ir.array(x, "x"), integer(bits, "bits", 2)
     if bits > 16:
         raise BadValue(f"bits is {bits}, but must be from 2 to 16")
     dtype, steps = floating(x.dtype, "x"), 2**bits - 1 - flag(narrow_range, "narrow_range")
     exact = dtype_of(working(dtype))
-    ends = {name: parameter(front, v, name, exact) for name, v in [("low", low), ("high", high)]}
+    ends = {name: parameter(v, name, exact) for name, v in [("low", low), ("high", high)]}
     shapes = {name: tuple(array.shape) for name, array in ({"x": x} | ends).items()}
     if broadcast_shapes(shapes) != shapes["x"]:
         raise BadValue(f"low and high must broadcast to the shape of x, but they are {shapes}")
-    span = pointwise(front, lambda a, b: f.where(f.greater(b, a), b - a, math.nan), ends, exact)
-    front.apply(CheckFinite(rule="high must be above low, by a finite amount"), (span,))
+    span = pointwise(lambda a, b: f.where(f.greater(b, a), b - a, math.nan), ends, exact)
+    ir.require(*ir.apply(CheckFinite(rule="high must be above low, by a finite amount"), (span,)))
 
     def quantize(x: Formula, low: Formula, high: Formula) -> Formula:
         step = (high - low) / steps
@@ -135,12 +143,11 @@ def fake_quantize(
         surrogate = f.where(f.greater(bottom, x), low, f.where(f.greater(x, top), high, x))
         return f.straight_through((level - zero) * step, surrogate)
 
-    return pointwise(front, quantize, {"x": x} | ends, dtype)
+    return pointwise(quantize, {"x": x} | ends, dtype)
 
 
+@op
 def local_response_norm(
-    front: Front,
-    /,
     x: ArrayLike,
     depth: int,
     *,
@@ -153,7 +160,7 @@ def local_response_norm(
 
     Caffe2, PyTorch and ONNX divide `alpha` by the size of the window, `2 * depth + 1`.
     """
-    x = front.array(x, "x")
+    x = ir.array(x, "x")
     shape, dtype = tuple(x.shape), inexact(real(x.dtype, "x"))
     axis, depth = axis_of(integer(axis, "axis"), len(shape), "x"), integer(depth, "depth", 0)
     offset, scale, power = (
@@ -162,26 +169,26 @@ def local_response_norm(
         bounded(beta, "beta"),
     )
     arrays, exact = (
-        {"x": x, "sums": nearby_squares(front, x, axis, depth)},
+        {"x": x, "sums": nearby_squares(x, axis, depth)},
         dtype_of(working(dtype)),
     )
     for name, number in ("bias", offset), ("alpha", scale), ("beta", power):
-        arrays[name] = parameter(front, float(number), name, exact)
+        arrays[name] = parameter(number, name, exact)
 
     def normalized(
         x: Formula, sums: Formula, bias: Formula, alpha: Formula, beta: Formula
     ) -> Formula:
         return x / (sums * alpha + bias) ** f.exponent(power, beta)
 
-    return pointwise(front, normalized, arrays, dtype)
+    return pointwise(normalized, arrays, dtype)
 
 
-def nearby_squares(front: Front, x: Array, axis: int, depth: int) -> Array:
+def nearby_squares(x: Array, axis: int, depth: int) -> Array:
     """The sum of the squares within `depth` places along an axis."""
     shape, exact = tuple(x.shape), dtype_of(working(inexact(real(x.dtype, "x"))))
     depth, channels = min(depth, shape[axis]), shape[axis]
-    squares = pointwise(front, lambda x: x * x, {"x": x}, exact)
+    squares = pointwise(lambda x: x * x, {"x": x}, exact)
     lines = math.prod(shape[:axis]), channels, math.prod(shape[axis + 1 :])
     window = Geometry((Axis(channels, channels, 2 * depth + 1, 1, 1, depth, depth),), True)
-    (sums,) = front.apply(Resample(window, "sum", False, exact), (front.reshape(squares, lines),))
-    return front.reshape(sums, shape)
+    (sums,) = ir.apply(Resample(window, "sum", False, exact), (ir.reshape(squares, lines),))
+    return ir.reshape(sums, shape)

@@ -6,9 +6,10 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, dtype_of, working
-from demitasse.ir.primitive import Array, Front
+from demitasse.ir.primitive import Array
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import broadcast_shapes, of_rank, pointwise
 from demitasse.primitives.segments.gather_apply import sum_over
@@ -30,14 +31,14 @@ def _runs(shape: Sequence[int], axes: Collection[int]) -> list[range]:
     return sorted(runs, key=lambda run: -math.prod(shape[run.start : run.stop]))
 
 
-def reduce_axes(front: Front, x: Array, reduce: str, axes: Collection[int]) -> Array:
+def reduce_axes(x: Array, reduce: str, axes: Collection[int]) -> Array:
     """The sum, mean, max or min, in the dtype of `x`."""
     runs, dtype = _runs(x.shape, axes), x.dtype
     for run in runs:
         op = over_axes(
             reduce, run.start, len(run), "all", dtype if run == runs[-1] else _exact(dtype)
         )
-        x = front.reshape(front.apply(op, (x, *[None] * 5))[0], without_axes(x.shape, run))
+        x = ir.reshape(ir.apply(op, (x, *[None] * 5))[0], without_axes(x.shape, run))
     return x
 
 
@@ -46,7 +47,6 @@ def _exact(dtype: DType) -> DType:
 
 
 def summed(
-    front: Front,
     function: Callable[..., Formula],
     arrays: Mapping[str, Array],
     shape: Sequence[int],
@@ -60,11 +60,11 @@ def summed(
     ranked = (1,) * (len(full) - len(shape)) + tuple(shape)
     runs = _runs(full, [axis for axis, size in enumerate(ranked) if size == 1])
     if not runs:
-        return front.reshape(pointwise(front, function, arrays, dtype), shape)
-    terms = of_rank(front, arrays, len(full))
+        return ir.reshape(pointwise(function, arrays, dtype), shape)
+    terms = of_rank(arrays, len(full))
     for run in runs:
         kind = dtype if run == runs[-1] else _exact(dtype)
-        total = sum_over(front, function, terms, full, run.start, len(run), kind)
+        total = sum_over(function, terms, full, run.start, len(run), kind)
         full, function = without_axes(full, run), lambda x: x
-        terms = [front.reshape(total, full)]
-    return front.reshape(terms[0], shape)
+        terms = [ir.reshape(total, full)]
+    return ir.reshape(terms[0], shape)

@@ -9,16 +9,19 @@ from functools import partial
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, choice, integer, per_axis, plural, scalar
 from demitasse.ir.dtypes import FLOAT64, INT64, inexact, real
 from demitasse.ir.geometry import hashable
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.numbers import pinned
+from demitasse.ir.primitive import Array, ArrayLike, Count, Indices
 from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import pointwise
 from demitasse.ops.reductions import over_bags
+from demitasse.ops.registry import op
 from demitasse.primitives.along import Take
 from demitasse.primitives.boxes import NonMaxSuppression, Sample
 from demitasse.primitives.segments.sorting import CheckRange
@@ -27,12 +30,11 @@ from demitasse.primitives.top_k import TopK
 _LARGEST_CROP = 1 << 20
 
 
+@op
 def non_max_suppression(
-    front: Front,
-    /,
-    boxes: ArrayLike,
-    scores: ArrayLike,
-    max_output_size: int | None = None,
+    boxes: Indices,
+    scores: Indices,
+    max_output_size: Count | None = None,
     *,
     iou_threshold: float = 0.5,
 ) -> Array:
@@ -45,21 +47,21 @@ def non_max_suppression(
     intersection over union with a kept one is above the threshold. A box without area overlaps
     nothing.
     """
-    boxes, scores = front.integers(boxes, "boxes"), front.integers(scores, "scores")
+    boxes, scores = ir.integers(boxes, "boxes"), ir.integers(scores, "scores")
     count = _count(boxes, scores, "scores")
     most = count if max_output_size is None else integer(max_output_size, "max_output_size", 0)
     if (threshold := bounded(iou_threshold, "iou_threshold", 0)) > 1:
         raise BadValue(f"iou_threshold is {threshold}, but must be from 0 to 1")
-    _, order = front.apply(TopK(count, 0, largest=True), (scores,))
-    return front.first(*front.apply(NonMaxSuppression(min(most, count), threshold), (boxes, order)))
+    _, order = ir.apply(TopK(count, 0, largest=True), (scores,))
+    kept, number = ir.apply(NonMaxSuppression(min(most, count), pinned(threshold)), (boxes, order))
+    return ir.first(kept, *ir.read_sizes(number))
 
 
+@op
 def crop_and_resize(
-    front: Front,
-    /,
     images: ArrayLike,
     boxes: ArrayLike,
-    box_indices: ArrayLike,
+    box_indices: Indices,
     crop_size: int | Sequence[int],
     *,
     mode: str = "linear",
@@ -76,8 +78,8 @@ def crop_and_resize(
         mode: linear, or nearest, which keeps the dtype of integers.
         fill_value: The result for a point outside its image.
     """
-    images, boxes = front.array(images, "images"), front.array(boxes, "boxes")
-    which = front.integers(box_indices, "box_indices")
+    images, boxes = ir.array(images, "images"), ir.array(boxes, "boxes")
+    which = ir.integers(box_indices, "box_indices")
     count, dtype = _count(boxes, which, "box_indices"), real(images.dtype, "images")
     if len(images.shape) != 4:
         raise BadValue(f"images has shape {images.shape}, but must be 4-D with channels last")
@@ -88,44 +90,42 @@ def crop_and_resize(
         raise BadValue(f"crop_size is {crop}, but must be at most {_LARGEST_CROP}")
     is_linear = choice(mode, "mode", ("linear", "nearest")) == "linear"
     link = IndexBounds("box_indices", batch, None, f"images holds {plural(batch, 'image')}")
-    front.apply(CheckRange(link), (which,))
+    ir.apply(CheckRange(link), (which,))
 
     # Axes: box, row, column, and the neighbours of a point. Each point is then a bag of pixels.
     def constant(values: ArrayLike, *shape: int) -> Array:
-        return front.integers(np.reshape(values, shape), "crop_size")
+        return ir.integers(np.reshape(values, shape), "crop_size")
 
     def coordinate(axis: int) -> Array:
         terms = {}
         for name, column in ("start", axis), ("stop", axis + 2):
-            columns = front.integers(np.broadcast_to(column, (count, 1)), "boxes")
-            (end,) = front.apply(Take(1, FLOAT64), (boxes, columns))
-            terms[name] = front.reshape(end, [count, 1, 1, 1])
+            columns = ir.integers(np.broadcast_to(column, (count, 1)), "boxes")
+            (end,) = ir.apply(Take(1, FLOAT64), (boxes, columns))
+            terms[name] = ir.reshape(end, [count, 1, 1, 1])
         steps, total = (np.arange(crop[axis]), crop[axis] - 1) if crop[axis] > 1 else ([1], 2)
         terms["step"], terms["total"] = constant(steps, -1, *[1] * (2 - axis)), constant(total)
         terms["last"] = constant(sizes[axis] - 1)
         # The division comes last, so that a point that should fall on a pixel does.
-        return pointwise(
-            front, lambda a, b, i, n, last: (a * (n - i) + b * i) * last / n, terms, FLOAT64
-        )
+        return pointwise(lambda a, b, i, n, last: (a * (n - i) + b * i) * last / n, terms, FLOAT64)
 
     sides = np.array(list(itertools.product([0, 1][: 1 + is_linear], repeat=2)))
     points = {"y": coordinate(0), "down": constant(sides[:, 0], -1), "height": constant(sizes[0])}
     points |= {"x": coordinate(1), "right": constant(sides[:, 1], -1), "width": constant(sizes[1])}
-    bags, fill = [count * math.prod(crop), len(sides)], scalar(fill_value, "fill_value")
-    located = {"image": front.reshape(which, [count, 1, 1, 1])} | points
-    pixels = front.reshape(pointwise(front, partial(_pixel, is_linear), located, INT64), bags)
-    table = front.reshape(images, [batch * math.prod(sizes), channels])
+    bags, fill = [count * math.prod(crop), len(sides)], pinned(scalar(fill_value, "fill_value"))
+    located = {"image": ir.reshape(which, [count, 1, 1, 1])} | points
+    pixels = ir.reshape(pointwise(partial(_pixel, is_linear), located, INT64), bags)
+    table = ir.reshape(images, [batch * math.prod(sizes), channels])
     if is_linear:
-        weights = front.reshape(pointwise(front, _weight, points, FLOAT64), bags)
+        weights = ir.reshape(pointwise(_weight, points, FLOAT64), bags)
         arrays = {"pixels": pixels, "weights": weights}
-        weighty = pointwise(front, lambda i, w: f.where(f.same(w, 0), -1, i), arrays, INT64)
-        op = Sample(over_bags(bags[0], "sum", fill, inexact(dtype)))
-        weights = front.reshape(weights, [math.prod(bags)])
-        (samples,) = front.apply(op, (table, weights, None, None, None, weighty, pixels))
+        weighty = pointwise(lambda i, w: f.where(f.same(w, 0), -1, i), arrays, INT64)
+        primitive = Sample(over_bags(bags[0], "sum", fill, inexact(dtype)))
+        weights = ir.reshape(weights, [math.prod(bags)])
+        (samples,) = ir.apply(primitive, (table, weights, None, None, None, weighty, pixels))
     else:
-        op = Sample(over_bags(bags[0], "max", fill, dtype))
-        (samples,) = front.apply(op, (table, None, None, None, None, pixels, None))
-    return front.reshape(samples, [count, *crop, channels])
+        primitive = Sample(over_bags(bags[0], "max", fill, dtype))
+        (samples,) = ir.apply(primitive, (table, None, None, None, None, pixels, None))
+    return ir.reshape(samples, [count, *crop, channels])
 
 
 def _first_neighbour(at: Formula, size: Formula) -> Formula:

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 from typing import Any, Literal, TypeAlias
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import choice, integer, remembered
+from demitasse.ir.arguments import choice, integer
 from demitasse.ir.dtypes import DType, dtype_of, promoted, real, widened, working
 from demitasse.ir.geometry import Padding, PerAxis, Window, geometry_of, hashable, is_channels_last
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.primitive import Array, ArrayLike
+from demitasse.ops.registry import op
 from demitasse.primitives.windows.convolve import Convolve
 
 Kind: TypeAlias = Literal["conv", "transpose", "depthwise", "local"]
 _WEIGHT_LAYOUTS = ("OIK", "OKI", "IOK", "IKO", "KIO", "KOI")
 
 
+@op
 def conv(
-    front: Front,
-    /,
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
@@ -50,12 +51,11 @@ def conv(
         algorithm: direct forces the plain sum, where auto may use Winograd's transform.
     """
     options = stride, padding, dilation, 0, groups, layout, weight_layout, algorithm
-    return _apply(front, "conv", front.array(x, "x"), weight, bias, options)
+    return _apply("conv", ir.array(x, "x"), weight, bias, options)
 
 
+@op
 def conv_transpose(
-    front: Front,
-    /,
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
@@ -79,12 +79,11 @@ def conv_transpose(
     layout is IOK.
     """
     options = stride, padding, dilation, output_padding, groups, layout, weight_layout, algorithm
-    return _apply(front, "transpose", front.array(x, "x"), weight, bias, options)
+    return _apply("transpose", ir.array(x, "x"), weight, bias, options)
 
 
+@op
 def depthwise_conv(
-    front: Front,
-    /,
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
@@ -102,12 +101,11 @@ def depthwise_conv(
     the outputs from `c * m` on.
     """
     options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
-    return _apply(front, "depthwise", front.array(x, "x"), weight, bias, options)
+    return _apply("depthwise", ir.array(x, "x"), weight, bias, options)
 
 
+@op
 def separable_conv(
-    front: Front,
-    /,
     x: ArrayLike,
     weight: ArrayLike,
     pointwise_weight: ArrayLike,
@@ -121,9 +119,9 @@ def separable_conv(
     algorithm: str = "auto",
 ) -> Array:
     """`depthwise_conv`, then a `conv` of kernel 1 and the bias. Both weights have one layout."""
-    x, weight = front.array(x, "x"), front.array(weight, "weight")
-    pointwise = front.array(pointwise_weight, "pointwise_weight")
-    bias = None if bias is None else front.array(bias, "bias")
+    x, weight = ir.array(x, "x"), ir.array(weight, "weight")
+    pointwise = ir.array(pointwise_weight, "pointwise_weight")
+    bias = None if bias is None else ir.array(bias, "bias")
     options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
     first = _operator("depthwise", "weight", *_facts(x, weight, None), *map(hashable, options))
     dtype = promoted(real(x.dtype, "x"), real(weight.dtype, "weight"))
@@ -133,12 +131,11 @@ def separable_conv(
     if any(axis.kernel > 1 for axis in second.geometry.axes):
         shape = tuple(pointwise.shape)
         raise BadValue(f"pointwise_weight has shape {shape}, but its kernel axes must have size 1")
-    return front.apply(second, (*front.apply(first, (x, weight, None)), pointwise, bias))[0]
+    return ir.apply(second, (*ir.apply(first, (x, weight, None)), pointwise, bias))[0]
 
 
+@op
 def locally_connected(
-    front: Front,
-    /,
     x: ArrayLike,
     weight: ArrayLike,
     bias: ArrayLike | None = None,
@@ -156,16 +153,16 @@ def locally_connected(
     The result's spatial axes lead both `weight` and `bias`.
     """
     options = stride, padding, dilation, 0, groups, layout, weight_layout, algorithm
-    return _apply(front, "local", front.array(x, "x"), weight, bias, options)
+    return _apply("local", ir.array(x, "x"), weight, bias, options)
 
 
-def _apply(front: Front, kind: Kind, x: Array, weight: Any, bias: Any, options: Any) -> Array:
+def _apply(kind: Kind, x: Array, weight: Any, bias: Any, options: Any) -> Array:
     weight, bias = (
-        front.array(weight, "weight"),
-        None if bias is None else front.array(bias, "bias"),
+        ir.array(weight, "weight"),
+        None if bias is None else ir.array(bias, "bias"),
     )
-    op = _operator(kind, "weight", *_facts(x, weight, bias), *map(hashable, options))
-    return front.apply(op, (weight, x, bias) if kind == "transpose" else (x, weight, bias))[0]
+    primitive = _operator(kind, "weight", *_facts(x, weight, bias), *map(hashable, options))
+    return ir.apply(primitive, (weight, x, bias) if kind == "transpose" else (x, weight, bias))[0]
 
 
 def _facts(x: Array, weight: Array, bias: Array) -> tuple[Any, ...]:
@@ -173,7 +170,6 @@ def _facts(x: Array, weight: Array, bias: Array) -> tuple[Any, ...]:
     return x.shape, x.dtype, weight.shape, weight.dtype, *of_bias
 
 
-@remembered
 def _operator(
     kind: Kind,
     name: str,

@@ -7,39 +7,40 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue, brief
 from demitasse.ir.dtypes import DType, common, dtype_of, real, working
-from demitasse.ir.primitive import Array, Front
+from demitasse.ir.numbers import kind_of
+from demitasse.ir.primitive import Array
 from demitasse.ir.spec import Spec
+from demitasse.jit.sizes import varies
 from demitasse.kernels.formula import Formula
 from demitasse.primitives.segments.gather_apply import elementwise
 
 
-def pointwise(
-    front: Front, function: Callable[..., Formula], arrays: Mapping[str, Array], dtype: DType
-) -> Array:
+def pointwise(function: Callable[..., Formula], arrays: Mapping[str, Array], dtype: DType) -> Array:
     """`arrays` holds the function's arguments in order, under the names that errors use."""
     shape = broadcast_shapes({name: tuple(array.shape) for name, array in arrays.items()})
-    return elementwise(front, function, of_rank(front, arrays, len(shape)), Spec(shape, dtype))
+    return elementwise(function, of_rank(arrays, len(shape)), Spec(shape, dtype))
 
 
-def evaluated(front: Front, function: Callable[..., Formula], /, **arrays: Any) -> Array:
+def evaluated(function: Callable[..., Formula], /, **arrays: Any) -> Array:
     """`pointwise` in the dtype of the first array. The others may be Python numbers."""
     name, first = next(iter(arrays.items()))
     dtype = real(first.dtype, name)
     exact = dtype_of(working(dtype))
     for name, value in arrays.items():
-        if type(value) in (int, float):
-            arrays[name] = parameter(front, value, name, exact)
-    return pointwise(front, function, arrays, dtype)
+        if kind_of(value) in (int, float):
+            arrays[name] = parameter(value, name, exact)
+    return pointwise(function, arrays, dtype)
 
 
-def of_rank(front: Front, arrays: Mapping[str, Array], rank: int) -> list[Array]:
+def of_rank(arrays: Mapping[str, Array], rank: int) -> list[Array]:
     """Arrays of real numbers, with leading axes of size 1 added."""
     for name, array in arrays.items():
         real(array.dtype, name)
     return [
-        front.reshape(array, (1,) * more + tuple(array.shape))
+        ir.reshape(array, (1,) * more + tuple(array.shape))
         if (more := rank - len(array.shape))
         else array
         for array in arrays.values()
@@ -60,15 +61,21 @@ def common_dtype(arrays: Mapping[str, Array]) -> DType:
     return common(*(real(array.dtype, name) for name, array in arrays.items()))
 
 
-def parameter(front: Front, value: Any, name: str, dtype: DType) -> Array:
+def parameter(value: Any, name: str, dtype: DType) -> Array:
     """An array, or a Python number as one that has no gradient and widens nothing.
 
     As an array, a number can change from call to call without a new kernel.
     """
-    if type(value) not in (int, float):
-        return front.array(value, name)
-    try:
-        with np.errstate(over="ignore"):
-            return front.integers(np.array(value, dtype), name)
-    except OverflowError:
-        raise BadValue(f"{name} is {brief(value)}, which {dtype} cannot hold") from None
+    if not (kind_of(value) in (int, float) or varies(value)):
+        return ir.array(value, name)
+
+    def converted(number: float) -> Any:
+        try:
+            with np.errstate(over="ignore"):
+                return np.array(number, dtype)
+        except OverflowError:
+            raise BadValue(f"{name} is {brief(number)}, which {dtype} cannot hold") from None
+
+    if type(value) in (int, float):
+        return ir.constant(converted(value))
+    return ir.host(converted, [], (), dtype, sizes=[value])

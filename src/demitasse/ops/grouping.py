@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
+from demitasse import ir
 from demitasse.errors import BadType, BadValue, brief
 from demitasse.ir.arguments import integer, plural
 from demitasse.ir.containers import SortedSegments
-from demitasse.ir.primitive import Front
 from demitasse.ir.ragged import LENGTHS, OFFSETS, Grouping
 from demitasse.primitives.segments.sorting import LargestId
 
 
 def group(
-    front: Front,
     lengths: Any,
     offsets: Any,
     ids: Any,
@@ -30,27 +29,27 @@ def group(
     count = None if num_segments is None else integer(num_segments, "num_segments", 0)
     if ids is not None:
         ignore = None if ignore_id is None else integer(ignore_id, "ignore_id")
-        ids = front.integers(ids, "ids")
+        ids = ir.integers(ids, "ids")
         if count is None and (count := default_count) is None:
-            largest = front.count(LargestId(ignore), (ids,))
+            largest = ir.count(LargestId(ignore), (ids,))
             count = None if largest is None else largest + 1
         return Grouping("ids", count, ignore), (ids, None, None)
     if ignore_id is not None:
         raise BadValue(f"ignore_id is {brief(ignore_id)}, but goes only with ids")
     if lengths is not None:
         grouping = LENGTHS if count is None else Grouping("lengths", count)
-        return grouping, (front.integers(lengths, "lengths"), None, None)
+        return grouping, (ir.integers(lengths, "lengths"), None, None)
     if offsets is not None:
         grouping = OFFSETS if count is None else Grouping("offsets", count)
-        return grouping, (front.integers(offsets, "offsets"), None, None)
+        return grouping, (ir.integers(offsets, "offsets"), None, None)
     if not isinstance(segments, SortedSegments):
         raise BadType(f"segments is a {type(segments).__name__}, but must be a dm.Segments")
-    held = len(segments._offsets) - 1
+    held = segments._offsets.shape[0] - 1
     if count not in (None, held):
         raise BadValue(f"num_segments is {count}, but segments holds {plural(held, 'segment')}")
     grouping = Grouping("segments", held, -1 if segments._ignored else None, segments._rows)
-    starts = front.integers(segments._offsets, "segments")
+    starts = ir.integers(segments._offsets, "segments")
     if segments._order is None:
         return grouping, (None, starts, None)
-    ids, order = (front.integers(array, "segments") for array in (segments._ids, segments._order))
+    ids, order = (ir.integers(array, "segments") for array in (segments._ids, segments._order))
     return grouping, (ids, starts, order)

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import choice, per_axis, remembered
+from demitasse.ir.arguments import choice, per_axis
 from demitasse.ir.dtypes import DType, dtype_of, inexact, real, widened, working
 from demitasse.ir.geometry import (
     Axis,
@@ -21,15 +22,15 @@ from demitasse.ir.geometry import (
     hashable,
     is_channels_last,
 )
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.primitive import Array, ArrayLike
 from demitasse.ops.reductions import embedding_bag
+from demitasse.ops.registry import op
 from demitasse.primitives.windows.columns import Columns
 from demitasse.primitives.windows.resample import Resample
 
 
+@op
 def upsample(
-    front: Front,
-    /,
     x: ArrayLike,
     factor: PerAxis,
     *,
@@ -43,11 +44,10 @@ def upsample(
 
     `mode` is nearest, or linear with half-pixel centres (PyTorch's `align_corners=False`).
     """
-    x = front.array(x, "x")
-    return front.apply(_upsampling(x.shape, x.dtype, hashable(factor), layout, mode), (x,))[0]
+    x = ir.array(x, "x")
+    return ir.apply(_upsampling(x.shape, x.dtype, hashable(factor), layout, mode), (x,))[0]
 
 
-@remembered
 def _upsampling(
     shape: tuple[int, ...], dtype: DType, factor: Any, layout: Any, mode: Any
 ) -> Resample:
@@ -62,9 +62,8 @@ def _upsampling(
     return Resample(Geometry(tuple(axes), last), "sum", True, dtype)
 
 
+@op
 def im2col(
-    front: Front,
-    /,
     x: ArrayLike,
     kernel: PerAxis,
     *,
@@ -78,15 +77,14 @@ def im2col(
     >>> dm.im2col([[[1, 2, 3]]], 2).tolist()
     [[[[1, 2], [2, 3]]]]
     """
-    x = front.array(x, "x")
+    x = ir.array(x, "x")
     window = Window(kernel, stride=stride, padding=padding, dilation=dilation)
-    op = Columns(geometry_of(window, x.shape, layout), False, real(x.dtype, "x"))
-    return front.apply(op, (x,))[0]
+    primitive = Columns(geometry_of(window, x.shape, layout), False, real(x.dtype, "x"))
+    return ir.apply(primitive, (x,))[0]
 
 
+@op
 def col2im(
-    front: Front,
-    /,
     columns: ArrayLike,
     output_size: PerAxis,
     *,
@@ -100,7 +98,7 @@ def col2im(
 
     The columns tell the kernel; one that is given must agree.
     """
-    columns = front.array(columns, "columns")
+    columns = ir.array(columns, "columns")
     shape = tuple(columns.shape)
     rank = 0 if len(shape) % 2 else len(shape) // 2 - 1
     if rank not in (1, 2, 3):
@@ -113,16 +111,16 @@ def col2im(
     axes = axes_of(window, size, "output_size")
     if shape != (wanted := (*shape[:2], *(a.kernel for a in axes), *(a.count for a in axes))):
         raise BadValue(f"columns has shape {shape}, but output_size {size} needs {wanted}")
-    op = Columns(Geometry(axes, last), True, widened(real(columns.dtype, "columns")))
-    return front.apply(op, (columns,))[0]
+    primitive = Columns(Geometry(axes, last), True, widened(real(columns.dtype, "columns")))
+    return ir.apply(primitive, (columns,))[0]
 
 
-def interpolate(front: Front, x: Array, axis: int, places: NDArray[Any]) -> Array:
+def interpolate(x: Array, axis: int, places: NDArray[Any]) -> Array:
     """The values of `x` at fractional places along an axis, none of them beyond its ends."""
     below = np.floor(places).astype(np.int64)
     above = places - below
     # A place that is whole has no second neighbour, whose infinity would spoil it.
     indices = np.stack([below, np.where(above > 0, below + 1, -1)], 1)
     weights = np.stack([1 - above, above], 1).astype(dtype_of(working(x.dtype)))
-    fixed = front.integers(weights, "weights")
-    return embedding_bag(front, x, indices, "sum", weights=fixed, axis=axis, padding_idx=-1)
+    fixed = ir.integers(weights, "weights")
+    return embedding_bag(x, indices, "sum", weights=fixed, axis=axis, padding_idx=-1)

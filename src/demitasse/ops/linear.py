@@ -2,27 +2,30 @@
 
 from __future__ import annotations
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import flag, remembered, scalar
+from demitasse.ir.arguments import flag, scalar
 from demitasse.ir.dtypes import DType, common, dtype_of, inexact, real, working
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.numbers import kind_of
+from demitasse.ir.primitive import Array, ArrayLike
 from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
+from demitasse.ops.registry import op
 from demitasse.primitives.einsum import Einsum
 
 
-def matmul(front: Front, /, a: ArrayLike, b: ArrayLike) -> Array:
+@op
+def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """The matrix product, as NumPy's: leading axes broadcast, and a 1-D array is a vector.
 
     >>> dm.matmul([[1.0, 2], [3, 4]], [10.0, 1])
     array([12., 34.])
     """
-    a, b = front.array(a, "a"), front.array(b, "b")
-    return front.apply(_matmul(a.shape, b.shape, a.dtype, b.dtype), (a, b))[0]
+    a, b = ir.array(a, "a"), ir.array(b, "b")
+    return ir.apply(_matmul(a.shape, b.shape, a.dtype, b.dtype), (a, b))[0]
 
 
+@op
 def gemm(
-    front: Front,
-    /,
     a: ArrayLike,
     b: ArrayLike,
     c: ArrayLike | None = None,
@@ -39,37 +42,36 @@ def gemm(
 
     `c` broadcasts to the result. If `beta` is 0 its values are not read, as in BLAS.
     """
-    arrays = {"a": front.array(a, "a"), "b": front.array(b, "b")}
+    arrays = {"a": ir.array(a, "a"), "b": ir.array(b, "b")}
     factors, labels = tuple(arrays.values()), []
     for name, axes, turned in ("a", "mk", trans_a), ("b", "kn", trans_b):
         if len(arrays[name].shape) != 2:
             raise BadValue(f"{name} has shape {tuple(arrays[name].shape)}, but must be 2-D")
         labels.append(tuple(axes[::-1] if flag(turned, f"trans_{name}") else axes))
     if c is not None:
-        arrays["c"] = front.array(c, "c")
+        arrays["c"] = ir.array(c, "c")
     scales, dtype = (scalar(alpha, "alpha"), scalar(beta, "beta")), common_dtype(arrays)
     dtype = (
         dtype
-        if all(isinstance(scale, int) for scale in scales[: len(arrays) - 1])
+        if all(kind_of(scale) is int for scale in scales[: len(arrays) - 1])
         else inexact(dtype)
     )
     is_plain, exact = c is None and scales[0] == 1, dtype_of(working(dtype))
-    op = Einsum(labels[0], labels[1], ("m", "n"), dtype if is_plain else exact)
-    (product,) = front.apply(op, factors)
+    primitive = Einsum(labels[0], labels[1], ("m", "n"), dtype if is_plain else exact)
+    (product,) = ir.apply(primitive, factors)
     if is_plain:
         return product
-    terms = {"alpha": parameter(front, scales[0], "alpha", exact), "a @ b": product}
+    terms = {"alpha": parameter(scales[0], "alpha", exact), "a @ b": product}
     if c is not None:
         shapes = {"a @ b": tuple(product.shape), "c": tuple(arrays["c"].shape)}
         if broadcast_shapes(shapes) != shapes["a @ b"]:
             raise BadValue(f"c has shape {shapes['c']}, but must broadcast to {shapes['a @ b']}")
     if c is None or scales[1] == 0:
-        return pointwise(front, lambda alpha, ab: alpha * ab, terms, dtype)
-    terms |= {"beta": parameter(front, scales[1], "beta", exact), "c": arrays["c"]}
-    return pointwise(front, lambda alpha, ab, beta, c: alpha * ab + beta * c, terms, dtype)
+        return pointwise(lambda alpha, ab: alpha * ab, terms, dtype)
+    terms |= {"beta": parameter(scales[1], "beta", exact), "c": arrays["c"]}
+    return pointwise(lambda alpha, ab, beta, c: alpha * ab + beta * c, terms, dtype)
 
 
-@remembered
 def _matmul(a: tuple[int, ...], b: tuple[int, ...], *dtypes: DType) -> Einsum:
     for name, shape in ("a", a), ("b", b):
         if not shape:

@@ -5,29 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, integer
 from demitasse.ir.containers import SparseGradient
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.primitive import Array, ArrayLike, Ordinal
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
+from demitasse.ops.registry import op
 from demitasse.primitives.optimizer import MOST_DECAY, OptimizerStep
 
 
-def sgd(
-    front: Front, /, param: Array, grad: ArrayLike, *, lr: float, weight_decay: float = 0
-) -> None:
+@op(module="demitasse.optim")
+def sgd(param: Array, grad: ArrayLike, *, lr: float, weight_decay: float = 0) -> None:
     """`param -= lr * grad`, in place.
 
     Here and in the other optimizers, `grad` may be `SparseRows`: then only its rows of `param`
     and of the state change. `weight_decay * param` is first added to the gradient.
     """
-    _descend(front, "sgd", {"param": param}, grad, lr, weight_decay)
+    _descend("sgd", {"param": param}, grad, lr, weight_decay)
 
 
+@op(module="demitasse.optim")
 def adagrad(
-    front: Front,
-    /,
     param: Array,
     grad: ArrayLike,
     moment: Array,
@@ -41,12 +41,11 @@ def adagrad(
     `moment` has the shape of `param`, and starts as zeros.
     """
     targets = {"param": param, "moment": moment}
-    _descend(front, "adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
+    _descend("adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
 
 
+@op(module="demitasse.optim")
 def rowwise_adagrad(
-    front: Front,
-    /,
     param: Array,
     grad: ArrayLike,
     moment: Array,
@@ -57,19 +56,18 @@ def rowwise_adagrad(
 ) -> None:
     """As `adagrad`, with one `moment` for each row, which gains the row's mean of `grad**2`."""
     targets = {"param": param, "moment": moment}
-    _descend(front, "rowwise_adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
+    _descend("rowwise_adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
 
 
+@op(module="demitasse.optim")
 def adam(
-    front: Front,
-    /,
     param: Array,
     grad: ArrayLike,
     moment1: Array,
     moment2: Array,
     *,
     lr: float,
-    step: int,
+    step: Ordinal,
     beta1: float = 0.9,
     beta2: float = 0.999,
     eps: float = 1e-8,
@@ -84,27 +82,27 @@ def adam(
     for name, given in ("beta1", beta1), ("beta2", beta2):
         beta = bounded(given, name, 0, below=1)
         settings += beta, 1 - beta, 1 / (1 - beta**step)
-    dtype = front.array(moment1, "moment1").dtype
+    dtype = ir.array(moment1, "moment1").dtype
     if dtype.itemsize == 2 and settings[1] > (most := MOST_DECAY.get(dtype.name, 1)):
         rule = f"must be at most {most} for a moment1 of dtype {dtype.name}, which would stall"
         raise BadValue(f"beta1 is {beta1}, but {rule}")
     targets = {"param": param, "moment1": moment1, "moment2": moment2}
-    _descend(front, "adam", targets, grad, lr, weight_decay, *settings)
+    _descend("adam", targets, grad, lr, weight_decay, *settings)
 
 
 def _descend(
-    front: Front, rule: str, targets: dict[str, Any], grad: Any, lr: Any, decay: Any, *more: float
+    rule: str, targets: dict[str, Any], grad: Any, lr: Any, decay: Any, *more: float
 ) -> None:
     settings = [bounded(lr, "lr"), bounded(decay, "weight_decay", 0), *more]
     if isinstance(grad, SparseGradient):
-        shape, indices, grad = grad._shape, front.integers(grad._indices, "grad"), grad._values
+        shape, indices, grad = grad._shape, ir.integers(grad._indices, "grad"), grad._values
     else:
         shape, indices = None, None
-    op = OptimizerStep(
+    primitive = OptimizerStep(
         *_RULES[rule], rule == "rowwise_adagrad", tuple(targets), settings[1] != 0, shape
     )
-    inputs = front.array(grad, "grad"), indices, front.array(settings, "settings")
-    front.update(op, (*targets.values(), *inputs), op.names)
+    inputs = ir.array(grad, "grad"), indices, ir.array(settings, "settings")
+    ir.update(primitive, (*targets.values(), *inputs), primitive.names)
 
 
 #: Each rule, and its flops for an element.

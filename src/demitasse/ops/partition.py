@@ -6,13 +6,15 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import arrays_of, integer
 from demitasse.ir.dtypes import INT64, real, require_integers
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.primitive import Array, ArrayLike, Indices
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.ops.elementwise import common_dtype
 from demitasse.ops.reductions import segment_reduce
+from demitasse.ops.registry import op
 from demitasse.primitives.pieces import Concatenate, Split
 from demitasse.primitives.segments.broadcast import Broadcast
 from demitasse.primitives.segments.sorting import CheckRange, LabelRows, SortIds
@@ -20,9 +22,8 @@ from demitasse.primitives.segments.sorting import CheckRange, LabelRows, SortIds
 _MOST_PARTITIONS = 1 << 16
 
 
-def dynamic_partition(
-    front: Front, /, data: ArrayLike, partitions: ArrayLike, num_partitions: int
-) -> list[Array]:
+@op
+def dynamic_partition(data: ArrayLike, partitions: Indices, num_partitions: int) -> list[Array]:
     """A list of arrays: each holds, in order, the slices of `data` that `partitions` gives it.
 
     >>> dm.dynamic_partition([10, 20, 30], [1, 0, 1], 2)
@@ -30,24 +31,23 @@ def dynamic_partition(
 
     `partitions` has the shape of the leading axes of `data`.
     """
-    data, labels = front.array(data, "data"), front.integers(partitions, "partitions")
+    data, labels = ir.array(data, "data"), ir.integers(partitions, "partitions")
     if (count := integer(num_partitions, "num_partitions", 1)) > _MOST_PARTITIONS:
         raise BadValue(f"num_partitions is {count}, but must be at most {_MOST_PARTITIONS}")
-    data = _as_rows(front, data, labels, "data", "partitions")
+    data = _as_rows(data, labels, "data", "partitions")
     link = IndexBounds("partitions", count, None, f"num_partitions is {count}")
-    front.apply(CheckRange(link), (labels,))
+    ir.apply(CheckRange(link), (labels,))
     rows = data.shape[0]
     ragged = Ragged((rows,), 0, 1, Grouping("ids", count))
-    offsets, order = front.apply(SortIds(ragged), (front.reshape(labels, [rows]),))
-    (ordered,) = front.apply(Broadcast(Grouping("ids", rows), 0), (data, order, None, None))
-    bounds = front.values(offsets)
-    sizes = [None] * count if bounds is None else [b - a for a, b in itertools.pairwise(bounds)]
-    return list(front.apply(Split(tuple(sizes), (ordered.dtype,) * count), (ordered,)))
+    offsets, order = ir.apply(SortIds(ragged), (ir.reshape(labels, [rows]),))
+    (ordered,) = ir.apply(Broadcast(Grouping("ids", rows), 0), (data, order, None, None))
+    bounds = ir.read_sizes(offsets)
+    sizes = [None] * count if bounds[0] is None else [b - a for a, b in itertools.pairwise(bounds)]
+    return list(ir.apply(Split(tuple(sizes), (ordered.dtype,) * count), (ordered,)))
 
 
-def dynamic_stitch(
-    front: Front, /, indices: Sequence[ArrayLike], data: Sequence[ArrayLike]
-) -> Array:
+@op
+def dynamic_stitch(indices: Sequence[Indices], data: Sequence[ArrayLike]) -> Array:
     """Merge arrays into one: `result[indices[m][j]] = data[m][j]`.
 
     >>> dm.dynamic_stitch([[1], [0, 3]], [[20], [10, 30]])
@@ -56,36 +56,34 @@ def dynamic_stitch(
     The last write to a row wins, and a row that none reaches is 0.
     """
     places, pieces = (
-        arrays_of(front.integers, indices, "indices"),
-        arrays_of(front.array, data, "data"),
+        arrays_of(ir.integers, indices, "indices"),
+        arrays_of(ir.array, data, "data"),
     )
     if len(places) != len(pieces):
         raise BadValue(f"indices has {len(places)} arrays, but data has {len(pieces)}")
     dtype, rows, targets = common_dtype(pieces), [], []
     for (name, piece), (index_name, index) in zip(pieces.items(), places.items(), strict=True):
-        rows.append(_as_rows(front, piece, index, name, index_name))
+        rows.append(_as_rows(piece, index, name, index_name))
         if (shape := rows[-1].shape[1:]) != (first := rows[0].shape[1:]):
             raise BadValue(f"{name} has slices of shape {shape}, but data[0] has {first}")
-        front.apply(
-            CheckRange(IndexBounds(index_name, 1 << 62, None, "that is too large")), (index,)
-        )
-        targets.append(front.reshape(index, rows[-1].shape[:1]))
+        ir.apply(CheckRange(IndexBounds(index_name, 1 << 62, None, "that is too large")), (index,))
+        targets.append(ir.reshape(index, rows[-1].shape[:1]))
     (joined,), (ids,) = (
-        front.apply(Concatenate(dtype), rows),
-        front.apply(Concatenate(INT64), targets),
+        ir.apply(Concatenate(dtype), rows),
+        ir.apply(Concatenate(INT64), targets),
     )
     each_alone = Ragged(ids.shape, 0, 1, Grouping("even", ids.shape[0]))
-    (numbers,) = front.apply(LabelRows(each_alone), (None, None))
-    last = segment_reduce(front, numbers, "max", ids=ids, fill_value=-1)
+    (numbers,) = ir.apply(LabelRows(each_alone), (None, None))
+    last = segment_reduce(numbers, "max", ids=ids, fill_value=-1)
     grouping = Grouping("ids", joined.shape[0], ignore_id=-1)
-    return front.apply(Broadcast(grouping, 0), (joined, last, None, None))[0]
+    return ir.apply(Broadcast(grouping, 0), (joined, last, None, None))[0]
 
 
-def _as_rows(front: Front, data: Array, index: Array, name: str, index_name: str) -> Array:
+def _as_rows(data: Array, index: Array, name: str, index_name: str) -> Array:
     real(data.dtype, name)
     require_integers(index.dtype, index_name)
     rank = len(index.shape)
     if data.shape[:rank] != index.shape:
         rule = f"must start with that of {index_name}, {index.shape}"
         raise BadValue(f"{name} has shape {data.shape}, but {rule}")
-    return front.reshape(data, [math.prod(index.shape), *data.shape[rank:]])
+    return ir.reshape(data, [math.prod(index.shape), *data.shape[rank:]])

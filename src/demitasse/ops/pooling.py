@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import bounded, choice, flag, remembered
+from demitasse.ir.arguments import bounded, choice, flag
 from demitasse.ir.dtypes import INT64, inexact, real
 from demitasse.ir.geometry import Geometry, Padding, PerAxis, Window, geometry_of, hashable
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.numbers import pinned
+from demitasse.ir.primitive import Array, ArrayLike
+from demitasse.ops.registry import op
 from demitasse.primitives.segments.reduce import over_axes
 from demitasse.primitives.segments.reductions import TIES
 from demitasse.primitives.windows.pools import (
@@ -18,9 +21,8 @@ from demitasse.primitives.windows.pools import (
 from demitasse.primitives.windows.resample import Resample
 
 
+@op
 def max_pool(
-    front: Front,
-    /,
     x: ArrayLike,
     kernel: PerAxis,
     *,
@@ -48,20 +50,19 @@ def max_pool(
         return_indices: Also give each winner's position, flat over the spatial axes.
         ties: Who gets the gradient among equals: first, split or all.
     """
-    x, ties = front.array(x, "x"), choice(ties, "ties", TIES)
+    x, ties = ir.array(x, "x"), choice(ties, "ties", TIES)
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
     if flag(return_indices, "return_indices"):
-        return tuple(front.apply(MaxPool(geometry, ties, (INT64,)), (x,)))
+        return tuple(ir.apply(MaxPool(geometry, ties, (INT64,)), (x,)))
     if geometry.is_global:
         axis, rank = 1 if geometry.channels_last else 2, len(geometry.axes)
-        (peaks,) = front.apply(over_axes("max", axis, rank, ties), (x, *[None] * 5))
-        return front.reshape(peaks, (*x.shape[:axis], *[1] * rank, *x.shape[axis + rank :]))
-    return front.apply(MaxPool(geometry, ties, ()), (x,))[0]
+        (peaks,) = ir.apply(over_axes("max", axis, rank, ties), (x, *[None] * 5))
+        return ir.reshape(peaks, (*x.shape[:axis], *[1] * rank, *x.shape[axis + rank :]))
+    return ir.apply(MaxPool(geometry, ties, ()), (x,))[0]
 
 
+@op
 def avg_pool(
-    front: Front,
-    /,
     x: ArrayLike,
     kernel: PerAxis,
     *,
@@ -76,16 +77,15 @@ def avg_pool(
 
     With `count_include_pad`, padding counts as zeros. Overhang beyond it never counts.
     """
-    x, is_padded = front.array(x, "x"), flag(count_include_pad, "count_include_pad")
+    x, is_padded = ir.array(x, "x"), flag(count_include_pad, "count_include_pad")
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
     dtype = inexact(real(x.dtype, "x"))
-    op = Resample(geometry, "padded mean" if is_padded else "mean", False, dtype)
-    return front.apply(op, (x,))[0]
+    primitive = Resample(geometry, "padded mean" if is_padded else "mean", False, dtype)
+    return ir.apply(primitive, (x,))[0]
 
 
+@op
 def lp_pool(
-    front: Front,
-    /,
     x: ArrayLike,
     kernel: PerAxis,
     *,
@@ -100,9 +100,11 @@ def lp_pool(
 
     The other arguments are those of `max_pool`. A window of zeros has gradient 0.
     """
-    x = front.array(x, "x")
+    x = ir.array(x, "x")
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
-    return front.apply(LpPool(geometry, bounded(p, "p", 1), inexact(real(x.dtype, "x"))), (x,))[0]
+    return ir.apply(
+        LpPool(geometry, pinned(bounded(p, "p", 1)), inexact(real(x.dtype, "x"))), (x,)
+    )[0]
 
 
 def _geometry(x: Array, layout: Any, kernel: Any, stride: Any, *more: Any) -> Geometry:
@@ -111,7 +113,6 @@ def _geometry(x: Array, layout: Any, kernel: Any, stride: Any, *more: Any) -> Ge
     )
 
 
-@remembered
 def _checked(shape: tuple[int, ...], layout: Any, kernel: Any, *options: Any) -> Geometry:
     names = "stride", "padding", "dilation", "ceil_mode"
     geometry = geometry_of(Window(kernel, **dict(zip(names, options, strict=True))), shape, layout)

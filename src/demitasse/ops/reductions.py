@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import (
     bounded,
@@ -13,31 +14,32 @@ from demitasse.ir.arguments import (
     flag,
     integer,
     plural,
-    remembered,
     result_dtype,
     scalar,
 )
 from demitasse.ir.containers import PackedTable, Packing, SortedSegments
 from demitasse.ir.dtypes import DType
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.numbers import pinned
+from demitasse.ir.primitive import Array, ArrayLike, Arrays, Count, Indices
 from demitasse.ir.ragged import WHOLE, Grouping
+from demitasse.ir.spec import Spec
 from demitasse.ops.grouping import group
+from demitasse.ops.registry import op
 from demitasse.primitives.segments.reduce import Reduce
 from demitasse.primitives.segments.reductions import REDUCTIONS, TIES, Options
 
 
+@op
 def segment_reduce(
-    front: Front,
-    /,
     data: ArrayLike,
     reduce: str = "sum",
     *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
+    lengths: Indices | None = None,
+    offsets: Indices | None = None,
+    ids: Indices | None = None,
     segments: SortedSegments | None = None,
-    num_segments: int | None = None,
-    indices: ArrayLike | None = None,
+    num_segments: Count | None = None,
+    indices: Indices | None = None,
     weights: ArrayLike | None = None,
     axis: int = 0,
     fill_value: float | None = None,
@@ -77,30 +79,29 @@ def segment_reduce(
         dtype: That of the result. By default, what NumPy gives for the same reduction.
         out: An array of the result's shape and dtype to write to.
     """
-    grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
+    grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
     if indices is not None:
-        indices = front.integers(indices, "indices")
+        indices = ir.integers(indices, "indices")
     if weights is not None:
-        weights = front.array(weights, "weights")
-    data, packing = _table(front, data, "data")
+        weights = ir.array(weights, "weights")
+    data, packing = _table(data, "data")
     gathering = padding_idx, sparse_grad, indices is not None
     options = reduce, ddof, ties, fill_value, dtype
-    op = _operator(grouping, axis, 1, "data", packing, *gathering, *options)
-    return front.apply(op, (data, weights, *arrays, indices), out)[0]
+    primitive = _operator(grouping, axis, 1, "data", packing, *gathering, *options)
+    return ir.apply(primitive, (data, weights, *arrays, indices), out)[0]
 
 
+@op
 def embedding_bag(
-    front: Front,
-    /,
     table: ArrayLike,
-    indices: ArrayLike,
+    indices: Indices,
     reduce: str,
     *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
+    lengths: Indices | None = None,
+    offsets: Indices | None = None,
+    ids: Indices | None = None,
     segments: SortedSegments | None = None,
-    num_segments: int | None = None,
+    num_segments: Count | None = None,
     weights: ArrayLike | None = None,
     axis: int = 0,
     fill_value: float | None = None,
@@ -122,9 +123,36 @@ def embedding_bag(
     Caffe2's is sum. Indices of shape `[batch, bag]` need no segments, and `weights` may then
     have that shape too.
     """
-    indices = front.integers(indices, "indices")
+    primitive, inputs = bag_of(
+        table, indices, reduce, lengths, offsets, ids, segments, num_segments, weights, axis,
+        fill_value, padding_idx, ignore_id, ddof, ties, sparse_grad, dtype,
+    )  # fmt: skip
+    return ir.apply(primitive, inputs, out)[0]
+
+
+def bag_of(
+    table: Any,
+    indices: Any,
+    reduce: Any,
+    lengths: Any = None,
+    offsets: Any = None,
+    ids: Any = None,
+    segments: Any = None,
+    num_segments: Any = None,
+    weights: Any = None,
+    axis: Any = 0,
+    fill_value: Any = None,
+    padding_idx: Any = None,
+    ignore_id: Any = None,
+    ddof: Any = 0,
+    ties: Any = "first",
+    sparse_grad: Any = False,
+    dtype: Any = None,
+) -> tuple[Reduce, Arrays]:
+    """The primitive and the inputs of an `embedding_bag`. The table may be a `Spec`."""
+    indices = ir.integers(indices, "indices")
     if weights is not None:
-        weights = front.array(weights, "weights")
+        weights = ir.array(weights, "weights")
     shape = indices.shape
     if len(shape) == 2 and lengths is offsets is ids is segments is None and ignore_id is None:
         if num_segments is not None and integer(num_segments, "num_segments") != shape[0]:
@@ -134,23 +162,24 @@ def embedding_bag(
         if weights is not None and len(weights.shape) == 2:
             if weights.shape != shape:
                 raise BadValue(f"weights has shape {weights.shape}, but indices has shape {shape}")
-            weights = front.reshape(weights, [shape[0] * shape[1]])
+            weights = ir.reshape(weights, [shape[0] * shape[1]])
     else:
-        grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
-    table, packing = _table(front, table, "table")
+        grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
+    table, packing = (table, None) if type(table) is Spec else _table(table, "table")
     options = reduce, ddof, ties, fill_value, dtype
-    op = _operator(grouping, axis, 1, "table", packing, padding_idx, sparse_grad, True, *options)
-    return front.apply(op, (table, weights, *arrays, indices), out)[0]
+    primitive = _operator(
+        grouping, axis, 1, "table", packing, padding_idx, sparse_grad, True, *options
+    )
+    return primitive, (table, weights, *arrays, indices)
 
 
+@op
 def reduce_front(
-    front: Front,
-    /,
     x: ArrayLike,
     reduce: str = "sum",
     *,
     num_dims: int = 1,
-    lengths: ArrayLike | None = None,
+    lengths: Indices | None = None,
     weights: ArrayLike | None = None,
     fill_value: float | None = None,
     ddof: float = 0,
@@ -167,19 +196,18 @@ def reduce_front(
     that element to its first so many terms. The rest is as in `segment_reduce`, with the
     reduced axes counted as one.
     """
-    x = front.array(x, "x")
-    op = _over(WHOLE, 0, _span(num_dims, x), reduce, ddof, ties, fill_value, dtype)
-    return _apply(front, op, x, weights, lengths, out)
+    x = ir.array(x, "x")
+    primitive = _over(WHOLE, 0, _span(num_dims, x), reduce, ddof, ties, fill_value, dtype)
+    return _apply(primitive, x, weights, lengths, out)
 
 
+@op
 def reduce_back(
-    front: Front,
-    /,
     x: ArrayLike,
     reduce: str = "sum",
     *,
     num_dims: int = 1,
-    lengths: ArrayLike | None = None,
+    lengths: Indices | None = None,
     weights: ArrayLike | None = None,
     fill_value: float | None = None,
     ddof: float = 0,
@@ -192,19 +220,18 @@ def reduce_back(
     >>> dm.reduce_back([[1, 7, 2], [3, 4, 9]], "max", lengths=[3, 2])
     array([7, 4])
     """
-    x = front.array(x, "x")
+    x = ir.array(x, "x")
     span = _span(num_dims, x)
-    op = _over(WHOLE, len(x.shape) - span, span, reduce, ddof, ties, fill_value, dtype)
-    return _apply(front, op, x, weights, lengths, out)
+    primitive = _over(WHOLE, len(x.shape) - span, span, reduce, ddof, ties, fill_value, dtype)
+    return _apply(primitive, x, weights, lengths, out)
 
 
+@op
 def reduce_padded(
-    front: Front,
-    /,
     x: ArrayLike,
     reduce: str = "sum",
     *,
-    lengths: ArrayLike,
+    lengths: Indices,
     weights: ArrayLike | None = None,
     fill_value: float | None = None,
     ddof: float = 0,
@@ -220,35 +247,34 @@ def reduce_padded(
     What the padding holds does not matter. `weights` may also have shape `[batch, time]`. The
     rest is as in `segment_reduce`.
     """
-    x, lengths = front.array(x, "x"), front.integers(lengths, "lengths")
+    x, lengths = ir.array(x, "x"), ir.integers(lengths, "lengths")
     if (rank := len(x.shape)) < 2:
         raise BadValue(f"x has shape {x.shape}, but must have a batch axis and a time axis")
     if weights is not None:
-        weights = front.array(weights, "weights")
+        weights = ir.array(weights, "weights")
         if rank > 2 and weights.shape == x.shape[:2]:
-            weights = front.reshape(weights, [*weights.shape, *[1] * (rank - 2)])
-    op = _over(Grouping("padded"), 1, 1, reduce, ddof, ties, fill_value, dtype)
-    return front.apply(op, (x, weights, lengths, None, None, None), out)[0]
+            weights = ir.reshape(weights, [*weights.shape, *[1] * (rank - 2)])
+    primitive = _over(Grouping("padded"), 1, 1, reduce, ddof, ties, fill_value, dtype)
+    return ir.apply(primitive, (x, weights, lengths, None, None, None), out)[0]
 
 
+@op(public=False)
 def segment_extreme(
-    front: Front,
-    /,
     data: ArrayLike,
-    positions: ArrayLike,
+    positions: Indices,
     reduce: str,
     *,
-    offsets: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
-    num_segments: int | None = None,
+    offsets: Indices | None = None,
+    ids: Indices | None = None,
+    num_segments: Count | None = None,
     axis: int = 0,
 ) -> Array:
     """A `max` or `min` whose gradient goes to the given `positions`, and so needs no data."""
-    grouping, arrays = group(front, None, offsets, ids, None, num_segments, None)
-    data, positions = front.array(data, "data"), front.integers(positions, "positions")
+    grouping, arrays = group(None, offsets, ids, None, num_segments, None)
+    data, positions = ir.array(data, "data"), ir.integers(positions, "positions")
     options = choice(reduce, "reduce", ("max", "min")), 0, "first", None, None
-    op = _operator(grouping, axis, 1, "data", None, None, False, False, *options)
-    return front.apply(op, (data, None, *arrays, None, positions))[0]
+    primitive = _operator(grouping, axis, 1, "data", None, None, False, False, *options)
+    return ir.apply(primitive, (data, None, *arrays, None, positions))[0]
 
 
 def over_bags(bags: int, reduce: str, fill: float, dtype: DType) -> Reduce:
@@ -257,10 +283,10 @@ def over_bags(bags: int, reduce: str, fill: float, dtype: DType) -> Reduce:
     return _operator(Grouping("even", bags), 0, 1, "images", None, -1, False, True, *options)
 
 
-def _apply(front: Front, op: Reduce, x: Array, weights: Any, lengths: Any, out: Any) -> Array:
-    weights = None if weights is None else front.array(weights, "weights")
-    lengths = None if lengths is None else front.integers(lengths, "lengths")
-    return front.apply(op, (x, weights, lengths, None, None, None), out)[0]
+def _apply(primitive: Reduce, x: Array, weights: Any, lengths: Any, out: Any) -> Array:
+    weights = None if weights is None else ir.array(weights, "weights")
+    lengths = None if lengths is None else ir.integers(lengths, "lengths")
+    return ir.apply(primitive, (x, weights, lengths, None, None, None), out)[0]
 
 
 def _span(num_dims: Any, x: Array) -> int:
@@ -270,17 +296,16 @@ def _span(num_dims: Any, x: Array) -> int:
     return span
 
 
-def _table(front: Front, data: Any, name: str) -> tuple[Array, Packing | None]:
+def _table(data: Any, name: str) -> tuple[Array, Packing | None]:
     if isinstance(data, PackedTable):
-        return front.integers(data._bytes, name), data._packing
-    return front.array(data, name), None
+        return ir.integers(data._bytes, name), data._packing
+    return ir.array(data, name), None
 
 
 def _over(grouping: Grouping, axis: int, span: int, *options: Any) -> Reduce:
     return _operator(grouping, axis, span, "x", None, None, False, False, *options)
 
 
-@remembered
 def _operator(
     grouping: Grouping,
     axis: Any,
@@ -298,9 +323,11 @@ def _operator(
 ) -> Reduce:
     """Check the options of any spelling."""
     options = Options(
-        choice(reduce, "reduce", REDUCTIONS), bounded(ddof, "ddof", 0), choice(ties, "ties", TIES)
+        choice(reduce, "reduce", REDUCTIONS),
+        pinned(bounded(ddof, "ddof", 0)),
+        choice(ties, "ties", TIES),
     )
-    if fill is not None and isinstance(fill := scalar(fill, "fill_value"), float):
+    if fill is not None and isinstance(fill := pinned(scalar(fill, "fill_value")), float):
         fill = fill.hex()
     padding_idx = None if padding_idx is None else integer(padding_idx, "padding_idx")
     sparse_grad = flag(sparse_grad, "sparse_grad")

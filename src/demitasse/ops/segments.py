@@ -6,28 +6,29 @@ import math
 
 from numpy.typing import DTypeLike
 
+from demitasse import ir
 from demitasse.ir.arguments import axis_of, flag, integer, result_dtype
 from demitasse.ir.containers import SortedSegments
 from demitasse.ir.dtypes import floating
-from demitasse.ir.primitive import Array, ArrayLike, Arrays, Front
+from demitasse.ir.primitive import Array, ArrayLike, Arrays, Count, Indices
 from demitasse.ops.grouping import group
-from demitasse.ops.quantize import dense_rows
+from demitasse.ops.quantized_rows import dense_rows
+from demitasse.ops.registry import op
 from demitasse.primitives.segments.broadcast import Broadcast
 from demitasse.primitives.segments.softmax import Softmax
 from demitasse.primitives.segments.sorting import CountRows
 from demitasse.primitives.segments.top_k import SegmentTopK
 
 
+@op
 def segment_softmax(
-    front: Front,
-    /,
     data: ArrayLike,
     *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
+    lengths: Indices | None = None,
+    offsets: Indices | None = None,
+    ids: Indices | None = None,
     segments: SortedSegments | None = None,
-    num_segments: int | None = None,
+    num_segments: Count | None = None,
     ignore_id: int | None = None,
     axis: int = 0,
     log: bool = False,
@@ -42,27 +43,26 @@ def segment_softmax(
     Segments are given as in `segment_reduce`. An ignored row, and a segment that is -inf
     throughout, gets 0, or -inf with `log`. Entries of +inf share their segment evenly.
     """
-    grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
+    grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
     dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
-    op = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
-    inputs: Arrays = dense_rows(front, data, "data"), *arrays
+    primitive = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
+    inputs: Arrays = dense_rows(data, "data"), *arrays
     if ids is not None and grouping.count is not None:
         excess = grouping.count - 2 * math.prod(arrays[0].shape)
         if type(excess) is int and excess > 0:  # A symbolic size has no scratch to save.
-            op, inputs = op.occupied(front, inputs)
-    return front.apply(op, inputs, out)[0]
+            primitive, inputs = primitive.occupied(inputs)
+    return ir.apply(primitive, inputs, out)[0]
 
 
+@op
 def segment_broadcast(
-    front: Front,
-    /,
     values: ArrayLike,
     *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
+    lengths: Indices | None = None,
+    offsets: Indices | None = None,
+    ids: Indices | None = None,
     segments: SortedSegments | None = None,
-    num_segments: int | None = None,
+    num_segments: Count | None = None,
     ignore_id: int | None = None,
     axis: int = 0,
     out: Array | None = None,
@@ -75,27 +75,26 @@ def segment_broadcast(
     Segments are given as in `segment_reduce`, and `values` has a row for each. An ignored row
     gets 0.
     """
-    values = front.array(values, "values")
+    values = ir.array(values, "values")
     axis = axis_of(integer(axis, "axis"), len(values.shape), "values")
     grouping, arrays = group(
-        front, lengths, offsets, ids, segments, num_segments, ignore_id, values.shape[axis]
+        lengths, offsets, ids, segments, num_segments, ignore_id, values.shape[axis]
     )
     if grouping.kind in ("lengths", "offsets"):
-        grouping = grouping._replace(rows=front.count(CountRows(grouping), arrays[:1]))
-    return front.apply(Broadcast(grouping, axis), (values, *arrays), out)[0]
+        grouping = grouping._replace(rows=ir.count(CountRows(grouping), arrays[:1]))
+    return ir.apply(Broadcast(grouping, axis), (values, *arrays), out)[0]
 
 
+@op
 def segment_top_k(
-    front: Front,
-    /,
     data: ArrayLike,
-    k: int,
+    k: Count,
     *,
-    lengths: ArrayLike | None = None,
-    offsets: ArrayLike | None = None,
-    ids: ArrayLike | None = None,
+    lengths: Indices | None = None,
+    offsets: Indices | None = None,
+    ids: Indices | None = None,
     segments: SortedSegments | None = None,
-    num_segments: int | None = None,
+    num_segments: Count | None = None,
     ignore_id: int | None = None,
 ) -> tuple[Array, Array]:
     """The `k` largest values of each segment, column by column, and their rows in `data`.
@@ -107,7 +106,7 @@ def segment_top_k(
     Both results have shape `[segments, k, ...]`, largest first. NaN ranks above +inf, and the
     first of equals wins. A short segment is padded with value 0 and index -1.
     """
-    grouping, arrays = group(front, lengths, offsets, ids, segments, num_segments, ignore_id)
-    op = SegmentTopK(grouping, integer(k, "k", 0))
-    values, indices = front.apply(op, (dense_rows(front, data, "data"), *arrays))
+    grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
+    primitive = SegmentTopK(grouping, integer(k, "k", 0))
+    values, indices = ir.apply(primitive, (dense_rows(data, "data"), *arrays))
     return values, indices

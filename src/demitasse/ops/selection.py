@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from demitasse import ir
 from demitasse.ir.arguments import flag, integer
-from demitasse.ir.primitive import Array, ArrayLike, Front
+from demitasse.ir.primitive import Array, ArrayLike, Count
+from demitasse.ops.registry import op
 from demitasse.primitives.top_k import TopK
 
 
-def top_k(
-    front: Front, /, x: ArrayLike, k: int, *, axis: int = -1, largest: bool = True
-) -> tuple[Array, Array]:
+@op
+def top_k(x: ArrayLike, k: Count, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` largest values along an axis, or the smallest, and their indices, best first.
 
     >>> dm.top_k([2, 7, 1, 7], 3)
@@ -17,6 +18,6 @@ def top_k(
 
     NaN ranks above +inf, and the first of equals wins.
     """
-    op = TopK(integer(k, "k", 0), integer(axis, "axis"), flag(largest, "largest"))
-    values, indices = front.apply(op, (front.array(x, "x"),))
+    primitive = TopK(integer(k, "k", 0), integer(axis, "axis"), flag(largest, "largest"))
+    values, indices = ir.apply(primitive, (ir.array(x, "x"),))
     return values, indices

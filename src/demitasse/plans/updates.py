@@ -29,7 +29,6 @@ def revise_rows(
     segments: Buffer | None = None,
     *,
     may_repeat: bool = False,
-    limit: Buffer | None = None,
 ) -> None:
     """`shape` is that of the rows which change. Operands have leading axes of it, and a place."""
     if 0 in shape:
@@ -78,6 +77,6 @@ def revise_rows(
     rows, owners = Partition.of(math.prod(row_sizes), TASK_ELEMENTS // (size + 8)), None
     if indices and may_repeat:  # Every owner reads all the indices, so narrow rows get few.
         owners = 1 << minimum(rows.tasks, maximum(size // 8, 2), 16).bit_length() - 1
-    step = update.Update(tuple(located), indices, segments, owners, limit)
+    step = update.Update(tuple(located), indices, segments, owners)
     tasks = (rows.tasks if owners is None else owners) * columns.tasks
     plan.launch(update.update_rows, tasks, space, rows, columns, rule, step)

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from demitasse import ir
 from demitasse.ir.dtypes import DType, real
-from demitasse.ir.primitive import Arrays, Front, Movement
+from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.spec import Spec
 from demitasse.ir.strides import collapse
 from demitasse.kernels.cpu.along import move_along
@@ -29,10 +30,10 @@ class Take(Movement):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         _move(plan, self.axis, inputs[1], outputs[0], inputs[0], puts=False)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         whole, positions = inputs
         put = Put(self.axis, whole.shape[self.axis], real(whole.dtype, "an argument"))
-        return front.apply(put, (grads[0], positions))
+        return ir.apply(put, (grads[0], positions))
 
 
 @dataclass(frozen=True)
@@ -51,9 +52,9 @@ class Put(Movement):
         fill_with(plan, outputs[0], 0)
         _move(plan, self.axis, inputs[1], inputs[0], outputs[0], puts=True)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         take = Take(self.axis, real(inputs[0].dtype, "an argument"))
-        return front.apply(take, (grads[0], inputs[1]))
+        return ir.apply(take, (grads[0], inputs[1]))
 
 
 def _move(plan: Plan, axis: int, *tensors: Tensor, puts: bool) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from demitasse.ir.dtypes import INT64
-from demitasse.ir.primitive import Arrays, Front, Movement
+from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.jit.types import F64
 from demitasse.kernels.cpu.boxes import suppress_boxes
@@ -33,9 +33,9 @@ class Sample(NamedTuple):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         self.reduce.plan(plan, inputs[:6], outputs)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         pixels = inputs[5] if inputs[6] is None else inputs[6]
-        return self.reduce.vjp(front, [*inputs[:5], pixels], grads, wanted)
+        return self.reduce.vjp([*inputs[:5], pixels], grads, wanted)
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, real, working
-from demitasse.ir.primitive import Arrays, Front, Primitive
+from demitasse.ir.primitive import Arrays, Primitive
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.jit.sizes import all_positive
 from demitasse.kernels.formula import Formula
@@ -86,7 +87,7 @@ class Einsum(NamedTuple):
             a = laid_out(plan, type, order + depth, sizes, a)
         gemm.plan(plan, type, sizes, a, b, c, column, bias, then)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         (a, b, *bias), (grad,) = inputs, grads
         steps: list[tuple[Primitive, Arrays]] = [
             (Einsum(self.out, self.b, self.a, real(a.dtype, "a")), (grad, b)),
@@ -95,4 +96,4 @@ class Einsum(NamedTuple):
         if bias:
             total = over_axes("sum", 0, len(self.out) - 1, dtype=real(bias[0].dtype, "bias"))
             steps.append((total, (grad, *[None] * 5)))
-        return [front.apply(*s)[0] if want else None for s, want in zip(steps, wanted, strict=True)]
+        return [ir.apply(*s)[0] if want else None for s, want in zip(steps, wanted, strict=True)]

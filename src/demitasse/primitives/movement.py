@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue, Error
-from demitasse.ir.dtypes import is_float, real
-from demitasse.ir.primitive import Array, Arrays, Front, Movement
+from demitasse.ir.dtypes import DType, is_float, real
+from demitasse.ir.primitive import Array, Arrays, Movement
 from demitasse.ir.spec import Spec
+from demitasse.ir.values import Value
 from demitasse.kernels.cpu.copy import check_finite
 from demitasse.plans import integers
 from demitasse.plans.plan import Plan, Reader, Tensor
@@ -35,9 +37,38 @@ class Transpose(Movement):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         copy_permuted(plan, inputs[0], outputs[0], self.axes)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         inverse = tuple([self.axes.index(axis) for axis in range(len(self.axes))])
-        return [cast(front, front.apply(Transpose(inverse), grads)[0], inputs[0])]
+        return [cast(ir.apply(Transpose(inverse), grads)[0], inputs[0])]
+
+
+@dataclass(frozen=True)
+class Unslice(Movement):
+    """Zeros, but for the input in a view of them: the gradient of that view."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+    dtype: DType
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(self.shape, self.dtype)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (x,), (out,) = inputs, outputs
+        copy(
+            plan,
+            {"all": out.size},
+            Strided.zeros(plan),
+            Strided(out.buffer, {"all": self.dtype.itemsize}),
+        )
+        view = Tensor(x.shape, self.strides, out.dtype, out.buffer.bytes_on(self.offset))
+        copy_permuted(plan, x, view, range(len(x.shape)))
+
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        grad = cast(grads[0], Spec(self.shape, self.dtype))
+        view = Value(0, inputs[0].shape, self.dtype, self.strides, self.offset, True)
+        return [view.through(grad) or view.through(ir.copy(grad))]
 
 
 @dataclass(frozen=True)
@@ -64,11 +95,11 @@ class CheckFinite(Movement):
             cut = integers.cut(x.size)
             plan.launch(check_finite, cut.tasks, cut, out.buffer, faults=[fault])
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        return [elementwise(front, lambda grad: grad, grads, inputs[0])]
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        return [elementwise(lambda grad: grad, grads, inputs[0])]
 
 
-def cast(front: Front, array: Array, like: Array) -> Array:
+def cast(array: Array, like: Array) -> Array:
     """An array in the dtype of another of its shape."""
     is_alike = array.dtype == real(like.dtype, "an argument")
-    return array if is_alike else elementwise(front, lambda x: x, [array], like)
+    return array if is_alike else elementwise(lambda x: x, [array], like)

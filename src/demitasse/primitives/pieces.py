@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from demitasse import ir
 from demitasse.ir.dtypes import DType, real
-from demitasse.ir.primitive import Array, Arrays, Front, Movement
+from demitasse.ir.primitive import Array, Arrays, Movement
 from demitasse.ir.spec import Spec
 from demitasse.kernels.formula import ZERO
 from demitasse.plans.plan import Plan, Tensor
@@ -43,10 +44,10 @@ class Concatenate(Movement):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         _copy_pieces(plan, self.axis, outputs[0], inputs, joins=True)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         sizes = tuple([x.shape[self.axis] for x in inputs])
         dtypes = tuple([real(x.dtype, "an argument") for x in inputs])
-        return front.apply(Split(sizes, dtypes, self.axis), grads)
+        return ir.apply(Split(sizes, dtypes, self.axis), grads)
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,9 @@ class Split(Movement):
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         _copy_pieces(plan, self.axis, inputs[0], outputs, joins=False)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         pieces = [
-            elementwise(front, lambda: ZERO, [], spec) if grad is None else grad
+            elementwise(lambda: ZERO, [], spec) if grad is None else grad
             for grad, spec in zip(grads, self.shapes(inputs), strict=True)
         ]
-        return front.apply(Concatenate(real(inputs[0].dtype, "an argument"), self.axis), pieces)
+        return ir.apply(Concatenate(real(inputs[0].dtype, "an argument"), self.axis), pieces)

@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import INT64, real, working
-from demitasse.ir.primitive import Arrays, Front
+from demitasse.ir.primitive import Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
 from demitasse.jit.sizes import exceeds, maximum, minimum
 from demitasse.jit.types import I64, SIGNED, Type
@@ -91,7 +92,7 @@ class TopK(NamedTuple):
         cut = Partition.of(math.prod(batch) * pieces, TASK_ELEMENTS // (length + 64 * self.k + 256))
         plan.launch(select.select_rows, cut.tasks, cut, selection)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        (x,), (_, indices) = inputs, front.apply(self, inputs)
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        (x,), (_, indices) = inputs, ir.apply(self, inputs)
         axis = self.axis % len(x.shape)
-        return front.apply(Put(axis, x.shape[axis], real(x.dtype, "x")), (grads[0], indices))
+        return ir.apply(Put(axis, x.shape[axis], real(x.dtype, "x")), (grads[0], indices))

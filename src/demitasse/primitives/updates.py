@@ -22,7 +22,7 @@ from demitasse.plans.updates import revise_rows
 
 @dataclass(frozen=True)
 class InplaceUpdate(Movement):
-    """Inputs: an array for each name, the limit, the indices, and the segment of each position."""
+    """Inputs: an array for each name, the indices, and the segment of each position."""
 
     formulas: tuple[Formula, ...]
     names: tuple[str, ...]
@@ -69,7 +69,7 @@ class InplaceUpdate(Movement):
         return Cost(flops, total(touched, bytes_of(*inputs[count:])), touched, bytes_of(inputs[0]))
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
-        *tensors, limit, indices, segments = inputs
+        *tensors, indices, segments = inputs
 
         def checked(name: str, tensor: Tensor) -> Linked:
             linked = Linked.of(plan, self.link(name, inputs), tensor)
@@ -84,5 +84,4 @@ class InplaceUpdate(Movement):
             indices and checked("indices", indices).lookup,
             segments and checked("segments", segments).buffer,
             may_repeat=True,
-            limit=limit and limit.buffer,
         )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
+from demitasse.ir.dtypes import NumPyArray
 from demitasse.testing.subjects import Subject, as_list
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType
+from demitasse.ir.dtypes import NumPyArray
 
 __all__ = ["elements", "lengths", "segment_ids", "shapes", "tensors"]
 

@@ -6,8 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from demitasse.eager.transforms import infer, vjp
 from demitasse.ir.dtypes import is_float
+from demitasse.ops.inference import infer
+from demitasse.ops.transforms import vjp
 
 
 def as_list(result: Any) -> list[Any]:

@@ -4,7 +4,7 @@ Importing this registers them as `torch.ops.demitasse`. The names in `__all__` a
 interface. Submodules other than `optim` and `scatter` are internal.
 """
 
-from demitasse.eager.segments import Segments
+from demitasse.ops.sorted_segments import Segments
 from demitasse.torch import optim, scatter
 from demitasse.torch.functions import (
     add_n,

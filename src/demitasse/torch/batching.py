@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from demitasse.cuda.tensors import TO_TORCH
-from demitasse.eager.calls import Call
 from demitasse.errors import BadValue, error_context
 from demitasse.ir.spec import Spec
+from demitasse.ops.calls import Call
 from demitasse.torch.dtypes import spec_of
 
 Run = Callable[[Call, Sequence[Any]], Sequence[Tensor]]

@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from demitasse.eager.arrays import as_array
-from demitasse.eager.calls import Call
-from demitasse.eager.quantized_rows import QuantizedRows
-from demitasse.eager.segments import Segments
 from demitasse.errors import error_context
+from demitasse.ops.calls import Call
+from demitasse.ops.quantized_rows import QuantizedRows
+from demitasse.ops.sorted_segments import Segments
+from demitasse.runtime.arrays import as_array
 from demitasse.torch.schemas import as_tensor
 
 IMMUTABLE = frozenset([type(None), bool, int, float, str, torch.dtype, Segments])

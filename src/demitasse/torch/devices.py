@@ -1,31 +1,33 @@
-"""All that depends on where a tensor lies: its address, the front that runs on it, its results.
+"""All that depends on where a tensor lies: its address, what runs on it, its results.
 
 On the CPU, a tensor is read in place, by its address, and a result's memory becomes a tensor's.
-On a GPU, or under Triton's interpreter, the call runs on the front of `cuda/`.
+On a GPU, or under Triton's interpreter, the call runs through `cuda/`.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import partial
 from importlib.util import find_spec
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.presence import IS_INTERPRETED
 from demitasse.cuda.tensors import from_numpy, wrap
-from demitasse.eager import replays
-from demitasse.eager.arrays import NumPyArray
-from demitasse.eager.calls import Call
-from demitasse.eager.sparse_rows import SparseRows
 from demitasse.errors import BadType, BadValue, Error
-from demitasse.ir.containers import SortedSegments, SparseGradient
+from demitasse.ir.containers import SortedSegments, Sparse, SparseGradient
+from demitasse.ir.dtypes import NumPyArray
 from demitasse.jit.pool import caller
+from demitasse.ops.arguments import Arguments
+from demitasse.ops.calls import Call
+from demitasse.ops.sparse_rows import SparseRows
+from demitasse.runtime.compiler import Request
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.threads import find_team
@@ -61,50 +63,68 @@ def compute(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     except Error as error:
         error.operator = call.definition.name
         raise
-    layouts, addresses = [each[1] for each in located], [each[2] for each in located]
     try:
         caller.team = _TEAM
-        results = replays.results(call, layouts, addresses, lambda: [*starmap(_array, located)])
+        if call.writes:
+            results = call.results([*starmap(_array, located)])
+        else:
+            results = call.described(partial(_request, located))
     finally:
         caller.team = None
     return [*map(adopt, results)]
+
+
+class _Arrays(NamedTuple):
+    """Those of a call, each made only if Python needs it."""
+
+    located: Sequence[Any]
+    others: Sequence[NumPyArray]
+
+    def __getitem__(self, number: Any) -> Any:
+        located, others = self
+        return _array(*located[number]) if number < len(located) else others[number - len(located)]
+
+
+def _request(located: Sequence[Any], rest: Arguments) -> Request:
+    request = Request(_Arrays(located, rest.arrays), rest.sizes, rest.numbers)
+    for _, layout, address in located:
+        request.addresses.append(address)
+        request.kinds.append(layout and layout[0])
+        request.sizes += layout[1] if layout else ()
+    return request.describe(rest.arrays) if rest.arrays else request
 
 
 def _on_device(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     device, options = device_of(tensors, call.names), call.options
     if find_spec("triton") is None:
         raise BadValue(f"tensors on {device} need Triton, which the cuda extra installs")
-    from demitasse.cuda.front import DeviceFront
     from demitasse.cuda.orderings import resident
+    from demitasse.cuda.runner import DeviceRunner
 
     if isinstance(segments := options.get("segments"), SortedSegments):
         call = replace(call, options=options | {"segments": resident(segments, device)})
     arrays = [None if x is None else wrap(x.detach()) for x in tensors]
     return [
-        _sparse(x._indices.tensor, x._values.tensor, x._shape)
-        if type(x) is SparseGradient
+        _sparse(x.indices.tensor, x.values.tensor, x.shape)
+        if type(x) is Sparse
         else x.tensor.detach()
-        for x in call.results(DeviceFront(device), arrays)
+        for x in call.results(arrays, DeviceRunner(device), (DeviceArray,))
     ]
 
 
-@lru_cache(maxsize=4096)
-def _layout(shape: Sequence[int], steps: Sequence[int], dtype: torch.dtype, name: str) -> Any:
-    """The shape, the strides in bytes and the dtype for NumPy; then how many bytes they span."""
-    element, size = numpy_dtype(dtype, name), dtype.itemsize
-    strides = tuple([step * size for step in steps])
-    reach = size + sum([(n - 1) * stride for n, stride in zip(shape, strides, strict=True)])
-    return (tuple(shape), strides, element), 0 if 0 in shape else reach
-
-
 def _locate(tensor: Tensor | None, name: str) -> tuple[Tensor | None, Any, int]:
-    """A tensor whose memory holds these values, its layout and its address."""
+    """A tensor whose memory holds these values, its kind and sizes for a request, its address."""
     if tensor is None:
         return None, None, 0
     check_supported(tensor, name)
     if tensor.is_neg():
         tensor = tensor.resolve_neg()
-    layout, reach = _layout(tensor.shape, tensor.stride(), tensor.dtype, name)
+    shape, dtype, reach = tensor.shape, numpy_dtype(tensor.dtype, name), tensor.nbytes
+    sizes: Sequence[int] = shape
+    if is_strided := not tensor.is_contiguous():
+        strides = [step * dtype.itemsize for step in tensor.stride()]
+        reach = dtype.itemsize + sum([(n - 1) * x for n, x in zip(shape, strides, strict=True)])
+        sizes = *shape, *strides
     try:
         storage, address = tensor.untyped_storage(), tensor.data_ptr()
         # Sharded training frees the storage of a parameter and leaves its shape.
@@ -114,20 +134,20 @@ def _locate(tensor: Tensor | None, name: str) -> tuple[Tensor | None, Any, int]:
     if reach and not is_held:
         if state.is_lazy_zero(tensor):
             return _locate(tensor.clone(), name)
-        raise BadValue(f"{name} has shape {layout[0]}, but its storage does not hold that much")
-    return tensor, layout, address
+        raise BadValue(f"{name} has shape {(*shape,)}, but its storage does not hold that much")
+    return tensor, ((dtype, len(shape), is_strided), sizes), address
 
 
 class _Memory:
     """Shows a tensor's memory to NumPy. `Tensor.numpy` would forbid resizing it for good."""
 
     def __init__(self, owner: Tensor, layout: Any, address: int) -> None:
-        self.owner, (shape, strides, dtype) = owner, layout
+        self.owner, ((dtype, rank, _), sizes) = owner, layout
         self.__array_interface__ = {
             "version": 3,
             "data": (address, False),
-            "shape": shape,
-            "strides": strides,
+            "shape": (*sizes[:rank],),
+            "strides": (*sizes[rank:],) or None,
             "typestr": dtype.str,
         }
 
@@ -135,16 +155,16 @@ class _Memory:
 def _array(tensor: Tensor | None, layout: Any, address: int) -> NumPyArray | None:
     if tensor is None:
         return None
-    shape, _, dtype = layout
-    if 0 in shape:
-        return np.empty(shape, dtype)
+    dtype = layout[0][0]
+    if not tensor.numel():
+        return np.empty(tensor.shape, dtype)
     array: NumPyArray = np.asarray(_Memory(tensor, layout, address)).view(dtype)
     return array
 
 
 def adopt(result: Any) -> Tensor:
     """A tensor on the memory of an array, or of a sparse gradient."""
-    if type(result) is SparseRows:
+    if type(result) is Sparse:
         return _sparse(from_numpy(result.indices), from_numpy(result.values), result.shape)
     return from_numpy(result)
 
@@ -172,7 +192,7 @@ def sparse_rows(grad: Tensor, param: Any) -> SparseGradient:
         return SparseRows(_array(*rows), _array(*values), tuple(grad.shape))
     if not has_tensor:
         raise BadType(f"param is a {type(param).__name__}, but grad is on {grad.device}")
-    found = SparseGradient()
-    found._indices, found._values = (wrap(x[0]) for x in (rows, values) if x[0] is not None)
-    found._shape = tuple(grad.shape)
+    found: SparseGradient = SparseGradient._of(
+        wrap(grad.indices()[0]), wrap(grad.values()), grad.shape
+    )
     return found

@@ -8,14 +8,13 @@ from typing import Any, ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from demitasse.eager import quantized_rows
-from demitasse.eager.arrays import as_array
-from demitasse.eager.calls import Call
-from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadType, Error, error_context
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.containers import Packing
 from demitasse.ir.primitive import check_out
+from demitasse.ops import quantized_rows
+from demitasse.ops.calls import Call
+from demitasse.runtime.arrays import as_array
 from demitasse.torch import constants, devices, state
 from demitasse.torch.checks import checked, named
 from demitasse.torch.dtypes import spec_of
@@ -29,7 +28,7 @@ R = TypeVar("R")
 
 def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
     """A public function of NumPy arrays, as one of tensors."""
-    binding = Binding(DEFINITIONS[public])
+    binding = Binding(public)
     parameters = binding.signature.parameters
     table = binding.arrays[0] if "indices" in binding.arrays else None
     keeps_format = "layout" in parameters and binding.name not in ("im2col", "col2im")

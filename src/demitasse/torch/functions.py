@@ -2,8 +2,7 @@
 
 from torch import Tensor
 
-from demitasse.eager import functions as dm
-from demitasse.eager.functions import Either
+import demitasse as dm
 from demitasse.torch.front import bind
 from demitasse.torch.quantized_rows import QuantizedRows
 
@@ -22,7 +21,7 @@ conv_transpose = bind(dm.conv_transpose, Tensor)
 depthwise_conv = bind(dm.depthwise_conv, Tensor)
 separable_conv = bind(dm.separable_conv, Tensor)
 locally_connected = bind(dm.locally_connected, Tensor)
-max_pool = bind(dm.max_pool, Either)
+max_pool = bind(dm.max_pool, object)
 avg_pool = bind(dm.avg_pool, Tensor)
 lp_pool = bind(dm.lp_pool, Tensor)
 upsample = bind(dm.upsample, Tensor)

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 
 from demitasse.cuda.tensors import TO_TORCH
-from demitasse.eager.calls import Call, Definition
 from demitasse.errors import Error, error_context
+from demitasse.ops.calls import Call
+from demitasse.ops.registry import DEFINITIONS, Definition
 from demitasse.torch import constants, devices, saving, state, tracing
 from demitasse.torch.batching import Run, batch_first, batched
 from demitasse.torch.dtypes import numpy_options, spec_of
@@ -35,8 +36,8 @@ _AUTOCAST["weighted_cross_entropy"] = torch.float32
 class Binding(Definition):
     """A definition with its registered operators: its own, and one for all its derivatives."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
-        super().__init__(function)
+    def __init__(self, operator: Callable[..., Any]) -> None:
+        super().__init__(DEFINITIONS[operator].function)
         self.schema = Schema(self)
         self.casts = self.name in _AUTOCAST
         self.forward = self._register(backward=False)

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from demitasse import optim as _numpy
-from demitasse.eager.execution import check_writable
-from demitasse.eager.front import DEFINITIONS
 from demitasse.errors import BadValue, error_context
+from demitasse.runtime.arrays import check_writable
 from demitasse.torch import devices, state
 from demitasse.torch.front import separate
 from demitasse.torch.library import Binding, invoke
@@ -46,7 +45,7 @@ def _written(binding: Binding, arguments: dict[str, Any]) -> list[Tensor]:
 
 
 def _bind(public: Callable[_P, Any]) -> Callable[_P, None]:
-    binding = Binding(DEFINITIONS[public])
+    binding = Binding(public)
     targets = len(binding.arrays) - 1
 
     def step(*args: _P.args, **kwargs: _P.kwargs) -> None:

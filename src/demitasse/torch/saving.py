@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from demitasse.eager.calls import Call
 from demitasse.errors import Error
 from demitasse.ir.spec import Spec
+from demitasse.ops.calls import Call
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.schemas import SIZES

@@ -26,11 +26,12 @@ import torch
 from torch import Tensor
 
 from demitasse.cuda.tensors import TO_TORCH
-from demitasse.eager.arrays import as_array, as_integers
-from demitasse.eager.calls import Call, Definition
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import flag, integer, result_dtype, scalar
 from demitasse.ir.containers import PackedTable, Packing, SortedSegments
+from demitasse.ops.calls import Call
+from demitasse.ops.registry import Definition
+from demitasse.runtime.arrays import as_array, as_integers
 from demitasse.torch import state
 from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options
@@ -133,6 +134,8 @@ class _Kind(NamedTuple):
 _PER_AXIS = _Kind("int[]", _per_axis, lambda sizes: sizes[0] if len(sizes) == 1 else tuple(sizes))
 _KINDS = {
     "int": _Kind("int", _integer),
+    "Count": _Kind("int", _integer),
+    "Ordinal": _Kind("int", _integer),
     "float": _Kind("Scalar", _scalar, _from_scalar),
     "bool": _Kind("bool", flag),
     "str": _Kind("str", _text),

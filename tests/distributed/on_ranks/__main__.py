@@ -7,12 +7,9 @@ from pathlib import Path
 
 from common import RANK
 
-from demitasse.eager import execution
 from tests.support import guards
 
-# As in conftest.py: results and scratch start as garbage, and end against a guard page.
-execution._allocate = execution.allocate_aligned = guards.garbage
-execution._KEPT_BYTES = 0
+guards.guard_allocations()
 
 for module in sys.argv[2:]:
     name, _, only = module.partition(".")

@@ -13,7 +13,7 @@ from common import RANK, SIZE, WORLD, assert_close, assert_same, on_last, own, p
 import demitasse as dm
 from benchmarks.distributed import traffic
 from demitasse.distributed import ShardedTable, claims, memory
-from demitasse.eager import execution
+from demitasse.runtime import counters
 from tests.ops.reference import REDUCERS, members, reduce_rows, wide
 
 #: Few widths and dtypes, as each one has kernels of its own to compile.
@@ -193,10 +193,10 @@ def check_large_batches_and_threads():
 
 def check_batches_of_one_shape_share_plans():
     """Though an owner gets another number of indices each time."""
-    table, before = ShardedTable.from_array(TABLE), execution._prepare.cache_info().misses
+    table, before = ShardedTable.from_array(TABLE), counters.plans
     for _ in range(50):
         table.embedding_bag(rng.integers(0, 41, (500, 20)), "sum")
-    assert execution._prepare.cache_info().misses - before <= 7
+    assert counters.plans - before <= 7
 
 
 def check_a_single_column():

@@ -13,7 +13,7 @@ import pytest
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, workspace
 
-from demitasse.graph import drafts
+from demitasse.runtime import drafts
 from tests.formats.caffe2.caffe2_training import SAVED, checkpoint
 from tests.formats.caffe2.record_caffe2 import RECORDING
 

@@ -8,9 +8,6 @@ from caffe2.python import brew, core, model_helper, optimizer, workspace
 from caffe2.python.gradient_checker import NetGradientChecker
 
 import demitasse as dm
-from demitasse.caffe2.operators.common import pullback
-from demitasse.graph.trace import Trace
-from demitasse.ops.elementwise import evaluated
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -238,17 +235,6 @@ def test_labels_that_nothing_trains_cost_nothing():
         [model.SigmoidCrossEntropyWithLogits([brew.fc(model, "x", "y", 1, 1), labels])]
     )
     assert len(model.Proto().op) == 6
-
-
-@pytest.mark.parametrize("view", [lambda x: x.permuted([1, 0]), lambda x: x.narrowed(0, 0, 2)])
-@pytest.mark.parametrize("is_last", [False, True])
-def test_a_view_under_a_tape_is_refused(view, is_last):
-    def function(tape, x):
-        return view(x) if is_last else evaluated(tape, lambda a, b: a * b, a=x, b=view(x))
-
-    x, dy = map((front := Trace()).input, np.ones((2, 2, 2), "f"))
-    with pytest.raises(dm.Error, match="outside the tape"):
-        pullback(front, function, dy, x=x)
 
 
 def shared_weight(count):

@@ -30,10 +30,16 @@ def saved(folder, text, opset=18, **weights):
     return path
 
 
+def executables(model):
+    """All that a model keeps. The last is the newest, or the general one that ran last."""
+    kept = [[*x.exact.values(), *x.general[::-1]] for x in model._compiler.cache.values()]
+    return [each.executable for variants in kept for each in variants]
+
+
 def steps_of(model):
-    """The kinds of step in the plan that ran last."""
-    stages = next(reversed(model._plans.values())).stages
-    return [type(getattr(step, "op", step)).__name__ for x in stages for step in x.steps]
+    """The kinds of node in the last of those."""
+    stages = executables(model)[-1].stages
+    return [type(node.primitive).__name__ for stage in stages for node in stage.nodes]
 
 
 def assert_close(ours, theirs, tolerance=1e-5):

@@ -6,7 +6,7 @@ from onnx import helper
 
 import demitasse as dm
 from demitasse.onnx import backend
-from tests.formats.onnx.onnx_models import compiled, floats
+from tests.formats.onnx.onnx_models import compiled, executables, floats
 
 
 def run(kind, inputs, outputs=("y",), opset=22, **attributes):
@@ -44,8 +44,8 @@ def test_an_exponent_that_follows_the_shape_needs_no_new_kernel():
         n = Size(x) c = Cast<to=1>(n) e = Reciprocal(c) y = Pow(x, e) }""")
     for size in 3, 5, 7:
         assert_same(model.run({"x": np.full(size, 2.0**size, "f")})["y"], np.full(size, 2))
-    steps = [step for plan in model._plans.values() for x in plan.stages for step in x.steps]
-    assert len({step.op.formula for step in steps}) == 1
+    steps = [step for plan in executables(model) for x in plan.stages for step in x.nodes]
+    assert len({step.primitive.formula for step in steps if step.has_kernel}) == 1
 
 
 def test_a_bound_of_nan_does_the_same_to_constants_and_to_inputs():

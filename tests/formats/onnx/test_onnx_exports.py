@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import demitasse as dm
-from tests.formats.onnx.onnx_models import assert_close, floats, steps_of
+from tests.formats.onnx.onnx_models import assert_close, executables, floats, steps_of
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -44,7 +44,7 @@ def exported(tmp_path):
 @pytest.mark.parametrize("name", SMALL)
 def test_architecture_runs_with_no_python_between_kernels(exported, name):
     model = exported(SMALL[name], {"x": floats(2, 3, 64, 64)})
-    (plan,) = model._plans.values()
+    (plan,) = executables(model)
     assert len(plan.stages) == 1
     assert steps_of(model).count("Transpose") <= (name == "U-Net")
 
@@ -72,10 +72,10 @@ def test_dlrm_has_one_kernel_for_each_table_whatever_the_bags(exported, options)
     inputs = {"dense": floats(4, 13), "offsets": np.array([[0, 2, 2, 5]] * 3)}
     inputs = {"dense": 0, "indices": np.arange(27).reshape(3, 9) * 7 % 50} | inputs
     model = exported(functools.partial(nets.DLRM, ("sum", "mean", "max"), 50, 8), inputs, **options)
-    (plan,) = model._plans.values()
+    (plan,) = executables(model)
     assert (len(plan.stages), steps_of(model).count("Reduce")) == (1, 3)
     model.run(inputs | {"offsets": np.array([[0, 0, 8, 9]] * 3)})
-    assert list(model._plans.values()) == [plan]
+    assert list(executables(model)) == [plan]
     with pytest.raises(IndexError, match="50 rows"):
         model.run(inputs | {"indices": inputs["indices"] + 40})
 

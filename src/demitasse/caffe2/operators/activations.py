@@ -8,15 +8,15 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators import unary
 from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
 from demitasse.caffe2.runtime.backward import Backward, by_name
 from demitasse.caffe2.runtime.schema import NodeContext, operator
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import bounded
 from demitasse.ir.dtypes import floating
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import activations
@@ -103,59 +103,53 @@ elementwise(
 
 
 @operator("Gelu")
-def _gelu(front: Any, x: Value, *, fast_gelu: bool = False) -> Any:
+def _gelu(x: Value, *, fast_gelu: bool = False) -> Any:
     """`x` times the normal distribution function of `x`, or its approximation by tanh."""
     floating(x.dtype, "x")
-    return evaluated(front, activations.gelu_by_tanh if fast_gelu else activations.gelu, x=x)
+    return evaluated(activations.gelu_by_tanh if fast_gelu else activations.gelu, x=x)
 
 
 @operator("GeluGradient", "dx")
-def _gelu_gradient(front: Trace, dy: Value, x: Value, *, fast_gelu: bool = False) -> Any:
-    return pullback(front, lambda t, x: _gelu(t, x, fast_gelu=fast_gelu), dy, x=x)
+def _gelu_gradient(dy: Value, x: Value, *, fast_gelu: bool = False) -> Any:
+    return pullback(lambda t, x: _gelu(t, x, fast_gelu=fast_gelu), dy, x=x)
 
 
 @operator("PRelu")
-def _prelu(front: Any, x: Value, slope: Value, *, order: str = "NCHW") -> Any:
+def _prelu(x: Value, slope: Value, *, order: str = "NCHW") -> Any:
     """`x`, times a slope below 0. There is one slope, or one for each channel."""
     floating(x.dtype, "x")
     shape: tuple[int, ...] = ()
     if slope.size != 1:
         with_rank(x, "x", 2)
         shape = x.shape[-1:] if is_nhwc(order) else (x.shape[1], *[1] * (x.ndim - 2))
-    return evaluated(
-        front, activations.leaky_relu, x=x, slope=holding(front, slope, shape, "slope")
-    )
+    return evaluated(activations.leaky_relu, x=x, slope=holding(slope, shape, "slope"))
 
 
 @operator("PReluGradient", "dx dslope")
-def _prelu_gradient(
-    front: Trace, y: Value, dy: Value, x: Value, slope: Value, *, order: str = "NCHW"
-) -> Any:
-    return pullback(front, lambda t, *both: _prelu(t, *both, order=order), dy, x=x, slope=slope)
+def _prelu_gradient(y: Value, dy: Value, x: Value, slope: Value, *, order: str = "NCHW") -> Any:
+    return pullback(lambda t, *both: _prelu(t, *both, order=order), dy, x=x, slope=slope)
 
 
 @operator("Softmax")
-def _softmax(front: Trace, x: Value, *, axis: int = 1) -> Value:
+def _softmax(x: Value, *, axis: int = 1) -> Value:
     """The softmax over all the axes from `axis` on."""
     floating(x.dtype, "x")
-    return front.reshape(softmax(front, matrix(front, x, axis)), x.shape)
+    return ir.reshape(softmax(matrix(x, axis)), x.shape)
 
 
 @operator("SoftmaxGradient", "dx")
-def _softmax_gradient(front: Trace, y: Value, dy: Value, *, axis: int = 1) -> Value:
+def _softmax_gradient(y: Value, dy: Value, *, axis: int = 1) -> Value:
     alike(y=y, dy=dy)
-    rows = {"y": matrix(front, y, axis), "dy": matrix(front, dy, axis)}
-    dots = summed(front, Formula.__mul__, rows, (rows["y"].shape[0], 1), floating(y.dtype, "y"))
-    return front.reshape(
-        evaluated(front, lambda y, g, dot: y * (g - dot), **rows, dot=dots), y.shape
-    )
+    rows = {"y": matrix(y, axis), "dy": matrix(dy, axis)}
+    dots = summed(Formula.__mul__, rows, (rows["y"].shape[0], 1), floating(y.dtype, "y"))
+    return ir.reshape(evaluated(lambda y, g, dot: y * (g - dot), **rows, dot=dots), y.shape)
 
 
-def _kept(front: Trace, x: Value, mask: Value, ratio: float) -> Any:
+def _kept(x: Value, mask: Value, ratio: float) -> Any:
     alike(x=x, mask=mask)
     floating(x.dtype, "x")
     scale = 1 / (1 - bounded(ratio, "ratio", 0, below=1))
-    return evaluated(front, lambda x, mask, scale: x * mask * scale, x=x, mask=mask, scale=scale)
+    return evaluated(lambda x, mask, scale: x * mask * scale, x=x, mask=mask, scale=scale)
 
 
 def _dropout_gradient(backward: Backward) -> None:
@@ -163,24 +157,22 @@ def _dropout_gradient(backward: Backward) -> None:
 
 
 @operator("Dropout", "y mask?", gradient=_dropout_gradient)
-def _dropout(
-    front: Trace, x: Value, *, site: NodeContext, ratio: float = 0.5, is_test: bool = False
-) -> Any:
+def _dropout(x: Value, *, site: NodeContext, ratio: float = 0.5, is_test: bool = False) -> Any:
     """Zero a random share of `x`, and scale up the rest. In tests, `x` itself."""
     if is_test:
-        return x, front.host(lambda: np.ones(x.shape, bool), [], x.shape, bool)
+        return x, ir.host(lambda: np.ones(x.shape, bool), [], x.shape, bool)
     if site.outputs < 2:
         raise BadValue("in training it needs a second output, for the mask")
-    mask = front.host(
+    mask = ir.host(
         lambda: site.random.random(x.shape, np.float32) >= ratio, [], x.shape, bool, is_random=True
     )
-    return _kept(front, x, mask, ratio), mask
+    return _kept(x, mask, ratio), mask
 
 
 @operator("DropoutGrad", "dx")
 def _dropout_grad(
-    front: Trace, dy: Value, mask: Value | None = None, *, ratio: float = 0.5, is_test: bool = False
+    dy: Value, mask: Value | None = None, *, ratio: float = 0.5, is_test: bool = False
 ) -> Any:
     if mask is None and not is_test:
         raise BadValue("in training it needs the mask")
-    return dy if mask is None or is_test else _kept(front, dy, mask, ratio)
+    return dy if mask is None or is_test else _kept(dy, mask, ratio)

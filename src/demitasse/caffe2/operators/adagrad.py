@@ -12,18 +12,18 @@ from __future__ import annotations
 import itertools
 from typing import Any, NamedTuple
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding, pullback
 from demitasse.caffe2.operators.lengths import row_labels, vector_of_integers
 from demitasse.caffe2.operators.updating import Step
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
-from demitasse.graph.movement import take
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import floating
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
 from demitasse.ops.elementwise import evaluated
+from demitasse.ops.movement import take
 from demitasse.ops.reductions import embedding_bag
 
 _STATE = "param moment"
@@ -36,7 +36,6 @@ class Settings(NamedTuple):
 
 @operator("Adagrad", f"{_STATE} effective_lr? update?")
 def _adagrad(
-    front: Trace,
     param: Value,
     moment: Value,
     grad: Value,
@@ -47,7 +46,7 @@ def _adagrad(
     site: NodeContext,
 ) -> list[Value]:
     """A dense step. `moment` is first multiplied by `decay`."""
-    step = Step(front, site, param, None)
+    step = Step(site, param, None)
     outputs = [step.table("param", param, 0), step.state("moment", moment, 1)]
     outputs += [step.new_result(name, grad) for name in ("rate", "update")[: site.outputs - 2]]
     step.grad(grad)
@@ -74,8 +73,8 @@ def _in_rows(
     by_row = step.site.proto.type.startswith("RowWise")
     outputs = [step.table("param", state[0], 0), step.state("moment", state[1], 1, by_row)]
     if slopes:
-        step.results["dweights"] = step.front.placeholder((step.positions, 1), step.dtype)
-        outputs.append(step.front.reshape(step.results["dweights"], [step.positions]))
+        step.results["dweights"] = step.ir.placeholder((step.positions, 1), step.dtype)
+        outputs.append(step.ir.reshape(step.results["dweights"], [step.positions]))
     step.numbers(lr=lr, width=step.width, **settings._asdict())
 
     def rule(w: Formula, h: Formula, *others: Formula) -> list[Formula]:
@@ -92,9 +91,8 @@ def _in_rows(
     return outputs
 
 
-@operator("SparseAdagrad RowWiseSparseAdagrad", _STATE, in_place=_STATE, per_row="indices grad")
+@operator("SparseAdagrad RowWiseSparseAdagrad", _STATE, in_place=_STATE)
 def _sparse(
-    front: Trace,
     param: Value,
     moment: Value,
     indices: Value,
@@ -108,40 +106,40 @@ def _sparse(
 ) -> list[Value]:
     """A step for some rows. Where a row's count is above 0, `counter_halflife / count` scales its
     weight decay."""
-    step = Step(front, site, param, indices)
+    step = Step(site, param, indices)
     step.grad(grad)
     if counts is not None and counter_halflife > 0:
         floating(counts.dtype, "counts")
-        seen = take(front, holding(front, counts, [step.rows], "counts"), indices)
+        seen = take(holding(counts, [step.rows], "counts"), indices)
         share = lambda n, life: f.where(f.greater(n, 0), life / n, 1)  # noqa: E731
-        step.column("decays", evaluated(front, share, counts=seen, life=counter_halflife))
+        step.column("decays", evaluated(share, counts=seen, life=counter_halflife))
     return _in_rows(step, (param, moment), lr, settings)
 
 
-def _segments(front: Trace, lengths: Value, total: int) -> Value:
+def _segments(lengths: Value, total: int) -> Value:
     vector_of_integers(lengths)
-    return row_labels(front, lengths, total, subject="indices")
+    return row_labels(lengths, total, subject="indices")
 
 
 def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
-    def fused(front: Trace, *inputs: Value, settings: Settings, site: NodeContext) -> list[Value]:
+    def fused(*inputs: Value, settings: Settings, site: NodeContext) -> list[Value]:
         param, moment, *weights, indices, grad, lr, lengths = inputs
-        step, segments = Step(front, site, param, indices), _segments(front, lengths, indices.size)
+        step, segments = Step(site, param, indices), _segments(lengths, indices.size)
         step.require_rows("grad", grad, 1)
-        grad = holding(front, grad, (lengths.size, step.width), "grad")
+        grad = holding(grad, (lengths.size, step.width), "grad")
         if reducer == "Mean":
-            counts = front.reshape(lengths, (lengths.size, 1))
-            grad = evaluated(front, lambda g, n: g / f.maximum(n, 1), grad=grad, lengths=counts)
+            counts = ir.reshape(lengths, (lengths.size, 1))
+            grad = evaluated(lambda g, n: g / f.maximum(n, 1), grad=grad, lengths=counts)
         step.grad(grad, lengths.size)
         exact: list[Value] = []
         for each in weights:
             step.column("weights", each)
-            table = front.reshape(param, (step.rows, step.width))
+            table = ir.reshape(param, (step.rows, step.width))
 
             def bags(tape: Any, weights: Value, table: Value = table) -> Any:
                 return embedding_bag(tape, table, indices, "sum", lengths=lengths, weights=weights)
 
-            exact += [] if suffix else pullback(front, bags, grad, weights=each)
+            exact += [] if suffix else pullback(bags, grad, weights=each)
         is_fused = bool(weights and suffix)
         return [*_in_rows(step, (param, moment), lr, settings, segments, is_fused), *exact]
 
@@ -156,8 +154,6 @@ def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
         _STATE + " dweights" * is_weighted,
         inputs=f"{_STATE} {'weights' * is_weighted} indices grad lr lengths",
         in_place=_STATE,
-        per_row="weights indices dweights",
-        per_segment="grad",
         doc=doc,
     )
 

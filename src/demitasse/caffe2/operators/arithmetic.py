@@ -12,14 +12,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
 from demitasse.caffe2.runtime.backward import Backward, passes, stops
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
-from demitasse.ir.dtypes import floating, is_float, real
+from demitasse.ir.dtypes import NumPyArray, floating, is_float, real
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arithmetic import add_n
@@ -34,12 +33,12 @@ class Broadcasting(NamedTuple):
     order: str = "NCHW"
 
 
-def aligned(front: Trace, a: Value, b: Value, rule: Broadcasting) -> Value:
+def aligned(a: Value, b: Value, rule: Broadcasting) -> Value:
     """`b`, in a shape that NumPy's rule lines up with `a` as this rule does."""
     if not rule.broadcast:
         return b
     if b.size == 1:
-        return front.reshape(b, ())
+        return ir.reshape(b, ())
     axis = a.ndim - b.ndim if rule.axis == -1 else rule.axis
     if rule.axis_str:
         if rule.axis != -1 or len(rule.axis_str) != 1 or rule.axis_str not in rule.order:
@@ -49,15 +48,15 @@ def aligned(front: Trace, a: Value, b: Value, rule: Broadcasting) -> Value:
     first, end = sized[0], sized[-1] + 1
     if axis < 0 or b.ndim > a.ndim or a.shape[axis + first : axis + end] != b.shape[first:end]:
         raise BadValue(f"b has shape {b.shape}, but must match a, {a.shape}, from axis {axis} on")
-    return front.reshape(b, (*b.shape[first:end], *[1] * (a.ndim - axis - end)))
+    return ir.reshape(b, (*b.shape[first:end], *[1] * (a.ndim - axis - end)))
 
 
 def _shape(a: Value, b: Value) -> tuple[int, ...]:
     return broadcast_shapes({"a": a.shape, "b": b.shape})
 
 
-def _by_numpy(front: Trace, function: Any, a: Value, b: Value, dtype: Any) -> Value:
-    return front.host(function, [a, b], _shape(a, b), dtype, int(np.prod(_shape(a, b))))
+def _by_numpy(function: Any, a: Value, b: Value, dtype: Any) -> Value:
+    return ir.host(function, [a, b], _shape(a, b), dtype, int(np.prod(_shape(a, b))))
 
 
 def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:
@@ -67,34 +66,32 @@ def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:
 
 
 def _register_arithmetic(name: str, formula: Callable[..., Formula], doc: str, **more: Any) -> None:
-    def definition(
-        front: Trace, a: Value, b: Value, *, rule: Broadcasting, site: NodeContext
-    ) -> Any:
+    def definition(a: Value, b: Value, *, rule: Broadcasting, site: NodeContext) -> Any:
         of_one_dtype(a=a, b=b)
         # The gradient reads the shape of each input after the run.
-        shape = _shape(a, aligned(front, a, b, rule))
+        shape = _shape(a, aligned(a, b, rule))
         for blob, x in zip(site.proto.input, (a, b), strict=True):
             if blob in site.proto.output and x.shape != shape:
                 raise BadValue(f"{blob!r} cannot change in place from shape {x.shape} to {shape}")
         if real(a.dtype, "a").kind == "b":
             raise BadType("a has dtype bool, but must hold numbers")
         if name == "Div" and not is_float(a.dtype):
-            return _by_numpy(front, _whole_quotient, a, aligned(front, a, b, rule), a.dtype)
-        return evaluated(front, formula, a=a, b=aligned(front, a, b, rule))
+            return _by_numpy(_whole_quotient, a, aligned(a, b, rule), a.dtype)
+        return evaluated(formula, a=a, b=aligned(a, b, rule))
 
     register(name, definition, doc=doc, **more)
 
 
 def _slopes(
-    front: Trace, rule: Broadcasting, slopes: Sequence[Callable[..., Formula]], **arrays: Value
+    rule: Broadcasting, slopes: Sequence[Callable[..., Formula]], **arrays: Value
 ) -> list[Value]:
     """The gradients of `a` and `b`, from formulas of all the arrays."""
     a, b = arrays["a"], arrays["b"]
-    arrays["b"], dtype = aligned(front, a, b, rule), real(arrays["dy"].dtype, "dy")
+    arrays["b"], dtype = aligned(a, b, rule), real(arrays["dy"].dtype, "dy")
     for name in {"dy", "y"} & set(arrays):
-        arrays[name] = fitted(front, arrays[name], _shape(a, arrays["b"]), name)
+        arrays[name] = fitted(arrays[name], _shape(a, arrays["b"]), name)
     return [
-        front.reshape(summed(front, slope, arrays, arrays[name].shape, dtype), like.shape)
+        ir.reshape(summed(slope, arrays, arrays[name].shape, dtype), like.shape)
         for name, like, slope in zip("ab", (a, b), slopes, strict=True)
     ]
 
@@ -106,30 +103,30 @@ _register_arithmetic("Div", Formula.__truediv__, "`a / b`. Integers round toward
 
 
 @operator("AddGradient", "da db", shapes_only="a b")
-def _add_gradient(front: Trace, dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
-    return _slopes(front, rule, [lambda g, a, b: g] * 2, dy=dy, a=a, b=b)
+def _add_gradient(dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    return _slopes(rule, [lambda g, a, b: g] * 2, dy=dy, a=a, b=b)
 
 
 @operator("SubGradient", "da db", shapes_only="a b")
-def _sub_gradient(front: Trace, dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
-    return _slopes(front, rule, [lambda g, a, b: g, lambda g, a, b: -g], dy=dy, a=a, b=b)
+def _sub_gradient(dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    return _slopes(rule, [lambda g, a, b: g, lambda g, a, b: -g], dy=dy, a=a, b=b)
 
 
 @operator("MulGradient", "da db")
-def _mul_gradient(front: Trace, dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
-    return _slopes(front, rule, [lambda g, a, b: g * b, lambda g, a, b: g * a], dy=dy, a=a, b=b)
+def _mul_gradient(dy: Value, a: Value, b: Value, *, rule: Broadcasting) -> Any:
+    return _slopes(rule, [lambda g, a, b: g * b, lambda g, a, b: g * a], dy=dy, a=a, b=b)
 
 
 @operator("DivGradient", "da db", shapes_only="a")
 def _div_gradient(
-    front: Trace, dy: Value, a: Value, b: Value, y: Value | None = None, *, rule: Broadcasting
+    dy: Value, a: Value, b: Value, y: Value | None = None, *, rule: Broadcasting
 ) -> Any:
     """The gradient of `Div`. With three inputs it is the older form, which takes `b, y, dy`."""
     if y is None:
         b, y, dy = dy, a, b
     floating(dy.dtype, "dy")
     slopes = [lambda g, a, b, y: g / b, lambda g, a, b, y: -g * y / b]
-    return _slopes(front, rule, slopes, dy=dy, a=a, b=b, y=y)
+    return _slopes(rule, slopes, dy=dy, a=a, b=b, y=y)
 
 
 def _power_gradient(backward: Backward) -> None:
@@ -155,7 +152,6 @@ def _power_gradient(backward: Backward) -> None:
 
 @operator("Pow", gradient=_power_gradient)
 def _power(
-    front: Trace,
     a: Value,
     b: Value | None = None,
     *,
@@ -166,35 +162,33 @@ def _power(
     floating(a.dtype, "a")
     if b is not None:
         of_one_dtype(a=a, b=b)
-        return _by_numpy(front, np.power, a, aligned(front, a, b, rule), a.dtype)
+        return _by_numpy(np.power, a, aligned(a, b, rule), a.dtype)
     if exponent is None:
         raise BadValue("it needs an exponent, as an argument or as an input")
     if exponent in (1, 2, -1):
-        return evaluated(front, lambda x: 1 / x if exponent < 0 else x**exponent, a=a)
-    return _by_numpy(front, np.power, a, front.constant(exponent, a.dtype), a.dtype)
+        return evaluated(lambda x: 1 / x if exponent < 0 else x**exponent, a=a)
+    return _by_numpy(np.power, a, ir.constant(exponent, a.dtype), a.dtype)
 
 
 @operator("PowGradient", "da db")
-def _power_slopes(
-    front: Trace, dy: Value, a: Value, b: Value, y: Value, *, rule: Broadcasting
-) -> Any:
+def _power_slopes(dy: Value, a: Value, b: Value, y: Value, *, rule: Broadcasting) -> Any:
     """The gradient of `Pow` with two inputs. It is 0 where the result does not change."""
     floating(a.dtype, "a")
-    lower = _by_numpy(front, lambda a, b: a ** (b - 1), a, aligned(front, a, b, rule), a.dtype)
+    lower = _by_numpy(lambda a, b: a ** (b - 1), a, aligned(a, b, rule), a.dtype)
     slopes = [
         lambda g, a, b, y, lower: f.where(f.same(b, 0), 0, g * b * lower),
         lambda g, a, b, y, lower: f.where(f.same(a, 0), 0, g * y * f.log(a)),
     ]
-    return _slopes(front, rule, slopes, dy=dy, a=a, b=b, y=y, lower=lower)
+    return _slopes(rule, slopes, dy=dy, a=a, b=b, y=y, lower=lower)
 
 
 def _register_logical(name: str, function: Any, kinds: str, doc: str) -> None:
-    def definition(front: Trace, a: Value, b: Value, *, rule: Broadcasting) -> Value:
+    def definition(a: Value, b: Value, *, rule: Broadcasting) -> Value:
         of_one_dtype(a=a, b=b)
         if a.dtype.kind not in kinds:
             raise BadType(f"a has dtype {a.dtype}, for which {doc} is not defined")
         dtype = a.dtype if name.startswith("Bitwise") else bool
-        return _by_numpy(front, function, a, aligned(front, a, b, rule), dtype)
+        return _by_numpy(function, a, aligned(a, b, rule), dtype)
 
     register(name, definition, doc=f"{doc}.", gradient=stops)
 
@@ -228,9 +222,9 @@ def _uniform(xs: Sequence[Value]) -> dict[str, Value]:
 
 
 @operator("Sum", gradient=passes)
-def _sum(front: Trace, *xs: Value) -> Any:
+def _sum(*xs: Value) -> Any:
     """The sum of arrays of one shape."""
-    return add_n(front, list(_uniform(xs).values())) if xs[1:] else xs[0]
+    return add_n(list(_uniform(xs).values())) if xs[1:] else xs[0]
 
 
 def _extreme_gradient(backward: Backward) -> None:
@@ -245,17 +239,17 @@ def _register_extreme(name: str, step: Callable[..., Formula]) -> None:
         """From the right, as a step's formula repeats its first operand most."""
         return functools.reduce(lambda rest, x: step(x, rest), reversed(xs))
 
-    def forward(front: Trace, *xs: Value) -> Value:
+    def forward(*xs: Value) -> Value:
         pending = list(_uniform(xs).values())
         while pending[1:]:
             some = listed("xs", pending[:_AT_ONCE])
-            pending[:_AT_ONCE] = [evaluated(front, folded, **some)]
+            pending[:_AT_ONCE] = [evaluated(folded, **some)]
         return pending[0]
 
-    def backward(front: Trace, y: Value, dy: Value, *xs: Value) -> list[Value]:
+    def backward(y: Value, dy: Value, *xs: Value) -> list[Value]:
         alike(y=y, dy=dy, **listed("xs", xs))
         slope = lambda g, x, y: f.where(f.same(x, y), g, 0)  # noqa: E731
-        return [evaluated(front, slope, dy=dy, x=x, y=y) for x in xs]
+        return [evaluated(slope, dy=dy, x=x, y=y) for x in xs]
 
     doc = f"The {name.lower()} of arrays of one shape. NaN wins."
     register(name, forward, doc=doc, gradient=_extreme_gradient)
@@ -266,10 +260,10 @@ _register_extreme("Max", f.maximum)
 _register_extreme("Min", f.minimum)
 
 
-def weighted_terms(front: Trace, pairs: Sequence[Value]) -> list[tuple[Value, Value]]:
+def weighted_terms(pairs: Sequence[Value]) -> list[tuple[Value, Value]]:
     if len(pairs) % 2:
         raise BadValue("each array must be followed by its weight")
-    weights = [holding(front, weight, (), "a weight") for weight in pairs[1::2]]
+    weights = [holding(weight, (), "a weight") for weight in pairs[1::2]]
     return list(zip(pairs[::2], weights, strict=True))
 
 
@@ -289,27 +283,25 @@ def _weighted_gradient(backward: Backward) -> None:
 
 
 @operator("WeightedSum", gradient=_weighted_gradient)
-def _weighted_sum(front: Trace, *pairs: Value, grad_on_w: bool = False) -> Value:
+def _weighted_sum(*pairs: Value, grad_on_w: bool = False) -> Value:
     """The sum of arrays of one shape, each followed by a weight of one element."""
-    pending = weighted_terms(front, pairs)
+    pending = weighted_terms(pairs)
     floating(_uniform([x for x, _ in pending])["xs[0]"].dtype, "xs[0]")
     while True:
         some = listed("terms", [each for pair in pending[:_AT_ONCE] for each in pair])
-        total: Value = evaluated(front, weighted_total, **some)
+        total: Value = evaluated(weighted_total, **some)
         if len(pending) <= _AT_ONCE:
             return total
-        pending[:_AT_ONCE] = [(total, front.constant(1, total.dtype))]
+        pending[:_AT_ONCE] = [(total, ir.constant(1, total.dtype))]
 
 
 @operator("WeightedSumGradient", "grads...")
-def _weighted_slopes(front: Trace, dy: Value, *pairs: Value) -> list[Value]:
+def _weighted_slopes(dy: Value, *pairs: Value) -> list[Value]:
     """The gradient of each array of `WeightedSum`, and then of each weight."""
-    terms = weighted_terms(front, pairs)
+    terms = weighted_terms(pairs)
     alike(dy=dy, **listed("xs", pairs[::2]))
-    of_weights = [
-        summed(front, Formula.__mul__, {"dy": dy, "x": x}, (), dy.dtype) for x, _ in terms
-    ]
+    of_weights = [summed(Formula.__mul__, {"dy": dy, "x": x}, (), dy.dtype) for x, _ in terms]
     return [
-        *(evaluated(front, Formula.__mul__, dy=dy, w=w) for _, w in terms),
-        *(front.reshape(each, w.shape) for each, w in zip(of_weights, pairs[1::2], strict=True)),
+        *(evaluated(Formula.__mul__, dy=dy, w=w) for _, w in terms),
+        *(ir.reshape(each, w.shape) for each, w in zip(of_weights, pairs[1::2], strict=True)),
     ]

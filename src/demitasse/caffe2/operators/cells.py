@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding, with_rank
 from demitasse.caffe2.runtime.backward import Backward
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import floating, require_integers
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.updates import revise
@@ -29,7 +29,6 @@ class Cell(NamedTuple):
 
 
 def _fused(
-    front: Trace,
     cell: Cell,
     gates: Value,
     parts: int,
@@ -48,19 +47,19 @@ def _fused(
     rows, width = shape = math.prod(like.shape[:-1]), like.shape[-1]
 
     def split(x: Value, name: str) -> dict[str, Value]:
-        whole = holding(front, x, (rows, parts, width), name)
+        whole = holding(x, (rows, parts, width), name)
         return {f"{name}[{n}]": whole.picked(1, n) for n in range(parts)}
 
-    others = split(gates, "gates") | {k: holding(front, x, shape, k) for k, x in states.items()}
+    others = split(gates, "gates") | {k: holding(x, shape, k) for k, x in states.items()}
     if cell.sequence_lengths:
         for name, x, size in zip(("lengths", "timestep"), clock, [(rows, 1), ()], strict=True):
             require_integers(x.dtype, name)
-            others[name] = holding(front, x, size, name)
-    others["forget_bias"] = front.constant(cell.forget_bias, "float64")
-    outputs = [front.empty(like.shape, dtype) for _ in carried]
-    targets = {f"y[{n}]": front.reshape(y, shape) for n, y in enumerate(outputs)}
+            others[name] = holding(x, size, name)
+    others["forget_bias"] = ir.constant(cell.forget_bias, "float64")
+    outputs = [ir.empty(like.shape, dtype) for _ in carried]
+    targets = {f"y[{n}]": ir.reshape(y, shape) for n, y in enumerate(outputs)}
     if is_backward:
-        outputs.append(front.empty(gates.shape, dtype))
+        outputs.append(ir.empty(gates.shape, dtype))
         targets |= split(outputs[-1], "dgates")
 
     def masked(*operands: Formula) -> Sequence[Formula]:
@@ -72,7 +71,7 @@ def _fused(
         goes_on = f.greater(x["lengths"], x["timestep"])
         return [f.where(goes_on, *pair) for pair in zip(results, ended, strict=False)]
 
-    revise(front, masked, targets, others)
+    revise(masked, targets, others)
     return outputs
 
 
@@ -88,9 +87,7 @@ def _lstm_gates(bias: Formula, gates: Sequence[Formula]) -> list[Formula]:
 
 
 @operator("LSTMUnit", "new_hidden new_cell", gradient=_gradient)
-def _lstm(
-    front: Trace, hidden: Value, cell: Value, gates: Value, *clock: Value, settings: Cell
-) -> list[Value]:
+def _lstm(hidden: Value, cell: Value, gates: Value, *clock: Value, settings: Cell) -> list[Value]:
     """The gates are input, forget, output and candidate. `clock` is lengths and timestep."""
 
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
@@ -99,12 +96,12 @@ def _lstm(
         return [show * f.tanh(cell), cell]
 
     states = {"hidden": hidden, "cell": cell}
-    return _fused(front, settings, gates, 4, clock, states, rule, list(states))
+    return _fused(settings, gates, 4, clock, states, rule, list(states))
 
 
 @operator("LSTMUnitGradient", "dhidden dcell dgates")
 def _lstm_slopes(
-    front: Trace, hidden: Value, cell: Value, gates: Value, *rest: Value, settings: Cell
+    hidden: Value, cell: Value, gates: Value, *rest: Value, settings: Cell
 ) -> list[Value]:
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
         (admit, keep, show, candidate), (old, new, dh, dc) = _lstm_gates(bias, x), x[4:]
@@ -115,24 +112,22 @@ def _lstm_slopes(
         return [f.ZERO, dc * keep, *slopes, dc * admit * (f.ONE - candidate * candidate)]
 
     states = {"cell": cell} | dict(zip(("new_cell", "dh", "dc"), rest[-3:], strict=False))
-    return _fused(front, settings, gates, 4, rest[:-4], states, rule, ["dh", "dc"], True)
+    return _fused(settings, gates, 4, rest[:-4], states, rule, ["dh", "dc"], True)
 
 
 @operator("GRUUnit", "new_hidden", gradient=_gradient)
-def _gru(front: Trace, hidden: Value, gates: Value, *clock: Value, settings: Cell) -> list[Value]:
+def _gru(hidden: Value, gates: Value, *clock: Value, settings: Cell) -> list[Value]:
     """The gates are reset (applied already), update and candidate. `clock` is as in `LSTMUnit`."""
 
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
         keep = f.sigmoid(x[1])
         return [keep * x[3] + (f.ONE - keep) * f.tanh(x[2])]
 
-    return _fused(front, settings, gates, 3, clock, {"hidden": hidden}, rule, ["hidden"])
+    return _fused(settings, gates, 3, clock, {"hidden": hidden}, rule, ["hidden"])
 
 
 @operator("GRUUnitGradient", "dhidden dgates")
-def _gru_slopes(
-    front: Trace, hidden: Value, gates: Value, *rest: Value, settings: Cell
-) -> list[Value]:
+def _gru_slopes(hidden: Value, gates: Value, *rest: Value, settings: Cell) -> list[Value]:
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
         keep, candidate, old, dh = f.sigmoid(x[1]), f.tanh(x[2]), x[3], x[4]
         share = dh * (f.ONE - keep)
@@ -140,4 +135,4 @@ def _gru_slopes(
         return [dh * keep, f.ZERO, *slopes]
 
     states = {"hidden": hidden, "dh": rest[-1]}
-    return _fused(front, settings, gates, 3, rest[:-2], states, rule, ["dh"], True)
+    return _fused(settings, gates, 3, rest[:-2], states, rule, ["dh"], True)

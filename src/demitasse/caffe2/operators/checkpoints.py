@@ -21,9 +21,9 @@ from demitasse.caffe2.runtime.devices import moved
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace, Unknown
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 
 _WHOLE = 2**62
 
@@ -78,7 +78,6 @@ def _saving(node: NetOperator) -> Callable[[], None]:
 
 @operator("Save", "", runner=_saving, gradient=stops)
 def _save(
-    front: Trace,
     *blobs: Value,
     place: Place,
     blob_name_overrides: Strings = (),
@@ -117,7 +116,6 @@ def _loading(node: NetOperator) -> Callable[[], None]:
 
 @operator("Load", "blobs?...", runner=_loading)
 def _load(
-    front: Trace,
     *,
     place: Place,
     dbs: Strings = (),

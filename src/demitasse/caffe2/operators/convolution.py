@@ -9,15 +9,15 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding, is_nhwc, pullback, with_rank
 from demitasse.caffe2.operators.geometry import Window, spelt
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, through
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import floating
+from demitasse.ir.values import Value
 from demitasse.ops.convolution import conv, conv_transpose, locally_connected
 from demitasse.ops.images import col2im, im2col
 
@@ -41,22 +41,22 @@ def _options(x: Value, w: Value, window: Window, leading: int = 0) -> dict[str, 
     return window.options(x, kernel) | {"weight_layout": "OKI" if is_nhwc(window.order) else "OIK"}
 
 
-def _conv(front: Any, x: Value, w: Value, b: Value | None, window: Window, group: int) -> Any:
-    return conv(front, x, w, b, groups=group, **_options(x, w, window))
+def _conv(x: Value, w: Value, b: Value | None, window: Window, group: int) -> Any:
+    return conv(x, w, b, groups=group, **_options(x, w, window))
 
 
-def _local(front: Any, x: Value, w: Value, b: Value | None, window: Window, group: int) -> Any:
+def _local(x: Value, w: Value, b: Value | None, window: Window, group: int) -> Any:
     options = _options(x, w, window, x.ndim - 2)
-    return locally_connected(front, x, w, b, groups=group, **options)
+    return locally_connected(x, w, b, groups=group, **options)
 
 
 def _transpose(
-    front: Any, x: Value, w: Value, b: Value | None, window: Window, group: int, extra: Adjustment
+    x: Value, w: Value, b: Value | None, window: Window, group: int, extra: Adjustment
 ) -> Any:
     options: Any = _options(x, w, window) | {"padding": window.margins(x.ndim - 2)}
     options["weight_layout"] = "IKO" if is_nhwc(window.order) else "IOK"
     added = spelt(extra, "adj", x.ndim - 2, 0)
-    return conv_transpose(front, x, w, b, groups=group, output_padding=added, **options)
+    return conv_transpose(x, w, b, groups=group, output_padding=added, **options)
 
 
 def _gradient(backward: Backward) -> None:
@@ -66,7 +66,6 @@ def _gradient(backward: Backward) -> None:
 
 
 def _slopes(
-    front: Trace,
     function: Callable[..., Any],
     x: Value,
     w: Value,
@@ -77,18 +76,17 @@ def _slopes(
     with_rank(dy, "dy", x.ndim, x.ndim)
     channels = dy.shape[-1 if is_nhwc(more[0].order) else min(1, dy.ndim - 1)] if dy.ndim else 0
     shape = w.shape[: x.ndim - 1] if function is _local else [channels]
-    b = None if no_bias else front.placeholder(shape, w.dtype)
-    return pullback(front, lambda t, w, b, x: function(t, x, w, b, *more), dy, w=w, b=b, x=x)
+    b = None if no_bias else ir.placeholder(shape, w.dtype)
+    return pullback(lambda t, w, b, x: function(t, x, w, b, *more), dy, w=w, b=b, x=x)
 
 
 def _register(name: str, function: Callable[..., Any], doc: str) -> None:
     def forward(
-        front: Trace, x: Value, w: Value, b: Value | None = None, *, window: Window, group: int = 1
+        x: Value, w: Value, b: Value | None = None, *, window: Window, group: int = 1
     ) -> Any:
-        return function(front, x, w, b, window, group)
+        return function(x, w, b, window, group)
 
     def backward(
-        front: Trace,
         x: Value,
         w: Value,
         dy: Value,
@@ -97,7 +95,7 @@ def _register(name: str, function: Callable[..., Any], doc: str) -> None:
         group: int = 1,
         no_bias: bool = False,
     ) -> list[Value]:
-        return _slopes(front, function, x, w, dy, no_bias, window, group)
+        return _slopes(function, x, w, dy, no_bias, window, group)
 
     for rank in "", "1D", "2D", "3D":
         register(name + rank, forward, doc=doc, gradient=_gradient)
@@ -110,7 +108,6 @@ _register("LC", _local, "As `Conv`, with a filter and a bias of its own at each 
 
 @operator("ConvTranspose", gradient=_gradient)
 def _transposed(
-    front: Trace,
     x: Value,
     w: Value,
     b: Value | None = None,
@@ -120,12 +117,11 @@ def _transposed(
     group: int = 1,
 ) -> Any:
     """The adjoint of `Conv`, with filters of `[inputs, outputs / group, kernel...]`."""
-    return _transpose(front, x, w, b, window, group, extra)
+    return _transpose(x, w, b, window, group, extra)
 
 
 @operator("ConvTransposeGradient", "dw db? dx?")
 def _transposed_gradient(
-    front: Trace,
     x: Value,
     w: Value,
     dy: Value,
@@ -135,7 +131,7 @@ def _transposed_gradient(
     group: int = 1,
     no_bias: bool = False,
 ) -> list[Value]:
-    return _slopes(front, _transpose, x, w, dy, no_bias, window, group, extra)
+    return _slopes(_transpose, x, w, dy, no_bias, window, group, extra)
 
 
 def _columns(x: Value, window: Window) -> tuple[tuple[int, ...], dict[str, Any], list[int]]:
@@ -146,22 +142,22 @@ def _columns(x: Value, window: Window) -> tuple[tuple[int, ...], dict[str, Any],
 
 
 @operator("Im2Col", gradient=through("Col2Im", "dy x"))
-def _im2col(front: Trace, x: Value, *, window: Window) -> Value:
+def _im2col(x: Value, *, window: Window) -> Value:
     """The elements of each window, as its channels."""
     kernel, options, order = _columns(x, window.axis_by_axis())
-    columns, rank = im2col(front, x, kernel, **options), len(kernel)
+    columns, rank = im2col(x, kernel, **options), len(kernel)
     batch, depth, places = x.shape[0], math.prod(columns.shape[1 : 2 + rank]), columns.shape[-rank:]
     if is_nhwc(window.order):
-        return front.reshape(columns.permuted(order), (batch, *places, depth))
-    return front.reshape(columns, (batch, depth, *places))
+        return ir.reshape(columns.permuted(order), (batch, *places, depth))
+    return ir.reshape(columns, (batch, depth, *places))
 
 
 @operator("Col2Im", gradient=through("Im2Col", "dy", "dcolumns"))
-def _col2im(front: Trace, columns: Value, like: Value, *, window: Window) -> Any:
+def _col2im(columns: Value, like: Value, *, window: Window) -> Any:
     """The adjoint of `Im2Col`, for images of the shape of `like`."""
     kernel, options, order = _columns(like, window.axis_by_axis())
-    shape = im2col(front, like, kernel, **options).shape
+    shape = im2col(like, kernel, **options).shape
     if is_nhwc(window.order):
-        laid_out = holding(front, columns, [shape[axis] for axis in order], "columns")
+        laid_out = holding(columns, [shape[axis] for axis in order], "columns")
         columns = laid_out.permuted([order.index(axis) for axis in range(len(order))])
-    return col2im(front, holding(front, columns, shape, "columns"), window.image(like), **options)
+    return col2im(holding(columns, shape, "columns"), window.image(like), **options)

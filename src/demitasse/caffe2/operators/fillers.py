@@ -13,19 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding, integers_in, listed, of_one_dtype
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
 from demitasse.caffe2.runtime.backward import Backward, lacks, stops
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
-from demitasse.eager.execution import room_for
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import bounded
 from demitasse.ir.dtypes import FLOAT32, INT32, INT64, DType, is_float, real
 from demitasse.ir.spec import Spec
+from demitasse.ir.values import Value
+from demitasse.runtime.allocator import room_for
 
 
 class Sizing(NamedTuple):
@@ -33,7 +33,7 @@ class Sizing(NamedTuple):
     extra_shape: Ints = ()
     input_as_shape: bool = False
 
-    def of(self, front: Trace, like: Value | None) -> tuple[int, ...]:
+    def of(self, like: Value | None) -> tuple[int, ...]:
         if not is_list(self.shape):
             raise BadType(f"shape is {self.shape!r}, but must be a list")
         if like is None:
@@ -42,7 +42,7 @@ class Sizing(NamedTuple):
             return tuple(converted("shape", "Ints", self.shape))
         if self.shape:
             raise BadValue("the shape is given both as an argument and by an input")
-        sizes = integers_in(front, like, "like") if self.input_as_shape else like.shape
+        sizes = integers_in(like, "like") if self.input_as_shape else like.shape
         return (*sizes, *self.extra_shape)
 
 
@@ -72,7 +72,6 @@ def _fill_gradient(backward: Backward) -> None:
 
 @operator("ConstantFill", gradient=_fill_gradient)
 def _constant_fill(
-    front: Trace,
     like: Value | None = None,
     given: Value | None = None,
     *,
@@ -81,8 +80,8 @@ def _constant_fill(
     dtype: Any = None,
 ) -> Value:
     """One value throughout: the argument, by default 0, or the one element of `given`."""
-    shape, fill = sizing.of(front, like), _constant(value, dtype)
-    source = front.constant(fill) if given is None else holding(front, given, (), "given")
+    shape, fill = sizing.of(like), _constant(value, dtype)
+    source = ir.constant(fill) if given is None else holding(given, (), "given")
     kind = source.dtype if dtype is None else fill.dtype
     if kind == source.dtype and not kind.hasobject:
         room_for([(shape, kind)], 1 << 62)  # Even a view of one value needs sizes that NumPy takes.
@@ -91,21 +90,21 @@ def _constant_fill(
     def filled(one: Any) -> Any:
         return np.full(shape, _typed(one.item(), kind, "given"), kind)
 
-    return front.host(filled, [source], shape, kind)
+    return ir.host(filled, [source], shape, kind)
 
 
 @operator("Float16ConstantFill")
-def _half_fill(front: Trace, *, sizing: Sizing, value: float = 0.0) -> Value:
+def _half_fill(*, sizing: Sizing, value: float = 0.0) -> Value:
     """`ConstantFill` in float16."""
-    return _constant_fill(front, sizing=sizing, value=value, dtype="float16")
+    return _constant_fill(sizing=sizing, value=value, dtype="float16")
 
 
 @operator("DiagonalFill", gradient=stops)
 def _diagonal(
-    front: Trace, like: Value | None = None, *, sizing: Sizing, value: Any = None, dtype: Any = None
+    like: Value | None = None, *, sizing: Sizing, value: Any = None, dtype: Any = None
 ) -> Value:
     """Zeros, with `value` on the diagonal. With more than two axes, all must have one size."""
-    shape, fill = sizing.of(front, like), _constant(value, dtype)
+    shape, fill = sizing.of(like), _constant(value, dtype)
     if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):
         raise BadValue(f"the shape {shape} has no diagonal")
 
@@ -113,12 +112,11 @@ def _diagonal(
         np.fill_diagonal(result := np.zeros(shape, fill.dtype), fill)
         return result
 
-    return front.host(filled, [], shape, real(fill.dtype, "the result"))
+    return ir.host(filled, [], shape, real(fill.dtype, "the result"))
 
 
 def _register_given(name: str, natural: str) -> None:
     def definition(
-        front: Trace,
         like: Value | None = None,
         *,
         sizing: Sizing,
@@ -126,9 +124,7 @@ def _register_given(name: str, natural: str) -> None:
         dtype: Any = None,
     ) -> Value:
         kind = tensors.dtype_for(natural if dtype is None or name else dtype)
-        return holding(
-            front, front.constant(_typed(values, kind, "values")), sizing.of(front, like), "values"
-        )
+        return holding(ir.constant(_typed(values, kind, "values")), sizing.of(like), "values")
 
     doc = f"The `values` as {natural}" + ("." if name else ", or in `dtype`.")
     register(f"GivenTensor{name}Fill", definition, doc=doc, gradient=stops)
@@ -151,16 +147,13 @@ def _between(site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dty
     return np.minimum(values, np.float32(high), out=values)
 
 
-def _even(
-    front: Trace, site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dtype: DType
-) -> Value:
+def _even(site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dtype: DType) -> Value:
     draw = partial(_between, site, shape, low, high, dtype)
-    return front.host(draw, [], shape, dtype, is_random=True)
+    return ir.host(draw, [], shape, dtype, is_random=True)
 
 
 def _register_uniform(name: str, dtype: DType) -> None:
     def definition(
-        front: Trace,
         like: Value | None = None,
         low: Value | None = None,
         high: Value | None = None,
@@ -169,17 +162,17 @@ def _register_uniform(name: str, dtype: DType) -> None:
         sizing: Sizing,
         **given: float,
     ) -> Value:
-        shape, ends = sizing.of(front, like), list(given.values())
+        shape, ends = sizing.of(like), list(given.values())
         if (low is None) != (high is None):
             raise BadValue("low and high must both be inputs, or neither")
         if low is not None and high is not None:
-            ends = [front.read(holding(front, x, (), "a bound")).item() for x in (low, high)]
+            ends = [ir.read(holding(x, (), "a bound")).item() for x in (low, high)]
             if ends[0] > ends[1] and shape:
                 shape, ends = (0, *shape[1:]), [0, 0]
         limits = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
         if not float(limits.min) <= ends[0] <= ends[1] <= float(limits.max):
             raise BadValue(f"min and max are {ends}, but must be a range of {dtype}")
-        return _even(front, site, shape, ends[0], ends[1], dtype)
+        return _even(site, shape, ends[0], ends[1], dtype)
 
     doc = f"Random {dtype}, evenly from `min` to `max`, or from `low` to `high`."
     kind = float if is_float(dtype) else int
@@ -197,7 +190,6 @@ _register_uniform("Float16UniformFill", np.dtype("float16"))
 
 @operator("UniqueUniformFill", gradient=stops)
 def _unique(
-    front: Trace,
     like: Value | None = None,
     avoid: Value | None = None,
     *,
@@ -208,7 +200,7 @@ def _unique(
     dtype: Any = "int32",
 ) -> Value:
     """Distinct random integers from `min` to `max`, none of them in `avoid`."""
-    shape, kind, span = sizing.of(front, like), tensors.dtype_for(dtype), max - min + 1
+    shape, kind, span = sizing.of(like), tensors.dtype_for(dtype), max - min + 1
     if kind.kind != "i" or not np.iinfo(kind).min <= min <= max <= np.iinfo(kind).max or span >> 63:
         raise BadValue(f"min and max are {min} and {max}, but must be a range of {kind}")
 
@@ -219,23 +211,20 @@ def _unique(
         ranks = site.random.choice(span - gaps.size, count, replace=False)
         return ranks + np.searchsorted(gaps - np.arange(gaps.size), ranks, "right") + min
 
-    avoid = avoid or front.constant([], kind)
+    avoid = avoid or ir.constant([], kind)
     real(avoid.dtype, "avoid")
-    return front.host(drawn, [avoid], shape, kind, is_random=True)
+    return ir.host(drawn, [avoid], shape, kind, is_random=True)
 
 
-def _normal(
-    front: Trace, site: NodeContext, shape: tuple[int, ...], mean: float, std: float
-) -> Value:
+def _normal(site: NodeContext, shape: tuple[int, ...], mean: float, std: float) -> Value:
     def drawn() -> Any:
         return site.random.standard_normal(shape, FLOAT32) * np.float32(std) + np.float32(mean)
 
-    return front.host(drawn, [], shape, FLOAT32, is_random=True)
+    return ir.host(drawn, [], shape, FLOAT32, is_random=True)
 
 
 @operator("GaussianFill", gradient=stops)
 def _gaussian(
-    front: Trace,
     like: Value | None = None,
     *,
     site: NodeContext,
@@ -244,7 +233,7 @@ def _gaussian(
     std: float = 1.0,
 ) -> Value:
     """Random float32 from a normal distribution."""
-    return _normal(front, site, sizing.of(front, like), mean, bounded(std, "std", 0))
+    return _normal(site, sizing.of(like), mean, bounded(std, "std", 0))
 
 
 def _fan(shape: tuple[int, ...], axis: int) -> int:
@@ -254,25 +243,25 @@ def _fan(shape: tuple[int, ...], axis: int) -> int:
 
 
 @operator("XavierFill", gradient=stops)
-def _xavier(front: Trace, like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
+def _xavier(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
     """Random float32, evenly within `sqrt(3 / n)` of 0, for `n` elements in an item of axis 0."""
-    reach = math.sqrt(3 / _fan(shape := sizing.of(front, like), 0))
-    return _even(front, site, shape, -reach, reach, FLOAT32)
+    reach = math.sqrt(3 / _fan(shape := sizing.of(like), 0))
+    return _even(site, shape, -reach, reach, FLOAT32)
 
 
 @operator("MSRAFill", gradient=stops)
-def _msra(front: Trace, like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
+def _msra(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
     """Normal float32 of variance `2 / n`, for `n` elements in an item of axis 1."""
-    shape = sizing.of(front, like)
-    return _normal(front, site, shape, 0, math.sqrt(2 / _fan(shape, 1)))
+    shape = sizing.of(like)
+    return _normal(site, shape, 0, math.sqrt(2 / _fan(shape, 1)))
 
 
 @operator("Range", inputs="start? stop step?", gradient=lacks("start step"))
-def _range(front: Trace, *ends: Value) -> Value:
+def _range(*ends: Value) -> Value:
     """As Python's `range`, for floats too."""
     of_one_dtype(**listed("inputs", ends))
     dtype = real(ends[0].dtype, "an input")
-    given = [front.read(holding(front, each, (), "an input"))[()] for each in ends]
+    given = [ir.read(holding(each, (), "an input"))[()] for each in ends]
     start, stop, step = [*[dtype.type(0)] * (len(given) == 1), *given, dtype.type(1)][:3]
     if step == 0:
         raise BadValue("Step size cannot be 0")
@@ -283,7 +272,7 @@ def _range(front: Trace, *ends: Value) -> Value:
     else:
         count = -((int(start) - int(stop)) // int(step))
     count, exact = max(count, 0), dtype if is_float(dtype) else INT64
-    return front.host(
+    return ir.host(
         lambda: np.arange(count).astype(exact) * step.astype(exact) + start.astype(exact),
         [],
         [count],

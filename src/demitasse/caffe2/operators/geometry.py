@@ -10,8 +10,8 @@ from demitasse.caffe2.proto.caffe2_legacy_pb2 import CAFFE_LEGACY_POOLING, NOTSE
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.errors import log
 from demitasse.errors import BadValue
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import per_axis
+from demitasse.ir.values import Value
 
 
 class Window(NamedTuple):

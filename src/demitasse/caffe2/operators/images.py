@@ -9,21 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding, is_nhwc, pullback, with_rank
 from demitasse.caffe2.operators.geometry import Window
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadValue
-from demitasse.graph.movement import pad
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import bounded, choice, integer
 from demitasse.ir.dtypes import FLOAT32, UINT8, floating
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import pointwise
 from demitasse.ops.images import interpolate, upsample
-from demitasse.ops.movement import gather
+from demitasse.ops.movement import gather, pad
 from demitasse.ops.reductions import segment_reduce
 
 
@@ -39,40 +38,39 @@ def _resized(size: int, scale: float) -> int:
     return int(np.float32(size) * np.float32(scale))
 
 
-def _nearest(front: Any, x: Value, scales: list[float], order: str) -> Any:
+def _nearest(x: Value, scales: list[float], order: str) -> Any:
     sizes = {
         axis: _resized(x.shape[axis], s) for axis, s in zip(_spatial(x, order), scales, strict=True)
     }
     if all(scale == int(scale) for scale in scales):
-        return upsample(front, x, list(map(int, scales)), layout=order.upper())
+        return upsample(x, list(map(int, scales)), layout=order.upper())
     for (axis, size), scale in reversed(list(zip(sizes.items(), scales, strict=True))):
         places = np.minimum(np.arange(size, dtype=FLOAT32) / np.float32(scale), x.shape[axis] - 1)
-        x = gather(front, x, front.integers(places.astype(np.int64), "places"), axis)
+        x = gather(x, ir.integers(places.astype(np.int64), "places"), axis)
     return x
 
 
-def _bilinear(front: Any, x: Value, scales: list[float], order: str) -> Any:
+def _bilinear(x: Value, scales: list[float], order: str) -> Any:
     for axis, scale in reversed(list(zip(_spatial(x, order), scales, strict=True))):
         size = x.shape[axis]
-        x = interpolate(front, x, axis, np.linspace(0, size - 1, _resized(size, scale)))
+        x = interpolate(x, axis, np.linspace(0, size - 1, _resized(size, scale)))
     return x
 
 
 def _register_resize(name: str, function: Any, doc: str) -> None:
-    def factors(front: Trace, scales: Value | None, given: dict[str, float]) -> list[float]:
+    def factors(scales: Value | None, given: dict[str, float]) -> list[float]:
         if scales is None:
             return list(given.values())
         floating(scales.dtype, "scales")
-        return list(front.read(holding(front, scales, [2], "scales")).tolist())
+        return list(ir.read(holding(scales, [2], "scales")).tolist())
 
     def forward(
-        front: Trace, x: Value, scales: Value | None = None, *, order: str = "NCHW", **given: float
+        x: Value, scales: Value | None = None, *, order: str = "NCHW", **given: float
     ) -> Any:
         floating(x.dtype, "x")
-        return function(front, x, factors(front, scales, given), order)
+        return function(x, factors(scales, given), order)
 
     def backward(
-        front: Trace,
         dy: Value,
         x: Value,
         scales: Value | None = None,
@@ -80,8 +78,8 @@ def _register_resize(name: str, function: Any, doc: str) -> None:
         order: str = "NCHW",
         **given: float,
     ) -> list[Value]:
-        both = factors(front, scales, given)
-        return pullback(front, lambda t, x: function(t, x, both, order), dy, x=x)
+        both = factors(scales, given)
+        return pullback(lambda t, x: function(t, x, both, order), dy, x=x)
 
     defaults = {"height_scale": 1.0, "width_scale": 1.0}
     register(name, forward, doc=doc, defaults=defaults)
@@ -103,61 +101,57 @@ def _require_room(size: int, pads: tuple[int, int], mode: str) -> None:
 
 
 @operator("PadImage")
-def _pad(
-    front: Trace, x: Value, *, window: Window, mode: str = "constant", value: float = 0.0
-) -> Value:
+def _pad(x: Value, *, window: Window, mode: str = "constant", value: float = 0.0) -> Value:
     """Pad with `value`, or in the mode reflect or edge."""
     margins = _margins(x, window, mode)
     for axis, pair in margins.items():
         _require_room(x.shape[axis], pair, mode)
-    return pad(
-        front, x, margins, mode, front.constant(in_dtype(value, floating(x.dtype, "x"), "value"))
-    )
+    return pad(x, margins, mode, ir.constant(in_dtype(value, floating(x.dtype, "x"), "value")))
 
 
 @operator("PadImageGradient", "dx")
-def _pad_gradient(front: Trace, dy: Value, *, window: Window, mode: str = "constant") -> Value:
+def _pad_gradient(dy: Value, *, window: Window, mode: str = "constant") -> Value:
     for axis, pads in _margins(dy, window, mode).items():
         _require_room(size := dy.shape[axis] - sum(pads), pads, mode)
         if mode == "constant" or not any(pads):
-            dy = front.narrow(dy, axis, pads[0], pads[0] + size)
+            dy = ir.narrow(dy, axis, pads[0], pads[0] + size)
         else:
             ids = np.pad(np.arange(size), pads, "edge" if mode == "edge" else "reflect")
-            dy = segment_reduce(front, dy, ids=ids, num_segments=size, axis=axis)
+            dy = segment_reduce(dy, ids=ids, num_segments=size, axis=axis)
     return dy
 
 
-def _shuffled(front: Trace, x: Value, group: int, order: str, is_inverse: bool) -> Value:
+def _shuffled(x: Value, group: int, order: str, is_inverse: bool) -> Value:
     with_rank(x, "x", 2)
     axis = x.ndim - 1 if is_nhwc(order) else 1
     if x.shape[axis] % integer(group, "group", 1):
         raise BadValue(f"x has {x.shape[axis]} channels, which group, {group}, must divide")
     parts = [group, x.shape[axis] // group][:: -1 if is_inverse else 1]
-    split = front.reshape(x, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
+    split = ir.reshape(x, (*x.shape[:axis], *parts, *x.shape[axis + 1 :]))
     swapped = split.permuted([*range(axis), axis + 1, axis, *range(axis + 2, split.ndim)])
-    return front.reshape(swapped, x.shape)
+    return ir.reshape(swapped, x.shape)
 
 
 @operator("ChannelShuffle")
-def _shuffle(front: Trace, x: Value, *, group: int = 1, order: str = "NCHW") -> Value:
+def _shuffle(x: Value, *, group: int = 1, order: str = "NCHW") -> Value:
     """Take the first channel of each group, then the second of each, and so on."""
-    return _shuffled(front, x, group, order, False)
+    return _shuffled(x, group, order, False)
 
 
 @operator("ChannelShuffleGradient", "dx")
-def _unshuffle(front: Trace, dy: Value, *, group: int = 1, order: str = "NCHW") -> Value:
-    return _shuffled(front, dy, group, order, True)
+def _unshuffle(dy: Value, *, group: int = 1, order: str = "NCHW") -> Value:
+    return _shuffled(dy, group, order, True)
 
 
 @operator("NCHW2NHWC", gradient=through("NHWC2NCHW", "dy"))
-def _channels_last(front: Trace, x: Value) -> Value:
+def _channels_last(x: Value) -> Value:
     """Move the channels to the last axis."""
     with_rank(x, "x", 3)
     return x.permuted([0, *range(2, x.ndim), 1])
 
 
 @operator("NHWC2NCHW", gradient=through("NCHW2NHWC", "dy"))
-def _channels_first(front: Trace, x: Value) -> Value:
+def _channels_first(x: Value) -> Value:
     """Move the channels from the last axis to the second."""
     with_rank(x, "x", 3)
     return x.permuted([0, x.ndim - 1, *range(1, x.ndim - 1)])
@@ -175,28 +169,26 @@ def _mean_gradient(backward: Backward) -> None:
 
 
 @operator("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", gradient=_mean_gradient)
-def _preprocess(
-    front: Trace, x: Value, mean: Value, *, site: NodeContext, noise_std: float = 10.0
-) -> Any:
+def _preprocess(x: Value, mean: Value, *, site: NodeContext, noise_std: float = 10.0) -> Any:
     """From pixels of four bytes to three float planes, less their means and with fixed noise."""
     _require_channels(x, 3, 4)
-    planes = _channels_first(front, front.narrow(x, 3, 0, 3))
+    planes = _channels_first(ir.narrow(x, 3, 0, 3))
     shape = planes.shape[1:] if bounded(noise_std, "noise_std", 0) else ()
-    noise = front.constant(site.random.normal(0, abs(noise_std), shape), FLOAT32)
-    arrays = {"x": planes, "mean": holding(front, mean, (3, 1, 1), "mean"), "noise": noise}
-    return pointwise(front, lambda x, mean, noise: x - mean + noise, arrays, FLOAT32)
+    noise = ir.constant(site.random.normal(0, abs(noise_std), shape), FLOAT32)
+    arrays = {"x": planes, "mean": holding(mean, (3, 1, 1), "mean"), "noise": noise}
+    return pointwise(lambda x, mean, noise: x - mean + noise, arrays, FLOAT32)
 
 
 @operator("BRGNCHWCToPackedInt8BGRAStylizerDeprocess", gradient=stops)
-def _deprocess(front: Trace, x: Value, mean: Value) -> Value:
+def _deprocess(x: Value, mean: Value) -> Value:
     """From three float planes, plus their means, to opaque pixels of four bytes."""
     _require_channels(x, 1, 3)
-    arrays = {"x": x, "mean": holding(front, mean, (3, 1, 1), "mean")}
-    levels = pointwise(front, lambda x, mean: f.clip(x + mean, 0, 255), arrays, FLOAT32)
+    arrays = {"x": x, "mean": holding(mean, (3, 1, 1), "mean")}
+    levels = pointwise(lambda x, mean: f.clip(x + mean, 0, 255), arrays, FLOAT32)
 
     def pixels(planes: Any) -> Any:
         return np.stack(
             [*planes.astype(UINT8).swapaxes(0, 1), np.full_like(planes[:, 0], 255, UINT8)], -1
         )
 
-    return front.host(pixels, [levels], (x.shape[0], *x.shape[2:], 4), UINT8)
+    return ir.host(pixels, [levels], (x.shape[0], *x.shape[2:], 4), UINT8)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.arithmetic import weighted_terms
 from demitasse.caffe2.operators.common import (
     alike,
@@ -18,19 +19,16 @@ from demitasse.caffe2.operators.common import (
     with_rank,
 )
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, through
-from demitasse.caffe2.runtime.padding import rows_given
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.movement import pad, take
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of, integer, plural
 from demitasse.ir.dtypes import INT32, INT64, floating, real, require_integers
-from demitasse.ir.primitive import Front
 from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import pointwise
+from demitasse.ops.movement import pad, take
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.selection import top_k
 from demitasse.ops.updates import revise
@@ -38,14 +36,12 @@ from demitasse.primitives.along import Put
 from demitasse.primitives.segments.sorting import CheckRange
 
 
-def require_below(front: Front, indices: Value, size: int, skip: int | None = None) -> None:
+def require_below(indices: Value, size: int, skip: int | None = None) -> None:
     reason = f"the axis has {plural(size, 'entry', 'entries')}"
-    front.apply(CheckRange(IndexBounds("indices", size, skip, reason)), [indices])
+    ir.apply(CheckRange(IndexBounds("indices", size, skip, reason)), [indices])
 
 
-def _gathered(
-    front: Any, data: Value, indices: Value, axis: int, matches: bool, wraps: bool
-) -> Value:
+def _gathered(data: Value, indices: Value, axis: int, matches: bool, wraps: bool) -> Value:
     axis = axis_of(axis, data.ndim, "data")
     require_integers(indices.dtype, "indices")
     size, outer = data.shape[axis], data.shape[:axis]
@@ -56,22 +52,18 @@ def _gathered(
         return f.where(f.greater(f.ZERO, i), f.where(f.greater(-size, i), i, i + size), i)
 
     if wraps and indices.dtype.kind == "i":
-        indices = pointwise(
-            front, wrapped, {"i": indices, "size": front.integers(size, "size")}, INT64
-        )
+        indices = pointwise(wrapped, {"i": indices, "size": ir.integers(size, "size")}, INT64)
     if not matches:
-        return take(front, data, indices, axis)
+        return take(data, indices, axis)
     if axis < 1 or indices.shape[:axis] != outer:
         rule = (
             f"with match_outer must start with the sizes before axis {axis} of data, {data.shape}"
         )
         raise BadValue(f"indices has shape {indices.shape}, but {rule}")
-    require_below(front, indices, size)
+    require_below(indices, size)
     starts = np.arange(math.prod(outer)).reshape(*outer, *[1] * (indices.ndim - axis)) * size
-    rows = pointwise(
-        front, Formula.__add__, {"i": indices, "start": front.integers(starts, "")}, INT64
-    )
-    return take(front, front.reshape(data, (starts.size * size, *data.shape[axis + 1 :])), rows)
+    rows = pointwise(Formula.__add__, {"i": indices, "start": ir.integers(starts, "")}, INT64)
+    return take(ir.reshape(data, (starts.size * size, *data.shape[axis + 1 :])), rows)
 
 
 def _gather_gradient(backward: Backward) -> None:
@@ -83,9 +75,8 @@ def _gather_gradient(backward: Backward) -> None:
         backward.found[0] = GradientSlice(*backward.blobs("indices dy"))
 
 
-@operator("Gather", gradient=_gather_gradient, per_row="indices y")
+@operator("Gather", gradient=_gather_gradient)
 def _gather(
-    front: Trace,
     data: Value,
     indices: Value,
     *,
@@ -99,18 +90,17 @@ def _gather(
     With `match_outer`, each item of the axes before it has indices of its own.
     """
     wraps = axis == 0 if wrap_indices is None else wrap_indices
-    return _gathered(front, data, indices, axis, match_outer, wraps)
+    return _gathered(data, indices, axis, match_outer, wraps)
 
 
 @operator("BatchGather")
-def _batch_gather(front: Trace, data: Value, indices: Value, *, match_outer: bool = False) -> Value:
+def _batch_gather(data: Value, indices: Value, *, match_outer: bool = False) -> Value:
     """`Gather` along axis 1."""
-    return _gathered(front, data, indices, 1, match_outer, False)
+    return _gathered(data, indices, 1, match_outer, False)
 
 
 @operator("BatchGatherGradient", "ddata")
 def _batch_gather_gradient(
-    front: Trace,
     data: Value,
     indices: Value,
     dy: Value,
@@ -120,79 +110,73 @@ def _batch_gather_gradient(
     wrap_indices: bool = False,
 ) -> list[Value]:
     options = axis, match_outer, wrap_indices
-    return pullback(front, lambda t, data: _gathered(t, data, indices, *options), dy, data=data)
+    return pullback(lambda t, data: _gathered(t, data, indices, *options), dy, data=data)
 
 
 @operator("TopK", "y indices flat_indices?")
-def _top_k(
-    front: Trace, x: Value, count: Value | None = None, *, k: int = -1, axis: int = -1
-) -> list[Value]:
+def _top_k(x: Value, count: Value | None = None, *, k: int = -1, axis: int = -1) -> list[Value]:
     """The `k` largest values along an axis and their places, padded with 0 and -1."""
     k, axis = (
-        integer(one_integer(front, count, "count") if count else k, "k", 1),
+        integer(one_integer(count, "count") if count else k, "k", 1),
         axis_of(axis, x.ndim, "x"),
     )
     size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    found = top_k(front, x, min(k, size), axis=axis)
+    found = top_k(x, min(k, size), axis=axis)
     values, places = (
-        pad(front, x, {axis: (0, max(k - size, 0))}, "constant", front.constant(fill, x.dtype))
+        pad(x, {axis: (0, max(k - size, 0))}, "constant", ir.constant(fill, x.dtype))
         for x, fill in zip(found, (0, -1), strict=True)
     )
     lines = math.prod(x.shape[:axis])
-    terms = {"places": front.reshape(places, (lines, k, inner)), "inner": front.constant(inner)}
-    terms["lines"] = front.constant(np.arange(lines)[:, None, None] * (size * inner))
-    terms["columns"] = front.constant(np.arange(inner))
-    flat = pointwise(
-        front, lambda at, n, a, b: f.where(f.same(at, -1), -1, at * n + a + b), terms, INT64
-    )
-    return [values, places, front.reshape(flat, [places.size])]
+    terms = {"places": ir.reshape(places, (lines, k, inner)), "inner": ir.constant(inner)}
+    terms["lines"] = ir.constant(np.arange(lines)[:, None, None] * (size * inner))
+    terms["columns"] = ir.constant(np.arange(inner))
+    flat = pointwise(lambda at, n, a, b: f.where(f.same(at, -1), -1, at * n + a + b), terms, INT64)
+    return [values, places, ir.reshape(flat, [places.size])]
 
 
 @operator("TopKGradient", "dx")
-def _top_k_gradient(front: Trace, dy: Value, indices: Value, x: Value, *, axis: int = -1) -> Value:
+def _top_k_gradient(dy: Value, indices: Value, x: Value, *, axis: int = -1) -> Value:
     alike(dy=dy, indices=indices)
     axis = axis_of(axis, x.ndim, "x")
     if (*dy.shape[:axis], x.shape[axis], *dy.shape[axis + 1 :]) != x.shape or dy.ndim != x.ndim:
         raise BadValue(f"dy has shape {dy.shape}, but x has shape {x.shape}")
-    require_below(front, indices, x.shape[axis], -1)
-    return front.apply(Put(axis, x.shape[axis], real(dy.dtype, "dy")), [dy, indices])[0]
+    require_below(indices, x.shape[axis], -1)
+    return ir.apply(Put(axis, x.shape[axis], real(dy.dtype, "dy")), [dy, indices])[0]
 
 
 @operator("Unique", "y places?", gradient=lacks("x"))
-def _unique(front: Trace, x: Value) -> tuple[Value, Value]:
+def _unique(x: Value) -> tuple[Value, Value]:
     """The distinct values in order, and the place of each element of `x` among them."""
     with_rank(x, "x", 1, 1)
-    values, places = np.unique(front.read(x), return_inverse=True)
-    return front.constant(values), front.constant(places, INT32 if x.size < 2**31 else INT64)
+    values, places = np.unique(ir.read(x), return_inverse=True)
+    return ir.constant(values), ir.constant(places, INT32 if x.size < 2**31 else INT64)
 
 
-def _rows_for(front: Trace, data: Value, indices: Value, name: str, slices: Value) -> Value:
-    return holding(front, slices, (indices.size, math.prod(data.shape[1:])), name)
+def _rows_for(data: Value, indices: Value, name: str, slices: Value) -> Value:
+    return holding(slices, (indices.size, math.prod(data.shape[1:])), name)
 
 
-@operator("ScatterAssign", "data", in_place="data", per_row="indices slices")
-def _assign(front: Trace, data: Value, indices: Value, slices: Value) -> Value:
+@operator("ScatterAssign", "data", in_place="data")
+def _assign(data: Value, indices: Value, slices: Value) -> Value:
     """`data[indices] = slices`, in place. Of repeated indices the last wins."""
     with_rank(data, "data", 1)
     if slices.dtype != data.dtype:
         raise BadType(f"slices has dtype {slices.dtype}, but data has dtype {data.dtype}")
-    rows = {"slices": _rows_for(front, data, indices, "slices", slices)}
-    table = {"data": matrix(front, data)}
-    revise(front, lambda old, new: [new], table, rows, indices, limit=rows_given(front))
+    rows = {"slices": _rows_for(data, indices, "slices", slices)}
+    table = {"data": matrix(data)}
+    revise(lambda old, new: [new], table, rows, indices)
     return data
 
 
-@operator("ScatterWeightedSum", "data", in_place="data", per_row="indices pairs")
-def _scatter_sum(front: Trace, data: Value, weight: Value, indices: Value, *pairs: Value) -> Value:
+@operator("ScatterWeightedSum", "data", in_place="data")
+def _scatter_sum(data: Value, weight: Value, indices: Value, *pairs: Value) -> Value:
     """In place: scale `data[i]` by `weight` for each index, then add slices, each by its weight."""
     with_rank(data, "data", 1)
     floating(data.dtype, "data")
-    table, weight = {"data": matrix(front, data)}, holding(front, weight, (), "weight")
-    terms = [
-        (_rows_for(front, data, indices, "slices", x), w) for x, w in weighted_terms(front, pairs)
-    ]
-    update = partial(revise, front, targets=table, indices=indices, limit=rows_given(front))
-    if front.read(weight) != 1:
+    table, weight = {"data": matrix(data)}, holding(weight, (), "weight")
+    terms = [(_rows_for(data, indices, "slices", x), w) for x, w in weighted_terms(pairs)]
+    update = partial(revise, targets=table, indices=indices)
+    if ir.read(weight) != 1:
         update(lambda x, w: [x * w], others={"weight": weight})
     for slices, scale in terms:
         update(lambda x, y, w: [x + y * w], others={"slices": slices, "w": scale})
@@ -201,7 +185,6 @@ def _scatter_sum(front: Trace, data: Value, weight: Value, indices: Value, *pair
 
 @operator("SparseToDense", gradient=through("Gather", "dy indices", "dvalues", inherits=False))
 def _to_dense(
-    front: Trace,
     indices: Value,
     values: Value,
     like: Value | None = None,
@@ -213,34 +196,30 @@ def _to_dense(
         with_rank(like, "like", 1)
     count = output_first_dim or (like.shape[0] if like else None)
     if values.shape[: indices.ndim] == indices.shape:
-        values = front.reshape(values, (indices.size, *values.shape[indices.ndim :]))
-    ids = front.reshape(indices, [indices.size])
-    return segment_reduce(
-        front, values, ids=ids, num_segments=count, dtype=real(values.dtype, "values")
-    )
+        values = ir.reshape(values, (indices.size, *values.shape[indices.ndim :]))
+    ids = ir.reshape(indices, [indices.size])
+    return segment_reduce(values, ids=ids, num_segments=count, dtype=real(values.dtype, "values"))
 
 
-def _chosen(front: Trace, mask: Value) -> Value:
+def _chosen(mask: Value) -> Value:
     with_rank(mask, "mask", 1, 1)
     if mask.dtype != bool:
         raise BadType(f"mask has dtype {mask.dtype}, but must be bool")
-    return front.constant(np.flatnonzero(front.read(mask)), INT64)
+    return ir.constant(np.flatnonzero(ir.read(mask)), INT64)
 
 
 @operator("BooleanMask", "y indices?")
-def _mask(front: Trace, data: Value, mask: Value) -> tuple[Value, Value]:
+def _mask(data: Value, mask: Value) -> tuple[Value, Value]:
     """The rows of `data` where `mask` is true, and their indices."""
     if data.shape[:1] != mask.shape:
         raise BadValue(f"mask has shape {mask.shape}, but data has shape {data.shape}")
-    indices = _chosen(front, mask)
-    return take(front, data, indices), indices
+    indices = _chosen(mask)
+    return take(data, indices), indices
 
 
 @operator("BooleanMaskGradient", "ddata")
-def _mask_gradient(front: Trace, mask: Value, dy: Value) -> Any:
-    return segment_reduce(
-        front, dy, ids=_chosen(front, mask), num_segments=mask.size, dtype=dy.dtype
-    )
+def _mask_gradient(mask: Value, dy: Value) -> Any:
+    return segment_reduce(dy, ids=_chosen(mask), num_segments=mask.size, dtype=dy.dtype)
 
 
 def _dense_gradient(backward: Backward) -> None:
@@ -252,6 +231,6 @@ def _dense_gradient(backward: Backward) -> None:
 
 
 @operator("EnsureDense", gradient=_dense_gradient)
-def _ensure_dense(front: Trace, x: Value) -> Value:
+def _ensure_dense(x: Value) -> Value:
     """`x`, whose gradient is made dense if it comes sparse."""
     return x

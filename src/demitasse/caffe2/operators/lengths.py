@@ -9,32 +9,31 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import alike, integers_in, with_rank
 from demitasse.caffe2.runtime.backward import stops, through
 from demitasse.caffe2.runtime.padding import PaddedTrace
 from demitasse.caffe2.runtime.schema import operator
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.movement import take
-from demitasse.graph.trace import Trace, Unknown
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import integer
-from demitasse.ir.dtypes import FLOAT32, INT32, INT64, require_integers
+from demitasse.ir.dtypes import FLOAT32, INT32, INT64, NumPyArray, require_integers
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.movement import gather
+from demitasse.ops.movement import gather, take
 from demitasse.ops.segments import segment_broadcast, segment_top_k
 from demitasse.primitives.along import Put
 from demitasse.primitives.segments.sorting import CheckRange, CountRows, LabelRows, MakeOffsets
 
 
-def rows_in(front: Trace, lengths: Value, like: Value | None = None) -> int:
+def rows_in(lengths: Value, like: Value | None = None) -> int:
     """The total of the lengths, or where they are not at hand the rows of an array like them."""
-    if isinstance(front, PaddedTrace) and like is not None:  # If they differ, the replay says so.
+    if isinstance(PaddedTrace) and like is not None:  # If they differ, the replay says so.
         return like.shape[0]
     try:
-        return front.count(CountRows(Grouping("lengths")), [lengths])
+        return ir.count(CountRows(Grouping("lengths")), [lengths])
     except Unknown:
         if like is None or not like.shape:
             raise
@@ -45,11 +44,9 @@ def _ragged(lengths: Value, rows: int, subject: str) -> Ragged:
     return Ragged.checked((rows,), 0, 1, Grouping("lengths"), lengths, subject=subject)
 
 
-def row_labels(
-    front: Trace, lengths: Value, rows: int, *, within: bool = False, subject: str = "data"
-) -> Value:
+def row_labels(lengths: Value, rows: int, *, within: bool = False, subject: str = "data") -> Value:
     """For each row its segment, or its place within that."""
-    return front.apply(LabelRows(_ragged(lengths, rows, subject), within), [lengths, None])[0]
+    return ir.apply(LabelRows(_ragged(lengths, rows, subject), within), [lengths, None])[0]
 
 
 def checked(lengths: NumPyArray) -> NumPyArray:
@@ -66,9 +63,9 @@ def vector_of_integers(x: Value, name: str = "lengths") -> None:
     with_rank(x, name, 1, 1)
 
 
-def read_lengths(front: Trace, lengths: Value) -> NumPyArray:
+def read_lengths(lengths: Value) -> NumPyArray:
     vector_of_integers(lengths)
-    return checked(front.read(lengths))
+    return checked(ir.read(lengths))
 
 
 def _offsets(lengths: NumPyArray) -> NumPyArray:
@@ -83,42 +80,42 @@ def _ranges(lengths: NumPyArray) -> NumPyArray:
 
 
 @operator("LengthsRangeFill", "places", gradient=stops)
-def _range_fill(front: Trace, lengths: Value) -> Value:
+def _range_fill(lengths: Value) -> Value:
     """For each row, its place within its segment."""
-    return row_labels(front, lengths, rows_in(front, lengths), within=True)
+    return row_labels(lengths, rows_in(lengths), within=True)
 
 
 @operator("LengthsToSegmentIds", "ids", gradient=stops)
-def _to_ids(front: Trace, lengths: Value) -> Value:
+def _to_ids(lengths: Value) -> Value:
     """For each row, the number of its segment."""
-    return row_labels(front, lengths, rows_in(front, lengths))
+    return row_labels(lengths, rows_in(lengths))
 
 
 @operator("LengthsToOffsets", "offsets", gradient=stops)
-def _to_offsets(front: Trace, lengths: Value, *, include_last_offset: bool = False) -> Value:
+def _to_offsets(lengths: Value, *, include_last_offset: bool = False) -> Value:
     """Where each segment starts, and if asked where the last one ends."""
     vector_of_integers(lengths)
     count = lengths.size + include_last_offset
-    return front.host(lambda each: _offsets(each)[:count], [lengths], [count], INT32)
+    return ir.host(lambda each: _offsets(each)[:count], [lengths], [count], INT32)
 
 
 @operator("LengthsToRanges", "ranges", gradient=stops)
-def _to_ranges(front: Trace, lengths: Value) -> Value:
+def _to_ranges(lengths: Value) -> Value:
     """The start and the length of each segment."""
     vector_of_integers(lengths)
-    return front.host(_ranges, [lengths], [lengths.size, 2], INT32)
+    return ir.host(_ranges, [lengths], [lengths.size, 2], INT32)
 
 
 @operator("LengthsToWeights", "weights", gradient=stops)
-def _to_weights(front: Trace, lengths: Value, *, power: float = 0.5) -> Any:
+def _to_weights(lengths: Value, *, power: float = 0.5) -> Any:
     """For each row, one over a power of its segment's length."""
-    each = front.host(lambda n: n.astype(float) ** -power, [lengths], lengths.shape, FLOAT32)
+    each = ir.host(lambda n: n.astype(float) ** -power, [lengths], lengths.shape, FLOAT32)
     vector_of_integers(lengths)
-    return segment_broadcast(front, each, lengths=lengths)
+    return segment_broadcast(each, lengths=lengths)
 
 
 @operator("LengthsToShape", "shape", gradient=stops)
-def _to_shape(front: Trace, lengths: Value) -> Value:
+def _to_shape(lengths: Value) -> Value:
     """The number of segments and their length, which must be the same for all."""
     vector_of_integers(lengths)
 
@@ -127,20 +124,20 @@ def _to_shape(front: Trace, lengths: Value) -> Value:
             raise BadValue(f"lengths has {len(distinct)} distinct values, but must have one")
         return [len(each), _offsets(distinct)[1]]
 
-    return front.host(shape, [lengths], [2], INT32)
+    return ir.host(shape, [lengths], [2], INT32)
 
 
-def _from_ids(front: Trace, ids: Value, like: Value | None) -> Value:
+def _from_ids(ids: Value, like: Value | None) -> Value:
     vector_of_integers(ids, "ids")
     if like is not None:
         with_rank(like, "like", 1)
     ends = (
-        integers_in(front, front.narrow(ids, 0, max(ids.size - 1, 0), ids.size), "ids")
+        integers_in(ir.narrow(ids, 0, max(ids.size - 1, 0), ids.size), "ids")
         if like is None
         else []
     )
     count = like.shape[0] if like else max(sum(ends) + len(ends), 0)
-    front.apply(
+    ir.apply(
         CheckRange(IndexBounds("ids", count, None, f"there are {count} sorted segments")), [ids]
     )
 
@@ -151,65 +148,61 @@ def _from_ids(front: Trace, ids: Value, like: Value | None) -> Value:
             )
         return np.bincount(each.astype(np.intp), minlength=count)
 
-    return front.host(lengths, [ids], [count], INT32)
+    return ir.host(lengths, [ids], [count], INT32)
 
 
 @operator("SegmentIdsToLengths", "lengths", gradient=stops)
-def _ids_to_lengths(front: Trace, ids: Value, like: Value | None = None) -> Value:
+def _ids_to_lengths(ids: Value, like: Value | None = None) -> Value:
     """The length of each segment, from sorted ids. `like` has a row for each segment."""
-    return _from_ids(front, ids, like)
+    return _from_ids(ids, like)
 
 
 @operator("SegmentIdsToRanges", "ranges", gradient=stops)
-def _ids_to_ranges(front: Trace, ids: Value, like: Value | None = None) -> Value:
+def _ids_to_ranges(ids: Value, like: Value | None = None) -> Value:
     """The start and the length of each segment, from sorted ids."""
-    return _to_ranges(front, _from_ids(front, ids, like))
+    return _to_ranges(_from_ids(ids, like))
 
 
-def _starts(front: Trace, lengths: Value, rows: int) -> Value:
-    (offsets,) = front.apply(MakeOffsets(_ragged(lengths, rows, "data")), [lengths])
-    return front.narrow(offsets, 0, 0, lengths.size)
+def _starts(lengths: Value, rows: int) -> Value:
+    (offsets,) = ir.apply(MakeOffsets(_ragged(lengths, rows, "data")), [lengths])
+    return ir.narrow(offsets, 0, 0, lengths.size)
 
 
 @operator("LengthsGather")
-def _gather(front: Trace, data: Value, lengths: Value, indices: Value) -> Value:
+def _gather(data: Value, lengths: Value, indices: Value) -> Value:
     """The rows of the segments that `indices` names, one segment after the other."""
     with_rank(data, "data", 1)
-    indices = front.reshape(indices, [indices.size])
-    starts, kept = (
-        gather(front, x, indices) for x in (_starts(front, lengths, data.shape[0]), lengths)
-    )
-    firsts = segment_broadcast(front, starts, lengths=kept)
-    places = row_labels(front, kept, firsts.size, within=True)
-    return take(front, data, pointwise(front, f.Formula.__add__, {"a": firsts, "b": places}, INT64))
+    indices = ir.reshape(indices, [indices.size])
+    starts, kept = (gather(x, indices) for x in (_starts(lengths, data.shape[0]), lengths))
+    firsts = segment_broadcast(starts, lengths=kept)
+    places = row_labels(kept, firsts.size, within=True)
+    return take(data, pointwise(f.Formula.__add__, {"a": firsts, "b": places}, INT64))
 
 
-def _shifted(front: Trace, rows: Value, starts: Value, sign: int) -> Value:
+def _shifted(rows: Value, starts: Value, sign: int) -> Value:
     """Rows moved by their segment's start. A row of -1 stays."""
-    column = front.reshape(starts, [starts.size, 1])
-    moved: Value = evaluated(
-        front, lambda r, s: f.where(f.same(r, -1), r, r + s * sign), r=rows, s=column
-    )
+    column = ir.reshape(starts, [starts.size, 1])
+    moved: Value = evaluated(lambda r, s: f.where(f.same(r, -1), r, r + s * sign), r=rows, s=column)
     return moved
 
 
 @operator("LengthsTopK", "y indices", gradient=through("LengthsTopKGradient", "lengths indices dy"))
-def _top_k(front: Trace, x: Value, lengths: Value, *, k: int) -> tuple[Value, Value]:
+def _top_k(x: Value, lengths: Value, *, k: int) -> tuple[Value, Value]:
     """The `k` largest values of each segment and their places in it, padded with 0 and -1."""
     with_rank(x, "x", 1, 1)
-    values, rows = segment_top_k(front, x, integer(k, "k", 1), lengths=lengths)
-    places = _shifted(front, rows, _starts(front, lengths, x.size), -1)
-    return values, pointwise(front, lambda x: x, {"places": places}, INT32)
+    values, rows = segment_top_k(x, integer(k, "k", 1), lengths=lengths)
+    places = _shifted(rows, _starts(lengths, x.size), -1)
+    return values, pointwise(lambda x: x, {"places": places}, INT32)
 
 
 @operator("LengthsTopKGradient", "dx")
-def _top_k_gradient(front: Trace, lengths: Value, indices: Value, dy: Value) -> Value:
+def _top_k_gradient(lengths: Value, indices: Value, dy: Value) -> Value:
     alike(indices=indices, dy=dy)
     require_integers(indices.dtype, "indices")
     if indices.ndim != 2 or indices.shape[:1] != lengths.shape:
         raise BadValue(f"indices has shape {indices.shape}, but needs a row for each length")
-    count = rows_in(front, lengths)
-    wide = pointwise(front, lambda x: x, {"indices": indices}, INT64)
-    rows = front.reshape(_shifted(front, wide, _starts(front, lengths, count), 1), [dy.size])
-    front.apply(CheckRange(IndexBounds("indices", count, -1, f"there are {count} rows")), [rows])
-    return front.apply(Put(0, count, dy.dtype), [front.reshape(dy, [dy.size]), rows])[0]
+    count = rows_in(lengths)
+    wide = pointwise(lambda x: x, {"indices": indices}, INT64)
+    rows = ir.reshape(_shifted(wide, _starts(lengths, count), 1), [dy.size])
+    ir.apply(CheckRange(IndexBounds("indices", count, -1, f"there are {count} rows")), [rows])
+    return ir.apply(Put(0, count, dy.dtype), [ir.reshape(dy, [dy.size]), rows])[0]

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 from typing import Any
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import cut_at, holding, matrix, pullback, with_rank
 from demitasse.caffe2.runtime.backward import Backward
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import floating
+from demitasse.ir.values import Value
 from demitasse.ops.elementwise import evaluated
 from demitasse.ops.linear import gemm, matmul
 from demitasse.primitives.einsum import Einsum
 
 
 def _register_fc(name: str, is_transposed: bool) -> None:
-    def forward(front: Any, x: Value, w: Value, b: Value, *, axis: int = 1, axis_w: int = 1) -> Any:
-        rows, weights = matrix(front, x, axis), matrix(front, w, axis_w, "w")
+    def forward(x: Value, w: Value, b: Value, *, axis: int = 1, axis_w: int = 1) -> Any:
+        rows, weights = matrix(x, axis), matrix(w, axis_w, "w")
         width, depth = weights.shape[::-1] if is_transposed else weights.shape
         if rows.shape[1] != depth:
             given = f"x has shape {x.shape}, so rows of {rows.shape[1]} from axis {axis}"
@@ -26,16 +26,14 @@ def _register_fc(name: str, is_transposed: bool) -> None:
         floating(w.dtype, "w"), floating(b.dtype, "b")
         labels = ("k", "n") if is_transposed else ("n", "k")
         op = Einsum(("m", "k"), labels, ("m", "n"), floating(x.dtype, "x"))
-        (y,) = front.apply(op, (rows, weights, holding(front, b, [width], "b")))
-        return front.reshape(y, (*x.shape[: cut_at(x, axis)], width))
+        (y,) = ir.apply(op, (rows, weights, holding(b, [width], "b")))
+        return ir.reshape(y, (*x.shape[: cut_at(x, axis)], width))
 
-    def backward(
-        front: Trace, x: Value, w: Value, dy: Value, *, axis: int = 1, axis_w: int = 1
-    ) -> list[Value]:
-        width = matrix(front, w, axis_w, "w").shape[is_transposed]
-        dy = holding(front, dy, (*x.shape[: cut_at(x, axis)], width), "dy")
-        b, axes = front.placeholder([width], w.dtype), {"axis": axis, "axis_w": axis_w}
-        return pullback(front, lambda t, w, b, x: forward(t, x, w, b, **axes), dy, w=w, b=b, x=x)
+    def backward(x: Value, w: Value, dy: Value, *, axis: int = 1, axis_w: int = 1) -> list[Value]:
+        width = matrix(w, axis_w, "w").shape[is_transposed]
+        dy = holding(dy, (*x.shape[: cut_at(x, axis)], width), "dy")
+        b, axes = ir.placeholder([width], w.dtype), {"axis": axis, "axis_w": axis_w}
+        return pullback(lambda t, w, b, x: forward(t, x, w, b, **axes), dy, w=w, b=b, x=x)
 
     doc = f"`x @ w{'' if is_transposed else '.T'} + b`, with both cut into matrices."
     register(name, forward, doc=doc)
@@ -66,7 +64,6 @@ def _product_gradient(backward: Backward) -> None:
 
 @operator("MatMul", gradient=_product_gradient)
 def _matmul(
-    front: Trace,
     a: Value,
     b: Value,
     like: Value | None = None,
@@ -77,9 +74,9 @@ def _matmul(
     trans_b: bool = False,
 ) -> Any:
     """The product of two arrays cut into matrices at their axes, in the shape of any `like`."""
-    factors = matrix(front, a, axis_a, "a"), matrix(front, b, axis_b, "b")
-    y = gemm(front, *factors, trans_a=trans_a, trans_b=trans_b)
-    return y if like is None else holding(front, y, like.shape, "the product")
+    factors = matrix(a, axis_a, "a"), matrix(b, axis_b, "b")
+    y = gemm(*factors, trans_a=trans_a, trans_b=trans_b)
+    return y if like is None else holding(y, like.shape, "the product")
 
 
 def _turned(x: Value, is_turned: bool) -> Value:
@@ -87,14 +84,13 @@ def _turned(x: Value, is_turned: bool) -> Value:
     return x.permuted(axes) if is_turned and x.ndim > 1 else x
 
 
-def _batched(front: Any, a: Value, b: Value) -> Any:
-    y = matmul(front, a, b)
-    return front.reshape(y, y.shape or [1])
+def _batched(a: Value, b: Value) -> Any:
+    y = matmul(a, b)
+    return ir.reshape(y, y.shape or [1])
 
 
 @operator("BatchMatMul", gradient=_product_gradient)
 def _batch_matmul(
-    front: Trace,
     a: Value,
     b: Value,
     *,
@@ -105,29 +101,29 @@ def _batch_matmul(
     """Products over the last two axes. The others must be the same, unless they `broadcast`."""
     if not broadcast and min(a.ndim, b.ndim) > 1 and a.shape[:-2] != b.shape[:-2]:
         raise BadValue(f"a has shape {a.shape} and b has shape {b.shape}, which needs broadcast=1")
-    return _batched(front, _turned(a, trans_a), _turned(b, trans_b))
+    return _batched(_turned(a, trans_a), _turned(b, trans_b))
 
 
 @operator("BatchMatMulGradient", "da db")
 def _batch_gradient(
-    front: Trace, a: Value, b: Value, dy: Value, *, trans_a: bool = False, trans_b: bool = False
+    a: Value, b: Value, dy: Value, *, trans_a: bool = False, trans_b: bool = False
 ) -> list[Value]:
     """The gradient of `BatchMatMul` with `broadcast`."""
-    found = pullback(front, _batched, dy, a=_turned(a, trans_a), b=_turned(b, trans_b))
+    found = pullback(_batched, dy, a=_turned(a, trans_a), b=_turned(b, trans_b))
     return list(map(_turned, found, (trans_a, trans_b)))
 
 
 @operator("ElementwiseLinear")
-def _elementwise(front: Any, x: Value, w: Value, b: Value, *, axis: int = 1) -> Any:
+def _elementwise(x: Value, w: Value, b: Value, *, axis: int = 1) -> Any:
     """`x * w + b`, with a weight and a bias for each element of the axes from `axis` on."""
     with_rank(x, "x", 1)
     floating(x.dtype, "x")
     shape = x.shape[cut_at(x, axis) :]
-    w, b = holding(front, w, shape, "w"), holding(front, b, shape, "b")
-    return evaluated(front, lambda x, w, b: x * w + b, x=x, w=w, b=b)
+    w, b = holding(w, shape, "w"), holding(b, shape, "b")
+    return evaluated(lambda x, w, b: x * w + b, x=x, w=w, b=b)
 
 
 @operator("ElementwiseLinearGradient", "dx dw db")
-def _elementwise_gradient(front: Trace, dy: Value, x: Value, w: Value, *, axis: int = 1) -> Any:
-    b = front.placeholder(w.shape, w.dtype)
-    return pullback(front, lambda t, *all: _elementwise(t, *all, axis=axis), dy, x=x, w=w, b=b)
+def _elementwise_gradient(dy: Value, x: Value, w: Value, *, axis: int = 1) -> Any:
+    b = ir.placeholder(w.shape, w.dtype)
+    return pullback(lambda t, *all: _elementwise(t, *all, axis=axis), dy, x=x, w=w, b=b)

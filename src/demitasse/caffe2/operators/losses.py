@@ -7,16 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import alike, holding, matrix, pullback, with_rank
 from demitasse.caffe2.runtime.backward import Backward, by_name, stops
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import FLOAT32, floating, real
-from demitasse.ir.primitive import Front
 from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arithmetic import softmax
@@ -35,45 +34,45 @@ def _surprise(p: Formula) -> Formula:
 
 
 def _register(name: str, function: Callable[..., Any], inputs: str, doc: str, **more: Any) -> None:
-    """A function of a front and of the inputs, whose gradient operator is for the first alone."""
+    """A function of the inputs, whose gradient operator is for the first alone."""
 
-    def forward(front: Trace, *arrays: Value) -> Any:
+    def forward(*arrays: Value) -> Any:
         floating(arrays[0].dtype, "x")
-        return function(front, *arrays)
+        return function(*arrays)
 
-    def backward(front: Trace, x: Value, *others: Value) -> list[Value]:
-        return pullback(front, lambda t, x: function(t, x, *others[:-1]), others[-1], x=x)
+    def backward(x: Value, *others: Value) -> list[Value]:
+        return pullback(lambda t, x: function(t, x, *others[:-1]), others[-1], x=x)
 
     register(name, forward, inputs=inputs, doc=doc, **more)
     register(f"{name}Gradient", backward, "dx", inputs=f"{inputs} dy")
 
 
-def _rows(front: Front, x: Value) -> Value:
-    return matrix(front, x, int(x.ndim > 1))
+def _rows(x: Value) -> Value:
+    return matrix(x, int(x.ndim > 1))
 
 
-def _labels(front: Front, rows: Value, labels: Value) -> Value:
+def _labels(rows: Value, labels: Value) -> Value:
     count, classes = rows.shape
     reason = f"x has {plural(classes, 'class', 'classes')}"
-    front.apply(CheckRange(IndexBounds("labels", classes, None, reason)), [labels])
-    return holding(front, labels, (count, 1), "labels")
+    ir.apply(CheckRange(IndexBounds("labels", classes, None, reason)), [labels])
+    return holding(labels, (count, 1), "labels")
 
 
-def _label_entropy(front: Front, x: Value, labels: Value) -> Any:
-    rows = _rows(front, x)
-    (chosen,) = front.apply(Take(1, x.dtype), [rows, _labels(front, rows, labels)])
-    return front.reshape(evaluated(front, _surprise, p=chosen), rows.shape[:1])
+def _label_entropy(x: Value, labels: Value) -> Any:
+    rows = _rows(x)
+    (chosen,) = ir.apply(Take(1, x.dtype), [rows, _labels(rows, labels)])
+    return ir.reshape(evaluated(_surprise, p=chosen), rows.shape[:1])
 
 
-def _entropy(front: Front, x: Value, labels: Value) -> Any:
-    rows = _rows(front, x)
-    arrays = {"x": rows, "labels": holding(front, labels, rows.shape, "labels")}
-    total = summed(front, lambda p, q: _surprise(p) * q, arrays, (rows.shape[0], 1), x.dtype)
-    return front.reshape(total, rows.shape[:1])
+def _entropy(x: Value, labels: Value) -> Any:
+    rows = _rows(x)
+    arrays = {"x": rows, "labels": holding(labels, rows.shape, "labels")}
+    total = summed(lambda p, q: _surprise(p) * q, arrays, (rows.shape[0], 1), x.dtype)
+    return ir.reshape(total, rows.shape[:1])
 
 
-def _mean(front: Front, x: Value) -> Any:
-    return reduce_back(front, x, "mean", num_dims=x.ndim)
+def _mean(x: Value) -> Any:
+    return reduce_back(x, "mean", num_dims=x.ndim)
 
 
 def _surprises(backward: Backward, p: str) -> str:
@@ -100,21 +99,21 @@ _register(
 )
 
 
-def _two_classes(front: Front, x: Value) -> Any:
-    column, second = front.reshape(x, (*x.shape, 1)), front.integers([False, True], "second")
-    return evaluated(front, lambda x, s: f.where(f.greater(s, 0), x, f.ONE - x), x=column, s=second)
+def _two_classes(x: Value) -> Any:
+    column, second = ir.reshape(x, (*x.shape, 1)), ir.integers([False, True], "second")
+    return evaluated(lambda x, s: f.where(f.greater(s, 0), x, f.ONE - x), x=column, s=second)
 
 
 @operator("MakeTwoClass")
-def _make_two_class(front: Trace, x: Value) -> Any:
+def _make_two_class(x: Value) -> Any:
     """`1 - x` and `x`, along a new last axis."""
     floating(x.dtype, "x")
-    return _two_classes(front, x)
+    return _two_classes(x)
 
 
 @operator("MakeTwoClassGradient", "dx")
-def _two_class_gradient(front: Trace, dy: Value) -> list[Value]:
-    return pullback(front, _two_classes, dy, x=front.placeholder(dy.shape[:-1], dy.dtype))
+def _two_class_gradient(dy: Value) -> list[Value]:
+    return pullback(_two_classes, dy, x=ir.placeholder(dy.shape[:-1], dy.dtype))
 
 
 class Softmaxed(NamedTuple):
@@ -123,15 +122,14 @@ class Softmaxed(NamedTuple):
     scale: float = 1.0
     average_by_batch_size: bool = False
 
-    def shares(self, front: Trace, rows: Value, weights: Value | None) -> Value:
+    def shares(self, rows: Value, weights: Value | None) -> Value:
         """What each row's loss counts for. If the weights add up to 0, nothing does."""
         count = rows.shape[0]
         if weights is None:
-            return front.constant(self.scale / max(count, 1), rows.dtype)
-        weights = holding(front, weights, (count, 1), "weights")
-        total = summed(front, lambda w: w, {"weights": weights}, (), rows.dtype)
+            return ir.constant(self.scale / max(count, 1), rows.dtype)
+        weights = holding(weights, (count, 1), "weights")
+        total = summed(lambda w: w, {"weights": weights}, (), rows.dtype)
         result: Value = evaluated(
-            front,
             lambda total, w, n, scale: f.where(f.same(total, 0), 0, w * scale / n),
             total=total,
             w=weights,
@@ -193,53 +191,51 @@ def _label_surprises(backward: Backward, p: str, labels: str) -> str:
 
 @operator("SoftmaxWithLoss", "y loss", gradient=_softmax_rule)
 def _softmax_loss(
-    front: Trace, x: Value, labels: Value, weights: Value | None = None, *, options: Softmaxed
+    x: Value, labels: Value, weights: Value | None = None, *, options: Softmaxed
 ) -> tuple[Value, Value]:
     """`Softmax`, and the weighted mean of its cross-entropy with classes or with probabilities."""
-    dtype, rows = floating(x.dtype, "x"), matrix(front, x, options.axis)
-    p, shares = softmax(front, rows), options.shares(front, rows, weights)
+    dtype, rows = floating(x.dtype, "x"), matrix(x, options.axis)
+    p, shares = softmax(rows), options.shares(rows, weights)
     if options.label_prob:
-        arrays = {"p": p, "q": holding(front, labels, rows.shape, "labels"), "w": shares}
-        loss = summed(front, lambda p, q, w: _surprise(p) * q * w, arrays, (), dtype)
+        arrays = {"p": p, "q": holding(labels, rows.shape, "labels"), "w": shares}
+        loss = summed(lambda p, q, w: _surprise(p) * q * w, arrays, (), dtype)
     else:  # From the logits, as a probability may have underflowed.
-        (chosen,) = front.apply(Take(1, dtype), [rows, _labels(front, rows, labels)])
-        totals = front.reshape(reduce_back(front, rows, "logsumexp"), chosen.shape)
+        (chosen,) = ir.apply(Take(1, dtype), [rows, _labels(rows, labels)])
+        totals = ir.reshape(reduce_back(rows, "logsumexp"), chosen.shape)
         arrays = {"total": totals, "chosen": chosen, "w": shares}
-        loss = summed(front, lambda total, chosen, w: (total - chosen) * w, arrays, (), dtype)
-    return front.reshape(p, x.shape), loss
+        loss = summed(lambda total, chosen, w: (total - chosen) * w, arrays, (), dtype)
+    return ir.reshape(p, x.shape), loss
 
 
 @operator("SoftmaxWithLossGradient", "dx", inputs="x labels weights? y dloss")
-def _softmax_loss_gradient(
-    front: Trace, x: Value, labels: Value, *more: Value, options: Softmaxed
-) -> Value:
+def _softmax_loss_gradient(x: Value, labels: Value, *more: Value, options: Softmaxed) -> Value:
     *weights, y, dloss = more
     alike(x=x, y=y)
-    dtype, p = floating(y.dtype, "y"), matrix(front, y, options.axis)
+    dtype, p = floating(y.dtype, "y"), matrix(y, options.axis)
     if options.label_prob:
-        q = holding(front, labels, p.shape, "labels")
-        mass = summed(front, lambda q: q, {"labels": q}, (p.shape[0], 1), dtype)
+        q = holding(labels, p.shape, "labels")
+        mass = summed(lambda q: q, {"labels": q}, (p.shape[0], 1), dtype)
     else:
-        mass = front.constant(np.ones((p.shape[0], 1), dtype))
-        (q,) = front.apply(Put(1, p.shape[1], dtype), [mass, _labels(front, p, labels)])
+        mass = ir.constant(np.ones((p.shape[0], 1), dtype))
+        (q,) = ir.apply(Put(1, p.shape[1], dtype), [mass, _labels(p, labels)])
     factors = {
-        "w": options.shares(front, p, weights[0] if weights else None),
-        "g": holding(front, dloss, (), "dloss"),
+        "w": options.shares(p, weights[0] if weights else None),
+        "g": holding(dloss, (), "dloss"),
     }
-    dx = evaluated(front, lambda p, q, m, w, g: (p * m - q) * (w * g), p=p, q=q, m=mass, **factors)
-    return front.reshape(dx, x.shape)
+    dx = evaluated(lambda p, q, m, w, g: (p * m - q) * (w * g), p=p, q=q, m=mass, **factors)
+    return ir.reshape(dx, x.shape)
 
 
 def _logistic(x: Formula, z: Formula) -> Formula:
     return (f.ONE - z) * f.softplus(x) + z * f.softplus(-x)
 
 
-def _mean_of_last(front: Front, formula: Callable[..., Formula], **arrays: Value) -> Any:
+def _mean_of_last(formula: Callable[..., Formula], **arrays: Value) -> Any:
     alike(**arrays)
     shape, dtype = arrays["x"].shape, floating(arrays["x"].dtype, "x")
-    total = summed(front, formula, arrays, (*shape[:-1], 1) if shape else (), dtype)
-    mean = evaluated(front, Formula.__truediv__, total=total, n=float(max(*shape[-1:], 1, 1)))
-    return front.reshape(mean, shape[:-1])
+    total = summed(formula, arrays, (*shape[:-1], 1) if shape else (), dtype)
+    mean = evaluated(Formula.__truediv__, total=total, n=float(max(*shape[-1:], 1, 1)))
+    return ir.reshape(mean, shape[:-1])
 
 
 class Logistic(NamedTuple):
@@ -278,30 +274,30 @@ def _sigmoid_rule(backward: Backward) -> None:
 
 
 @operator("SigmoidCrossEntropyWithLogits", gradient=_sigmoid_rule)
-def _sigmoid_loss(front: Any, x: Value, targets: Value, *, kind: Logistic) -> Any:
+def _sigmoid_loss(x: Value, targets: Value, *, kind: Logistic) -> Any:
     """The binary cross-entropy of logits, averaged over the last axis."""
-    return _mean_of_last(front, kind.formula, x=x, targets=targets)
+    return _mean_of_last(kind.formula, x=x, targets=targets)
 
 
 @operator("SigmoidCrossEntropyWithLogitsGradient", "dx")
-def _sigmoid_gradient(front: Trace, dy: Value, x: Value, targets: Value, *, kind: Logistic) -> Any:
-    return pullback(front, lambda t, x: _sigmoid_loss(t, x, targets, kind=kind), dy, x=x)
+def _sigmoid_gradient(dy: Value, x: Value, targets: Value, *, kind: Logistic) -> Any:
+    return pullback(lambda t, x: _sigmoid_loss(t, x, targets, kind=kind), dy, x=x)
 
 
 @operator("WeightedSigmoidCrossEntropyWithLogits", gradient=_sigmoid_rule)
-def _weighted_loss(front: Any, x: Value, targets: Value, weights: Value) -> Any:
+def _weighted_loss(x: Value, targets: Value, weights: Value) -> Any:
     """`SigmoidCrossEntropyWithLogits`, with a weight for each element."""
     arrays = {"x": x, "targets": targets, "weights": weights}
-    return _mean_of_last(front, lambda x, z, w: _logistic(x, z) * w, **arrays)
+    return _mean_of_last(lambda x, z, w: _logistic(x, z) * w, **arrays)
 
 
 @operator("WeightedSigmoidCrossEntropyWithLogitsGradient", "dx")
-def _weighted_gradient(front: Trace, dy: Value, x: Value, targets: Value, weights: Value) -> Any:
-    return pullback(front, lambda t, x: _weighted_loss(t, x, targets, weights), dy, x=x)
+def _weighted_gradient(dy: Value, x: Value, targets: Value, weights: Value) -> Any:
+    return pullback(lambda t, x: _weighted_loss(t, x, targets, weights), dy, x=x)
 
 
 @operator("Accuracy", gradient=stops)
-def _accuracy(front: Trace, x: Value, labels: Value, *, top_k: int = 1) -> Value:
+def _accuracy(x: Value, labels: Value, *, top_k: int = 1) -> Value:
     """The share of rows whose label is among the `top_k` scores. The first of equals wins."""
     with_rank(x, "x", 2, 2)
     real(x.dtype, "x")
@@ -311,4 +307,4 @@ def _accuracy(front: Trace, x: Value, labels: Value, *, top_k: int = 1) -> Value
         ahead = np.where(np.arange(scores.shape[1]) < column, scores >= own, scores > own)
         return np.float32(np.count_nonzero(ahead.sum(1) < top_k)) / np.float32(len(scores))
 
-    return front.host(share, [x, _labels(front, x, labels)], (), FLOAT32, x.size)
+    return ir.host(share, [x, _labels(x, labels)], (), FLOAT32, x.size)

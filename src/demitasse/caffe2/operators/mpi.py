@@ -15,10 +15,10 @@ from typing import TYPE_CHECKING, Any
 from demitasse.caffe2.runtime import devices
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import Definition, operator
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue, Error
-from demitasse.graph.trace import Trace, Unknown
-from demitasse.graph.values import Value
+from demitasse.ir.dtypes import NumPyArray
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 
 if TYPE_CHECKING:
     from demitasse.distributed.collective import Collective
@@ -61,7 +61,7 @@ def _creating(node: NetOperator) -> Callable[[], None]:
 
 
 @operator("MPICreateCommonWorld", "world", runner=_creating, is_collective=True)
-def _create(front: Trace) -> Any:
+def _create() -> Any:
     """A group of all the ranks, for the other operators."""
     raise Unknown
 
@@ -95,7 +95,7 @@ def _copy(dense: Any, call: Collective, x: NumPyArray, root: int) -> Any:
 
 
 @_exchange("MPIBroadcast", "x", _copy, in_place="x")
-def _broadcast(front: Trace, world: Value, x: Value, *, root: int = 0) -> Any:
+def _broadcast(world: Value, x: Value, *, root: int = 0) -> Any:
     """Give `x` the values that it has on rank `root`."""
     raise Unknown
 
@@ -105,7 +105,7 @@ def _sum(dense: Any, call: Collective, x: NumPyArray) -> Any:
 
 
 @_exchange("MPIAllreduce", "y", _sum)
-def _allreduce(front: Trace, world: Value, x: Value) -> Any:
+def _allreduce(world: Value, x: Value) -> Any:
     """The sum of `x` over all ranks."""
     raise Unknown
 
@@ -117,6 +117,6 @@ def _join(dense: Any, call: Collective, x: NumPyArray) -> NumPyArray:
 
 
 @_exchange("MPIAllgather", "y", _join)
-def _allgather(front: Trace, world: Value, x: Value) -> Any:
+def _allgather(world: Value, x: Value) -> Any:
     """The rows of `x` on rank 0, then those on rank 1, and so on."""
     raise Unknown

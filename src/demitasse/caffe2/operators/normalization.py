@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import alike, cut_at, holding, is_nhwc, pullback, with_rank
 from demitasse.caffe2.runtime.backward import Backward
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import integer
 from demitasse.ir.dtypes import floating
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arithmetic import nearby_squares
@@ -26,17 +26,17 @@ from demitasse.ops.normalization import (
 )
 
 
-def _by_channel(front: Trace, x: Value, order: str, **arrays: Value) -> list[Value]:
+def _by_channel(x: Value, order: str, **arrays: Value) -> list[Value]:
     """Arrays with an entry for each channel, in a shape that broadcasts to `x`."""
     with_rank(x, "x", 2)
     floating(x.dtype, "x")
     axis = x.ndim - 1 if is_nhwc(order) else 1
     shape = without_axes(x.shape, set(range(x.ndim)) - {axis})
-    return [holding(front, array, shape, name) for name, array in arrays.items()]
+    return [holding(array, shape, name) for name, array in arrays.items()]
 
 
-def _flat(front: Trace, *arrays: Value) -> list[Value]:
-    return [front.reshape(array, [array.size]) for array in arrays]
+def _flat(*arrays: Value) -> list[Value]:
+    return [ir.reshape(array, [array.size]) for array in arrays]
 
 
 def _statistics_gradient(backward: Backward) -> None:
@@ -66,7 +66,6 @@ def _batch_gradient(backward: Backward) -> None:
     gradient=_batch_gradient,
 )
 def _batch_norm(
-    front: Trace,
     x: Value,
     scale: Value,
     bias: Value,
@@ -86,43 +85,36 @@ def _batch_norm(
     Training also gives the running statistics, whose variance is unbiased. With `num_batches`, the
     batch's come from the `sums` and the sums of `squares` over so many batches.
     """
-    scale, bias, mean, var = _by_channel(
-        front, x, order, scale=scale, bias=bias, mean=mean, var=var
-    )
+    scale, bias, mean, var = _by_channel(x, order, scale=scale, bias=bias, mean=mean, var=var)
     if is_test:
-        return [normalize(front, x, mean, inverse_deviation(front, var, epsilon), scale, bias)]
+        return [normalize(x, mean, inverse_deviation(var, epsilon), scale, bias)]
     count = x.size // max(mean.size, 1) * integer(num_batches, "num_batches", 1)
     if count == 0:
-        zeros = front.placeholder([mean.size], mean.dtype)
-        return [x, *_flat(front, mean, var), zeros, zeros]
+        zeros = ir.placeholder([mean.size], mean.dtype)
+        return [x, *_flat(mean, var), zeros, zeros]
     if num_batches == 1:
-        center, spread = moments(front, x, mean.shape)
+        center, spread = moments(x, mean.shape)
     elif sums is None or squares is None:
         raise BadValue(f"num_batches is {num_batches}, which needs seven inputs")
     else:
-        sums, squares = _by_channel(front, x, order, sums=sums, squares=squares)
-        center = evaluated(front, Formula.__truediv__, sums=sums, count=float(count))
-        spread = evaluated(
-            front, lambda s, n, m: s / n - m * m, s=squares, n=float(count), m=center
-        )
-    inverse = inverse_deviation(front, spread, epsilon)
+        sums, squares = _by_channel(x, order, sums=sums, squares=squares)
+        center = evaluated(Formula.__truediv__, sums=sums, count=float(count))
+        spread = evaluated(lambda s, n, m: s / n - m * m, s=squares, n=float(count), m=center)
+    inverse = inverse_deviation(spread, epsilon)
 
     def running(old: Value, new: Value, factor: float) -> Any:
         shares = {"keep": momentum, "take": (1 - momentum) * factor}
-        return evaluated(
-            front, lambda a, b, keep, take: a * keep + b * take, a=old, b=new, **shares
-        )
+        return evaluated(lambda a, b, keep, take: a * keep + b * take, a=old, b=new, **shares)
 
     updated = running(mean, center, 1), running(var, spread, count / max(count - 1, 1))
     return [
-        normalize(front, x, center, inverse, scale, bias),
-        *_flat(front, *updated, center, inverse),
+        normalize(x, center, inverse, scale, bias),
+        *_flat(*updated, center, inverse),
     ]
 
 
 @operator("SpatialBNGradient", "dx dscale dbias")
 def _batch_norm_gradient(
-    front: Trace,
     x: Value,
     scale: Value,
     dy: Value,
@@ -138,44 +130,43 @@ def _batch_norm_gradient(
 ) -> list[Value]:
     """The gradient of `SpatialBN`. In tests, the fifth input is the variance."""
     alike(x=x, dy=dy)
-    scale, mean, inverse = _by_channel(front, x, order, scale=scale, mean=mean, std=inverse_std)
+    scale, mean, inverse = _by_channel(x, order, scale=scale, mean=mean, std=inverse_std)
     if is_test:
-        inverse = inverse_deviation(front, inverse, epsilon)
+        inverse = inverse_deviation(inverse, epsilon)
     if integer(num_batches, "num_batches", 1) == 1 or not x.size:
-        sums = affine_gradients(front, dy, x, mean, inverse, mean.shape)
+        sums = affine_gradients(dy, x, mean, inverse, mean.shape)
     elif scale_sums is None or bias_sums is None:
         raise BadValue(f"num_batches is {num_batches}, which needs seven inputs")
     else:
-        given = _by_channel(front, x, order, scale_sums=scale_sums, bias_sums=bias_sums)
-        first, second = (evaluated(front, Formula.__truediv__, s=s, n=num_batches) for s in given)
+        given = _by_channel(x, order, scale_sums=scale_sums, bias_sums=bias_sums)
+        first, second = (evaluated(Formula.__truediv__, s=s, n=num_batches) for s in given)
         sums = first, second
     if is_test:
-        dx = evaluated(front, lambda g, scale, r: g * (scale * r), dy=dy, scale=scale, r=inverse)
+        dx = evaluated(lambda g, scale, r: g * (scale * r), dy=dy, scale=scale, r=inverse)
     else:
-        dx = input_gradient(front, dy, x, mean, inverse, scale, sums)
-    return [dx, *_flat(front, *sums)]
+        dx = input_gradient(dy, x, mean, inverse, scale, sums)
+    return [dx, *_flat(*sums)]
 
 
-def _instance_moments(front: Trace, x: Value, order: str, epsilon: float) -> tuple[Value, Value]:
+def _instance_moments(x: Value, order: str, epsilon: float) -> tuple[Value, Value]:
     with_rank(x, "x", 3)
     shape = without_axes(x.shape, range(1, x.ndim - 1) if is_nhwc(order) else range(2, x.ndim))
-    mean, variance = moments(front, x, shape)
-    return mean, inverse_deviation(front, variance, epsilon)
+    mean, variance = moments(x, shape)
+    return mean, inverse_deviation(variance, epsilon)
 
 
 @operator("InstanceNorm", "y mean? inverse_std?")
 def _instance_norm(
-    front: Trace, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: str = "NCHW"
+    x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: str = "NCHW"
 ) -> list[Value]:
     """Normalize each channel of each image."""
-    statistics = _instance_moments(front, x, order, epsilon)
-    y = normalize(front, x, *statistics, *_by_channel(front, x, order, scale=scale, bias=bias))
-    return [y, *(front.reshape(each, (x.shape[0], scale.size)) for each in statistics)]
+    statistics = _instance_moments(x, order, epsilon)
+    y = normalize(x, *statistics, *_by_channel(x, order, scale=scale, bias=bias))
+    return [y, *(ir.reshape(each, (x.shape[0], scale.size)) for each in statistics)]
 
 
 @operator("InstanceNormGradient", "dx dscale dbias")
 def _instance_norm_gradient(
-    front: Trace,
     x: Value,
     scale: Value,
     bias: Value,
@@ -187,13 +178,13 @@ def _instance_norm_gradient(
     order: str = "NCHW",
 ) -> list[Value]:
     alike(x=x, dy=dy)
-    center, inverse = _instance_moments(front, x, order, epsilon)
-    center = holding(front, mean or center, center.shape, "mean")
-    inverse = holding(front, inverse_std or inverse, center.shape, "inverse_std")
-    (scale,) = _by_channel(front, x, order, scale=scale)
-    sums = affine_gradients(front, dy, x, center, inverse, center.shape)
-    totals = [summed(front, lambda s: s, {"sums": each}, scale.shape, x.dtype) for each in sums]
-    return [input_gradient(front, dy, x, center, inverse, scale, sums), *_flat(front, *totals)]
+    center, inverse = _instance_moments(x, order, epsilon)
+    center = holding(mean or center, center.shape, "mean")
+    inverse = holding(inverse_std or inverse, center.shape, "inverse_std")
+    (scale,) = _by_channel(x, order, scale=scale)
+    sums = affine_gradients(dy, x, center, inverse, center.shape)
+    totals = [summed(lambda s: s, {"sums": each}, scale.shape, x.dtype) for each in sums]
+    return [input_gradient(dy, x, center, inverse, scale, sums), *_flat(*totals)]
 
 
 def _layer_gradient(backward: Backward) -> None:
@@ -220,7 +211,6 @@ def _layer_gradient(backward: Backward) -> None:
 
 @operator("LayerNorm", "y mean std", gradient=_layer_gradient)
 def _layer_norm(
-    front: Trace,
     x: Value,
     scale: Value | None = None,
     bias: Value | None = None,
@@ -233,22 +223,19 @@ def _layer_norm(
     axis = cut_at(x, axis)
     if (scale is None) != (bias is None) or elementwise_affine != (scale is not None):
         raise BadValue("scale and bias must be given exactly if elementwise_affine is set")
-    mean, variance = moments(front, x, without_axes(x.shape, range(axis, x.ndim)))
-    inverse = inverse_deviation(front, variance, epsilon)
+    mean, variance = moments(x, without_axes(x.shape, range(axis, x.ndim)))
+    inverse = inverse_deviation(variance, epsilon)
     factors = [
-        front.constant(plain, mean.dtype)
-        if given is None
-        else holding(front, given, x.shape[axis:], name)
+        ir.constant(plain, mean.dtype) if given is None else holding(given, x.shape[axis:], name)
         for name, given, plain in [("scale", scale, 1), ("bias", bias, 0)]
     ]
-    statistics = mean, evaluated(front, lambda r: 1 / r, inverse=inverse)
-    y = normalize(front, x, mean, inverse, *factors)
-    return [y, *(front.reshape(each, (*x.shape[:axis], 1)) for each in statistics)]
+    statistics = mean, evaluated(lambda r: 1 / r, inverse=inverse)
+    y = normalize(x, mean, inverse, *factors)
+    return [y, *(ir.reshape(each, (*x.shape[:axis], 1)) for each in statistics)]
 
 
 @operator("LayerNormGradient", "dx dscale? dbias?")
 def _layer_norm_gradient(
-    front: Trace,
     dy: Value,
     y: Value,
     mean: Value,
@@ -262,18 +249,17 @@ def _layer_norm_gradient(
     floating(std.dtype, "std")
     axis = cut_at(x, axis)
     shape, inner = without_axes(x.shape, range(axis, x.ndim)), x.shape[axis:]
-    mean = holding(front, mean, shape, "mean")
-    inverse = evaluated(front, lambda std: 1 / std, std=holding(front, std, shape, "std"))
+    mean = holding(mean, shape, "mean")
+    inverse = evaluated(lambda std: 1 / std, std=holding(std, shape, "std"))
     if scale is None:
-        return [input_gradient(front, dy, x, mean, inverse, front.constant(1, x.dtype))]
-    dx = input_gradient(front, dy, x, mean, inverse, holding(front, scale, inner, "scale"))
-    sums = affine_gradients(front, dy, x, mean, inverse, inner)
-    return [dx, *(front.reshape(each, scale.shape) for each in sums)]
+        return [input_gradient(dy, x, mean, inverse, ir.constant(1, x.dtype))]
+    dx = input_gradient(dy, x, mean, inverse, holding(scale, inner, "scale"))
+    sums = affine_gradients(dy, x, mean, inverse, inner)
+    return [dx, *(ir.reshape(each, scale.shape) for each in sums)]
 
 
 @operator("LRN", "y base?")
 def _response_norm(
-    front: Any,
     x: Value,
     *,
     size: int,
@@ -287,15 +273,14 @@ def _response_norm(
     if size < 1 or size % 2 == 0:
         raise BadValue(f"size is {size}, but must be positive and odd")
     floating(x.dtype, "x")
-    sums = nearby_squares(front, x, x.ndim - 1 if is_nhwc(order) else 1, size // 2)
-    base = evaluated(front, lambda s, a, b: s * a + b, sums=sums, alpha=alpha / size, bias=bias)
-    y = evaluated(front, lambda x, b, p: x * b ** f.exponent(-beta, p), x=x, base=base, power=-beta)
+    sums = nearby_squares(x, x.ndim - 1 if is_nhwc(order) else 1, size // 2)
+    base = evaluated(lambda s, a, b: s * a + b, sums=sums, alpha=alpha / size, bias=bias)
+    y = evaluated(lambda x, b, p: x * b ** f.exponent(-beta, p), x=x, base=base, power=-beta)
     return [y, base]
 
 
 @operator("LRNGradient", "dx")
 def _response_norm_gradient(
-    front: Trace,
     x: Value,
     y: Value,
     dy: Value,
@@ -307,4 +292,4 @@ def _response_norm_gradient(
     order: str = "NCHW",
 ) -> list[Value]:
     options: Any = {"size": size, "alpha": alpha, "beta": beta, "bias": bias, "order": order}
-    return pullback(front, lambda t, x: _response_norm(t, x, **options)[0], dy, x=x)
+    return pullback(lambda t, x: _response_norm(t, x, **options)[0], dy, x=x)

@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding
 from demitasse.caffe2.operators.updating import Step
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import dtype_of, floating, require_integers, working
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
@@ -32,38 +32,34 @@ Definition = Callable[..., list[Value]]
 
 
 def _both(
-    dense: str, sparse: str, inputs: str, state: str, more: str = "", *, sums_grad: bool = False
+    dense: str, sparse: str, inputs: str, state: str, more: str = ""
 ) -> Callable[[Definition], Definition]:
-    """Register the forms of a definition that takes `indices`, or None, after the front.
-
-    One that `sums_grad` over all its rows cannot have them padded.
-    """
+    """Register the forms of a definition that takes `indices`, or None, first."""
 
     def decorate(definition: Definition) -> Definition:
         names = inputs.split()
         place = names.index("indices")
 
         @functools.wraps(definition)
-        def whole(front: Trace, *xs: Value, **keywords: Any) -> list[Value]:
-            return definition(front, None, *xs, **keywords)
+        def whole(*xs: Value, **keywords: Any) -> list[Value]:
+            return definition(None, *xs, **keywords)
 
         @functools.wraps(definition)
-        def in_rows(front: Trace, *xs: Value, **keywords: Any) -> list[Value]:
-            return definition(front, xs[place], *xs[:place], *xs[place + 1 :], **keywords)
+        def in_rows(*xs: Value, **keywords: Any) -> list[Value]:
+            return definition(xs[place], *xs[:place], *xs[place + 1 :], **keywords)
 
         outputs = more.format(state) or state
-        per_row = "" if sums_grad else "indices grad direction"
         register(dense, whole, outputs, inputs=inputs.replace("indices", ""))
         for name in sparse.split():
-            register(name, in_rows, outputs, inputs=inputs, in_place=state, per_row=per_row)
+            register(name, in_rows, outputs, inputs=inputs, in_place=state)
         return definition
 
     return decorate
 
 
-def _squares(front: Trace, x: Value, name: str) -> Value:
+def _squares(x: Value, name: str) -> Value:
     dtype = dtype_of(working(floating(x.dtype, name)))
-    total: Value = summed(front, lambda x: x * x, {name: x}, (), dtype)
+    total: Value = summed(lambda x: x * x, {name: x}, (), dtype)
     return total
 
 
@@ -74,10 +70,10 @@ class Momentum(NamedTuple):
 
 @operator("MomentumSGD", "grad moment")
 def _momentum_alone(
-    front: Trace, grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: NodeContext
+    grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: NodeContext
 ) -> list[Value]:
     """`moment = momentum * moment + lr * grad`. `grad` becomes the step."""
-    step = Step(front, site, grad, None)
+    step = Step(site, grad, None)
     outputs = [step.table("grad", grad, 0), step.state("moment", moment, 1)]
     step.numbers(lr=lr, keep=settings.momentum)
     step.run(lambda g, m, lr, keep: rules.momentum(lr * g, m, keep, settings.nesterov))
@@ -92,11 +88,11 @@ def _momentum_alone(
     "grad {}",
 )
 def _momentum(
-    front: Trace, indices: Value | None, *inputs: Value, settings: Momentum, site: NodeContext
+    indices: Value | None, *inputs: Value, settings: Momentum, site: NodeContext
 ) -> list[Value]:
     """`MomentumSGD`, and then `param -= grad`."""
     grad, moment, lr, param = inputs
-    step = Step(front, site, param, indices)
+    step = Step(site, param, indices)
     param, moment = step.table("param", param, 2), step.state("moment", moment, 1)
     grad = step.result("grad", step.owned(grad, 0))
     step.numbers(lr=lr, keep=settings.momentum)
@@ -111,7 +107,6 @@ def _momentum(
 
 @operator("RmsProp", "grad squares moment")
 def _rms_prop(
-    front: Trace,
     grad: Value,
     squares: Value,
     moment: Value,
@@ -123,7 +118,7 @@ def _rms_prop(
     site: NodeContext,
 ) -> list[Value]:
     """`MomentumSGD` of the gradient over the root of its running mean square."""
-    step = Step(front, site, grad, None)
+    step = Step(site, grad, None)
     outputs = [step.table("grad", grad, 0), step.state("squares", squares, 1)]
     outputs.append(step.state("moment", moment, 2))
     step.numbers(lr=lr, take=1 - decay, keep=momentum, epsilon=epsilon)
@@ -163,20 +158,18 @@ class Adam(NamedTuple):
     "param moment1 moment2",
     "{} direction?",
 )
-def _adam(
-    front: Trace, indices: Value | None, *inputs: Value, settings: Adam, site: NodeContext
-) -> list[Value]:
+def _adam(indices: Value | None, *inputs: Value, settings: Adam, site: NodeContext) -> list[Value]:
     """`iter` counts from 0. `enableRAdam` rectifies it. `RowWise`: one `moment2` a row."""
     param, moment1, moment2, grad, lr, count = inputs
     require_integers(count.dtype, "iter")
-    step, by_row = Step(front, site, param, indices), site.proto.type.startswith("RowWise")
+    step, by_row = Step(site, param, indices), site.proto.type.startswith("RowWise")
     outputs = [step.table("param", param, 0), step.state("moment1", moment1, 1)]
     outputs.append(step.state("moment2", moment2, 2, by_row))
     step.grad(grad)
     outputs += [step.new_result("direction", grad)] if site.outputs > 3 else []
-    count = holding(front, count, (), "iter")
-    factors = front.host(settings.at, [count], [3], "float64")
-    eps, unbias1, unbias2 = (front.narrow(factors, 0, n, n + 1) for n in range(3))
+    count = holding(count, (), "iter")
+    factors = ir.host(settings.at, [count], [3], "float64")
+    eps, unbias1, unbias2 = (ir.narrow(factors, 0, n, n + 1) for n in range(3))
     step.numbers(lr=lr, width=step.width, eps=eps)
     step.numbers(keep1=settings.beta1, take1=1 - settings.beta1, unbias1=unbias1)
     step.numbers(keep2=settings.beta2, take2=1 - settings.beta2, unbias2=unbias2)
@@ -192,7 +185,6 @@ def _adam(
 
 @_both("Adadelta", "SparseAdadelta", "param squares steps indices grad lr", "param squares steps")
 def _adadelta(
-    front: Trace,
     indices: Value | None,
     *inputs: Value,
     epsilon: float = 1e-5,
@@ -201,7 +193,7 @@ def _adadelta(
 ) -> list[Value]:
     """The state is the running mean square of the gradients, and that of the steps."""
     param, squares, steps, grad, lr = inputs
-    step = Step(front, site, param, indices)
+    step = Step(site, param, indices)
     outputs = [step.table("param", param, 0), step.state("squares", squares, 1)]
     outputs.append(step.state("steps", steps, 2))
     step.grad(grad)
@@ -223,17 +215,15 @@ class Ftrl(NamedTuple):
 
 
 @_both("Ftrl", "SparseFtrl", "param nz indices grad alpha?", "param nz")
-def _ftrl(
-    front: Trace, indices: Value | None, *inputs: Value, settings: Ftrl, site: NodeContext
-) -> list[Value]:
+def _ftrl(indices: Value | None, *inputs: Value, settings: Ftrl, site: NodeContext) -> list[Value]:
     """Follow the regularized leader. `nz` has two sums for each element of `param`."""
     param, nz, grad, *alpha = inputs
-    step = Step(front, site, param, indices)
+    step = Step(site, param, indices)
     param, nz = step.table("param", param, 0), step.owned(step.widened("nz", nz), 1)
-    pairs = holding(front, nz, (step.rows, step.width, 2), "nz")
+    pairs = holding(nz, (step.rows, step.width, 2), "nz")
     step.tables.update(n=pairs.picked(2, 0), z=pairs.picked(2, 1))
     if grad.ndim == 1:  # Caffe2 takes a flat gradient for this update alone.
-        step.grad(holding(front, grad, (step.positions, step.width), "grad"), step.positions)
+        step.grad(holding(grad, (step.positions, step.width), "grad"), step.positions)
     else:
         step.grad(grad)
     step.numbers(**settings._asdict() | dict(zip(["alpha"], alpha, strict=False)))
@@ -250,16 +240,16 @@ def _ftrl(
     sums_grad=True,
 )
 def _wngrad(
-    front: Trace, indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: NodeContext
+    indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: NodeContext
 ) -> list[Value]:
     """The rate is `lr / (b + epsilon)`. The number `b` then gains `‖grad‖² / b`."""
     param, b, grad, lr = inputs
-    step, floor = Step(front, site, param, indices), epsilon * (indices is None)
-    b, lr = holding(front, step.widened("b", b), [1], "b"), holding(front, lr, [1], "lr")
+    step, floor = Step(site, param, indices), epsilon * (indices is None)
+    b, lr = holding(step.widened("b", b), [1], "b"), holding(lr, [1], "lr")
     floating(lr.dtype, "lr")
-    rate = front.host(lambda lr, b: lr / (b + epsilon), [lr, b], [1], b.dtype)
-    total = _squares(front, grad, "grad")
-    b = front.host(lambda b, total: b + total / (b + floor), [b, total], inputs[1].shape, b.dtype)
+    rate = ir.host(lambda lr, b: lr / (b + epsilon), [lr, b], [1], b.dtype)
+    total = _squares(grad, "grad")
+    b = ir.host(lambda b, total: b + total / (b + floor), [b, total], inputs[1].shape, b.dtype)
     outputs = [step.table("param", param, 0), b, rate]
     step.grad(grad)
     outputs += [step.new_result("update", grad)] if site.outputs > 3 else []
@@ -276,7 +266,6 @@ def _wngrad(
     sums_grad=True,
 )
 def _storm(
-    front: Trace,
     indices: Value | None,
     *inputs: Value,
     momentum: float = 10.0,
@@ -285,12 +274,12 @@ def _storm(
 ) -> list[Value]:
     """Recursive momentum. The rate falls with the cube root of the `total` of squared gradients."""
     param, moment, total, grad, lr = inputs
-    step = Step(front, site, param, indices)
+    step = Step(site, param, indices)
     dtype = (total := step.widened("total", total)).dtype
-    terms = [holding(front, total, (), "total"), _squares(front, grad, "grad")]
-    total = front.host(np.add, terms, total.shape, dtype)
-    floating((lr := holding(front, lr, (), "lr")).dtype, "lr")
-    rate = front.host(lambda lr, total: lr / np.cbrt(beta + total), [lr, total], (), dtype)
+    terms = [holding(total, (), "total"), _squares(grad, "grad")]
+    total = ir.host(np.add, terms, total.shape, dtype)
+    floating((lr := holding(lr, (), "lr")).dtype, "lr")
+    rate = ir.host(lambda lr, total: lr / np.cbrt(beta + total), [lr, total], (), dtype)
     outputs = [step.table("param", param, 0), step.state("moment", moment, 1), total]
     step.grad(grad)
     step.numbers(rate=rate, momentum=momentum)
@@ -305,7 +294,6 @@ def _storm(
 
 @operator("Lars", "factor")
 def _lars(
-    front: Trace,
     param: Value,
     grad: Value,
     weight_decay: Value,
@@ -325,6 +313,6 @@ def _lars(
         return f.maximum(f.minimum(ratio, high), low)
 
     given = {"weight_decay": weight_decay, "trust": trust, "lr_max": lr_max}
-    numbers = {name: holding(front, x, [1], name) for name, x in given.items()}
-    norms = {name: _squares(front, x, name) for name, x in [("param", param), ("grad", grad)]}
-    return evaluated(front, factor, **norms, **numbers, lr_min=lr_min, offset=offset)
+    numbers = {name: holding(x, [1], name) for name, x in given.items()}
+    norms = {name: _squares(x, name) for name, x in [("param", param), ("grad", grad)]}
+    return evaluated(factor, **norms, **numbers, lr_min=lr_min, offset=offset)

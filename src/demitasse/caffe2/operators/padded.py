@@ -11,26 +11,25 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import cut_at, holding, with_rank
 from demitasse.caffe2.operators.lengths import checked, read_lengths, vector_of_integers
 from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
 from demitasse.caffe2.runtime.backward import Backward, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadValue
-from demitasse.graph.movement import take
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of, choice, integer
-from demitasse.ir.dtypes import INT64, UINT8, floating, is_float, real, require_integers
+from demitasse.ir.dtypes import INT64, UINT8, NumPyArray, floating, is_float, real, require_integers
 from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.ops.movement import take
 from demitasse.primitives.segments.sorting import CheckRange
 
 
-def _places(front: Trace, lengths: Value, rows: int, room: int, may_cut: bool) -> Value:
+def _places(lengths: Value, rows: int, room: int, may_cut: bool) -> Value:
     """For each segment, its first `room` rows, and -1 past its end."""
 
     def places(given: NumPyArray) -> NumPyArray:
@@ -42,17 +41,17 @@ def _places(front: Trace, lengths: Value, rows: int, room: int, may_cut: bool) -
         steps, each = np.arange(room if each.size else 0), each[:, None]
         return np.where(steps < each, np.cumsum(each, 0) - each + steps, -1)
 
-    return front.host(places, [lengths], (lengths.size, room), INT64)
+    return ir.host(places, [lengths], (lengths.size, room), INT64)
 
 
-def _padded(front: Trace, data: Value, places: Value, padding: float) -> Value:
-    rows = take(front, data, places, skip=-1)
+def _padded(data: Value, places: Value, padding: float) -> Value:
+    rows = take(data, places, skip=-1)
     if padding == 0:
         return rows
-    marks = front.reshape(places, (*places.shape, *[1] * (data.ndim - 1)))
-    fill = front.constant(in_dtype(padding, real(data.dtype, "data"), "padding_value"))
+    marks = ir.reshape(places, (*places.shape, *[1] * (data.ndim - 1)))
+    fill = ir.constant(in_dtype(padding, real(data.dtype, "data"), "padding_value"))
     result: Value = evaluated(
-        front, lambda x, at, fill: f.where(f.same(at, -1), fill, x), x=rows, at=marks, fill=fill
+        lambda x, at, fill: f.where(f.same(at, -1), fill, x), x=rows, at=marks, fill=fill
     )
     return result
 
@@ -66,16 +65,12 @@ def _pad_gradient(backward: Backward) -> None:
 
 
 @operator("LengthsPad", gradient=_pad_gradient)
-def _pad(
-    front: Trace, data: Value, lengths: Value, *, target_length: int, padding_value: float = -1.0
-) -> Value:
+def _pad(data: Value, lengths: Value, *, target_length: int, padding_value: float = -1.0) -> Value:
     """Each segment, filled up to `target_length` rows."""
     with_rank(data, "data", 1)
     vector_of_integers(lengths)
-    places = _places(
-        front, lengths, data.shape[0], integer(target_length, "target_length", 1), False
-    )
-    return _padded(front, data, front.reshape(places, [places.size]), padding_value)
+    places = _places(lengths, data.shape[0], integer(target_length, "target_length", 1), False)
+    return _padded(data, ir.reshape(places, [places.size]), padding_value)
 
 
 def _pack_gradient(backward: Backward) -> None:
@@ -90,7 +85,6 @@ def _pack_gradient(backward: Backward) -> None:
 
 @operator("PackSegments", "y mask?", gradient=_pack_gradient)
 def _pack(
-    front: Trace,
     lengths: Value,
     data: Value,
     *,
@@ -101,10 +95,10 @@ def _pack(
     """`[segments, longest, ...]`, padded with 0 or -inf, or cut to `max_length`; and a mask."""
     with_rank(data, "data", 1)
     vector_of_integers(lengths)
-    room = int(read_lengths(front, lengths).max(initial=0)) if max_length == -1 else max_length
-    places = _places(front, lengths, data.shape[0], integer(room, "max_length", 0), True)
-    mask = front.host(lambda at: at >= 0, [places], places.shape, bool)
-    return _padded(front, data, places, -math.inf if pad_minf and is_float(data.dtype) else 0), mask
+    room = int(read_lengths(lengths).max(initial=0)) if max_length == -1 else max_length
+    places = _places(lengths, data.shape[0], integer(room, "max_length", 0), True)
+    mask = ir.host(lambda at: at >= 0, [places], places.shape, bool)
+    return _padded(data, places, -math.inf if pad_minf and is_float(data.dtype) else 0), mask
 
 
 def _unpack_gradient(backward: Backward) -> None:
@@ -119,36 +113,34 @@ def _unpack_gradient(backward: Backward) -> None:
 
 
 @operator("UnpackSegments", gradient=_unpack_gradient)
-def _unpack(front: Trace, lengths: Value, data: Value, *, max_length: int = -1) -> Value:
+def _unpack(lengths: Value, data: Value, *, max_length: int = -1) -> Value:
     """The inverse of `PackSegments`."""
     with_rank(data, "data", 2)
-    each, (count, room, *rest) = read_lengths(front, lengths), data.shape
+    each, (count, room, *rest) = read_lengths(lengths), data.shape
     if max_length != -1:
         each = np.minimum(each, room)
     if count != each.size or max_length not in (-1, room) or each.max(initial=0) > room:
         longest = each.max(initial=0) if max_length == -1 else max_length
         raise BadValue(f"data has shape {data.shape}, but needs {each.size} segments of {longest}")
-    rows = front.constant(np.flatnonzero(np.arange(each.max(initial=0)) < each[:, None]))
-    used = front.narrow(data, 1, 0, int(each.max(initial=0)))
-    return take(front, front.reshape(used, (count * used.shape[1], *rest)), rows)
+    rows = ir.constant(np.flatnonzero(np.arange(each.max(initial=0)) < each[:, None]))
+    used = ir.narrow(data, 1, 0, int(each.max(initial=0)))
+    return take(ir.reshape(used, (count * used.shape[1], *rest)), rows)
 
 
 @operator("ReversePackedSegs", gradient=through("ReversePackedSegs", "dy lengths"))
-def _reverse(front: Trace, x: Value, lengths: Value) -> Value:
+def _reverse(x: Value, lengths: Value) -> Value:
     """Of `[time, batch, features]`, reverse the first `lengths[b]` steps of each sequence."""
     with_rank(x, "x", 3, 3)
     require_integers(lengths.dtype, "lengths")
-    (steps, batch, width), lengths = x.shape, holding(front, lengths, x.shape[1:2], "lengths")
-    counted = pointwise(front, lambda n: f.maximum(n, 0), {"lengths": lengths}, INT64)
-    front.apply(
-        CheckRange(IndexBounds("lengths", steps + 1, None, f"x has {steps} steps")), [counted]
-    )
-    grid = {"time": front.constant(np.arange(steps)[:, None]), "lengths": counted}
-    grid |= {"item": front.constant(np.arange(batch)), "batch": front.constant(batch, INT64)}
+    (steps, batch, width), lengths = x.shape, holding(lengths, x.shape[1:2], "lengths")
+    counted = pointwise(lambda n: f.maximum(n, 0), {"lengths": lengths}, INT64)
+    ir.apply(CheckRange(IndexBounds("lengths", steps + 1, None, f"x has {steps} steps")), [counted])
+    grid = {"time": ir.constant(np.arange(steps)[:, None]), "lengths": counted}
+    grid |= {"item": ir.constant(np.arange(batch)), "batch": ir.constant(batch, INT64)}
     places = pointwise(
-        front, lambda t, n, i, b: f.where(f.greater(n, t), n - t - 1, t) * b + i, grid, INT64
+        lambda t, n, i, b: f.where(f.greater(n, t), n - t - 1, t) * b + i, grid, INT64
     )
-    return take(front, front.reshape(x, (steps * batch, width)), places)
+    return take(ir.reshape(x, (steps * batch, width)), places)
 
 
 #: For each mode, whether a column lies above (1) or below (-1) its limit when masked, and by more
@@ -158,7 +150,6 @@ _SIDES = {"upper": (1, 0), "lower": (-1, 0), "upperdiag": (1, -1), "lowerdiag": 
 
 @operator("SequenceMask", gradient=through("SequenceMask", "dy limits", grad=1))
 def _mask(
-    front: Trace,
     x: Value,
     limits: Value | None = None,
     *,
@@ -189,7 +180,7 @@ def _mask(
         raise BadValue("batch, axis and repeat_from_axis must come in this order")
     shape = [math.prod(x.shape[a:b]) for a, b in itertools.pairwise(cuts)]
     if mode in _SIDES:
-        limits = front.constant(np.arange(shape[1]))
+        limits = ir.constant(np.arange(shape[1]))
     elif limits is None:
         raise BadValue(f"mode is {mode}, which needs a second input")
     require_integers(limits.dtype, "limits")
@@ -199,14 +190,13 @@ def _mask(
         distance = abs(column - limit) if mode == "window" else (column - limit) * side
         return f.where(f.greater(distance, margin), 1, 0)
 
-    terms = {"limits": holding(front, limits, [shape[1], 1, 1], "limits")}
-    terms |= {"columns": front.constant(np.arange(shape[2])[:, None], float)}
-    marks = pointwise(front, masked, terms | {"radius": front.constant(margin, float)}, UINT8)
+    terms = {"limits": holding(limits, [shape[1], 1, 1], "limits")}
+    terms |= {"columns": ir.constant(np.arange(shape[2])[:, None], float)}
+    marks = pointwise(masked, terms | {"radius": ir.constant(margin, float)}, UINT8)
     y = evaluated(
-        front,
         lambda x, marks, fill: f.where(f.greater(marks, 0), fill, x),
-        x=front.reshape(x, shape),
+        x=ir.reshape(x, shape),
         marks=marks,
         fill=0.0 if grad else fill_val,
     )
-    return front.reshape(y, x.shape)
+    return ir.reshape(y, x.shape)

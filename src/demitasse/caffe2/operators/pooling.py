@@ -12,25 +12,21 @@ from typing import Any
 from demitasse.caffe2.operators.common import pullback
 from demitasse.caffe2.operators.geometry import Window
 from demitasse.caffe2.runtime.schema import register
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import floating
+from demitasse.ir.values import Value
 from demitasse.ops.pooling import avg_pool, lp_pool, max_pool
 
 
 def _register(
     name: str, pool: Callable[..., Any], ranks: list[str], doc: str, **defaults: Any
 ) -> None:
-    def forward(
-        front: Any, x: Value, *, window: Window, global_pooling: bool = False, **more: Any
-    ) -> Any:
+    def forward(x: Value, *, window: Window, global_pooling: bool = False, **more: Any) -> Any:
         floating(x.dtype, "x")
         image = window.image(x)
         kernel = image if global_pooling else window.sizes("kernel", len(image), None)
-        return pool(front, x, kernel, **window.options(x, kernel), **more)
+        return pool(x, kernel, **window.options(x, kernel), **more)
 
     def backward(
-        front: Trace,
         x: Value,
         y: Value,
         dy: Value,
@@ -40,7 +36,7 @@ def _register(
         **more: Any,
     ) -> list[Value]:
         function = partial(forward, window=window, global_pooling=global_pooling, **more)
-        return pullback(front, function, dy, x=x)
+        return pullback(function, dy, x=x)
 
     for rank in "", *ranks:
         register(name + rank, forward, doc=doc, defaults=defaults)

@@ -11,19 +11,19 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import matrix, with_rank
 from demitasse.caffe2.operators.segments import reduce_segments, weights_gradient
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.movement import take
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
-from demitasse.ir.containers import Packing
+from demitasse.ir.containers import PackedTable, Packing
 from demitasse.ir.dtypes import FLOAT32, UINT8, DType
 from demitasse.ir.spec import Spec
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import pointwise
+from demitasse.ops.movement import take
 from demitasse.primitives.quantize import Quantize, dequantizing
 
 _HALF = np.dtype("float16")
@@ -40,15 +40,15 @@ def _half_gradient(backward: Backward) -> None:
 
 
 @operator("FloatToHalf", gradient=_half_gradient)
-def _to_half(front: Trace, x: Value, *, clip: bool = False) -> Any:
+def _to_half(x: Value, *, clip: bool = False) -> Any:
     """Round to float16. Values beyond its range become infinite, or with `clip` its largest."""
-    return pointwise(front, lambda x: f.clip(x, -65504, 65504) if clip else x, {"x": x}, _HALF)
+    return pointwise(lambda x: f.clip(x, -65504, 65504) if clip else x, {"x": x}, _HALF)
 
 
 @operator("HalfToFloat", gradient=through("FloatToHalf", "dy", inherits=False))
-def _to_float(front: Trace, x: Value) -> Any:
+def _to_float(x: Value) -> Any:
     """Widen float16 to float32."""
-    return pointwise(front, lambda x: x, {"x": x}, FLOAT32)
+    return pointwise(lambda x: x, {"x": x}, FLOAT32)
 
 
 def _packing(rows: Value, bits: int, is_compact: bool = False) -> Packing:
@@ -60,25 +60,25 @@ def _packing(rows: Value, bits: int, is_compact: bool = False) -> Packing:
     return Packing(bits, codes * 8 // bits, is_compact)
 
 
-def _dequantize(front: Trace, data: Value, bits: int, is_compact: bool, dtype: DType) -> Value:
-    packing, rows = _packing(data, bits, is_compact), matrix(front, data, -1)
+def _dequantize(data: Value, bits: int, is_compact: bool, dtype: DType) -> Value:
+    packing, rows = _packing(data, bits, is_compact), matrix(data, -1)
     op = dequantizing(rows.shape[0], packing)
-    (y,) = front.apply(op._replace(out=Spec(op.out.shape, dtype)), (rows, None, None, None))
-    return front.reshape(y, (*data.shape[:-1], packing.width))
+    (y,) = ir.apply(op._replace(out=Spec(op.out.shape, dtype)), (rows, None, None, None))
+    return ir.reshape(y, (*data.shape[:-1], packing.width))
 
 
 def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
-    def quantize(front: Trace, x: Value, *, site: NodeContext) -> Value:
+    def quantize(x: Value, *, site: NodeContext) -> Value:
         with_rank(x, "x", 1)
         if x.shape[-1] * bits % 8:
             raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")
         searches = bits < 8 and site.proto.engine == "GREEDY"
         op = Quantize(bits, is_compact, as_caffe2=True, searches=searches)
-        (rows,) = front.apply(op, [matrix(front, x, -1)])
-        return front.reshape(rows, (*x.shape[:-1], rows.shape[1]))
+        (rows,) = ir.apply(op, [matrix(x, -1)])
+        return ir.reshape(rows, (*x.shape[:-1], rows.shape[1]))
 
-    def dequantize(front: Trace, data: Value) -> Value:
-        return _dequantize(front, data, bits, is_compact, result)
+    def dequantize(data: Value) -> Value:
+        return _dequantize(data, bits, is_compact, result)
 
     result = FLOAT32 if is_compact else dtype  # Whatever its name says, as in Caffe2.
     fused = f"Fused{bits}BitRowwiseQuantized" + "HalfScaleBias" * is_compact
@@ -90,11 +90,11 @@ def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) 
 def _register_bag(bits: int, reducer: str) -> None:
     names = "data " + "weights " * (reducer == "WeightedSum") + "indices lengths"
 
-    def definition(front: Trace, data: Value, *others: Value) -> Value:
+    def definition(data: Value, *others: Value) -> Value:
         with_rank(data, "data", 2, 2)
-        table = front.packed_table(data, _packing(data, bits))
+        table = PackedTable._of(data, _packing(data, bits))
         named = dict(zip(names.split()[1:], others, strict=True))
-        return reduce_segments(front, reducer.removeprefix("Weighted").lower(), table, **named)
+        return reduce_segments(reducer.removeprefix("Weighted").lower(), table, **named)
 
     def of_weights(backward: Backward) -> None:
         rows = backward.step("Gather", *backward.blobs("data indices"))
@@ -103,8 +103,7 @@ def _register_bag(bits: int, reducer: str) -> None:
     gradient = of_weights if "weights" in names else stops
     doc = f"`SparseLengths{reducer}` of a table of fused {bits}-bit rows."
     name = f"SparseLengths{reducer}Fused{bits}BitRowwise"
-    ragged = {"per_row": "weights indices", "per_segment": "y"}
-    register(name, definition, inputs=names, doc=doc, gradient=gradient, **ragged)
+    register(name, definition, inputs=names, doc=doc, gradient=gradient)
 
 
 for _bits, _is_compact in (8, False), (8, True), (4, False), (2, False):
@@ -114,8 +113,8 @@ for _pair in itertools.product([8, 4, 2], ["Sum", "Mean", "WeightedSum"]):
     _register_bag(*_pair)
 
 
-@operator("GatherFused8BitRowwise", gradient=stops, per_row="indices y")
-def _gather(front: Trace, data: Value, indices: Value) -> Value:
+@operator("GatherFused8BitRowwise", gradient=stops)
+def _gather(data: Value, indices: Value) -> Value:
     """Rows of a fused 8-bit table, as float32."""
     with_rank(data, "data", 2, 2)
-    return _dequantize(front, take(front, data, indices), 8, False, FLOAT32)
+    return _dequantize(take(data, indices), 8, False, FLOAT32)

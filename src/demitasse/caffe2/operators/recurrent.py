@@ -15,8 +15,8 @@ from demitasse.caffe2.runtime.recurrence import Steps, Wiring, item
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.cuda.arrays import on_host
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.trace import Trace, Unknown
-from demitasse.graph.values import Value
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 
 
 def _gradient(backward: Backward) -> None:
@@ -35,13 +35,13 @@ def _gradient(backward: Backward) -> None:
 
 
 @operator("RecurrentNetwork", "outputs...", runner=recurrence.forward, gradient=_gradient)
-def _forward(front: Trace, *inputs: Value, wiring: Wiring) -> Any:
+def _forward(*inputs: Value, wiring: Wiring) -> Any:
     """Run a step net for each row of the first input. The last output holds the steps' blobs."""
     raise Unknown
 
 
 @operator("RecurrentNetworkGradient", "grads...", runner=recurrence.backward)
-def _backward(front: Trace, *inputs: Value, wiring: Wiring) -> Any:
+def _backward(*inputs: Value, wiring: Wiring) -> Any:
     raise Unknown
 
 
@@ -63,6 +63,6 @@ def _fetching(node: NetOperator) -> Callable[[], None]:
 
 
 @operator("RecurrentNetworkBlobFetcher", "names", runner=_fetching)
-def _fetch(front: Trace, steps: Value, *, prefix: str = "rnn") -> Any:
+def _fetch(steps: Value, *, prefix: str = "rnn") -> Any:
     """Copy the tensors of each step into the workspace, as `{prefix}_{name}{step}`."""
     raise Unknown

@@ -10,15 +10,15 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from demitasse import ir
 from demitasse.caffe2.operators.arithmetic import Broadcasting, aligned
 from demitasse.caffe2.operators.common import fitted, holding, integers_in, pullback, with_rank
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops
 from demitasse.caffe2.runtime.schema import operator, register
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import FLOAT64, INT64, floating, is_float, real
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.axes import reduce_axes, summed, without_axes
@@ -29,31 +29,28 @@ from demitasse.primitives.segments.reduce import over_axes
 # The first or the last axes
 
 
-def _end(front: Any, end: str, reduce: str, x: Value, count: int, **more: Any) -> Value:
+def _end(end: str, reduce: str, x: Value, count: int, **more: Any) -> Value:
     function = reduce_front if end == "Front" else reduce_back
-    result: Value = function(front, x, reduce, num_dims=count, ties="all", dtype=x.dtype, **more)
+    result: Value = function(x, reduce, num_dims=count, ties="all", dtype=x.dtype, **more)
     return result
 
 
-def _shape_meant(front: Trace, given: Value, dy: Value, count: int) -> tuple[int, ...]:
+def _shape_meant(given: Value, dy: Value, count: int) -> tuple[int, ...]:
     """The older form gives the input's shape in its place, which only `dy` can tell from data."""
     if given.ndim != 1 or given.dtype != INT64 or given.size != dy.ndim + count:
         return given.shape
     if dy.dtype == INT64 and count <= 1 and dy.shape == given.shape[count:]:
         return given.shape
-    return tuple(integers_in(front, given, "x"))
+    return tuple(integers_in(given, "x"))
 
 
 def _register_end(end: str, reducer: str) -> None:
     reduce = reducer.lower()
 
-    def forward(
-        front: Trace, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
-    ) -> Value:
-        return _end(front, end, reduce, x, num_reduce_dim, lengths=lengths)
+    def forward(x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1) -> Value:
+        return _end(end, reduce, x, num_reduce_dim, lengths=lengths)
 
     def of_max(
-        front: Trace,
         dy: Value,
         x: Value,
         y: Value,
@@ -62,18 +59,18 @@ def _register_end(end: str, reducer: str) -> None:
         num_reduce_dim: int = 1,
     ) -> list[Value]:
         options: Any = {"num_reduce_dim": num_reduce_dim}
-        return pullback(front, lambda t, x: forward(t, x, lengths, **options), dy, x=x)
+        return pullback(lambda t, x: forward(t, x, lengths, **options), dy, x=x)
 
     def of_linear(
-        front: Trace, dy: Value, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
+        dy: Value, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
     ) -> Any:
-        exact = dy if is_float(dy.dtype) else pointwise(front, lambda x: x, {"dy": dy}, FLOAT64)
-        x = front.placeholder(_shape_meant(front, x, dy, num_reduce_dim), exact.dtype)
-        (dx,) = of_max(front, exact, x, x, lengths, num_reduce_dim=num_reduce_dim)
+        exact = dy if is_float(dy.dtype) else pointwise(lambda x: x, {"dy": dy}, FLOAT64)
+        x = ir.placeholder(_shape_meant(x, dy, num_reduce_dim), exact.dtype)
+        (dx,) = of_max(exact, x, x, lengths, num_reduce_dim=num_reduce_dim)
         if exact is dy:
             return dx
         # A quotient that is whole may have been computed just below it.
-        return front.host(lambda dx: dx * (1 + 2**-50), [dx], dx.shape, dy.dtype)
+        return ir.host(lambda dx: dx * (1 + 2**-50), [dx], dx.shape, dy.dtype)
 
     which = "first" if end == "Front" else "last"
     doc = f"The {reduce} over the {which} axes. `lengths` limits each element to so many terms."
@@ -97,21 +94,21 @@ def _weighted_gradient(backward: Backward) -> None:
 
 @operator("ReduceFrontWeightedSum", gradient=_weighted_gradient)
 def _weighted(
-    front: Any, x: Value, weights: Value, *, num_reduce_dim: int = 1, grad_on_weights: bool = True
+    x: Value, weights: Value, *, num_reduce_dim: int = 1, grad_on_weights: bool = True
 ) -> Value:
     """The sum over the first axes, with a weight for each term."""
-    each = holding(front, weights, [math.prod(x.shape[:num_reduce_dim])], "weights")
-    each = front.reshape(each, without_axes(x.shape, range(num_reduce_dim, x.ndim)))
-    return _end(front, "Front", "sum", x, num_reduce_dim, weights=each)
+    each = holding(weights, [math.prod(x.shape[:num_reduce_dim])], "weights")
+    each = ir.reshape(each, without_axes(x.shape, range(num_reduce_dim, x.ndim)))
+    return _end("Front", "sum", x, num_reduce_dim, weights=each)
 
 
 @operator("ReduceFrontWeightedSumGradient", "dx")
 def _weighted_dx(
-    front: Trace, weights: Value, dy: Value, shape: Value, *, num_reduce_dim: int = 1
+    weights: Value, dy: Value, shape: Value, *, num_reduce_dim: int = 1
 ) -> list[Value]:
-    x = front.placeholder(integers_in(front, shape, "shape"), dy.dtype)
+    x = ir.placeholder(integers_in(shape, "shape"), dy.dtype)
     options: Any = {"num_reduce_dim": num_reduce_dim}
-    return pullback(front, lambda t, x: _weighted(t, x, weights, **options), dy, x=x)
+    return pullback(lambda t, x: _weighted(t, x, weights, **options), dy, x=x)
 
 
 # Any axes
@@ -131,31 +128,31 @@ def _axes(x: Value, axes: Ints) -> set[int]:
     return {axis_of(axis, x.ndim, "x") for axis in axes} or set(range(x.ndim))
 
 
-def _over(front: Trace, reducer: str, x: Value, axes: set[int], keepdims: bool) -> Value:
+def _over(reducer: str, x: Value, axes: set[int], keepdims: bool) -> Value:
     shape, dtype = without_axes(x.shape, axes), real(x.dtype, "x")
     if reducer == "L1":
-        y = summed(front, abs, {"x": x}, shape, dtype)
+        y = summed(abs, {"x": x}, shape, dtype)
     elif reducer == "L2":  # In float64, where the squares of float32 cannot overflow.
-        squares = summed(front, lambda x: x * x, {"x": x}, shape, FLOAT64)
-        y = pointwise(front, f.sqrt, {"squares": squares}, floating(dtype, "x"))
+        squares = summed(lambda x: x * x, {"x": x}, shape, FLOAT64)
+        y = pointwise(f.sqrt, {"squares": squares}, floating(dtype, "x"))
     else:
-        y = reduce_axes(front, x, reducer.lower(), axes)
-    return front.reshape(y, [n for axis, n in enumerate(shape) if keepdims or axis not in axes])
+        y = reduce_axes(x, reducer.lower(), axes)
+    return ir.reshape(y, [n for axis, n in enumerate(shape) if keepdims or axis not in axes])
 
 
-def _slope(front: Trace, reducer: str, dy: Value, x: Value, y: Value, axes: set[int]) -> Any:
+def _slope(reducer: str, dy: Value, x: Value, y: Value, axes: set[int]) -> Any:
     shape = without_axes(x.shape, axes)
-    dy, y, share = fitted(front, dy, shape, "dy"), fitted(front, y, shape, "y"), math.prod(shape)
+    dy, y, share = fitted(dy, shape, "dy"), fitted(y, shape, "y"), math.prod(shape)
     floating(dy.dtype, "dy")
-    return evaluated(front, _SLOPES[reducer], dy=dy, x=x, y=y, share=share / max(x.size, 1))
+    return evaluated(_SLOPES[reducer], dy=dy, x=x, y=y, share=share / max(x.size, 1))
 
 
 def _register_axes(reducer: str) -> None:
-    def forward(front: Trace, x: Value, *, axes: Ints = (), keepdims: bool = True) -> Value:
-        return _over(front, reducer, x, _axes(x, axes), keepdims)
+    def forward(x: Value, *, axes: Ints = (), keepdims: bool = True) -> Value:
+        return _over(reducer, x, _axes(x, axes), keepdims)
 
-    def backward(front: Trace, dy: Value, x: Value, y: Value, *, axes: Ints = ()) -> Any:
-        return _slope(front, reducer, dy, x, y, _axes(x, axes))
+    def backward(dy: Value, x: Value, y: Value, *, axes: Ints = ()) -> Any:
+        return _slope(reducer, dy, x, y, _axes(x, axes))
 
     what = f"{reducer} norm" if "L" in reducer else reducer.lower()
     register(f"Reduce{reducer}", forward, doc=f"The {what} over `axes`, by default all.")
@@ -163,23 +160,23 @@ def _register_axes(reducer: str) -> None:
 
 
 def _register_matrix_max(name: str, axis: int) -> None:
-    def forward(front: Trace, x: Value) -> Value:
+    def forward(x: Value) -> Value:
         with_rank(x, "x", 3, 3)
-        return _over(front, "Max", x, {axis}, False)
+        return _over("Max", x, {axis}, False)
 
-    def backward(front: Trace, x: Value, y: Value, dy: Value) -> Any:
+    def backward(x: Value, y: Value, dy: Value) -> Any:
         with_rank(x, "x", 3, 3)
-        return _slope(front, "Max", dy, x, y, {axis})
+        return _slope("Max", dy, x, y, {axis})
 
     register(name, forward, doc=f"The max over axis {axis} of a batch of matrices.")
     register(f"{name}Gradient", backward, "dx")
 
 
 def _register_place(name: str) -> None:
-    def forward(front: Trace, x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
+    def forward(x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
         axis = axis_of(axis, x.ndim, "x")
-        (places,) = front.apply(over_axes(name.lower(), axis, 1), (x, *[None] * 5))
-        return front.reshape(places, without_axes(x.shape, [axis])) if keepdims else places
+        (places,) = ir.apply(over_axes(name.lower(), axis, 1), (x, *[None] * 5))
+        return ir.reshape(places, without_axes(x.shape, [axis])) if keepdims else places
 
     doc = f"The first place of the {name[3:].lower()} along an axis."
     register(name, forward, "indices", doc=doc, gradient=stops)
@@ -197,33 +194,31 @@ _register_place("ArgMin")
 
 
 @operator("SumElementsInt")
-def _sum_integers(front: Trace, x: Value) -> Value:
+def _sum_integers(x: Value) -> Value:
     """The sum of all elements, with shape ()."""
-    return _sum_elements(front, x)
+    return _sum_elements(x)
 
 
 @operator("SumElements")
-def _sum_elements(front: Trace, x: Value, *, average: bool = False) -> Value:
+def _sum_elements(x: Value, *, average: bool = False) -> Value:
     """The sum or the mean of all elements, with shape ()."""
-    return _over(front, "Mean" if average else "Sum", x, _axes(x, ()), False)
+    return _over("Mean" if average else "Sum", x, _axes(x, ()), False)
 
 
 @operator("SumElementsGradient", "dx")
-def _sum_elements_gradient(front: Trace, x: Value, dy: Value, *, average: bool = False) -> Any:
-    return _slope(front, "Mean" if average else "Sum", dy, x, dy, _axes(x, ()))
+def _sum_elements_gradient(x: Value, dy: Value, *, average: bool = False) -> Any:
+    return _slope("Mean" if average else "Sum", dy, x, dy, _axes(x, ()))
 
 
 @operator("SumSqrElements")
-def _sum_squares(front: Trace, x: Value, *, average: bool = False) -> Any:
+def _sum_squares(x: Value, *, average: bool = False) -> Any:
     """The sum or the mean of the squares of all elements, with shape ()."""
-    total = summed(front, lambda x: x * x, {"x": x}, (), floating(x.dtype, "x"))
-    return (
-        evaluated(front, Formula.__truediv__, total=total, n=max(x.size, 1)) if average else total
-    )
+    total = summed(lambda x: x * x, {"x": x}, (), floating(x.dtype, "x"))
+    return evaluated(Formula.__truediv__, total=total, n=max(x.size, 1)) if average else total
 
 
 @operator("SumReduceLike")
-def _sum_like(front: Trace, a: Value, b: Value, *, rule: Broadcasting) -> Value:
+def _sum_like(a: Value, b: Value, *, rule: Broadcasting) -> Value:
     """`a`, summed down to the shape of `b` as `broadcast=1` would line that up with it."""
-    shape = aligned(front, a, b, rule._replace(broadcast=True)).shape
-    return front.reshape(summed(front, lambda x: x, {"a": a}, shape, real(a.dtype, "a")), b.shape)
+    shape = aligned(a, b, rule._replace(broadcast=True)).shape
+    return ir.reshape(summed(lambda x: x, {"a": a}, shape, real(a.dtype, "a")), b.shape)

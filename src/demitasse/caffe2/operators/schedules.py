@@ -15,16 +15,16 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding
 from demitasse.caffe2.runtime import arguments
 from demitasse.caffe2.runtime.backward import stops
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import NodeContext, operator
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import require_integers
+from demitasse.ir.values import Value
 
 #: From an iteration to the factor of the base rate.
 Policy = Callable[[int], Any]
@@ -55,13 +55,13 @@ def _counting(node: NetOperator) -> Callable[[], None]:
 
 
 @operator("Iter", "iter", in_place="iter", runner=_counting, gradient=stops)
-def _iter(front: Trace, iter: Value | None = None) -> Value:
+def _iter(iter: Value | None = None) -> Value:
     """Add 1 to an int64."""
-    return iter or front.placeholder([1], "int64")
+    return iter or ir.placeholder([1], "int64")
 
 
 @operator("AtomicIter", "iter", in_place="iter", runner=_counting, gradient=stops)
-def _atomic_iter(front: Trace, mutex: Value, iter: Value) -> Value:
+def _atomic_iter(mutex: Value, iter: Value) -> Value:
     """`Iter`, under a lock."""
     return iter
 
@@ -233,12 +233,10 @@ def _policy(s: _Settings) -> Policy:
 
 
 @operator("LearningRate", "lr", gradient=stops)
-def _learning_rate(
-    front: Trace, iter: Value, *, base_lr: float, policy: str, site: NodeContext
-) -> Value:
+def _learning_rate(iter: Value, *, base_lr: float, policy: str, site: NodeContext) -> Value:
     """`base_lr` times the policy's factor at this iteration, with shape ()."""
     require_integers(iter.dtype, "iter")
     with np.errstate(all="ignore"):
         factor = _policy(_Settings(site.proto))
-    count = holding(front, iter, iter.shape if iter.size == 1 else (), "iter")
-    return front.host(lambda i: base_lr * factor(i.item()), [count], (), "float32")
+    count = holding(iter, iter.shape if iter.size == 1 else (), "iter")
+    return ir.host(lambda i: base_lr * factor(i.item()), [count], (), "float32")

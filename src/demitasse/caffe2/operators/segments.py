@@ -10,15 +10,15 @@ import itertools
 from functools import partial
 from typing import Any, NamedTuple
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import holding, pullback, with_rank
 from demitasse.caffe2.operators.lengths import row_labels, rows_in
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.containers import PackedTable
 from demitasse.ir.dtypes import FLOAT32
+from demitasse.ir.values import Value
 from demitasse.ops.movement import gather
 from demitasse.ops.reductions import segment_reduce
 from demitasse.primitives.segments.sorting import LastRun
@@ -66,7 +66,7 @@ def _reduce_name(reducer: str) -> str:
     return reducer.removeprefix("Weighted").lower()
 
 
-def reduce_segments(front: Any, reduce: str, data: Any, **named: Any) -> Value:
+def reduce_segments(reduce: str, data: Any, **named: Any) -> Value:
     """As Caffe2 has it: half precision gives float32, and there is one weight for each row."""
     table = data._bytes if isinstance(data, PackedTable) else data
     with_rank(table, "data", 1)
@@ -75,27 +75,27 @@ def reduce_segments(front: Any, reduce: str, data: Any, **named: Any) -> Value:
         if weights.shape != rows:
             raise BadValue(f"weights has shape {weights.shape}, but must have shape {rows}")
     dtype = FLOAT32 if table is not data or table.dtype.name.endswith("float16") else data.dtype
-    result: Value = segment_reduce(front, data, reduce, ties="all", dtype=dtype, **named)
+    result: Value = segment_reduce(data, reduce, ties="all", dtype=dtype, **named)
     return result
 
 
 def _forward(family: Family, reducer: str, names: str) -> Any:
-    def definition(front: Trace, *inputs: Value, num_segments: int = -1, **_: Any) -> Value:
+    def definition(*inputs: Value, num_segments: int = -1, **_: Any) -> Value:
         named: dict[str, Any] = dict(zip(names.split(), inputs, strict=True))
         if family.is_sorted:
-            named["num_segments"] = front.count(LastRun(), [named["ids"]]) + 1
+            named["num_segments"] = ir.count(LastRun(), [named["ids"]]) + 1
         elif num_segments != -1:
             named["num_segments"] = num_segments
-        return reduce_segments(front, _reduce_name(reducer), **named)
+        return reduce_segments(_reduce_name(reducer), **named)
 
-    def without_count(front: Trace, *inputs: Value, **_: Any) -> Value:
-        return definition(front, *inputs)
+    def without_count(*inputs: Value, **_: Any) -> Value:
+        return definition(*inputs)
 
     return definition if family.bounds == "ids" and not family.is_sorted else without_count
 
 
 def _backward(reducer: str, names: str, with_weights: bool) -> Any:
-    def definition(front: Trace, *inputs: Value) -> list[Value]:
+    def definition(*inputs: Value) -> list[Value]:
         named: dict[str, Any] = dict(zip(names.split(), inputs, strict=True))
         dy, reduce = named.pop("dy"), _reduce_name(reducer)
         data, indices = named.pop("data", None), named.pop("indices", None)
@@ -104,10 +104,10 @@ def _backward(reducer: str, names: str, with_weights: bool) -> Any:
         if "ids" in named:
             rows, named["num_segments"] = named["ids"].size, dy.shape[0]
         else:
-            rows = rows_in(front, named["lengths"], named.get("weights") or indices or data)
+            rows = rows_in(named["lengths"], named.get("weights") or indices or data)
         is_linear = reduce in ("sum", "mean")
-        x = front.placeholder((rows, *dy.shape[1:]), dy.dtype) if is_linear else data
-        found = pullback(front, lambda t, x: reduce_segments(t, reduce, x, **named), dy, data=x)
+        x = ir.placeholder((rows, *dy.shape[1:]), dy.dtype) if is_linear else data
+        found = pullback(lambda t, x: reduce_segments(t, reduce, x, **named), dy, data=x)
         if with_weights:
             weights = named.pop("weights")
             named |= {} if indices is None else {"indices": indices}
@@ -115,7 +115,7 @@ def _backward(reducer: str, names: str, with_weights: bool) -> Any:
             def of_weights(tape: Any, weights: Value) -> Value:
                 return reduce_segments(tape, reduce, data, weights=weights, **named)
 
-            found += pullback(front, of_weights, dy, weights=weights)
+            found += pullback(of_weights, dy, weights=weights)
         return found
 
     return definition
@@ -151,10 +151,7 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
     start, weights = "Sparse" * is_sparse + prefix, "weights " * (reducer == "WeightedSum")
     name, inputs = start + reducer, f"data {weights}{'indices ' * is_sparse}{family.bounds}"
     plain = "data y dy ids" if "Range" in prefix else f"{weights}dy {family.bounds}"
-    gradients, ragged = _LENGTHS_GRADIENTS.get(name, {}), {}
-    if family.bounds == "lengths":
-        per_row = f"{'indices' if is_sparse else 'data'} weights ddata dweights"
-        ragged = {"per_row": per_row, "per_segment": "y dy"}
+    gradients = _LENGTHS_GRADIENTS.get(name, {})
     for kind, names in ({reducer: plain} | gradients).items():
         if kind != "Max" or "Range" in prefix:
             both = "WeightedSumWithMainInput" in kind
@@ -164,7 +161,6 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
                 "ddata dweights" if both else "ddata",
                 inputs=names,
                 doc=f"The gradient of `{name}`, with a row for each row that it reduces.",
-                **ragged,
             )
     choices = [(f"{start}{kind}Gradient", names) for kind, names in gradients.items()]
     rows, what = "data[indices]" if is_sparse else "data", reducer.replace("dS", "d s").lower()
@@ -175,7 +171,6 @@ def _register(prefix: str, family: Family, reducer: str, is_sparse: bool) -> Non
         doc=f"The {what} of the rows `{rows}` in each segment, given by {family.given}.",
         gradient=partial(_emit, choices or [(f"{prefix}{reducer}Gradient", plain)]),
         defaults={"grad_on_weights": False} if weights else {},
-        **ragged,
     )
 
 
@@ -186,8 +181,8 @@ for (_prefix, _family), _is_sparse in itertools.product(_FAMILIES.items(), [Fals
 
 
 @operator("SparseLengthsPositionalWeightedSum")
-def _positional(front: Trace, data: Value, weights: Value, indices: Value, lengths: Value) -> Value:
+def _positional(data: Value, weights: Value, indices: Value, lengths: Value) -> Value:
     """As `SparseLengthsWeightedSum`, with a weight for each place within a segment."""
-    places = row_labels(front, lengths, indices.size, within=True, subject="indices")
-    each = gather(front, holding(front, weights, [weights.size], "weights"), places)
-    return reduce_segments(front, "sum", data, weights=each, indices=indices, lengths=lengths)
+    places = row_labels(lengths, indices.size, within=True, subject="indices")
+    each = gather(holding(weights, [weights.size], "weights"), places)
+    return reduce_segments("sum", data, weights=each, indices=indices, lengths=lengths)

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import (
     holding,
     integers_in,
@@ -26,12 +27,11 @@ from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import NodeContext, operator
 from demitasse.errors import BadValue
-from demitasse.graph.movement import tile
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT32, INT64
+from demitasse.ir.values import Value
 from demitasse.ops.axes import reduce_axes
+from demitasse.ops.movement import concatenate, tile
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -44,7 +44,7 @@ def _with(shape: Sequence[int], axis: int, *sizes: int, replaced: int = 1) -> tu
 
 @operator("Concat", "y sizes", gradient=through("Split", "dy sizes", "dxs"))
 def _concat(
-    front: Trace, *xs: Value, axis: int | None = None, order: str = "NCHW", add_axis: bool = False
+    *xs: Value, axis: int | None = None, order: str = "NCHW", add_axis: bool = False
 ) -> tuple[Value, Value]:
     """Join along `axis` (by default the channels), or along a new one. Also gives the sizes."""
     of_one_dtype(**listed("xs", xs))
@@ -54,8 +54,8 @@ def _concat(
         if len(shape) != len(shapes[0]) or _with(shape, along) != _with(shapes[0], along):
             given = f"xs[{number}] has shape {xs[number].shape} and xs[0] has shape {xs[0].shape}"
             raise BadValue(f"{given}, so they cannot be joined along axis {along}")
-    sizes, pieces = [shape[along] for shape in shapes], list(map(front.reshape, xs, shapes))
-    return front.join(pieces, along), front.constant(sizes, INT32 if max(sizes) < 2**31 else INT64)
+    sizes, pieces = [shape[along] for shape in shapes], list(map(ir.reshape, xs, shapes))
+    return concatenate(pieces, along), ir.constant(sizes, INT32 if max(sizes) < 2**31 else INT64)
 
 
 def _split_gradient(backward: Backward) -> None:
@@ -70,17 +70,16 @@ def _split_gradient(backward: Backward) -> None:
     backward.emit("Concat", grads, [dx, f"_{dx}_dims"])
 
 
-def _pieces(front: Trace, x: Value, axis: int, sizes: Sequence[int], count: int) -> list[Value]:
+def _pieces(x: Value, axis: int, sizes: Sequence[int], count: int) -> list[Value]:
     if len(sizes) != count or min(sizes) < 0 or sum(sizes) != x.shape[axis]:
         having = f"{count} outputs and axis {axis} of x has size {x.shape[axis]}"
         raise BadValue(f"the sizes are {list(sizes)}, but there are {having}")
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
-    return [front.narrow(x, axis, start, stop) for start, stop in ends]
+    return [ir.narrow(x, axis, start, stop) for start, stop in ends]
 
 
 @operator("Split", "ys...", gradient=_split_gradient)
 def _split(
-    front: Trace,
     x: Value,
     sizes: Value | None = None,
     *,
@@ -93,19 +92,12 @@ def _split(
     """The inverse of `Concat`: pieces of the sizes given, by default all of one size."""
     along, count = _axis(axis, order, x.ndim), site.outputs
     even = [1 if add_axis else x.shape[along] // count] * count
-    pieces = _pieces(
-        front, x, along, integers_in(front, sizes, "sizes") if sizes else split or even, count
-    )
-    return (
-        [holding(front, p, _with(x.shape, along), "a piece") for p in pieces]
-        if add_axis
-        else pieces
-    )
+    pieces = _pieces(x, along, integers_in(sizes, "sizes") if sizes else split or even, count)
+    return [holding(p, _with(x.shape, along), "a piece") for p in pieces] if add_axis else pieces
 
 
 @operator("SplitByLengths", "ys...", gradient=_split_gradient)
 def _split_by_lengths(
-    front: Trace,
     x: Value,
     lengths: Value,
     *,
@@ -115,12 +107,12 @@ def _split_by_lengths(
     use_scaling_lengths: bool = False,
 ) -> list[Value]:
     """Give each output as many segments. With scaling, the lengths are only their proportions."""
-    along, each = _axis(axis, order, x.ndim), read_lengths(front, lengths)
+    along, each = _axis(axis, order, x.ndim), read_lengths(lengths)
     if each.size % site.outputs:
         raise BadValue(f"there are {each.size} lengths, which {site.outputs} outputs cannot share")
     sizes = each.reshape(site.outputs, each.size // site.outputs).sum(1).tolist()
     factor = x.shape[along] // sum(sizes) if use_scaling_lengths and any(sizes) else 1
-    return _pieces(front, x, along, [size * factor for size in sizes], site.outputs)
+    return _pieces(x, along, [size * factor for size in sizes], site.outputs)
 
 
 def _transpose_gradient(backward: Backward) -> None:
@@ -130,7 +122,7 @@ def _transpose_gradient(backward: Backward) -> None:
 
 
 @operator("Transpose", gradient=_transpose_gradient)
-def _transpose(front: Trace, x: Value, *, axes: Ints = ()) -> Value:
+def _transpose(x: Value, *, axes: Ints = ()) -> Value:
     """The axes in another order: by default, reversed."""
     order = [axis_of(axis, x.ndim, "x") for axis in axes] or list(range(x.ndim))[::-1]
     if sorted(order) != list(range(x.ndim)):
@@ -145,63 +137,63 @@ def _reshape_gradient(backward: Backward) -> None:
 
 @operator("Reshape", "y old_shape", gradient=_reshape_gradient)
 def _reshape(
-    front: Trace, x: Value, new_shape: Value | None = None, *, shape: Ints | None = None
+    x: Value, new_shape: Value | None = None, *, shape: Ints | None = None
 ) -> tuple[Value, Value]:
     """One size may be -1, for what is left. A size of 0 keeps that axis's, unless `x` is empty."""
     if (new_shape is None) == (shape is None):
         raise BadValue("the shape must be given as an argument or as an input, and not as both")
-    asked = integers_in(front, new_shape, "new_shape") if new_shape else list(shape or ())
+    asked = integers_in(new_shape, "new_shape") if new_shape else list(shape or ())
     sizes = [x.shape[i] if not n and x.size and i < x.ndim else n for i, n in enumerate(asked)]
     if sizes.count(-1) == 1:
         sizes[sizes.index(-1)] = x.size // max(-math.prod(sizes), 1)
     if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
         raise BadValue(f"x has shape {x.shape}, so it cannot take the shape {tuple(asked)}")
     dtype = new_shape.dtype if new_shape and max(x.shape, default=0) < 2**31 else INT64
-    return front.reshape(x, sizes), front.constant(x.shape, INT32 if dtype.itemsize < 8 else INT64)
+    return ir.reshape(x, sizes), ir.constant(x.shape, INT32 if dtype.itemsize < 8 else INT64)
 
 
 _BACK_TO_X = through("ResizeLike", "dy x", inherits=False)
 
 
 @operator("Flatten", gradient=_BACK_TO_X)
-def _flatten(front: Trace, x: Value, *, axis: int = 1) -> Value:
+def _flatten(x: Value, *, axis: int = 1) -> Value:
     """A matrix, with the axes before `axis` as its rows."""
-    return matrix(front, x, axis)
+    return matrix(x, axis)
 
 
 @operator("FlattenToVec", gradient=_BACK_TO_X)
-def _flatten_all(front: Trace, x: Value) -> Value:
+def _flatten_all(x: Value) -> Value:
     """All the elements along one axis."""
-    return front.reshape(x, [x.size])
+    return ir.reshape(x, [x.size])
 
 
 @operator("ResizeLike", gradient=_BACK_TO_X)
-def _resize_like(front: Trace, x: Value, like: Value) -> Value:
+def _resize_like(x: Value, like: Value) -> Value:
     """`x` in the shape of `like`."""
-    return holding(front, x, like.shape, "x")
+    return holding(x, like.shape, "x")
 
 
 @operator("ExpandDims", gradient=through("Squeeze", "dy"))
-def _expand(front: Trace, x: Value, *, dims: Ints) -> Value:
+def _expand(x: Value, *, dims: Ints) -> Value:
     """Add axes of size 1, at these places of the result."""
     rank, sizes = x.ndim + len(set(dims)), iter(x.shape)
     if not dims or not all(0 <= axis < rank for axis in dims):
         raise BadValue(f"dims is {dims}, but must hold places among the result's {rank} axes")
-    return front.reshape(x, [1 if axis in dims else next(sizes) for axis in range(rank)])
+    return ir.reshape(x, [1 if axis in dims else next(sizes) for axis in range(rank)])
 
 
 @operator("Squeeze", gradient=through("ExpandDims", "dy"))
-def _squeeze(front: Trace, x: Value, *, dims: Ints) -> Value:
+def _squeeze(x: Value, *, dims: Ints) -> Value:
     """Remove axes of size 1."""
     if not dims or not all(0 <= axis < x.ndim and x.shape[axis] == 1 for axis in dims):
         raise BadValue(f"dims is {dims}, but must hold axes of size 1 of the shape {x.shape}")
-    return front.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dims])
+    return ir.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dims])
 
 
-def _ranges(front: Trace, x: Value, inputs: Sequence[Value], starts: Ints, ends: Ints) -> Any:
+def _ranges(x: Value, inputs: Sequence[Value], starts: Ints, ends: Ints) -> Any:
     if len(inputs) not in (0, 2):
         raise BadValue("starts and ends must both be inputs, or both be arguments")
-    bounds = [integers_in(front, each, "a bound") for each in inputs] or [list(starts), list(ends)]
+    bounds = [integers_in(each, "a bound") for each in inputs] or [list(starts), list(ends)]
     if len(bounds[0]) != len(bounds[1]) or len(bounds[0]) > x.ndim:
         raise BadValue(
             f"starts and ends are {bounds}, but need at most {x.ndim} entries each, alike"
@@ -215,24 +207,22 @@ def _ranges(front: Trace, x: Value, inputs: Sequence[Value], starts: Ints, ends:
     return tuple(ranges)
 
 
-def _sliced(front: Trace, x: Value, ranges: Sequence[slice]) -> Value:
+def _sliced(x: Value, ranges: Sequence[slice]) -> Value:
     for axis, each in enumerate(ranges):
-        x = front.narrow(x, axis, each.start, each.stop)
+        x = ir.narrow(x, axis, each.start, each.stop)
     return x
 
 
 @operator("Slice", inputs="x starts? ends?", gradient=through("SliceGradient", "x starts ends dy"))
-def _slice(front: Trace, x: Value, *bounds: Value, starts: Ints = (), ends: Ints = ()) -> Value:
+def _slice(x: Value, *bounds: Value, starts: Ints = (), ends: Ints = ()) -> Value:
     """A range of each axis. Negative bounds count from one past the end, so -1 takes all."""
-    return _sliced(front, x, _ranges(front, x, bounds, starts, ends))
+    return _sliced(x, _ranges(x, bounds, starts, ends))
 
 
 @operator("SliceGradient", "dx", inputs="x starts? ends? dy")
-def _slice_gradient(
-    front: Trace, x: Value, *more: Value, starts: Ints = (), ends: Ints = ()
-) -> Value:
-    ranges = _ranges(front, x, more[:-1], starts, ends)
-    dy = holding(front, more[-1], _sliced(front, x, ranges).shape, "dy")
+def _slice_gradient(x: Value, *more: Value, starts: Ints = (), ends: Ints = ()) -> Value:
+    ranges = _ranges(x, more[:-1], starts, ends)
+    dy = holding(more[-1], _sliced(x, ranges).shape, "dy")
     if dy.shape == x.shape:
         return dy
 
@@ -241,58 +231,54 @@ def _slice_gradient(
         whole[ranges] = values
         return whole
 
-    return front.host(placed, [dy], x.shape, dy.dtype)
+    return ir.host(placed, [dy], x.shape, dy.dtype)
 
 
-def _tiling(front: Trace, x: Value, inputs: Sequence[Value], *given: int | None) -> list[int]:
+def _tiling(x: Value, inputs: Sequence[Value], *given: int | None) -> list[int]:
     """The number of tiles and the axis, from inputs or else from arguments."""
     names = "tiles", "axis"
-    found = [*map(one_integer, [front] * 2, inputs, names), *given[len(inputs) :]]
+    found = [*map(one_integer, inputs, names), *given[len(inputs) :]]
     if found[0] is None or found[1] is None:
         raise BadValue("tiles and axis must each be given, as an argument or as an input")
     return [integer(found[0], "tiles", 0), axis_of(found[1], x.ndim, "x")]
 
 
 @operator("Tile", inputs="x tiles? axis?")
-def _tile(
-    front: Trace, x: Value, *more: Value, tiles: int | None = None, axis: int | None = None
-) -> Value:
+def _tile(x: Value, *more: Value, tiles: int | None = None, axis: int | None = None) -> Value:
     """`x`, repeated along an axis."""
-    count, along = _tiling(front, x, more, tiles, axis)
-    return tile(front, x, along, count)
+    count, along = _tiling(x, more, tiles, axis)
+    return tile(x, along, count)
 
 
 @operator("TileGradient", "dx", inputs="dy tiles? axis?")
 def _tile_gradient(
-    front: Trace, dy: Value, *more: Value, tiles: int | None = None, axis: int | None = None
+    dy: Value, *more: Value, tiles: int | None = None, axis: int | None = None
 ) -> Value:
-    count, along = _tiling(front, dy, more, tiles, axis)
+    count, along = _tiling(dy, more, tiles, axis)
     size = dy.shape[along] // integer(count, "tiles", 1)
-    total = reduce_axes(
-        front, holding(front, dy, _with(dy.shape, along, count, size), "dy"), "sum", [along]
-    )
-    return front.reshape(total, _with(dy.shape, along, size))
+    total = reduce_axes(holding(dy, _with(dy.shape, along, count, size), "dy"), "sum", [along])
+    return ir.reshape(total, _with(dy.shape, along, size))
 
 
 @operator("Shape", "shape", gradient=stops)
-def _shape(front: Trace, x: Value, *, axes: Ints = ()) -> Value:
+def _shape(x: Value, *, axes: Ints = ()) -> Value:
     """The sizes of all axes, or of those given."""
-    return front.constant([x.shape[axis_of(a, x.ndim, "x")] for a in axes] or x.shape, INT64)
+    return ir.constant([x.shape[axis_of(a, x.ndim, "x")] for a in axes] or x.shape, INT64)
 
 
 @operator("Size", "size", gradient=stops)
-def _size(front: Trace, x: Value) -> Value:
+def _size(x: Value) -> Value:
     """The number of elements."""
-    return front.constant(x.size, INT64)
+    return ir.constant(x.size, INT64)
 
 
 @operator("IsEmpty", gradient=stops)
-def _is_empty(front: Trace, x: Value) -> Value:
+def _is_empty(x: Value) -> Value:
     """Whether there are no elements."""
-    return front.constant(x.size == 0)
+    return ir.constant(x.size == 0)
 
 
 @operator("HasElements", gradient=stops)
-def _has_elements(front: Trace, *xs: Value) -> Value:
+def _has_elements(*xs: Value) -> Value:
     """Whether any of the inputs has an element."""
-    return front.constant(any(x.size for x in xs))
+    return ir.constant(any(x.size for x in xs))

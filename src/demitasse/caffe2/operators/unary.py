@@ -7,17 +7,16 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import alike
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import converted
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator, register
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.trace import Trace
-from demitasse.graph.values import Value
-from demitasse.ir.dtypes import floating, is_float
+from demitasse.ir.dtypes import NumPyArray, floating, is_float
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import evaluated, pointwise
@@ -43,12 +42,12 @@ def elementwise(
     `slope` has the inputs of the gradient operator, and its formula of them and of the arguments.
     """
 
-    def forward(front: Trace, x: Value, **arguments: float) -> Any:
+    def forward(x: Value, **arguments: float) -> Any:
         if not (integers and x.dtype.kind in "iu"):
             floating(x.dtype, "x")
         if "value" in arguments:
             in_dtype(arguments["value"], x.dtype, "value")
-        return evaluated(front, formula, x=x, **arguments)
+        return evaluated(formula, x=x, **arguments)
 
     register(name, forward, doc=doc, defaults=defaults or {}, family=family, **more)
     if slope is not None:
@@ -58,10 +57,10 @@ def elementwise(
 def _register_slope(
     name: str, inputs: str, formula: Function, defaults: Mapping[str, float], family: str
 ) -> None:
-    def backward(front: Trace, *arrays: Value, **arguments: float) -> Any:
+    def backward(*arrays: Value, **arguments: float) -> Any:
         alike(**(named := dict(zip(inputs.split(), arrays, strict=True))))
         floating(arrays[0].dtype, inputs.split()[0])
-        return evaluated(front, formula, **named, **arguments)
+        return evaluated(formula, **named, **arguments)
 
     register(f"{name}Gradient", backward, "dx", inputs=inputs, defaults=defaults, family=family)
 
@@ -133,23 +132,23 @@ _register_slope("Cbrt", "dy y", lambda g, y: g / (y * y * 3), {}, __name__)
 
 
 @operator("Cbrt")
-def _cube_root(front: Trace, x: Value) -> Value:
+def _cube_root(x: Value) -> Value:
     """The cube root."""
-    return front.host(np.cbrt, [x], x.shape, floating(x.dtype, "x"), x.size)
+    return ir.host(np.cbrt, [x], x.shape, floating(x.dtype, "x"), x.size)
 
 
 @operator("Not", gradient=stops)
-def _not(front: Trace, x: Value) -> Value:
+def _not(x: Value) -> Value:
     """`not x`."""
     if x.dtype != bool:
         raise BadType(f"x has dtype {x.dtype}, but must be bool")
-    return front.host(np.logical_not, [x], x.shape, bool, x.size)
+    return ir.host(np.logical_not, [x], x.shape, bool, x.size)
 
 
 @operator("NanCheck", inputs="x others...?", gradient=through("NanCheck", "dy"))
-def _nan_check(front: Trace, x: Value, *others: Value) -> Value:
+def _nan_check(x: Value, *others: Value) -> Value:
     """`x`, or an error that names its first NaN or infinity."""
-    return front.apply(CheckFinite(), [x])[0]
+    return ir.apply(CheckFinite(), [x])[0]
 
 
 def _cast_gradient(backward: Backward) -> None:
@@ -170,7 +169,7 @@ def _as_text(x: NumPyArray) -> NumPyArray:
 
 
 @operator("Cast", gradient=_cast_gradient)
-def _cast(front: Trace, x: Value, *, to: Any = 1, from_type: Any = None) -> Any:
+def _cast(x: Value, *, to: Any = 1, from_type: Any = None) -> Any:
     """Convert to a `DataType`, given by number or by name. Floats round toward zero."""
     dtype = tensors.dtype_for(to, "to")
     if dtype == x.dtype:
@@ -178,7 +177,5 @@ def _cast(front: Trace, x: Value, *, to: Any = 1, from_type: Any = None) -> Any:
     if x.dtype.hasobject:
         raise BadType(f"x holds strings, which cannot be cast to {dtype}")
     if is_float(dtype) and is_float(x.dtype):
-        return pointwise(front, lambda x: x, {"x": x}, dtype)
-    return front.host(
-        _as_text if dtype.hasobject else lambda x: x.astype(dtype), [x], x.shape, dtype
-    )
+        return pointwise(lambda x: x, {"x": x}, dtype)
+    return ir.host(_as_text if dtype.hasobject else lambda x: x.astype(dtype), [x], x.shape, dtype)

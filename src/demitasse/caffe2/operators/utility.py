@@ -14,9 +14,9 @@ from demitasse.caffe2.runtime.errors import log
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.trace import Trace, Unknown
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import integer
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 
 _OPPOSITES = {"CopyCPUToGPU": "CopyGPUToCPU", "CopyGPUToCPU": "CopyCPUToGPU"}
 
@@ -32,25 +32,25 @@ def _copy_gradient(backward: Backward) -> None:
 
 
 @operator("Copy CopyFromCPUInput CopyCPUToGPU", gradient=_copy_gradient)
-def _copy(front: Trace, x: Value) -> Value:
+def _copy(x: Value) -> Value:
     """A copy of `x`, on the operator's device."""
     return x
 
 
 @operator("EnsureCPUOutput CopyGPUToCPU", "cpu", gradient=_copy_gradient)
-def _copy_to_cpu(front: Trace, x: Value) -> Value:
+def _copy_to_cpu(x: Value) -> Value:
     """A copy of `x` in the CPU's memory."""
     return x
 
 
 @operator("CopyOnDeviceLike", gradient=_copy_gradient)
-def _copy_like(front: Trace, x: Value, like: Value) -> Value:
+def _copy_like(x: Value, like: Value) -> Value:
     """A copy of `x`, on the operator's device, where `like` is too."""
     return x
 
 
 @operator("StopGradient", gradient=stops)
-def _stop(front: Trace, x: Value) -> Value:
+def _stop(x: Value) -> Value:
     """`x`, through which no gradient passes."""
     return x
 
@@ -60,7 +60,7 @@ def _zeros(backward: Backward) -> None:
 
 
 @operator("ZeroGradient", "", gradient=_zeros)
-def _zero(front: Trace, x: Value) -> None:
+def _zero(x: Value) -> None:
     """Does nothing, but gives `x` a gradient of zeros even if no loss depends on it."""
 
 
@@ -76,7 +76,7 @@ def _aliasing(node: NetOperator) -> Callable[[], None]:
 
 
 @operator("Alias", gradient=passes, runner=_aliasing)
-def _alias(front: Trace, x: Value) -> Value:
+def _alias(x: Value) -> Value:
     """Another name for the memory of `x`, until either takes another size or dtype."""
     return x
 
@@ -105,9 +105,7 @@ def _printing(node: NetOperator) -> Callable[[], None]:
 
 
 @operator("Print", "", gradient=stops, runner=_printing)
-def _print(
-    front: Trace, x: Value, *, to_file: bool = False, limit: int = 0, every_n: int = 1
-) -> None:
+def _print(x: Value, *, to_file: bool = False, limit: int = 0, every_n: int = 1) -> None:
     """Log the first values (1,000 by default) at level INFO, or write them to `{blob}.log`."""
 
 
@@ -116,6 +114,6 @@ def _making_mutex(node: NetOperator) -> Callable[[], None]:
 
 
 @operator("CreateMutex", "mutex", runner=_making_mutex)
-def _mutex(front: Trace) -> Any:
+def _mutex() -> Any:
     """A lock, for operators that update a blob from several threads."""
     raise Unknown

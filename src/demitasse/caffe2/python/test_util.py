@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.python import workspace
-from demitasse.eager.arrays import NumPyArray
+from demitasse.ir.dtypes import NumPyArray
 
 
 def rand_array(*dims: int) -> NumPyArray:

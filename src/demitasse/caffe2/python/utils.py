@@ -20,7 +20,7 @@ from demitasse.caffe2.building.scopes import DeviceScope
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import arguments, tensors
 from demitasse.caffe2.runtime.workspaces import message_from
-from demitasse.eager.arrays import NumPyArray
+from demitasse.ir.dtypes import NumPyArray
 
 OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
 ITERATION_MUTEX_NAME = "iteration_mutex"

@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.runtime import arguments, devices, tensors
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import NodeContext, register, schemas
 from demitasse.errors import BadValue
-from demitasse.graph.trace import Trace, Unknown
-from demitasse.graph.values import Value
 from demitasse.ir.spec import Spec
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 
 
 def register_operator(
@@ -101,13 +102,13 @@ def _register(
     outputs: Sequence[str],
     **more: Any,
 ) -> None:
-    def definition(front: Trace, *values: Value, site: NodeContext) -> list[Value]:
+    def definition(*values: Value, site: NodeContext) -> list[Value]:
         if shapes is None:
             raise Unknown
         specs, options = [Spec(value.shape, value.dtype) for value in values], _options(site.proto)
         work = flops(*specs, **options) if flops else 0
         return [
-            front.host(function, values, spec.shape, spec.dtype, work * (number == 0))
+            ir.host(function, values, spec.shape, spec.dtype, work * (number == 0))
             for number, spec in enumerate(_results(shapes(*specs, **options), len(outputs)))
         ]
 

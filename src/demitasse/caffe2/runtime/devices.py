@@ -6,7 +6,7 @@ An operator takes its inputs from wherever they are, and leaves its outputs on i
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,8 @@ from demitasse.caffe2.runtime.schema import Ports
 from demitasse.cuda import presence
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.errors import BadType, BadValue
-from demitasse.graph.recycling import allocate
+from demitasse.runtime.allocator import allocate
+from demitasse.runtime.frames import Backend
 
 #: As in Caffe2, blobs of these names in a schema lie in the CPU's memory on every device.
 _ON_THE_CPU = ("iter", "sizes", "old_shape", "cpu")
@@ -63,7 +64,7 @@ def moved(value: Any, device: Any) -> Any:
     """Strings, and objects that are no tensors, stay where they are."""
     if device is None or type(value) not in (np.ndarray, DeviceArray) or value.dtype.hasobject:
         return on_host(value)
-    from demitasse.cuda.replays import on_device
+    from demitasse.cuda.frames import on_device
 
     return on_device(value, device)
 
@@ -72,9 +73,9 @@ def zeros(shape: tuple[int, ...], dtype: Any, device: Any) -> Any:
     if device is None:
         (array := allocate(shape, dtype)).fill(0)
         return array
-    from demitasse.cuda import replays
+    from demitasse.cuda import frames
 
-    return replays.zeros(shape, dtype, device)
+    return frames.zeros(shape, dtype, device)
 
 
 def copied(array: Any) -> Any:
@@ -92,3 +93,9 @@ def joined(arrays: Sequence[Any], device: Any) -> Any:
     import torch
 
     return DeviceArray(torch.cat([array.tensor for array in arrays]), arrays[0].dtype)
+
+
+def backend_for(device: Any) -> Backend:
+    from demitasse.cuda.frames import backend
+
+    return partial(backend, device)

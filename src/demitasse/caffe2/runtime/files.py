@@ -13,8 +13,8 @@ from google.protobuf.message import DecodeError
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.lowering import lower
 from demitasse.errors import BadValue, Error
-from demitasse.graph.files import decoded, read_bytes, size_of
-from demitasse.graph.form import SourceGraph, listing
+from demitasse.ir.source import SourceGraph, listing
+from demitasse.runtime.files import decoded, read_bytes, size_of
 
 
 def read_net(path: Path) -> Any:

@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue, brief
-from demitasse.ir.dtypes import FLOAT32, DType, is_float
+from demitasse.ir.dtypes import FLOAT32, DType, NumPyArray, is_float
 
 
 def in_dtype(values: Any, dtype: DType, name: str) -> NumPyArray:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +11,10 @@ import numpy as np
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.errors import BadType
-from demitasse.graph.trace import Unknown
-from demitasse.ir.spec import Spec
+from demitasse.ir.graph import Graph, needed_by
+from demitasse.ir.spec import Spec, bytes_of
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value
 
 
 class OperatorCost(NamedTuple):
@@ -70,11 +72,11 @@ def _trace(node: NetOperator, known: Mapping[str, Any], doubtful: Collection[str
 def _outputs(node: NetOperator, known: Mapping[str, Any], doubtful: Collection[str]) -> list[Any]:
     try:
         with node.explaining():
-            front, outputs = _trace(node, known, doubtful)
+            tracer, outputs = _trace(node, known, doubtful)
     except Unknown:
         return []
-    fixed = zip(map(front.fixed, outputs), outputs, strict=True)
-    return [Spec(x.shape, x.dtype) if array is None else array for array, x in fixed]
+    graph = tracer.graph
+    return [graph.array(x) if graph.is_constant(x) else Spec(x.shape, x.dtype) for x in outputs]
 
 
 def cost(op: Any, inputs: list[Any]) -> OperatorCost:
@@ -82,8 +84,24 @@ def cost(op: Any, inputs: list[Any]) -> OperatorCost:
     try:
         with node.explaining():
             node.schema.inputs.check(len(inputs), "blobs")
-            front, outputs = node.trace(inputs)
+            tracer, outputs = node.trace(inputs)
     except Unknown:
         raise node.error("it has no rule for its shapes, so its cost is not known") from None
-    flops, read, written, _ = front.cost(outputs)
-    return OperatorCost(flops or 0, written or 0, read or 0)
+    return _cost(tracer.graph, outputs)
+
+
+def _cost(graph: Graph, outputs: Sequence[Value]) -> OperatorCost:
+    """Each input counts once as read, but a gathered row every time that it is gathered."""
+    flops, read, written, seen = 0, 0, 0, dict.fromkeys(graph.inputs, 0)
+    nodes = needed_by(graph.nodes, outputs)
+    for node in nodes:
+        cost = node.cost()
+        flops += cost.flops or 0
+        read += (cost.bytes_read or 0) - (bytes_of(*node.inputs) or 0)
+        written += (cost.bytes_written or 0) * node.in_place
+    updated = {x.slot for node in nodes if node.in_place for x in node.outputs}
+    copied = [value for value in outputs if value.slot not in updated]
+    used = [*(value for node in nodes for value in node.inputs if value), *copied]
+    for slot, _, size in {(x.slot, x.offset, x.nbytes) for x in used if x.slot in seen}:
+        seen[slot] = min(seen[slot] + size, graph.slots[slot].nbytes)
+    return OperatorCost(flops, written + (bytes_of(*copied) or 0), read + sum(seen.values()))

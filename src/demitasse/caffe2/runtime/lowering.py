@@ -9,16 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.runtime import nodes, recurrence
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadType, BadValue
-from demitasse.graph import tracing
-from demitasse.graph.form import SourceGraph, SourceNode, blaming, listing, needed
-from demitasse.graph.trace import Unknown
-from demitasse.graph.tracing import MOST_NESTING, ModelTrace
-from demitasse.graph.values import Value
+from demitasse.ir.dtypes import NumPyArray
+from demitasse.ir.interpreter import using
+from demitasse.ir.limits import MOST_NESTING
+from demitasse.ir.source import SourceGraph, SourceNode, blaming, culprit_of, listing, needed, trace
+from demitasse.ir.tracer import Tracer, Unknown
+from demitasse.ir.values import Value
+from demitasse.runtime.evaluator import EVALUATOR
 
 #: Operators whose inputs after the first are learnt.
 _LAYERS = ("Conv", "FC", "LC", "SpatialBN", "InstanceNorm", "PRelu", "ElementwiseLinear")
@@ -61,7 +63,7 @@ def _lookups(net: Any) -> Iterator[tuple[str, list[str]]]:
             yield op.input[0], ids
 
 
-def _define(node: nodes.NetOperator, front: ModelTrace, *inputs: Any) -> Sequence[Any]:
+def _define(node: nodes.NetOperator, *inputs: Any) -> Sequence[Any]:
     proto = node.proto
     if not all(isinstance(x, Value) for x in inputs):
         raise BadType("its inputs must be tensors")
@@ -69,14 +71,14 @@ def _define(node: nodes.NetOperator, front: ModelTrace, *inputs: Any) -> Sequenc
         raise BadType(f"{proto.input[0]!r} must have the dtype of the weights, {inputs[1].dtype}")
     if node.schema.runner is None or proto.type == "Alias":
         try:
-            results = node.schema.definition(front, *inputs, **node.keywords)
+            results = node.schema.definition(*inputs, **node.keywords)
         except Unknown:
             pass
         else:
             return [results] if isinstance(results, Value) else list(results or ())
     # It works on blobs, or in place. A recurrent net's last output is its scratch.
     names = proto.output[: -1 if proto.type == "RecurrentNetwork" else None]
-    results = front.foreign(partial(_run_alone, proto, names), inputs)
+    results = ir.foreign(partial(_run_alone, proto, names), inputs)
     return [*results, *[None] * (len(proto.output) - len(names))]
 
 
@@ -185,8 +187,14 @@ def _weights(fillers: Sequence[SourceNode], wanted: Collection[str]) -> dict[str
     names = [name for name in wanted if name in made]
     if missing := needed(fillers, names)[1]:
         raise BadValue(f"an init net takes no inputs, but it reads {listing(sorted(missing))}")
-    front, values = tracing.trace(SourceGraph("", {}, {}, {}, fillers), {}, names)
-    return {name: tracing.evaluate(front, x) for name, x in zip(names, values, strict=True)}
+    weights = {}
+    with using(Tracer(EVALUATOR)) as tracer:
+        values = trace(SourceGraph("", {}, {}, {}, fillers), {}, names)
+        for name, value in zip(names, values, strict=True):
+            maker = tracer.makers.get(value.slot)
+            with blaming(partial(culprit_of, maker.origin if maker else ())):
+                weights[name] = np.asarray(tracer.read(value), order="C")
+    return weights
 
 
 def _inputs(

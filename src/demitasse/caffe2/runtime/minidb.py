@@ -24,7 +24,7 @@ from google.protobuf.message import DecodeError
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import tensors
 from demitasse.errors import BadType, BadValue, Error
-from demitasse.graph import drafts
+from demitasse.runtime import drafts
 
 #: Caffe2's number of elements in a chunk.
 CHUNK = 10**6

@@ -1,29 +1,33 @@
-"""`NetOperator`: one operator of a net, prepared once for each set of input shapes."""
+"""`NetOperator`: one operator of a net, compiled for whichever sizes it meets."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import devices
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.padding import PaddedTrace, Padding
 from demitasse.caffe2.runtime.schema import NodeContext, schemas, unknown
 from demitasse.cuda.arrays import DeviceArray, on_host
-from demitasse.cuda.tracing import DeviceTrace
+from demitasse.cuda.placement import needs_the_cpu
 from demitasse.errors import BadType, BadValue, Error
-from demitasse.graph.steps import Stale
-from demitasse.graph.trace import Replay, Trace
-from demitasse.graph.values import Value
+from demitasse.ir.interpreter import using
 from demitasse.ir.spec import Spec
+from demitasse.ir.tracer import Tracer
+from demitasse.ir.values import Value
+from demitasse.runtime.compiler import Compiler, Request
+from demitasse.runtime.evaluator import EVALUATOR
+from demitasse.runtime.executable import Options
 
-#: How many sets of input shapes a node stays prepared for.
-_REPLAYS = 16
+#: How many kinds of input a node stays compiled for, and how many graphs of each.
+_MOST_GRAPHS = 16
 #: Ours, and NumPy's of a shape with too many axes or elements.
 _REFUSALS = (Error, MemoryError, OverflowError, ValueError)
 
@@ -53,8 +57,6 @@ class NetOperator:
         with self.explaining():
             self.schema.check_arity(proto)
             self.keywords = self.schema.keywords(proto, NodeContext(proto, device))
-        self._replays: dict[Any, Callable[[list[Any]], list[Any]]] = {}
-        self._padding = Padding.of(self.schema, proto, self.keywords)
 
     def error(self, cause: object) -> NetError:
         kind = self.proto.type + (f" {self.proto.name!r}" if self.proto.name else "")
@@ -74,20 +76,27 @@ class NetOperator:
         except _REFUSALS as cause:
             raise self.error(cause) from _origin(cause)
 
-    def trace(self, inputs: Sequence[Any], front: Trace | None = None) -> tuple[Trace, list[Value]]:
-        """Apply the definition to arrays, or to specs."""
-        front = front or Trace()
+    def _check_tensors(self, inputs: Sequence[Any]) -> None:
         for number, given in enumerate(inputs):
             if not isinstance(given, np.ndarray | Spec | DeviceArray):
                 raise BadType(f"{self.schema.inputs.name(number)} must be a tensor")
-        values = list(map(front.input, inputs))
-        if isinstance(front, PaddedTrace):
-            front.rows = values.pop()
-        results = self.schema.definition(front, *values, **self.keywords)
+
+    def _outputs(self, values: Sequence[Value]) -> list[Value]:
+        results = self.schema.definition(*values, **self.keywords)
         outputs = [results] if isinstance(results, Value) else list(results or ())
         if len(outputs) < (wanted := len(self.proto.output)):
             raise BadValue(f"it has {wanted} outputs, but with these inputs gives {len(outputs)}")
-        return front, outputs[:wanted]
+        return outputs[:wanted]
+
+    def trace(self, inputs: Sequence[Any]) -> tuple[Tracer, list[Value]]:
+        """Apply the definition to arrays, or to specs."""
+        self._check_tensors(inputs)
+        with using(Tracer(EVALUATOR)) as tracer:
+            values = [
+                tracer.input(x.shape, x.dtype, None if type(x) is Spec else partial(on_host, x))
+                for x in inputs
+            ]
+            return tracer, self._outputs(values)
 
     def bind(self, workspace: Any) -> Callable[[], None]:
         """The function that runs it. Its inputs must exist, and its outputs are made."""
@@ -95,7 +104,9 @@ class NetOperator:
         self.inputs = [workspace.blob(name) for name in self.proto.input]
         self.outputs = [workspace.create_blob(name) for name in self.proto.output]
         if self.schema.runner is None:
-            return self._replay
+            options = Options(backend=self.device and devices.backend_for(self.device))
+            self._compiler = Compiler(EVALUATOR, options, _MOST_GRAPHS, _MOST_GRAPHS)
+            return self._run
         with self.explaining():
             run = self.schema.runner(self)
 
@@ -105,21 +116,18 @@ class NetOperator:
 
         return run_and_explain
 
-    def _replay(self) -> None:
+    def _run(self) -> None:
         arrays = [blob.value for blob in self.inputs]
-        key: Any
         try:
-            try:
-                key = tuple([(array.shape, array.dtype, type(array)) for array in arrays])
-                replay = self._replays.get(key)
-            except AttributeError:  # Tracing will say which is no tensor.
-                key = replay = None
-            while True:
+            if self.device is not None:
+                results = self._run_on_device(arrays)
+            else:
                 try:
-                    results = replay(arrays) if replay else self._unprepared(key, arrays)
-                    break
-                except Stale:
-                    replay = None
+                    request = Request(arrays).describe(arrays)
+                except AttributeError:
+                    self._check_tensors(arrays)
+                    request = Request(arrays := [*map(on_host, arrays)]).describe(arrays)
+                results = self._compiler.call((), request, self._define)
         except _REFUSALS as cause:
             raise self.error(cause) from _origin(cause)
         for blob, result in zip(self.outputs, results, strict=True):
@@ -129,61 +137,34 @@ class NetOperator:
                 blob.value = result
                 blob.writes += 1
 
-    def _unprepared(self, key: Any, arrays: list[Any]) -> list[Any]:
-        replay: Callable[[list[Any]], list[Any]]
-        front: Trace
-        if self.device is not None:
-            replay = self._prepare_for_device(arrays, front := DeviceTrace())
-        elif DeviceArray in map(type, arrays):
-            replay = _on_copies(self._prepare([*map(on_host, arrays)], front := Trace()))
-        elif self._padding and (results := self._padding.run(key, arrays, self._prepare)):
-            return results
-        else:
-            replay = self._prepare(arrays, front := Trace())
-        if len(self._replays) >= _REPLAYS:
-            self._replays.clear()
-        if front.is_reusable:
-            self._replays[key] = replay
-        return replay(arrays)
+    def _run_on_device(self, arrays: list[Any]) -> list[Any]:
+        from demitasse.cuda.runner import request_of
 
-    def _traced(self, arrays: list[Any], front: Trace) -> tuple[list[Value], list[bool]]:
-        """The outputs, and which of them may keep the memory of the input that they replace."""
-        _, outputs = self.trace(arrays, front)
+        self._check_tensors(arrays)
+        # What a run notes of an array's values must not outlive it.
+        arrays = [DeviceArray(x.tensor, x.dtype) if type(x) is DeviceArray else x for x in arrays]
+        results = self._compiler.call((), request_of(arrays), self._define)
+        sides = devices.kept_on_the_cpu(self.schema.outputs, len(results))
+        places = [None if number in sides else self.device for number in range(len(results))]
+        return [*map(devices.moved, results, places)]
+
+    def _define(self, values: list[Any], *_: Any) -> list[Value]:
+        outputs, tracer = self._outputs(values), ir.tracer()
         for number in self.unwanted:
-            outputs[number] = front.constant(0)
-        # The first slots are those of the inputs.
-        pairs = zip(outputs, self.outputs, strict=True)
-        return outputs, [
-            self.inputs[value.slot : value.slot + 1] == [blob] for value, blob in pairs
-        ]
+            outputs[number] = ir.constant(0)
+        # An output may keep the memory of the input that it replaces. The first slots are those.
+        tracer.graph.aliases = {
+            number
+            for number, (value, blob) in enumerate(zip(outputs, self.outputs, strict=True))
+            if self.inputs[value.slot : value.slot + 1] == [blob]
+        }
+        if self.device is not None and self.needs_the_cpu(tracer, outputs):
+            devices.warn_of_operator(self.proto.type)
+        return outputs
 
-    def _prepare(self, arrays: list[Any], front: Trace) -> Replay:
-        return front.finish(*self._traced(arrays, front))
-
-    def needs_the_cpu(self, front: DeviceTrace, outputs: Sequence[Value]) -> bool:
+    def needs_the_cpu(self, tracer: Tracer, outputs: Sequence[Value]) -> bool:
         """Whether the CPU would do any of the work of a trace that is for a GPU."""
         sides = devices.kept_on_the_cpu(self.schema.outputs, len(outputs))
         wanted = [value for number, value in enumerate(outputs) if number not in sides]
         counters = devices.kept_on_the_cpu(self.schema.inputs, len(self.proto.input))
-        return front.needs_the_cpu(wanted, counters)
-
-    def _prepare_for_device(
-        self, arrays: list[Any], front: DeviceTrace
-    ) -> Callable[[list[Any]], list[Any]]:
-        from demitasse.cuda import replays
-
-        outputs, kept = self._traced(arrays, front)
-        if self.needs_the_cpu(front, outputs):
-            devices.warn_of_operator(self.proto.type)
-        if front.has_strings:
-            replay = _on_copies(front.finish(outputs, kept))
-        else:
-            replay = replays.Replay(*front.parts(outputs, kept), self.device)
-        sides = devices.kept_on_the_cpu(self.schema.outputs, len(outputs))
-        places = [None if number in sides else self.device for number in range(len(outputs))]
-        return lambda given: [*map(devices.moved, replay(given), places)]
-
-
-def _on_copies(replay: Replay) -> Callable[[list[Any]], list[Any]]:
-    """One for the CPU, as a function of arrays that may be on a GPU."""
-    return lambda arrays: replay([*map(on_host, arrays)])
+        return needs_the_cpu(tracer, wanted, counters)

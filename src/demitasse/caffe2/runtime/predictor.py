@@ -24,9 +24,9 @@ from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 from demitasse.errors import Error
-from demitasse.graph.form import SourceGraph, SourceNode, listing, needed
-from demitasse.graph.model import Model
 from demitasse.ir.dtypes import FLOAT32
+from demitasse.ir.source import SourceGraph, SourceNode, listing, needed
+from demitasse.runtime.model import Model
 
 
 def _is_pure(op: Any) -> bool:

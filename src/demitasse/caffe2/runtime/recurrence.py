@@ -22,9 +22,8 @@ from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.nets import checked_nodes, require_inputs
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.workspaces import Workspace
-from demitasse.eager.arrays import NumPyArray
 from demitasse.errors import BadIndex, BadType, BadValue
-from demitasse.ir.dtypes import floating
+from demitasse.ir.dtypes import NumPyArray, floating
 
 
 class Wiring(NamedTuple):

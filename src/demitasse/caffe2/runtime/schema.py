@@ -20,7 +20,7 @@ import numpy as np
 from demitasse.caffe2.runtime import arguments
 from demitasse.caffe2.runtime.lazy import lazy
 from demitasse.errors import BadValue
-from demitasse.graph.randomness import Source
+from demitasse.ir.randomness import Source
 from demitasse.jit import llvm
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -111,11 +111,6 @@ class Schema:
     shapes_only: str = ""
     #: Outputs that must be the blob of the input with the same name.
     in_place: str = ""
-    #: Inputs and outputs with a row for each index, or for each row that `lengths` counts. A node
-    #: may pad them (`padding.py`), so no result may depend on how many there are.
-    per_row: str = ""
-    #: Those with a row for each of the `lengths`.
-    per_segment: str = ""
     #: The defaults of arguments, for a definition that takes `**arguments`.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     #: Given a node, makes the function that runs it, where a trace cannot.
@@ -127,7 +122,7 @@ class Schema:
 
     @lazy
     def _parameters(self) -> list[inspect.Parameter]:
-        return list(inspect.signature(self.definition).parameters.values())[1:]
+        return list(inspect.signature(self.definition).parameters.values())
 
     @lazy
     def inputs(self) -> Ports:

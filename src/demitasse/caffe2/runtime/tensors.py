@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.proto.caffe2_pb2 import CPU, BlobProto, TensorProto
-from demitasse.eager import execution
-from demitasse.eager.arrays import NumPyArray, as_array
 from demitasse.errors import BadType, BadValue
-from demitasse.ir.dtypes import DType
+from demitasse.ir.dtypes import DType, NumPyArray
+from demitasse.runtime.allocator import allocate_aligned
+from demitasse.runtime.arrays import as_array
 
 STRING = np.dtype(object)
 #: For each `TensorProto.DataType`, the dtype and the field that holds its values.
@@ -76,7 +76,7 @@ def owned(value: Any, name: str) -> NumPyArray:
         raise BadType(f"{name} has dtype {array.dtype}, but must hold real numbers or strings")
     if array.nbytes < _ALIGNED_BYTES:
         return np.array(array, array.dtype.newbyteorder("="), order="C")
-    copy = execution.allocate_aligned(array.shape, array.dtype.newbyteorder("="))
+    copy = allocate_aligned(array.shape, array.dtype.newbyteorder("="))
     copy[...] = array
     return copy
 

@@ -72,14 +72,12 @@ class Update(NamedTuple):
     segments: Pointer | None
     #: If indices may repeat, a power of two: a task takes all that leave one remainder by it.
     owners: Int | None
-    #: With `owners`, it may hold the number of positions to stop at.
-    limit: Pointer | None = None
 
 
 def update_rows(
     k: Kernel, space: Space, rows: Partition, columns: Partition, rule: Rule, update: Update
 ) -> None:
-    operands, indices, segments, owners, limit = update
+    operands, indices, segments, owners = update
     type, lanes, items = rule.type, space.tile.lanes, math.prod(space.batch)
     known: dict[Formula, KernelValue] = {}
     places: dict[str, Int] = dict.fromkeys([POSITION, TABLE, SEGMENT], 0)
@@ -154,7 +152,7 @@ def update_rows(
                 prefetch(k.min(position + _AHEAD, rows.total - 1))
                 visit(position, share)
         else:
-            count = rows.total if limit is None else k.min(limit[0], rows.total)
+            count = rows.total
             _each_owned(k, indices, count, owners, number, prefetch, partial(visit, share=share))
 
 

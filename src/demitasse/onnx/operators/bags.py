@@ -9,10 +9,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from demitasse.graph.movement import take
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
+from demitasse import ir
 from demitasse.ir.dtypes import INT64, is_float
+from demitasse.ir.values import Value
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.bodies import Closure
 from demitasse.onnx.operators.common import along, from_the_start, mapped
@@ -30,6 +29,7 @@ from demitasse.onnx.patterns import (
 )
 from demitasse.onnx.registry import Tensors
 from demitasse.onnx.tensors import FLOAT_CODES
+from demitasse.ops.movement import take
 from demitasse.ops.reductions import segment_reduce
 
 
@@ -82,16 +82,16 @@ def _exported(counts_first: bool) -> Sequence[Pattern]:
 _SCRIPTED, _EXPORTED = _scripted(), [_exported(False), _exported(True)]
 
 
-def _match(front: ModelTrace, body: Closure, patterns: Sequence[Pattern], inputs: int) -> Found:
-    scope, found, outputs = Scope(front, body.body, body), Found(), body.body.outputs
+def _match(body: Closure, patterns: Sequence[Pattern], inputs: int) -> Found:
+    scope, found, outputs = Scope(body.body, body), Found(), body.body.outputs
     if (len(body.body.inputs), len(outputs)) != (inputs, len(patterns)):
         return {}
     pairs = zip(patterns, outputs, strict=True)
     return found if all(pattern(scope, name, found) for pattern, name in pairs) else {}
 
 
-def _from_script(front: ModelTrace, count: Value, body: Closure) -> Sequence[Any]:
-    if not (found := _match(front, body, _SCRIPTED, 2)):
+def _from_script(count: Value, body: Closure) -> Sequence[Any]:
+    if not (found := _match(body, _SCRIPTED, 2)):
         return []
     starts, ends, table, indices = map(found.__getitem__, ("starts", "ends", "table", "indices"))
     weights = found.get("weights")
@@ -100,49 +100,49 @@ def _from_script(front: ModelTrace, count: Value, body: Closure) -> Sequence[Any
     if weights and (weights.shape, weights.dtype) != (indices.shape, table.dtype):
         return []
     offsets = replace(starts, shape=(ends.size + 1,), is_view=True)
-    is_shifted = ends.elements == offsets.narrowed(0, 1, offsets.size).elements
-    if not (is_shifted and ends.size and holds(front, count, ends.size)):
+    is_shifted = ends.elements == offsets.sliced(0, slice(1, None)).elements
+    if not (is_shifted and ends.size and holds(count, ends.size)):
         return []
-    rows = take(front, table, from_the_start(front, indices, table.shape[0]))
+    rows = take(table, from_the_start(indices, table.shape[0]))
     if weights:
-        rows = mapped(front, Formula.__mul__, None, [rows, along(front, weights, 0, 2)])
-    return [segment_reduce(front, rows, found["choice"], offsets=offsets)]
+        rows = mapped(Formula.__mul__, None, [rows, along(weights, 0, 2)])
+    return [segment_reduce(rows, found["choice"], offsets=offsets)]
 
 
-def _from_export(front: ModelTrace, carried: Sequence[Any], body: Closure) -> Sequence[Any]:
+def _from_export(carried: Sequence[Any], body: Closure) -> Sequence[Any]:
     """The two values that the loop carries come in either order."""
     counts_first = isinstance(carried[0], Value)
     items, first = carried[:: -1 if counts_first else 1]
-    if items != Tensors() or not (isinstance(first, Value) and holds(front, first, 0)):
+    if items != Tensors() or not (isinstance(first, Value) and holds(first, 0)):
         return []
-    if not (found := _match(front, body, _EXPORTED[counts_first], 4)):
+    if not (found := _match(body, _EXPORTED[counts_first], 4)):
         return []
     rows, offsets, zeros = found["rows"], found["offsets"], found["zeros"]
     if rows.ndim != 2 or offsets.ndim != 1 or not is_float(rows.dtype):
         return []
-    if zeros.shape != (1, rows.shape[1]) or not front.is_fixed(zeros) or front.read(zeros).any():
+    if zeros.shape != (1, rows.shape[1]) or not ir.is_fixed(zeros) or ir.read(zeros).any():
         return []
     # With `include_last_offset`, the size has been appended to offsets that end with it.
-    counts = [n for n in (offsets.size - 1, offsets.size - 2) if holds(front, found["count"], n)]
+    counts = [n for n in (offsets.size - 1, offsets.size - 2) if holds(found["count"], n)]
     if not (counts and (count := counts[0]) > 0):
         return []
     wanted = {"last": count - 1, "size": rows.shape[0]}
-    if not all(holds(front, found[name], n) for name, n in wanted.items() if name in found):
+    if not all(holds(found[name], n) for name, n in wanted.items() if name in found):
         return []
-    bags = segment_reduce(front, rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
+    bags = segment_reduce(rows, found["choice"], offsets=offsets.sliced(0, slice(count + 1)))
     results = (
         Tensors(bags.narrowed(0, n, n + 1) for n in range(count)),
-        front.constant(count, INT64),
+        ir.constant(count, INT64),
     )
     return results[:: -1 if counts_first else 1]
 
 
 def as_bags(
-    front: ModelTrace, count: Value | None, going: Any, carried: Sequence[Any], body: Closure
+    count: Value | None, going: Any, carried: Sequence[Any], body: Closure
 ) -> Sequence[Any]:
     """The outputs of the loop, or none if it is not such a one."""
-    if going is None or not holds(front, going, 1):
+    if going is None or not holds(going, 1):
         return []
     if count is None:
-        return _from_export(front, carried, body) if len(carried) == 2 else []
-    return [] if carried else _from_script(front, count, body)
+        return _from_export(carried, body) if len(carried) == 2 else []
+    return [] if carried else _from_script(count, body)

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import is_float
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, converted, exact, mapped, number
@@ -52,8 +52,8 @@ _COMPARISONS: dict[str, tuple[Any, Any]] = {
 }
 
 
-def _reduced(ways: tuple[Any, Any], dtype: Any, front: ModelTrace, *inputs: Value) -> Value:
-    return functools.reduce(lambda a, b: mapped(front, *ways, [a, b], dtype), inputs)
+def _reduced(ways: tuple[Any, Any], dtype: Any, *inputs: Value) -> Value:
+    return functools.reduce(lambda a, b: mapped(*ways, [a, b], dtype), inputs)
 
 
 for _table, _dtype in (_ARITHMETIC, None), (_COMPARISONS, BOOL):
@@ -61,19 +61,19 @@ for _table, _dtype in (_ARITHMETIC, None), (_COMPARISONS, BOOL):
         operator(_kind)(functools.partial(_reduced, _ways, _dtype))
 
 
-def _total(front: ModelTrace, first: Value, *others: Value) -> Value:
-    return _reduced(_ARITHMETIC["Add"], exact(first), front, first, *others)
+def _total(first: Value, *others: Value) -> Value:
+    return _reduced(_ARITHMETIC["Add"], exact(first), first, *others)
 
 
 @operator("Sum")
-def _sum(front: ModelTrace, *inputs: Value) -> Value:
-    return converted(front, _total(front, *inputs), inputs[0].dtype)
+def _sum(*inputs: Value) -> Value:
+    return converted(_total(*inputs), inputs[0].dtype)
 
 
 @operator("Mean")
-def _mean(front: ModelTrace, *inputs: Value) -> Value:
-    terms = [_total(front, *inputs), front.constant(len(inputs), exact(inputs[0]))]
-    return mapped(front, Formula.__truediv__, None, terms, inputs[0].dtype)
+def _mean(*inputs: Value) -> Value:
+    terms = [_total(*inputs), ir.constant(len(inputs), exact(inputs[0]))]
+    return mapped(Formula.__truediv__, None, terms, inputs[0].dtype)
 
 
 def _dividing(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -86,23 +86,23 @@ def _dividing(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @operator("Div")
-def _div(front: ModelTrace, a: Value, b: Value) -> Value:
+def _div(a: Value, b: Value) -> Value:
     """A quotient of integers is rounded towards 0."""
     if is_float(a.dtype):
-        return mapped(front, Formula.__truediv__, np.divide, [a, b])
-    return mapped(front, None, _dividing(lambda a, b: (a - np.fmod(a, b)) // b), [a, b])
+        return mapped(Formula.__truediv__, np.divide, [a, b])
+    return mapped(None, _dividing(lambda a, b: (a - np.fmod(a, b)) // b), [a, b])
 
 
 @operator("Mod")
-def _mod(front: ModelTrace, a: Value, b: Value, *, fmod: int) -> Value:
+def _mod(a: Value, b: Value, *, fmod: int) -> Value:
     function = np.fmod if fmod else np.mod
-    return mapped(front, None, function if is_float(a.dtype) else _dividing(function), [a, b])
+    return mapped(None, function if is_float(a.dtype) else _dividing(function), [a, b])
 
 
 @operator("BitShift")
-def _bit_shift(front: ModelTrace, x: Value, by: Value, *, direction: str) -> Value:
+def _bit_shift(x: Value, by: Value, *, direction: str) -> Value:
     is_left = choice(direction, "direction", ("LEFT", "RIGHT")) == "LEFT"
-    return mapped(front, None, np.left_shift if is_left else np.right_shift, [x, by])
+    return mapped(None, np.left_shift if is_left else np.right_shift, [x, by])
 
 
 def _power(exponent: float, x: Formula, given: Formula) -> Formula:
@@ -124,16 +124,16 @@ def _any_power(x: Any, exponent: Any) -> Any:
 
 
 @operator("Pow")
-def _pow(front: ModelTrace, x: Value, exponent: Value) -> Value:
-    is_one = exponent.size == 1 and exponent.ndim <= x.ndim and front.is_fixed(exponent)
-    if is_float(x.dtype) and is_one and 0 < abs(by := number(front, exponent, "Y")) <= 16:
-        return mapped(front, functools.partial(_power, by), None, [x, front.constant(by, exact(x))])
-    return mapped(front, None, _any_power, [x, exponent])
+def _pow(x: Value, exponent: Value) -> Value:
+    is_one = exponent.size == 1 and exponent.ndim <= x.ndim and ir.is_fixed(exponent)
+    if is_float(x.dtype) and is_one and 0 < abs(by := number(exponent, "Y")) <= 16:
+        return mapped(functools.partial(_power, by), None, [x, ir.constant(by, exact(x))])
+    return mapped(None, _any_power, [x, exponent])
 
 
 @operator("Where")
-def where(front: ModelTrace, condition: Value, yes: Value, no: Value) -> Value:
+def where(condition: Value, yes: Value, no: Value) -> Value:
     def formula(condition: Formula, yes: Formula, no: Formula) -> Formula:
         return f.where(f.greater(condition, 0), yes, no)
 
-    return mapped(front, formula, np.where, [condition, yes, no], yes.dtype)
+    return mapped(formula, np.where, [condition, yes, no], yes.dtype)

@@ -8,15 +8,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue, TooLarge
-from demitasse.graph.movement import resized
-from demitasse.graph.tracing import MOST_STEPS, ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import INT64, DType, dtype_of, working
+from demitasse.ir.limits import MOST_STEPS
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
+from demitasse.ops.movement import concatenate, resized
 
 #: An input, or the attribute that older opsets had in its place.
 Integers: TypeAlias = Value | Sequence[int]
@@ -25,21 +26,21 @@ BOOL = np.dtype(bool)
 _FEW = 256
 
 
-def numbers(front: ModelTrace, given: Any) -> list[Any]:
+def numbers(given: Any) -> list[Any]:
     """Values that decide shapes. If they change between runs, the model is planned again."""
     if isinstance(given, Value) and given.size > MOST_STEPS:
         raise TooLarge(f"{given.size:,} sizes or axes are past the limit of {MOST_STEPS:,}")
-    return list(np.ravel(front.read(given) if isinstance(given, Value) else given).tolist())
+    return list(np.ravel(ir.read(given) if isinstance(given, Value) else given).tolist())
 
 
-def number(front: ModelTrace, given: Any, name: str) -> Any:
-    return numbers(front, single(front, given, name) if isinstance(given, Value) else given)[0]
+def number(given: Any, name: str) -> Any:
+    return numbers(single(given, name) if isinstance(given, Value) else given)[0]
 
 
-def single(front: ModelTrace, x: Value, name: str) -> Value:
+def single(x: Value, name: str) -> Value:
     if x.size != 1:
         raise BadValue(f"{name} has shape {x.shape}, but must hold one value")
-    return front.reshape(x, ())
+    return ir.reshape(x, ())
 
 
 def axis_in(x: Value, axis: int) -> int:
@@ -69,41 +70,38 @@ def exact(x: Value) -> DType:
     return dtype_of(working(x.dtype))
 
 
-def filled(front: ModelTrace, value: Any, shape: Sequence[int], dtype: Any) -> Value:
+def filled(value: Any, shape: Sequence[int], dtype: Any) -> Value:
     """A view of one element, which counts against the limit as if it were all there."""
-    result = front.constant(value, dtype).broadcast(shape)
-    front.declare(result.nbytes)
+    result = ir.constant(value, dtype).broadcast(shape)
+    ir.declare(result.nbytes)
     return result
 
 
-def along(front: ModelTrace, x: Value, axis: int, rank: int) -> Value:
+def along(x: Value, axis: int, rank: int) -> Value:
     """All the elements on one axis of many."""
-    return front.reshape(x, resized((1,) * rank, axis, x.size))
+    return ir.reshape(x, resized((1,) * rank, axis, x.size))
 
 
-def counting(front: ModelTrace, count: int, axis: int = 0, rank: int = 1) -> Value:
+def counting(count: int, axis: int = 0, rank: int = 1) -> Value:
     """0 up to `count`."""
-    return along(front, front.host(lambda: np.arange(count), [], [count], INT64), axis, rank)
+    return along(ir.host(lambda: np.arange(count), [], [count], INT64), axis, rank)
 
 
 def flipped(x: Value, axis: int) -> Value:
     return x.sliced(axis, slice(None, None, -1))
 
 
-def stacked(front: ModelTrace, pieces: Sequence[Value], axis: int) -> Value:
-    return front.join(
-        [front.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis
-    )
+def stacked(pieces: Sequence[Value], axis: int) -> Value:
+    return concatenate([ir.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])) for x in pieces], axis)
 
 
-def is_slight(front: ModelTrace, inputs: Sequence[Value], shape: Sequence[int]) -> bool:
+def is_slight(inputs: Sequence[Value], shape: Sequence[int]) -> bool:
     """Whether NumPy should do it, once: it makes few elements from few constants."""
     sizes = math.prod(shape), *(x.size for x in inputs)
-    return max(sizes) <= _FEW and all(map(front.is_fixed, inputs))
+    return max(sizes) <= _FEW and all(map(ir.is_fixed, inputs))
 
 
 def mapped(
-    front: ModelTrace,
     formula: Callable[..., Formula] | None,
     function: Callable[..., Any] | None,
     inputs: Sequence[Value],
@@ -114,19 +112,19 @@ def mapped(
     shape = broadcast_shapes({name: x.shape for name, x in arrays.items()})
     dtype = inputs[0].dtype if dtype is None else dtype
     is_text = any(x.dtype.hasobject for x in inputs)
-    if function and (formula is None or is_text or is_slight(front, inputs, shape)):
-        return front.host(function, inputs, shape, dtype, math.prod(shape))
+    if function and (formula is None or is_text or is_slight(inputs, shape)):
+        return ir.host(function, inputs, shape, dtype, math.prod(shape))
     assert formula is not None
-    result: Value = pointwise(front, formula, arrays, dtype)
+    result: Value = pointwise(formula, arrays, dtype)
     return result
 
 
-def converted(front: ModelTrace, x: Value, dtype: DType) -> Value:
+def converted(x: Value, dtype: DType) -> Value:
     """For floats, and for integers that the dtype can hold."""
-    return x if x.dtype == dtype else mapped(front, lambda x: x, np.asarray, [x], dtype)
+    return x if x.dtype == dtype else mapped(lambda x: x, np.asarray, [x], dtype)
 
 
-def from_the_start(front: ModelTrace, indices: Value, size: int) -> Value:
+def from_the_start(indices: Value, size: int) -> Value:
     """Indices that count from the end made positive. Any out of range are left to be reported."""
 
     def formula(i: Formula, size: Formula) -> Formula:
@@ -135,4 +133,4 @@ def from_the_start(front: ModelTrace, indices: Value, size: int) -> Value:
     def function(i: Any, size: Any) -> Any:
         return np.where((-size <= i) & (i < 0), i + size, i)
 
-    return mapped(front, formula, function, [indices, front.constant(size, INT64)], INT64)
+    return mapped(formula, function, [indices, ir.constant(size, INT64)], INT64)

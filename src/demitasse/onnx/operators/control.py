@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+from demitasse import ir
 from demitasse.errors import BadType, BadValue, TooLarge
-from demitasse.graph.tracing import MOST_STEPS, ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import INT64
+from demitasse.ir.limits import MOST_STEPS
+from demitasse.ir.values import Value
 from demitasse.onnx.bodies import Closure
 from demitasse.onnx.operators.bags import as_bags
 from demitasse.onnx.operators.common import axis_in, number, stacked
@@ -18,47 +19,46 @@ from demitasse.onnx.registry import NodeContext, operator
 
 
 @operator("If")
-def _if(front: ModelTrace, condition: Value, *, then_branch: Closure, else_branch: Closure) -> Any:
-    return (then_branch if number(front, condition, "the condition") else else_branch)(front)
+def _if(condition: Value, *, then_branch: Closure, else_branch: Closure) -> Any:
+    return (then_branch if number(condition, "the condition") else else_branch)()
 
 
-def _gathered(front: ModelTrace, steps: Sequence[Any], spec: Any, axis: int = 0) -> Value:
+def _gathered(steps: Sequence[Any], spec: Any, axis: int = 0) -> Value:
     """The results of all steps, on a new axis."""
     if not steps:
         if spec is None:
             raise BadValue("it takes no steps, and its body does not declare its outputs")
-        steps = [front.constant(0, spec.dtype).broadcast([size or 0 for size in spec.shape])]
-        return _gathered(front, steps, spec, axis).narrowed(axis, 0, 0)
+        steps = [ir.constant(0, spec.dtype).broadcast([size or 0 for size in spec.shape])]
+        return _gathered(steps, spec, axis).narrowed(axis, 0, 0)
     if not all(isinstance(x, Value) and x.dtype == steps[0].dtype for x in steps):
         raise BadType("what each step gives out must be a tensor of the same dtype")
-    return stacked(front, steps, axis_of(axis, steps[0].ndim + 1, "an output"))
+    return stacked(steps, axis_of(axis, steps[0].ndim + 1, "an output"))
 
 
 @operator("Loop")
 def _loop(
-    front: ModelTrace, count: Value | None = None, going: Any = None, *carried: Any, body: Closure
+    count: Value | None = None, going: Any = None, *carried: Any, body: Closure
 ) -> Sequence[Any]:
-    if bags := as_bags(front, count, going, carried, body):
+    if bags := as_bags(count, going, carried, body):
         return bags
-    most = number(front, count, "the trip count") if count else None
+    most = number(count, "the trip count") if count else None
     if going is None and (most is None or most > MOST_STEPS):
         raise TooLarge(f"the loop takes more than the limit of {MOST_STEPS:,} steps")
     if len(body.body.outputs) <= (kept := len(carried)):
         raise BadValue("its body gives too few outputs")
-    is_watched, going, steps = going is not None, going or front.constant(True), []
+    is_watched, going, steps = going is not None, going or ir.constant(True), []
     for turn in itertools.count() if most is None else range(most):
-        if is_watched and not number(front, going, "the condition"):
+        if is_watched and not number(going, "the condition"):
             break
-        going, *results = body(front, front.constant(turn, INT64), going, *carried)
+        going, *results = body(ir.constant(turn, INT64), going, *carried)
         carried = tuple(results[:kept])
         steps.append(results[kept:])
     specs = enumerate(body.body.declared[1 + kept :])
-    return [*carried, *(_gathered(front, [step[n] for step in steps], spec) for n, spec in specs)]
+    return [*carried, *(_gathered([step[n] for step in steps], spec) for n, spec in specs)]
 
 
 @operator("Scan")
 def _scan(
-    front: ModelTrace,
     *inputs: Value,
     body: Closure,
     num_scan_inputs: int,
@@ -81,7 +81,7 @@ def _scan(
     steps = []
     for turn in range(lengths.pop()):
         slices = [x.picked(axis, -1 - turn if back else turn) for x, axis, back in walks]
-        results = body(front, *states, *slices)
+        results = body(*states, *slices)
         states = tuple(results[:kept])
         steps.append(results[kept:])
     zeros = [0] * len(specs)
@@ -91,7 +91,7 @@ def _scan(
     return [
         *states,
         *(
-            _gathered(front, [step[n] for step in steps[:: -1 if back else 1]], spec, axis)
+            _gathered([step[n] for step in steps[:: -1 if back else 1]], spec, axis)
             for n, (spec, axis, back) in ways
         ),
     ]

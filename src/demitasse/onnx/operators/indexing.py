@@ -8,13 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadIndex, BadValue
-from demitasse.graph.movement import take
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import INT64, is_float
 from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import (
     at_least,
     axes_among,
@@ -27,79 +26,77 @@ from demitasse.onnx.operators.common import (
     shaped,
 )
 from demitasse.onnx.registry import operator
+from demitasse.ops.movement import take
 from demitasse.primitives.segments.sorting import CheckRange
 
 _MERGES = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 @operator("Gather")
-def _gather(front: ModelTrace, data: Value, indices: Value, *, axis: int) -> Value:
+def _gather(data: Value, indices: Value, *, axis: int) -> Value:
     size = data.shape[axis := axis_in(data, axis)]
-    if indices.ndim == 0 and front.is_fixed(indices):
-        if not -size <= (place := number(front, indices, "indices")) < size:
+    if indices.ndim == 0 and ir.is_fixed(indices):
+        if not -size <= (place := number(indices, "indices")) < size:
             raise BadIndex(f"the index is {place}, but axis {axis} has size {size}")
         return data.picked(axis, place)
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
-    if is_slight(front, [data, indices], shape):
-        return front.host(lambda x, i: x.take(i, axis), [data, indices], shape, data.dtype)
-    return take(front, data, from_the_start(front, indices, size), axis)
+    if is_slight([data, indices], shape):
+        return ir.host(lambda x, i: x.take(i, axis), [data, indices], shape, data.dtype)
+    return take(data, from_the_start(indices, size), axis)
 
 
-def within(front: ModelTrace, indices: Value, size: int) -> Value:
+def within(indices: Value, size: int) -> Value:
     """Indices from the start of an axis, checked whenever they are used."""
-    indices = from_the_start(front, indices, size)
-    front.apply(
-        CheckRange(IndexBounds("indices", size, None, f"the axis has size {size}")), [indices]
-    )
+    indices = from_the_start(indices, size)
+    ir.apply(CheckRange(IndexBounds("indices", size, None, f"the axis has size {size}")), [indices])
     return indices
 
 
-def _flat(front: ModelTrace, places: Sequence[Value], sizes: Sequence[int]) -> Value:
+def _flat(places: Sequence[Value], sizes: Sequence[int]) -> Value:
     """Row-major positions, from places on each axis that broadcast."""
-    total = front.constant(0, INT64)
+    total = ir.constant(0, INT64)
     for each, size in zip(places, sizes, strict=True):
-        terms = [total, front.constant(size, INT64), each]
-        total = mapped(front, lambda a, n, b: a * n + b, lambda a, n, b: a * n + b, terms)
+        terms = [total, ir.constant(size, INT64), each]
+        total = mapped(lambda a, n, b: a * n + b, lambda a, n, b: a * n + b, terms)
     return total
 
 
-def _element_positions(front: ModelTrace, data: Value, indices: Value, axis: int) -> Value:
+def _element_positions(data: Value, indices: Value, axis: int) -> Value:
     axis = axis_in(data, axis)
     pairs = enumerate(zip(indices.shape, data.shape, strict=False))
     if indices.ndim != data.ndim or any(a > b for n, (a, b) in pairs if n != axis):
         raise BadValue(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
-    places = [counting(front, size, n, data.ndim) for n, size in enumerate(indices.shape)]
-    places[axis] = within(front, indices, data.shape[axis])
-    return _flat(front, places, data.shape)
+    places = [counting(size, n, data.ndim) for n, size in enumerate(indices.shape)]
+    places[axis] = within(indices, data.shape[axis])
+    return _flat(places, data.shape)
 
 
 @operator("GatherElements")
-def gather_elements(front: ModelTrace, data: Value, indices: Value, *, axis: int) -> Value:
-    positions = _element_positions(front, data, indices, axis)
-    return take(front, front.reshape(data, [data.size]), positions)
+def gather_elements(data: Value, indices: Value, *, axis: int) -> Value:
+    positions = _element_positions(data, indices, axis)
+    return take(ir.reshape(data, [data.size]), positions)
 
 
-def _slices(front: ModelTrace, data: Value, indices: Value, batch: int) -> tuple[Value, Value]:
+def _slices(data: Value, indices: Value, batch: int) -> tuple[Value, Value]:
     """The data with the axes that are indexed as one, and positions on that."""
     rank = at_least(indices, 1).ndim - 1
     depth = batch + indices.shape[-1]
     if not 0 <= batch <= rank or depth > data.ndim or data.shape[:batch] != indices.shape[:batch]:
         raise BadValue(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
-    places = [counting(front, size, n, rank) for n, size in enumerate(data.shape[:batch])]
+    places = [counting(size, n, rank) for n, size in enumerate(data.shape[:batch])]
     places += [
-        within(front, indices.picked(rank, n), size)
-        for n, size in enumerate(data.shape[batch:depth])
+        within(indices.picked(rank, n), size) for n, size in enumerate(data.shape[batch:depth])
     ]
-    rows = front.reshape(data, (math.prod(data.shape[:depth]), *data.shape[depth:]))
-    return rows, _flat(front, places, data.shape[:depth]).broadcast(indices.shape[:-1])
+    rows = ir.reshape(data, (math.prod(data.shape[:depth]), *data.shape[depth:]))
+    return rows, _flat(places, data.shape[:depth]).broadcast(indices.shape[:-1])
 
 
 @operator("GatherND")
-def _gather_nd(front: ModelTrace, data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
-    return take(front, *_slices(front, data, indices, batch_dims))
+def _gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return take(*_slices(data, indices, batch_dims))
 
 
-def _scattered(front: ModelTrace, rows: Value, positions: Value, updates: Value, how: str) -> Value:
+def _scattered(rows: Value, positions: Value, updates: Value, how: str) -> Value:
     merge: Any = _MERGES.get(choice(how, "reduction", ("none", *_MERGES)))
     shaped(updates, (*positions.shape, *rows.shape[1:]), "updates")
 
@@ -115,12 +112,11 @@ def _scattered(front: ModelTrace, rows: Value, positions: Value, updates: Value,
             return divide(result.T, counts).T
         return result
 
-    return front.host(scatter, [rows, positions, updates], rows.shape, rows.dtype)
+    return ir.host(scatter, [rows, positions, updates], rows.shape, rows.dtype)
 
 
 @operator("Scatter", "ScatterElements")
 def _scatter_elements(
-    front: ModelTrace,
     data: Value,
     indices: Value,
     updates: Value,
@@ -129,24 +125,20 @@ def _scatter_elements(
     reduction: str = "none",
 ) -> Value:
     positions, flat = (
-        _element_positions(front, data, indices, axis),
-        front.reshape(data, [data.size]),
+        _element_positions(data, indices, axis),
+        ir.reshape(data, [data.size]),
     )
-    return front.reshape(_scattered(front, flat, positions, updates, reduction), data.shape)
+    return ir.reshape(_scattered(flat, positions, updates, reduction), data.shape)
 
 
 @operator("ScatterND")
-def _scatter_nd(
-    front: ModelTrace, data: Value, indices: Value, updates: Value, *, reduction: str = "none"
-) -> Value:
-    result = _scattered(front, *_slices(front, data, indices, 0), updates, reduction)
-    return front.reshape(result, data.shape)
+def _scatter_nd(data: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    result = _scattered(*_slices(data, indices, 0), updates, reduction)
+    return ir.reshape(result, data.shape)
 
 
 @operator("ReverseSequence")
-def reverse_sequence(
-    front: ModelTrace, x: Value, lengths: Value, *, batch_axis: int, time_axis: int
-) -> Value:
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: int) -> Value:
     if sorted(axes := axes_among(x.ndim, [batch_axis, time_axis])) != [0, 1]:
         raise BadValue("batch_axis and time_axis must be the first two axes")
     order = [*axes, *range(2, x.ndim)]
@@ -158,5 +150,5 @@ def reverse_sequence(
         times, ends = np.arange(steps), lengths[:, None]
         return np.where(times < ends, ends - 1 - times, times) + np.arange(batch)[:, None] * steps
 
-    positions = front.host(sources, [shaped(lengths, [batch], "lengths")], (batch, steps), INT64)
-    return take(front, front.reshape(x, (batch * steps, *rest)), positions).permuted(order)
+    positions = ir.host(sources, [shaped(lengths, [batch], "lengths")], (batch, steps), INT64)
+    return take(ir.reshape(x, (batch * steps, *rest)), positions).permuted(order)

@@ -9,10 +9,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import is_float
+from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import at_least
 from demitasse.onnx.operators.reductions import reduced
 from demitasse.onnx.registry import NodeContext, operator
@@ -28,7 +28,6 @@ operator("MatMul")(matmul)
 
 @operator("Gemm")
 def _gemm(
-    front: ModelTrace,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -44,21 +43,17 @@ def _gemm(
         a = a.permuted([*range(a.ndim - 2), a.ndim - 1, a.ndim - 2]) if transA and a.ndim > 1 else a
         shape = *at_least(a, 1).shape[:-1], at_least(b, 2).shape[not transB]
         rows = math.prod(shape[:-1])
-        c = front.reshape(c.broadcast(shape), (rows, shape[-1])) if c and c.ndim > 1 else c
+        c = ir.reshape(c.broadcast(shape), (rows, shape[-1])) if c and c.ndim > 1 else c
         options: Any = {"alpha": alpha, "beta": beta, "transA": 0, "transB": transB, "site": site}
-        return front.reshape(
-            _gemm(front, front.reshape(a, (rows, a.shape[-1])), b, c, **options), shape
-        )
+        return ir.reshape(_gemm(ir.reshape(a, (rows, a.shape[-1])), b, c, **options), shape)
     scales = [int(x) if not is_float(a.dtype) and x % 1 == 0 else x for x in (alpha, beta)]
     turned = {"trans_a": bool(transA), "trans_b": bool(transB)}
     is_layer = is_float(a.dtype) and a.ndim == b.ndim == 2 and alpha == beta == 1
     if is_layer and c and c.shape == (b.shape[not transB],):
         labels = tuple("km" if transA else "mk"), tuple("nk" if transB else "kn"), ("m", "n")
-        return front.apply(Einsum(*labels, a.dtype), (a, b, c))[0]
-    result: Value = gemm(front, a, b, c, alpha=scales[0], beta=scales[1], **turned)
-    return (
-        result if result.dtype == a.dtype else pointwise(front, lambda x: x, {"y": result}, a.dtype)
-    )
+        return ir.apply(Einsum(*labels, a.dtype), (a, b, c))[0]
+    result: Value = gemm(a, b, c, alpha=scales[0], beta=scales[1], **turned)
+    return result if result.dtype == a.dtype else pointwise(lambda x: x, {"y": result}, a.dtype)
 
 
 def _labels(term: str, rank: int | None, dots: int) -> list[str]:
@@ -81,17 +76,17 @@ def _distinct(x: Value, labels: Sequence[str], sizes: dict[str, int]) -> _Labell
     return replace(x, shape=shape, strides=tuple(strides.values())), list(strides)
 
 
-def _only(front: ModelTrace, term: _Labelled, kept: Collection[str]) -> _Labelled:
+def _only(term: _Labelled, kept: Collection[str]) -> _Labelled:
     """Summed over its other labels."""
     x, labels = term
     if not (axes := [axis for axis, label in enumerate(labels) if label not in kept]):
         return term
     shape = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    return front.reshape(reduced("sum", front, x, axes), shape), [x for x in labels if x in kept]
+    return ir.reshape(reduced("sum", x, axes), shape), [x for x in labels if x in kept]
 
 
 @operator("Einsum")
-def _einsum(front: ModelTrace, *inputs: Value, equation: str) -> Value:
+def _einsum(*inputs: Value, equation: str) -> Value:
     left, arrow, right = equation.replace(" ", "").partition("->")
     if len(texts := left.split(",")) != len(inputs):
         raise BadValue(f"{equation!r} does not fit {len(inputs)} inputs")
@@ -109,10 +104,10 @@ def _einsum(front: ModelTrace, *inputs: Value, equation: str) -> Value:
         term, *terms = terms
         later = {*out, *(label for _, each in terms for label in each)}
         (a, rows), (b, columns) = (
-            _only(front, one, {*later, *other[1]}) for one, other in ((total, term), (term, total))
+            _only(one, {*later, *other[1]}) for one, other in ((total, term), (term, total))
         )
         kept = [label for label in dict.fromkeys([*rows, *columns]) if label in later]
         op = Einsum(tuple(rows), tuple(columns), tuple(kept), a.dtype)
-        total = front.apply(op, (a, b))[0], kept
-    result, order = _only(front, total, out)
+        total = ir.apply(op, (a, b))[0], kept
+    result, order = _only(total, out)
     return result.permuted([order.index(label) for label in out])

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import mapped, single
@@ -20,13 +20,12 @@ from demitasse.ops import update_rules
 _DOMAIN = "ai.onnx.preview.training"
 
 
-def _scheduled(front: ModelTrace, function: Callable[..., Any], rate: Value, step: Value) -> Value:
-    inputs = [single(front, rate, "R"), single(front, step, "T")]
-    return front.host(lambda rate, step: function(float(rate), float(step)), inputs, (), rate.dtype)
+def _scheduled(function: Callable[..., Any], rate: Value, step: Value) -> Value:
+    inputs = [single(rate, "R"), single(step, "T")]
+    return ir.host(lambda rate, step: function(float(rate), float(step)), inputs, (), rate.dtype)
 
 
 def _updated(
-    front: ModelTrace,
     rule: Callable[..., Sequence[Formula]],
     arrays: Sequence[Value],
     kinds: int,
@@ -37,7 +36,7 @@ def _updated(
     if rest:
         raise BadValue(f"it needs {kinds} inputs for each parameter, but has {len(arrays)}")
     return [
-        mapped(front, lambda *terms, k=kind: rule(*terms)[k], None, [*arrays[n::count], *settings])
+        mapped(lambda *terms, k=kind: rule(*terms)[k], None, [*arrays[n::count], *settings])
         for kind in range(kinds - 1)
         for n in range(count)
     ]
@@ -45,7 +44,6 @@ def _updated(
 
 @operator(f"{_DOMAIN}.Adagrad")
 def _adagrad(
-    front: ModelTrace,
     rate: Value,
     step: Value,
     *arrays: Value,
@@ -59,13 +57,12 @@ def _adagrad(
         )
         return [x - rate * direction, squares]
 
-    rate = _scheduled(front, lambda rate, step: rate / (1 + step * decay_factor), rate, step)
-    return _updated(front, rule, arrays, 3, rate)
+    rate = _scheduled(lambda rate, step: rate / (1 + step * decay_factor), rate, step)
+    return _updated(rule, arrays, 3, rate)
 
 
 @operator(f"{_DOMAIN}.Adam")
 def _adam(
-    front: ModelTrace,
     rate: Value,
     step: Value,
     *arrays: Value,
@@ -85,12 +82,11 @@ def _adam(
     def unbiased(rate: float, step: float) -> Any:
         return rate * np.sqrt(1 - beta**step) / (1 - alpha**step) if step > 0 else rate
 
-    return _updated(front, rule, arrays, 4, _scheduled(front, unbiased, rate, step))
+    return _updated(rule, arrays, 4, _scheduled(unbiased, rate, step))
 
 
 @operator(f"{_DOMAIN}.Momentum")
 def _momentum(
-    front: ModelTrace,
     rate: Value,
     step: Value,
     *arrays: Value,
@@ -108,5 +104,5 @@ def _momentum(
         speed = speed * alpha + grad * share
         return [x - rate * (grad + speed * alpha if looks_ahead else speed), speed]
 
-    share = _scheduled(front, lambda _, step: beta if step > 0 else 1, rate, step)
-    return _updated(front, rule, arrays, 3, single(front, rate, "R"), share)
+    share = _scheduled(lambda _, step: beta if step > 0 else 1, rate, step)
+    return _updated(rule, arrays, 3, single(rate, "R"), share)

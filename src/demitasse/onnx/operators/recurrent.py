@@ -8,10 +8,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.binary import where
@@ -49,7 +49,6 @@ def _activations(names: Sequence[str], alphas: Any, betas: Any) -> list[_Activat
 class _Cell(NamedTuple):
     """One direction. Each of its steps takes the input's share of the gates, and the states."""
 
-    front: ModelTrace
     #: The recurrent weights, transposed, and their bias.
     weights: Value
     bias: Value
@@ -71,12 +70,12 @@ class _Cell(NamedTuple):
     def _product(self, h: Value, start: int, stop: int, *others: Value) -> Value:
         """The recurrent share of some gates, with other shares added."""
         size = self.weights.shape[0]
-        product = matmul(self.front, h, self.weights.narrowed(1, start * size, stop * size))
+        product = matmul(h, self.weights.narrowed(1, start * size, stop * size))
         terms = [product, self.bias.narrowed(0, start * size, stop * size), *others]
         return self._map(lambda *terms: sum(terms, f.ZERO), *terms)
 
     def _map(self, formula: Callable[..., Formula], *inputs: Value) -> Value:
-        return mapped(self.front, formula, None, inputs)
+        return mapped(formula, None, inputs)
 
     def rnn(self, x: Value, h: Value) -> list[Value]:
         return [self._map(partial(self._gate, 0), self._product(h, 0, 1, x))]
@@ -106,18 +105,17 @@ class _Cell(NamedTuple):
         return [self._map(next_output, show, c, *holes[1:2]), c]
 
 
-def _active(front: ModelTrace, lengths: Value, steps: int, batch: int) -> Value:
+def _active(lengths: Value, steps: int, batch: int) -> Value:
     def mask(lengths: Any) -> Any:
         if ((lengths < 0) | (lengths > steps)).any():
             raise BadValue(f"sequence_lens must be from 0 to {steps}")
         return np.arange(steps)[:, None] < lengths
 
-    return front.host(mask, [shaped(lengths, [batch], "sequence_lens")], (steps, batch, 1), BOOL)
+    return ir.host(mask, [shaped(lengths, [batch], "sequence_lens")], (steps, batch, 1), BOOL)
 
 
 def _recurrent(
     kind: tuple[Callable[..., list[Value]], int, Sequence[str]],
-    front: ModelTrace,
     x: Value,
     w: Value,
     r: Value,
@@ -145,7 +143,7 @@ def _recurrent(
     swap = [1, 0, 2] if layout else [0, 1, 2]
     (steps, batch, width), size = (x := x.permuted(swap)).shape, hidden_size or r.shape[2]
     shaped(w, (count, gates * size, width), "W"), shaped(r, (count, gates * size, size), "R")
-    zero = front.constant(0, x.dtype)
+    zero = ir.constant(0, x.dtype)
     bias = (
         shaped(bias, (count, 2 * gates * size), "B")
         if bias
@@ -160,32 +158,29 @@ def _recurrent(
     functions = _activations(activations or [*usual] * count, activation_alpha, activation_beta)
     if len(functions) < len(usual) * count:
         raise BadValue(f"it needs {len(usual) * count} activations, but has {len(functions)}")
-    active, results = lengths and _active(front, lengths, steps, batch), []
+    active, results = lengths and _active(lengths, steps, batch), []
     for n, order in enumerate(orders):
-        biases = front.reshape(bias.picked(0, n), (2, gates * size))
-        terms = [matmul(front, x, w.picked(0, n).permuted([1, 0])), biases.picked(0, 0)]
-        shares = mapped(front, Formula.__add__, None, terms)
+        biases = ir.reshape(bias.picked(0, n), (2, gates * size))
+        terms = [matmul(x, w.picked(0, n).permuted([1, 0])), biases.picked(0, 0)]
+        shares = mapped(Formula.__add__, None, terms)
         holes = peepholes and shaped(peepholes, (count, 3 * size), "P").picked(0, n)
         settings = functions[n * len(usual) :], clip, bool(input_forget or linear_before_reset)
-        cell = _Cell(front, r.picked(0, n).permuted([1, 0]), biases.picked(0, 1), holes, *settings)
+        cell = _Cell(r.picked(0, n).permuted([1, 0]), biases.picked(0, 1), holes, *settings)
         states, outputs = [each.picked(0, n) for each in firsts], []
         for time in range(steps if batch else 0)[::order]:
             old, states = states, step(cell, shares.picked(0, time), *states)
-            outputs.append(
-                where(front, active.picked(0, time), states[0], zero) if active else states[0]
-            )
+            outputs.append(where(active.picked(0, time), states[0], zero) if active else states[0])
             if active:
                 states = [
-                    where(front, active.picked(0, time), *pair)
-                    for pair in zip(states, old, strict=True)
+                    where(active.picked(0, time), *pair) for pair in zip(states, old, strict=True)
                 ]
-        y = stacked(front, outputs[::order], 0) if outputs else zero.broadcast((steps, batch, size))
+        y = stacked(outputs[::order], 0) if outputs else zero.broadcast((steps, batch, size))
         results.append([y, *states])
     every, *lasts = zip(*results, strict=True)
-    y = stacked(front, every, 1)
+    y = stacked(every, 1)
     return [
         y.permuted([2, 0, 1, 3]) if layout else y,
-        *(stacked(front, x, 0).permuted(swap) for x in lasts),
+        *(stacked(x, 0).permuted(swap) for x in lasts),
     ]
 
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.movement import resized
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import FLOAT64, INT64, is_float
 from demitasse.ir.ragged import Grouping
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import (
@@ -33,6 +32,7 @@ from demitasse.onnx.operators.common import (
 )
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.axes import reduce_axes, summed, without_axes
+from demitasse.ops.movement import resized
 from demitasse.primitives.segments.reduce import over_axes
 from demitasse.primitives.segments.softmax import Softmax
 
@@ -50,50 +50,46 @@ def _of_nothing(reduce: str, dtype: Any) -> Any:
     return ({"sum": 0, "prod": 1, "mean": math.nan} | infinities)[reduce]
 
 
-def reduced(reduce: str, front: ModelTrace, x: Value, axes: Sequence[int]) -> Value:
+def reduced(reduce: str, x: Value, axes: Sequence[int]) -> Value:
     shape = without_axes(x.shape, axes)
     if reduce not in _UFUNCS and not is_float(x.dtype):
-        result = reduced(reduce, front, converted(front, x, FLOAT64), axes)
-        return mapped(front, None, np.asarray, [result], x.dtype)
+        result = reduced(reduce, converted(x, FLOAT64), axes)
+        return mapped(None, np.asarray, [result], x.dtype)
     if not x.size:
-        return front.constant(_of_nothing(reduce, x.dtype), x.dtype).broadcast(shape)
-    if reduce in _UFUNCS and is_slight(front, [x], shape) and not is_float(x.dtype):
-        return front.host(partial(_UFUNCS[reduce].reduce, axis=tuple(axes)), [x], shape, x.dtype)
-    total: Value = reduce_axes(front, x, reduce, axes)
+        return ir.constant(_of_nothing(reduce, x.dtype), x.dtype).broadcast(shape)
+    if reduce in _UFUNCS and is_slight([x], shape) and not is_float(x.dtype):
+        return ir.host(partial(_UFUNCS[reduce].reduce, axis=tuple(axes)), [x], shape, x.dtype)
+    total: Value = reduce_axes(x, reduce, axes)
     return total
 
 
 def _sum_of(
     term: Callable[..., Formula],
     finish: Callable[..., Formula] | None,
-    front: ModelTrace,
     x: Value,
     axes: Sequence[int],
 ) -> Value:
     dtype = x.dtype if finish is None else exact(x) if is_float(x.dtype) else FLOAT64
     shape = without_axes(x.shape, axes)
     total = (
-        summed(front, term, {"x": x}, shape, dtype)
-        if x.size
-        else front.constant(0, dtype).broadcast(shape)
+        summed(term, {"x": x}, shape, dtype) if x.size else ir.constant(0, dtype).broadcast(shape)
     )
-    return mapped(front, finish, None, [total], x.dtype) if finish else total
+    return mapped(finish, None, [total], x.dtype) if finish else total
 
 
 def _reduce(
     how: Callable[..., Value],
-    front: ModelTrace,
     x: Value,
     axes: Integers | None = None,
     *,
     keepdims: int,
     noop_with_empty_axes: int = 0,
 ) -> Value:
-    given = [] if axes is None else numbers(front, axes)
+    given = [] if axes is None else numbers(axes)
     chosen = axes_among(x.ndim, given if given or noop_with_empty_axes else range(x.ndim))
     kept = [size for axis, size in enumerate(x.shape) if axis not in chosen]
-    result = how(front, x, chosen)
-    return result if keepdims else front.reshape(result, kept)
+    result = how(x, chosen)
+    return result if keepdims else ir.reshape(result, kept)
 
 
 for _kind, _how in {
@@ -108,7 +104,6 @@ for _kind, _how in {
 
 def _position(
     reduce: str,
-    front: ModelTrace,
     x: Value,
     *,
     axis: int,
@@ -118,55 +113,53 @@ def _position(
     if not (size := x.shape[axis := axis_in(x, axis)]):
         raise BadValue(f"axis {axis} is empty")
     source = flipped(x, axis) if select_last_index else x
-    (found,) = front.apply(over_axes(reduce, axis, 1), (source, *[None] * 5))
+    (found,) = ir.apply(over_axes(reduce, axis, 1), (source, *[None] * 5))
     if select_last_index:
-        found = mapped(front, Formula.__sub__, None, [front.constant(size - 1, INT64), found])
-    return front.reshape(found, resized(x.shape, axis, *[1] * bool(keepdims)))
+        found = mapped(Formula.__sub__, None, [ir.constant(size - 1, INT64), found])
+    return ir.reshape(found, resized(x.shape, axis, *[1] * bool(keepdims)))
 
 
 operator("ArgMax")(partial(_position, "argmax"))
 operator("ArgMin")(partial(_position, "argmin"))
 
 
-def _softmax(front: ModelTrace, x: Value, axis: int) -> Value:
+def _softmax(x: Value, axis: int) -> Value:
     op = Softmax(Grouping("even", 1), axis, log=False, name="x", masks=False)
-    return front.apply(op, (x, None, None, None))[0]
+    return ir.apply(op, (x, None, None, None))[0]
 
 
-def log_softmax(front: ModelTrace, x: Value, axis: int) -> Value:
+def log_softmax(x: Value, axis: int) -> Value:
     """The largest element's 1 stays out of the sum, so that a log near 0 keeps its digits."""
     if not x.size:
         return x
-    arrays = {"x": x, "peak": (peak := reduced("max", front, x, [axis]))}
+    arrays = {"x": x, "peak": (peak := reduced("max", x, [axis]))}
     rest, ties = (
-        summed(front, term, arrays, peak.shape, exact(x))
+        summed(term, arrays, peak.shape, exact(x))
         for term in (
             lambda x, peak: f.where(f.same(x, peak), 0, f.exp(x - peak)),
             lambda x, peak: f.where(f.same(x, peak), 1, 0),
         )
     )
-    logs = mapped(front, lambda rest, ties: f.log1p(ties - 1 + rest), None, [rest, ties])
-    return mapped(front, lambda x, peak, log: x - peak - log, None, [x, peak, logs])
+    logs = mapped(lambda rest, ties: f.log1p(ties - 1 + rest), None, [rest, ties])
+    return mapped(lambda x, peak, log: x - peak - log, None, [x, peak, logs])
 
 
-def _hardmax(front: ModelTrace, x: Value, axis: int) -> Value:
+def _hardmax(x: Value, axis: int) -> Value:
     if not x.size:
         return x
-    best = _position("argmax", front, x, axis=axis, keepdims=1)
-    places = [best, counting(front, x.shape[axis], axis, x.ndim)]
-    is_best = mapped(front, lambda a, b: f.where(f.same(a, b), 1, 0), None, places, BOOL)
-    return converted(front, is_best, x.dtype)
+    best = _position("argmax", x, axis=axis, keepdims=1)
+    places = [best, counting(x.shape[axis], axis, x.ndim)]
+    is_best = mapped(lambda a, b: f.where(f.same(a, b), 1, 0), None, places, BOOL)
+    return converted(is_best, x.dtype)
 
 
-def _normalized(
-    how: Callable[..., Value], front: ModelTrace, x: Value, *, axis: int, site: NodeContext
-) -> Value:
+def _normalized(how: Callable[..., Value], x: Value, *, axis: int, site: NodeContext) -> Value:
     """Before opset 13, all the axes from `axis` on count as one."""
     axis = axis_in(x, axis)
     if site.version >= 13:
-        return how(front, x, axis)
-    rows = front.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
-    return front.reshape(how(front, rows, axis), x.shape)
+        return how(x, axis)
+    rows = ir.reshape(x, (*x.shape[:axis], math.prod(x.shape[axis:])))
+    return ir.reshape(how(rows, axis), x.shape)
 
 
 operator("Softmax")(partial(_normalized, _softmax))
@@ -174,10 +167,8 @@ operator("LogSoftmax")(partial(_normalized, log_softmax))
 operator("Hardmax")(partial(_normalized, _hardmax))
 
 
-def _running(
-    ufunc: Any, front: ModelTrace, x: Value, axis: Value, *, exclusive: int, reverse: int
-) -> Value:
-    along = axis_in(x, number(front, axis, "axis"))
+def _running(ufunc: Any, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    along = axis_in(x, number(axis, "axis"))
 
     def accumulate(x: Any) -> Any:
         totals = ufunc.accumulate(x, along, exact(x))
@@ -185,7 +176,7 @@ def _running(
             return totals
         return np.insert(np.delete(totals, -1, along), 0, ufunc.identity, along)
 
-    result = front.host(accumulate, [flipped(x, along) if reverse else x], x.shape, x.dtype, x.size)
+    result = ir.host(accumulate, [flipped(x, along) if reverse else x], x.shape, x.dtype, x.size)
     return flipped(result, along) if reverse else result
 
 

@@ -9,18 +9,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.movement import take
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import FLOAT64, INT64, is_float
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import along, axes_among, converted, exact, mapped, numbers
 from demitasse.onnx.operators.unary import rounded
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.images import upsample
+from demitasse.ops.movement import take
 from demitasse.ops.reductions import embedding_bag
 
 _ROUNDINGS: dict[str, Any] = {
@@ -70,11 +70,11 @@ class _Filter(NamedTuple):
     antialias: bool
     excludes_outside: bool
 
-    def taps(self, front: ModelTrace, axis: _Axis, places: Any) -> tuple[Any, Any]:
+    def taps(self, axis: _Axis, places: Any) -> tuple[Any, Any]:
         """The indices and the weights of each result. An index of -1 stands for a weight of 0."""
         squeeze = min(axis.scale, 1) if self.antialias else 1
         reach = math.ceil((1 if self.cubic is None else 2) / squeeze)
-        front.declare(axis.count * reach * 64)
+        ir.declare(axis.count * reach * 64)
         indices = np.floor(places).astype(INT64)[:, None] + np.arange(1 - reach, reach + 1)
         gaps = np.abs(indices - places[:, None]) * squeeze
         if (a := self.cubic) is None:
@@ -125,7 +125,6 @@ def _whole_factors(axes: Sequence[_Axis], places: Sequence[Any], mode: str) -> l
 
 @operator("Resize", "Upsample")
 def _resize(
-    front: ModelTrace,
     x: Value,
     roi: Value | None = None,
     scales: Any = None,
@@ -149,20 +148,20 @@ def _resize(
     chosen = axes_among(x.ndim, axes or range(x.ndim))
     if site.version < 11 and roi:
         roi, scales = None, roi
-    given = ([] if each is None else numbers(front, each) for each in (scales, sizes))
+    given = ([] if each is None else numbers(each) for each in (scales, sizes))
     targets = _targets(
         [x.shape[n] for n in chosen], next(given), next(given), keep_aspect_ratio_policy
     )
     crops = rule == "tf_crop_and_resize"
-    box = numbers(front, roi) if roi and crops else [0] * len(chosen) + [1] * len(chosen)
+    box = numbers(roi) if roi and crops else [0] * len(chosen) + [1] * len(chosen)
     if len(box) != 2 * len(chosen) or not all(map(math.isfinite, box)):
         raise BadValue(f"roi is {box}, but must have two finite entries for each axis")
     every = [_Axis(size, size, 1) for size in x.shape]
     for n, target, start, end in zip(chosen, targets, box, box[len(chosen) :], strict=False):
         every[n] = _Axis(x.shape[n], *target, start, end)
     if 0 in (shape := [axis.count for axis in every]):
-        return front.constant(np.empty(shape, x.dtype))
-    front.declare(64 * sum(axis.count for axis in every))
+        return ir.constant(np.empty(shape, x.dtype))
+    ir.declare(64 * sum(axis.count for axis in every))
     is_kept = [axis == _Axis(axis.size, axis.size, 1) for axis in every]
     places = [
         each.places("asymmetric" if kept else rule)
@@ -179,23 +178,23 @@ def _resize(
             places[n] = nearest.clip(0, axis.size - 1)
     is_plain = mode != "cubic" and is_float(x.dtype) and not crops
     if is_plain and (factors := _whole_factors(every, places, mode)):
-        result: Value = upsample(front, x, factors, mode=mode)
+        result: Value = upsample(x, factors, mode=mode)
         return result
-    y = x if mode == "nearest" or is_float(x.dtype) else converted(front, x, FLOAT64)
+    y = x if mode == "nearest" or is_float(x.dtype) else converted(x, FLOAT64)
     kernel = _Filter(
         cubic_coeff_a if mode == "cubic" else None, bool(antialias), bool(exclude_outside)
     )
     for n in sorted((n for n in chosen if not is_kept[n]), key=lambda n: every[n].scale):
         if mode == "nearest":
-            y = take(front, y, front.constant(places[n], INT64), n)
+            y = take(y, ir.constant(places[n], INT64), n)
         else:
-            indices, weights = kernel.taps(front, every[n], places[n].clip(-2, every[n].size + 1))
-            shares = front.constant(weights, exact(y))
-            y = embedding_bag(front, y, indices, "sum", weights=shares, axis=n, padding_idx=-1)
+            indices, weights = kernel.taps(every[n], places[n].clip(-2, every[n].size + 1))
+            shares = ir.constant(weights, exact(y))
+            y = embedding_bag(y, indices, "sum", weights=shares, axis=n, padding_idx=-1)
     for n in chosen if crops else ():
-        mask = along(front, front.constant(inside[n]), n, y.ndim)
-        y = where(front, mask, y, front.constant(extrapolation_value, y.dtype))
+        mask = along(ir.constant(inside[n]), n, y.ndim)
+        y = where(mask, y, ir.constant(extrapolation_value, y.dtype))
     if y.dtype == x.dtype:
         return y
     limits = np.iinfo(x.dtype)
-    return mapped(front, lambda y: f.clip(rounded(y), limits.min, limits.max), None, [y], x.dtype)
+    return mapped(lambda y: f.clip(rounded(y), limits.min, limits.max), None, [y], x.dtype)

@@ -6,41 +6,41 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.eager.functions import non_max_suppression
 from demitasse.errors import BadValue
-from demitasse.graph.movement import take
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.dtypes import INT64
+from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import axis_in, number, shaped
 from demitasse.onnx.registry import operator
+from demitasse.ops.movement import take
 from demitasse.ops.selection import top_k
 
 
 @operator("TopK")
 def _top_k(
-    front: ModelTrace, x: Value, k: Any, *, axis: int, largest: int = 1, sorted: int = 1
+    x: Value, k: Any, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    return top_k(front, x, number(front, k, "k"), axis=axis, largest=bool(largest))
+    return top_k(x, number(k, "k"), axis=axis, largest=bool(largest))
 
 
 @operator("NonZero")
-def _non_zero(front: ModelTrace, x: Value) -> list[Value]:
-    return front.foreign(lambda x: [np.argwhere(x).T.astype(INT64)], [x])
+def _non_zero(x: Value) -> list[Value]:
+    return ir.foreign(lambda x: [np.argwhere(x).T.astype(INT64)], [x])
 
 
 @operator("Compress")
-def _compress(front: ModelTrace, x: Value, condition: Value, *, axis: int | None = None) -> Value:
-    x = front.reshape(x, [x.size]) if axis is None else x
-    (kept,) = front.foreign(
+def _compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    x = ir.reshape(x, [x.size]) if axis is None else x
+    (kept,) = ir.foreign(
         lambda c: [np.flatnonzero(c)], [shaped(condition, [condition.size], "condition")]
     )
-    return take(front, x, kept, axis_in(x, axis or 0))
+    return take(x, kept, axis_in(x, axis or 0))
 
 
 @operator("Unique")
-def _unique(front: ModelTrace, x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
-    x = front.reshape(x, [x.size]) if axis is None else x
+def _unique(x: Value, *, sorted: int, axis: int | None = None) -> list[Value]:
+    x = ir.reshape(x, [x.size]) if axis is None else x
     along = axis_in(x, axis or 0)
 
     def find(x: Any) -> list[Any]:
@@ -49,13 +49,12 @@ def _unique(front: ModelTrace, x: Value, *, sorted: int, axis: int | None = None
         found = first[order], np.argsort(order)[inverse.ravel()], counts[order]
         return [each.astype(INT64) for each in found]
 
-    first, inverse, counts = front.foreign(find, [x])
-    return [take(front, x, first, along), first, inverse, counts]
+    first, inverse, counts = ir.foreign(find, [x])
+    return [take(x, first, along), first, inverse, counts]
 
 
 @operator("NonMaxSuppression")
 def _suppress(
-    front: ModelTrace,
     boxes: Value,
     scores: Value,
     most: Value | None = None,
@@ -67,9 +66,9 @@ def _suppress(
     if scores.ndim != 3:
         raise BadValue(f"scores has shape {scores.shape}, but must have 3 axes")
     shaped(boxes, (scores.shape[0], scores.shape[2], 4), "boxes")
-    count = max(number(front, most, "max_output_boxes_per_class"), 0) if most else 0
-    threshold = number(front, overlap, "iou_threshold") if overlap else 0
-    floor = number(front, least, "score_threshold") if least else None
+    count = max(number(most, "max_output_boxes_per_class"), 0) if most else 0
+    threshold = number(overlap, "iou_threshold") if overlap else 0
+    floor = number(least, "score_threshold") if least else None
 
     def select(boxes: Any, scores: Any) -> list[Any]:
         if center_point_box:
@@ -85,4 +84,4 @@ def _suppress(
             rows += [(image, kind, place) for place in places[kept]]
         return [np.array(rows, INT64).reshape(-1, 3)]
 
-    return front.foreign(select, [boxes, scores])
+    return ir.foreign(select, [boxes, scores])

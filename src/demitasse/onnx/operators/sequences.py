@@ -2,74 +2,74 @@
 
 from __future__ import annotations
 
+from demitasse import ir
 from demitasse.errors import BadIndex, BadType, BadValue
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT64
+from demitasse.ir.source import count_work
+from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import axis_in, number, numbers, stacked
 from demitasse.onnx.operators.shapes import cut
 from demitasse.onnx.registry import Tensors, operator
+from demitasse.ops.movement import concatenate
 
 
-def _place(front: ModelTrace, items: Tensors, position: Value | None, more: int = 0) -> int:
+def _place(items: Tensors, position: Value | None, more: int = 0) -> int:
     """By default the last of as many places as there are items, and `more`."""
-    place: int = number(front, position, "position") if position else len(items) + more - 1
+    place: int = number(position, "position") if position else len(items) + more - 1
     if not -len(items) <= place < len(items) + more:
         raise BadIndex(f"position is {place}, but the sequence has {len(items)} tensors")
     return place + len(items) * (place < 0)
 
 
 @operator("SequenceEmpty", "SequenceConstruct")
-def _construct(front: ModelTrace, *items: Value, dtype: int = 1) -> Tensors:
+def _construct(*items: Value, dtype: int = 1) -> Tensors:
     return Tensors(items)
 
 
 @operator("SequenceInsert")
-def _insert(front: ModelTrace, items: Tensors, x: Value, position: Value | None = None) -> Tensors:
+def _insert(items: Tensors, x: Value, position: Value | None = None) -> Tensors:
     if items and items[0].dtype != x.dtype:
         raise BadType(f"a tensor of {x.dtype} cannot join a sequence of {items[0].dtype}")
-    place = _place(front, items, position, 1)
+    place = _place(items, position, 1)
     return Tensors((*items[:place], x, *items[place:]))
 
 
 @operator("SequenceErase")
-def _erase(front: ModelTrace, items: Tensors, position: Value | None = None) -> Tensors:
-    place = _place(front, items, position)
+def _erase(items: Tensors, position: Value | None = None) -> Tensors:
+    place = _place(items, position)
     return Tensors((*items[:place], *items[place + 1 :]))
 
 
 @operator("SequenceAt")
-def _at(front: ModelTrace, items: Tensors, position: Value) -> Value:
-    return items[_place(front, items, position)]
+def _at(items: Tensors, position: Value) -> Value:
+    return items[_place(items, position)]
 
 
 @operator("SequenceLength")
-def _length(front: ModelTrace, items: Tensors) -> Value:
-    return front.constant(len(items), INT64)
+def _length(items: Tensors) -> Value:
+    return ir.constant(len(items), INT64)
 
 
 @operator("ConcatFromSequence")
-def _concat(front: ModelTrace, items: Tensors, *, axis: int, new_axis: int) -> Value:
+def _concat(items: Tensors, *, axis: int, new_axis: int) -> Value:
     if not items:
         raise BadValue("the sequence is empty")
     axis = axis_of(axis, items[0].ndim + bool(new_axis), "the result")
     if new_axis:
-        return stacked(front, items, axis)
+        return stacked(items, axis)
     whole: Value | None = items[0]
     for item in items[1:]:
         whole = whole.followed_by(item, axis) if whole and whole.ndim == item.ndim else None
-    return whole or front.join(items, axis)
+    return whole or concatenate(items, axis)
 
 
 @operator("SplitToSequence")
-def _split(
-    front: ModelTrace, x: Value, split: Value | None = None, *, axis: int, keepdims: int
-) -> Tensors:
+def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> Tensors:
     size = x.shape[axis := axis_in(x, axis)]
     if split and split.ndim:
-        return Tensors(cut(x, axis, numbers(front, split)))
-    each = integer(number(front, split, "split"), "split", 1) if split else 1
-    front.count_work(size // each)
-    pieces = [x.narrowed(axis, start, start + each) for start in range(0, size, each)]
+        return Tensors(cut(x, axis, numbers(split)))
+    each = integer(number(split, "split"), "split", 1) if split else 1
+    count_work(size // each)
+    pieces = [x.sliced(axis, slice(start, start + each)) for start in range(0, size, each)]
     return Tensors(pieces if split or keepdims else [piece.picked(axis, 0) for piece in pieces])

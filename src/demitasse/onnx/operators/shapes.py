@@ -7,93 +7,93 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.movement import pad, tile
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice, integer
 from demitasse.ir.dtypes import INT64
+from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import Integers, axes_among, axis_in, numbers, single
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import broadcast_shapes
+from demitasse.ops.movement import concatenate, pad, tile
 
 
 @operator("Identity")
-def _identity(front: ModelTrace, x: Any) -> Any:
+def _identity(x: Any) -> Any:
     return x
 
 
 @operator("Shape")
-def _shape(front: ModelTrace, x: Value, *, start: int = 0, end: int | None = None) -> Value:
-    return front.constant(x.shape[start:end], INT64)
+def _shape(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return ir.constant(x.shape[start:end], INT64)
 
 
 @operator("Size")
-def _size(front: ModelTrace, x: Value) -> Value:
-    return front.constant(x.size, INT64)
+def _size(x: Value) -> Value:
+    return ir.constant(x.size, INT64)
 
 
 @operator("Reshape")
-def _reshape(front: ModelTrace, x: Value, shape: Integers, *, allowzero: int = 0) -> Value:
-    sizes = given = numbers(front, shape)
+def _reshape(x: Value, shape: Integers, *, allowzero: int = 0) -> Value:
+    sizes = given = numbers(shape)
     if not allowzero:
         if 0 in given[x.ndim :]:
             raise BadValue(f"the shape {tuple(given)} copies a size that the input lacks")
         sizes = [size or x.shape[axis] for axis, size in enumerate(given)]
     if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and x.size % rest == 0:
         sizes[sizes.index(-1)] = x.size // rest
-    return front.reshape(x, sizes)
+    return ir.reshape(x, sizes)
 
 
 @operator("Flatten")
-def _flatten(front: ModelTrace, x: Value, *, axis: int) -> Value:
+def _flatten(x: Value, *, axis: int) -> Value:
     axis = axis if axis == x.ndim else axis_in(x, axis)
-    return front.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
+    return ir.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 @operator("Squeeze")
-def _squeeze(front: ModelTrace, x: Value, axes: Integers | None = None) -> Value:
+def _squeeze(x: Value, axes: Integers | None = None) -> Value:
     ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    gone = ones if axes is None else axes_among(x.ndim, numbers(front, axes))
+    gone = ones if axes is None else axes_among(x.ndim, numbers(axes))
     if not set(gone) <= set(ones):
         raise BadValue(f"the axes {gone} do not all have size 1")
-    return front.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
+    return ir.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
 
 @operator("Unsqueeze")
-def _unsqueeze(front: ModelTrace, x: Value, axes: Integers) -> Value:
-    given, shape = numbers(front, axes), list(x.shape)
+def _unsqueeze(x: Value, axes: Integers) -> Value:
+    given, shape = numbers(axes), list(x.shape)
     for axis in sorted(axes_among(x.ndim + len(given), given)):
         shape.insert(axis, 1)
-    return front.reshape(x, shape)
+    return ir.reshape(x, shape)
 
 
 @operator("Transpose")
-def _transpose(front: ModelTrace, x: Value, *, perm: Sequence[int] | None = None) -> Value:
+def _transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
     return x.permuted(range(x.ndim)[::-1] if perm is None else perm)
 
 
 @operator("Expand")
-def _expand(front: ModelTrace, x: Value, shape: Value) -> Value:
-    result = x.broadcast(broadcast_shapes({"input": x.shape, "shape": (*numbers(front, shape),)}))
-    if front.is_fixed(shape):
-        front.declare(result.nbytes - x.nbytes)
+def _expand(x: Value, shape: Value) -> Value:
+    result = x.broadcast(broadcast_shapes({"input": x.shape, "shape": (*numbers(shape),)}))
+    if ir.is_fixed(shape):
+        ir.declare(result.nbytes - x.nbytes)
     return result
 
 
 @operator("Tile")
-def _tile(front: ModelTrace, x: Value, repeats: Value) -> Value:
-    if len(counts := numbers(front, repeats)) != x.ndim:
+def _tile(x: Value, repeats: Value) -> Value:
+    if len(counts := numbers(repeats)) != x.ndim:
         raise BadValue(f"repeats is {counts}, but must have an entry for each axis")
     for axis, count in reversed(list(enumerate(counts))):
-        x = tile(front, x, axis, integer(count, "a repeat", 0))
+        x = tile(x, axis, integer(count, "a repeat", 0))
     return x
 
 
 @operator("Concat")
-def _concat(front: ModelTrace, *pieces: Value, axis: int = 1) -> Value:
+def _concat(*pieces: Value, axis: int = 1) -> Value:
     axis = axis_in(pieces[0], axis)
-    return front.join(pieces, axis) if pieces[1:] else pieces[0]
+    return concatenate(pieces, axis) if pieces[1:] else pieces[0]
 
 
 def cut(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
@@ -105,7 +105,6 @@ def cut(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
 
 @operator("Split")
 def _split(
-    front: ModelTrace,
     x: Value,
     split: Integers | None = None,
     *,
@@ -115,7 +114,7 @@ def _split(
 ) -> list[Value]:
     size, count = x.shape[axis := axis_in(x, axis)], len(site.wanted)
     each = -(-size // count)
-    sizes = [] if split is None else numbers(front, split)
+    sizes = [] if split is None else numbers(split)
     sizes = sizes or [max(min(each, size - each * n), 0) for n in range(count)]
     if len(sizes) != count or num_outputs not in (count, None):
         raise BadValue(f"it has {count} outputs, but makes {num_outputs or len(sizes)} pieces")
@@ -124,16 +123,15 @@ def _split(
 
 @operator("Slice")
 def _slice(
-    front: ModelTrace,
     x: Value,
     starts: Integers,
     ends: Integers,
     axes: Integers | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, stops = numbers(front, starts), numbers(front, ends)
-    chosen = axes_among(x.ndim, range(len(firsts)) if axes is None else numbers(front, axes))
-    strides = numbers(front, steps) if steps else [1] * len(firsts)
+    firsts, stops = numbers(starts), numbers(ends)
+    chosen = axes_among(x.ndim, range(len(firsts)) if axes is None else numbers(axes))
+    strides = numbers(steps) if steps else [1] * len(firsts)
     if not len(firsts) == len(stops) == len(chosen) == len(strides):
         raise BadValue("starts, ends, axes and steps must be equally long")
     for axis, start, stop, step in zip(chosen, firsts, stops, strides, strict=True):
@@ -144,7 +142,6 @@ def _slice(
 
 @operator("Pad")
 def _pad(
-    front: ModelTrace,
     x: Value,
     pads: Integers,
     value: Any = None,
@@ -153,19 +150,19 @@ def _pad(
     mode: str,
 ) -> Value:
     choice(mode, "mode", ("constant", "edge", "reflect", "wrap"))
-    chosen = axes_among(x.ndim, numbers(front, axes) if axes else range(x.ndim))
-    if len(sizes := numbers(front, pads)) != 2 * len(chosen):
+    chosen = axes_among(x.ndim, numbers(axes) if axes else range(x.ndim))
+    if len(sizes := numbers(pads)) != 2 * len(chosen):
         raise BadValue(f"pads is {sizes}, but must have two entries for each of {len(chosen)} axes")
     if not isinstance(value, Value):
-        value = front.constant("" if x.dtype.hasobject else value or 0, x.dtype)
+        value = ir.constant("" if x.dtype.hasobject else value or 0, x.dtype)
     margins = {}
     for axis, before, after in zip(chosen, sizes, sizes[len(chosen) :], strict=False):
         if (total := before + (size := x.shape[axis]) + after) < 0:
             raise BadValue(f"pads of {before} and {after} cut more than the {size} of axis {axis}")
-        x = x.narrowed(axis, max(-before, 0), max(size + min(after, 0), 0))
+        x = x.sliced(axis, slice(max(-before, 0), max(size + min(after, 0), 0)))
         before = min(max(before, 0), total)
         margins[axis] = before, total - before - x.shape[axis]
-    return pad(front, x, margins, mode, single(front, value, "the value"))
+    return pad(x, margins, mode, single(value, "the value"))
 
 
 def _blocks(x: Value, blocksize: int, mode: str) -> tuple[int, list[int]]:
@@ -178,16 +175,16 @@ def _blocks(x: Value, blocksize: int, mode: str) -> tuple[int, list[int]]:
 
 
 @operator("DepthToSpace")
-def _depth_to_space(front: ModelTrace, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def _depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (size, order), (n, c, h, w) = _blocks(x, blocksize, mode), x.shape
     apart = n, c // size**2, h, size, w, size
-    moved = front.reshape(x, [apart[order.index(axis)] for axis in range(6)]).permuted(order)
-    return front.reshape(moved, (n, c // size**2, h * size, w * size))
+    moved = ir.reshape(x, [apart[order.index(axis)] for axis in range(6)]).permuted(order)
+    return ir.reshape(moved, (n, c // size**2, h * size, w * size))
 
 
 @operator("SpaceToDepth")
-def _space_to_depth(front: ModelTrace, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def _space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     (size, order), (n, c, h, w) = _blocks(x, blocksize, mode), x.shape
-    apart = front.reshape(x, (n, c, h // size, size, w // size, size))
+    apart = ir.reshape(x, (n, c, h // size, size, w // size, size))
     moved = apart.permuted([order.index(axis) for axis in range(6)])
-    return front.reshape(moved, (n, c * size**2, h // size, w // size))
+    return ir.reshape(moved, (n, c * size**2, h // size, w // size))

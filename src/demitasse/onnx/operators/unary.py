@@ -9,15 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
+from demitasse import ir
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import is_float
+from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, exact, mapped, single
 from demitasse.onnx.registry import operator
 from demitasse.ops import activations
+from demitasse.ops.halves import before_casts
 
 
 def rounded(x: Formula) -> Formula:
@@ -89,74 +90,74 @@ _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None
 }
 
 
-def _plain(kind: str, front: ModelTrace, x: Value) -> Value:
+def _plain(kind: str, x: Value) -> Value:
     if kind == "Erf" and not is_float(x.dtype):
-        return mapped(front, None, np.vectorize(math.erf, otypes=[float]), [x])
-    return mapped(front, *_PLAIN[kind], [x])
+        return mapped(None, np.vectorize(math.erf, otypes=[float]), [x])
+    return mapped(*_PLAIN[kind], [x])
 
 
 for _kind in _PLAIN:
     operator(_kind)(partial(_plain, _kind))
 
 
-def _tuned(front: ModelTrace, formula: Callable[..., Formula], x: Value, *settings: float) -> Value:
+def _tuned(formula: Callable[..., Formula], x: Value, *settings: float) -> Value:
     dtype = exact(x) if is_float(x.dtype) else float
-    return mapped(front, formula, None, [x, *(front.constant(each, dtype) for each in settings)])
+    return mapped(formula, None, [x, *(ir.constant(each, dtype) for each in settings)])
 
 
 @operator("LeakyRelu")
-def _leaky_relu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
-    return _tuned(front, activations.leaky_relu, x, alpha)
+def _leaky_relu(x: Value, *, alpha: float) -> Value:
+    return _tuned(activations.leaky_relu, x, alpha)
 
 
 @operator("Elu")
-def _elu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
-    return _tuned(front, activations.elu, x, alpha)
+def _elu(x: Value, *, alpha: float) -> Value:
+    return _tuned(activations.elu, x, alpha)
 
 
 @operator("Selu")
-def _selu(front: ModelTrace, x: Value, *, alpha: float, gamma: float) -> Value:
-    return _tuned(front, lambda x, a, g: activations.elu(x, a) * g, x, alpha, gamma)
+def _selu(x: Value, *, alpha: float, gamma: float) -> Value:
+    return _tuned(lambda x, a, g: activations.elu(x, a) * g, x, alpha, gamma)
 
 
 @operator("Celu")
-def _celu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
-    return _tuned(front, lambda x, a: f.where(f.greater(x, 0), x, f.expm1(x / a) * a), x, alpha)
+def _celu(x: Value, *, alpha: float) -> Value:
+    return _tuned(lambda x, a: f.where(f.greater(x, 0), x, f.expm1(x / a) * a), x, alpha)
 
 
 @operator("ThresholdedRelu")
-def _thresholded_relu(front: ModelTrace, x: Value, *, alpha: float) -> Value:
-    return _tuned(front, lambda x, least: f.where(f.greater(x, least), x, 0), x, alpha)
+def _thresholded_relu(x: Value, *, alpha: float) -> Value:
+    return _tuned(lambda x, least: f.where(f.greater(x, least), x, 0), x, alpha)
 
 
 @operator("HardSigmoid")
-def _hard_sigmoid(front: ModelTrace, x: Value, *, alpha: float, beta: float) -> Value:
-    return _tuned(front, activations.hard_sigmoid, x, alpha, beta)
+def _hard_sigmoid(x: Value, *, alpha: float, beta: float) -> Value:
+    return _tuned(activations.hard_sigmoid, x, alpha, beta)
 
 
 @operator("Swish")
-def _swish(front: ModelTrace, x: Value, *, alpha: float) -> Value:
+def _swish(x: Value, *, alpha: float) -> Value:
     if alpha == 1:
-        return _tuned(front, activations.swish, x)
-    return _tuned(front, lambda x, a: x * f.sigmoid(x * a), x, alpha)
+        return _tuned(activations.swish, x)
+    return _tuned(lambda x, a: x * f.sigmoid(x * a), x, alpha)
 
 
 @operator("Gelu")
-def _gelu(front: ModelTrace, x: Value, *, approximate: str) -> Value:
+def _gelu(x: Value, *, approximate: str) -> Value:
     is_exact = choice(approximate, "approximate", ("none", "tanh")) == "none"
-    return _tuned(front, activations.gelu if is_exact else activations.gelu_by_tanh, x)
+    return _tuned(activations.gelu if is_exact else activations.gelu_by_tanh, x)
 
 
 @operator("Shrink")
-def _shrink(front: ModelTrace, x: Value, *, bias: float, lambd: float) -> Value:
+def _shrink(x: Value, *, bias: float, lambd: float) -> Value:
     def formula(x: Formula, bias: Formula, edge: Formula) -> Formula:
         return f.where(f.greater(-edge, x), x + bias, f.where(f.greater(x, edge), x - bias, 0))
 
-    return _tuned(front, formula, x, bias, lambd)
+    return _tuned(formula, x, bias, lambd)
 
 
 @operator("Clip")
-def _clip(front: ModelTrace, x: Value, min: Any = None, max: Any = None) -> Value:
+def _clip(x: Value, min: Any = None, max: Any = None) -> Value:
     """If the bounds cross, `max` wins. One that is NaN bounds nothing."""
     for name, bound, formula, is_past in (
         ("min", min, lambda x, low: f.where(f.greater(low, x), low, x), np.less),
@@ -167,23 +168,23 @@ def _clip(front: ModelTrace, x: Value, min: Any = None, max: Any = None) -> Valu
             return np.where(is_past(x, bound), bound, x)
 
         if bound is not None:
-            bound = bound if isinstance(bound, Value) else front.constant(bound, exact(x))
-            x = mapped(front, formula, function, [x, single(front, bound, name)])
+            bound = bound if isinstance(bound, Value) else ir.constant(bound, exact(x))
+            x = mapped(formula, function, [x, single(bound, name)])
     return x
 
 
 @operator("IsNaN")
-def _is_nan(front: ModelTrace, x: Value) -> Value:
-    return mapped(front, lambda x: f.where(f.is_nan(x), 1, 0), np.isnan, [x], BOOL)
+def _is_nan(x: Value) -> Value:
+    return mapped(lambda x: f.where(f.is_nan(x), 1, 0), np.isnan, [x], BOOL)
 
 
 @operator("IsInf")
-def _is_inf(front: ModelTrace, x: Value, *, detect_negative: int, detect_positive: int) -> Value:
+def _is_inf(x: Value, *, detect_negative: int, detect_positive: int) -> Value:
     def formula(x: Formula) -> Formula:
         positive = f.where(f.same(x, math.inf), bool(detect_positive), 0)
         return f.where(f.same(x, -math.inf), bool(detect_negative), positive)
 
     if not (detect_negative or detect_positive):
-        return front.constant(False).broadcast(x.shape)
+        return ir.constant(False).broadcast(x.shape)
     # PyTorch's exporters cast a half up first, and mean to ask whether it has overflowed.
-    return mapped(front, formula, None, [front.before_casts(x)], BOOL)
+    return mapped(formula, None, [before_casts(x)], BOOL)

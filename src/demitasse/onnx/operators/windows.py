@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.graph.movement import pad
-from demitasse.graph.tracing import ModelTrace
-from demitasse.graph.values import Value
 from demitasse.ir.arguments import choice, per_axis
 from demitasse.ir.dtypes import INT64
+from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import along, at_least, counting, mapped, numbers
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops import convolution as functions
 from demitasse.ops import images as columns
 from demitasse.ops import pooling as pools
+from demitasse.ops.movement import pad
 
 _AUTO_PADS = {"NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -40,7 +40,6 @@ def _rank(x: Value, weight: Value, kernel: Sequence[int] | None) -> int:
 
 @operator("Conv")
 def _conv(
-    front: ModelTrace,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -54,12 +53,11 @@ def _conv(
 ) -> Any:
     padding = _padding(auto_pad, pads, _rank(x, weight, kernel_shape))
     window = {"stride": strides, "padding": padding, "dilation": dilations}
-    return functions.conv(front, x, weight, bias, groups=group, **window)
+    return functions.conv(x, weight, bias, groups=group, **window)
 
 
 @operator("ConvTranspose")
 def _conv_transpose(
-    front: ModelTrace,
     x: Value,
     weight: Value,
     bias: Value | None = None,
@@ -93,18 +91,15 @@ def _conv_transpose(
     options["padding"] = [(pair[0], max(end, 0)) for pair, end in zip(padding, ends, strict=True)]
     beyond = [max(-end, 0) for end in ends]
     if all(more < stride for more, stride in zip(beyond, strides, strict=True)):
-        return functions.conv_transpose(front, x, weight, bias, output_padding=beyond, **options)
-    y = functions.conv_transpose(front, x, weight, **options)
+        return functions.conv_transpose(x, weight, bias, output_padding=beyond, **options)
+    y = functions.conv_transpose(x, weight, **options)
     margins = {axis: (0, more) for axis, more in enumerate(beyond, 2)}
-    y = pad(front, y, margins, "constant", front.constant(0, y.dtype))
-    return (
-        mapped(front, lambda a, b: a + b, None, [y, along(front, bias, 1, y.ndim)]) if bias else y
-    )
+    y = pad(y, margins, "constant", ir.constant(0, y.dtype))
+    return mapped(lambda a, b: a + b, None, [y, along(bias, 1, y.ndim)]) if bias else y
 
 
 def _pool(
     pool: Any,
-    front: ModelTrace,
     x: Value,
     *,
     auto_pad: str,
@@ -122,26 +117,26 @@ def _pool(
     window = {"stride": strides, "padding": padding, "dilation": dilations}
     window["ceil_mode"] = bool(ceil_mode) and not isinstance(padding, str)
     if pool is pools.avg_pool:
-        return pool(front, x, kernel_shape, count_include_pad=bool(count_include_pad), **window)
+        return pool(x, kernel_shape, count_include_pad=bool(count_include_pad), **window)
     if pool is pools.lp_pool:
-        return pool(front, x, kernel_shape, p=p, **window)
-    y = pool(front, x, kernel_shape, **window)
+        return pool(x, kernel_shape, p=p, **window)
+    y = pool(x, kernel_shape, **window)
     if not any(site.wanted[1:]):
         return y
-    places, image = pool(front, x, kernel_shape, return_indices=True, **window)[1], x.shape[2:]
+    places, image = pool(x, kernel_shape, return_indices=True, **window)[1], x.shape[2:]
     if storage_order:
 
         def by_columns(places: Any) -> Any:
             return np.ravel_multi_index(np.unravel_index(places, image), image, order="F")
 
-        places = mapped(front, None, by_columns, [places])
-    planes = front.reshape(counting(front, math.prod(x.shape[:2])), x.shape[:2] + (1,) * len(image))
-    terms = [planes, front.constant(math.prod(image), INT64), places]
-    return y, mapped(front, lambda plane, area, place: plane * area + place, None, terms)
+        places = mapped(None, by_columns, [places])
+    planes = ir.reshape(counting(math.prod(x.shape[:2])), x.shape[:2] + (1,) * len(image))
+    terms = [planes, ir.constant(math.prod(image), INT64), places]
+    return y, mapped(lambda plane, area, place: plane * area + place, None, terms)
 
 
-def _global_pool(pool: Any, front: ModelTrace, x: Value) -> Any:
-    return pool(front, x, at_least(x, 3).shape[2:])
+def _global_pool(pool: Any, x: Value) -> Any:
+    return pool(x, at_least(x, 3).shape[2:])
 
 
 for _kind, _function in ("Average", pools.avg_pool), ("Max", pools.max_pool), ("Lp", pools.lp_pool):
@@ -150,13 +145,12 @@ for _kind, _function in ("Average", pools.avg_pool), ("Max", pools.max_pool), ("
 
 
 @operator("GlobalLpPool")
-def _global_lp_pool(front: ModelTrace, x: Value, *, p: float) -> Any:
-    return _global_pool(partial(pools.lp_pool, p=p), front, x)
+def _global_lp_pool(x: Value, *, p: float) -> Any:
+    return _global_pool(partial(pools.lp_pool, p=p), x)
 
 
 @operator("Col2Im")
 def _col2im(
-    front: ModelTrace,
     x: Value,
     image_shape: Value,
     block_shape: Value,
@@ -165,11 +159,11 @@ def _col2im(
     pads: Any = None,
     strides: Any = 1,
 ) -> Any:
-    rank = len(image := numbers(front, image_shape))
+    rank = len(image := numbers(image_shape))
     kernel, strides, dilations = (
         per_axis(each, name, rank, 1)
         for name, each in [
-            ("block_shape", numbers(front, block_shape)),
+            ("block_shape", numbers(block_shape)),
             ("strides", strides),
             ("dilations", dilations),
         ]
@@ -179,4 +173,4 @@ def _col2im(
     counts = [(size + sum(pair) - (k - 1) * d - 1) // s + 1 for size, pair, k, s, d in axes]
     shape = at_least(x, 3).shape[0], x.shape[1] // math.prod(kernel), *kernel, *counts
     window = {"stride": strides, "padding": padding, "dilation": dilations}
-    return columns.col2im(front, front.reshape(x, shape), image, **window)
+    return columns.col2im(ir.reshape(x, shape), image, **window)

@@ -9,7 +9,7 @@ from typing import Any
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import real, working
-from demitasse.ir.primitive import Arrays, Front, Movement
+from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.ragged import HAS_ROWS, Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, total
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
@@ -36,8 +36,8 @@ class Broadcast(Movement):
         value = walker.operand(inputs[0], SEGMENT)
         schedules.spread_rows(walker, value, working(inputs[0].dtype), outputs[0])
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        terms = SegmentFormulas(front, self.ragged(inputs), inputs[1:], working(inputs[0].dtype))
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        terms = SegmentFormulas(self.ragged(inputs), inputs[1:], working(inputs[0].dtype))
         return [terms.collect(terms.at(grads[0], POSITION), terms.at(inputs[0], SEGMENT))]
 
     def ragged(self, inputs: Arrays) -> Ragged:

@@ -7,11 +7,13 @@ contraction. `SegmentFormulas` is the notation that gradient rules are written i
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from demitasse import ir
 from demitasse.ir.containers import Packing
 from demitasse.ir.dtypes import DType, counting, dtype_of, real, working
-from demitasse.ir.primitive import Array, Arrays, Front
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
 from demitasse.jit.sizes import maximum
@@ -21,6 +23,7 @@ from demitasse.kernels.cpu import reducers
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.formula import ZERO, Formula
+from demitasse.plans.epilogues import spread
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.segments import schedules
 from demitasse.plans.segments.walks import Walker
@@ -88,8 +91,8 @@ class GatherApplyReduce(NamedTuple):
             summand = Summand((formula,), self.type, walker.position_type)
             schedules.reduce_rows(walker, _REDUCERS[self.reducer], summand, outputs[0], None)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        terms = SegmentFormulas(front, self.ragged, inputs[len(self.sources) :], self.type)
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        terms = SegmentFormulas(self.ragged, inputs[len(self.sources) :], self.type)
         leaves = [terms.at(x, *source) for x, source in zip(inputs, self.sources, strict=False)]
         slope = terms.at(grads[0], SEGMENT if self.reducer else POSITION)
         if self.reducer == "prod":
@@ -102,24 +105,52 @@ class GatherApplyReduce(NamedTuple):
         ]
 
 
-class SegmentFormulas:
-    """Formulas over the arrays of one front, on one arrangement of rows."""
+@dataclass(frozen=True)
+class Elementwise:
+    """A formula of inputs that have the result's rank, and broadcast to it."""
 
-    def __init__(self, front: Front, ragged: Ragged, structure: Arrays, type: Type) -> None:
-        self._front, self._ragged, self._structure, self._type = front, ragged, structure, type
+    formula: Formula
+    type: Type
+    out: Spec
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [self.out]
+
+    def cost(self, inputs: Arrays) -> Cost:
+        flops = elements(self.out.shape, len(self.formula.steps()))
+        return Cost(flops, bytes_of(*inputs), bytes_of(self.out))
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        spread(plan, self.formula, self.type, inputs, outputs[0])
+
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        return self.general(len(inputs)).vjp([*inputs, None, None, None], grads, wanted)
+
+    def general(self, operands: int) -> GatherApplyReduce:
+        """The same, for inputs that end with three absent ones."""
+        ragged = Ragged(tuple(self.out.shape), 0, 0, Grouping("whole", 1))  # type: ignore[arg-type]
+        sources = (Source(POSITION),) * operands
+        return GatherApplyReduce(self.formula, sources, ragged, self.type, None, self.out)
+
+
+class SegmentFormulas:
+    """Formulas over some arrays, on one arrangement of rows."""
+
+    def __init__(self, ragged: Ragged, structure: Arrays, type: Type) -> None:
+        self._ragged, self._structure, self._type = ragged, structure, type
         self._arrays: list[Array] = []
         self._sources: list[Source] = []
 
     def occupied(self) -> tuple[SegmentFormulas, str]:
         """New terms that keep nothing for most empty segments, and the place of the segments."""
-        front, ragged = self._front, self._ragged
+        ragged = self._ragged
         if not ragged.is_mostly_empty:
             return self, SEGMENT
-        ids = labels_of(front, ragged, self._structure)
-        grouping, arrays = without_gaps(front, ragged, ids)
+        ids = labels_of(ragged, self._structure)
+        grouping, arrays = without_gaps(ragged, ids)
         closed = ragged._replace(grouping=grouping, links=(*ragged.links, ragged.id_link))
         structure = [*arrays, *self._structure[3:], ids]
-        return SegmentFormulas(front, closed, structure, self._type), str(len(ragged.links))
+        return SegmentFormulas(closed, structure, self._type), str(len(ragged.links))
 
     def at(self, array: Array, place: str, packing: Packing | None = None) -> Formula:
         """An array's row for each position."""
@@ -200,8 +231,8 @@ class SegmentFormulas:
         exact = dtype if is_final else dtype_of(self._type)
         total = self._contract(formula, ragged, reducer, partial, exact)
         if len(partial) < len(shape):
-            total = self._front.reshape(total, one_row)
-        return sum_to(self._front, total, shape, dtype)
+            total = ir.reshape(total, one_row)
+        return sum_to(total, shape, dtype)
 
     def _contract(
         self, formula: Formula, ragged: Ragged, reducer: str | None, shape: Any, dtype: DType
@@ -216,8 +247,15 @@ class SegmentFormulas:
         sources = tuple([Source(moves.get(place, place), packing) for place, packing in sources])
         ragged = ragged._replace(links=tuple([links[n] for n in kept]))
         structure = [*self._structure[:3], *[self._structure[3 + n] for n in kept]]
-        op = GatherApplyReduce(formula, sources, ragged, self._type, reducer, Spec(shape, dtype))
-        return self._front.apply(op, [*(self._arrays[n] for n in used), *structure])[0]
+        arrays, out = [self._arrays[n] for n in used], Spec(shape, dtype)
+        is_plain = (reducer, ragged.span, ragged.links) == (None, 0, ()) and all(
+            x is None for x in structure
+        )
+        is_plain = is_plain and set(sources) <= {Source(POSITION)} and ragged.shape == out.shape
+        if is_plain and all(len(x.shape) == len(shape) for x in arrays):
+            return ir.apply(Elementwise(formula, self._type, out), arrays)[0]
+        op = GatherApplyReduce(formula, sources, ragged, self._type, reducer, out)
+        return ir.apply(op, [*arrays, *structure])[0]
 
     def _narrowed(self, formula: Formula) -> Ragged:
         """The same rows, with size 1 in each axis along which a formula cannot change."""
@@ -241,14 +279,15 @@ class SegmentFormulas:
 
         If `sparse`, only the rows that it does name are segments, and these are given too.
         """
-        front, ragged = self._front, self._ragged
-        ids, lookups = labels_of(front, ragged, self._structure), list(self._structure[3:])
+        ragged = self._ragged
+        ids, lookups = labels_of(ragged, self._structure), list(self._structure[3:])
         link, links, rows = ragged.links[number], list(ragged.links), None
         if sparse:
             veto = None if ragged.grouping.ignore_id is None else ids
             distinct = DistinctRows(link, ragged.id_link)
-            rows, offsets, order, count = front.apply(distinct, (lookups[number], veto))
-            rows, offsets = front.first(rows, count), front.first(offsets, count, 1)
+            rows, offsets, order, count = ir.apply(distinct, (lookups[number], veto))
+            (count,) = ir.read_sizes(count)
+            rows, offsets = ir.first(rows, count), ir.first(offsets, count + 1)
             grouping, structure = Grouping("segments", rows.shape[0]), [None, offsets, order]
             moves = {SEGMENT: str(len(links))}
             links.append(ragged.id_link)
@@ -263,30 +302,25 @@ class SegmentFormulas:
         ragged = ragged._replace(
             grouping=grouping, links=tuple(links), ids_as=None if sparse else link
         )
-        turned = SegmentFormulas(front, ragged, [*structure, *lookups], self._type)
+        turned = SegmentFormulas(ragged, [*structure, *lookups], self._type)
         for array, (place, packing) in zip(self._arrays, self._sources, strict=True):
             turned.at(array, moves.get(place, place), packing)
         return turned, rows
 
 
-def _over_axes(
-    front: Front, shape: Sequence[int], axis: int, span: int, type: Type
-) -> SegmentFormulas:
+def _over_axes(shape: Sequence[int], axis: int, span: int, type: Type) -> SegmentFormulas:
     ragged = Ragged(tuple(shape), axis, span, Grouping("whole", 1))
-    return SegmentFormulas(front, ragged, (None, None, None), type)
+    return SegmentFormulas(ragged, (None, None, None), type)
 
 
-def elementwise(
-    front: Front, function: Callable[..., Formula], arrays: Arrays, like: Array
-) -> Array:
+def elementwise(function: Callable[..., Formula], arrays: Arrays, like: Array) -> Array:
     """A formula of arrays of one shape, in the shape and dtype of `like`."""
     dtype = real(like.dtype, "an argument")
-    terms = _over_axes(front, like.shape, 0, 0, working(dtype, *(a.dtype for a in arrays)))
+    terms = _over_axes(like.shape, 0, 0, working(dtype, *(a.dtype for a in arrays)))
     return terms.spread(function(*(terms.at(array, POSITION) for array in arrays)), dtype)
 
 
 def sum_over(
-    front: Front,
     function: Callable[..., Formula],
     arrays: Arrays,
     shape: Sequence[int],
@@ -295,16 +329,16 @@ def sum_over(
     dtype: DType,
 ) -> Array:
     """A formula of arrays that broadcast to `shape`, summed over `span` axes from `axis` on."""
-    terms = _over_axes(front, shape, axis, span, working(dtype, *(a.dtype for a in arrays)))
+    terms = _over_axes(shape, axis, span, working(dtype, *(a.dtype for a in arrays)))
     formula, ragged = function(*(terms.at(array, POSITION) for array in arrays)), terms._ragged
     return terms._contract(formula, ragged, "sum", ragged.kept, dtype)
 
 
-def sum_to(front: Front, array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
+def sum_to(array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
     """Sum over the axes in which `shape` has size 1: the gradient of a broadcast."""
     axes = [axis for axis, size in enumerate(array.shape) if size != shape[axis]]
     for axis in axes:
         kind = dtype if axis == axes[-1] else array.dtype
-        total = sum_over(front, lambda x: x, [array], array.shape, axis, 1, kind)
-        array = front.reshape(total, (*array.shape[:axis], 1, *array.shape[axis + 1 :]))
+        total = sum_over(lambda x: x, [array], array.shape, axis, 1, kind)
+        array = ir.reshape(total, (*array.shape[:axis], 1, *array.shape[axis + 1 :]))
     return array

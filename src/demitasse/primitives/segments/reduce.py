@@ -1,4 +1,4 @@
-"""`Reduce`: the operator behind every segment, bag, front, back and padded reduction."""
+"""`Reduce`: the operator behind every segment, bag, back and padded reduction."""
 
 from __future__ import annotations
 
@@ -8,11 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse import ir
 from demitasse.errors import BadValue, brief
 from demitasse.ir import arguments, dtypes
-from demitasse.ir.containers import Packing
+from demitasse.ir.containers import Packing, Sparse
 from demitasse.ir.dtypes import DType
-from demitasse.ir.primitive import Array, Arrays, Front
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.ragged import HAS_ROWS, WHOLE, Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements, total
 from demitasse.jit.types import Type, type_of
@@ -105,34 +106,34 @@ class Reduce(NamedTuple):
             walker, reducer, summand, outputs[0], None if is_free else self.empty_value(result)
         )
 
-    def with_residual(self, front: Front, inputs: Arrays, out: Any) -> Arrays | None:
+    def with_residual(self, inputs: Arrays, out: Any) -> Arrays | None:
         reduce, _, ties = self.options
         is_missing = reduce in ("max", "min") and ties == "first" and len(inputs) == 6
         if not (is_missing and dtypes.is_float(inputs[0].dtype)):
             return None
-        (result,) = front.apply(self, inputs, out)
+        (result,) = ir.apply(self, inputs, out)
         options, dtype = Options("arg" + reduce, 0, ties), dtypes.counting(self.ragged(inputs).rows)
         op = self._replace(options=options, fill=None, dtype=dtypes.dtype_of(dtype))
-        return result, *front.apply(op, inputs)
+        return result, *ir.apply(op, inputs)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         inputs, residuals = inputs[:6], inputs[6:]
         (data, weights), reduction = inputs[:2], REDUCTIONS[self.options.reduce]
         if (rule := reduction.slope) is None:
             if not self.sparse_grad:
                 return ()
-            none = elementwise(front, lambda: f.ZERO, [], Spec((0, *data.shape[1:]), data.dtype))
-            return [front.sparse_rows(front.integers([], "indices"), none, data.shape)]
+            none = elementwise(lambda: f.ZERO, [], Spec((0, *data.shape[1:]), data.dtype))
+            return [Sparse(ir.integers([], "indices"), none, data.shape)]
         if weights is not None:
-            return self._weighted_gradient(front, inputs, grads[0], wanted)
+            return self._weighted_gradient(inputs, grads[0], wanted)
         if residuals:
-            terms, x, g, firsts = self._terms(front, inputs, grads[0], *residuals)
-            return [self._collected(front, terms, f.where(f.is_position(firsts), g, 0), x, data)]
+            terms, x, g, firsts = self._terms(inputs, grads[0], *residuals)
+            return [self._collected(terms, f.where(f.is_position(firsts), g, 0), x, data)]
         ragged, rows = self.ragged(inputs), None
 
         def of_columns(data: Array, grad: Array, bounds: Array) -> Array:
             nonlocal rows
-            terms, x, g = self._terms(front, (data, None, bounds, *inputs[3:]), grad)
+            terms, x, g = self._terms((data, None, bounds, *inputs[3:]), grad)
             if not self.sparse_grad:
                 return terms.collect(rule(terms, x, g, self.options), x)
             rows, values = terms.collect_rows(rule(terms, x, g, self.options), x)
@@ -141,30 +142,26 @@ class Reduce(NamedTuple):
         segments = ragged.rows if ragged.is_mostly_empty else ragged.segments
         each = reduction.statistics * segments * self.working_type(inputs, ragged).size
         results = [grads[0]] if self.sparse_grad else [grads[0], data]
-        found = column_blocks(front, ragged, each, (data, grads[0], inputs[2]), results, of_columns)
-        return [front.sparse_rows(rows, found, data.shape) if self.sparse_grad else found]
+        found = column_blocks(ragged, each, (data, grads[0], inputs[2]), results, of_columns)
+        return [Sparse(rows, found, data.shape) if self.sparse_grad else found]
 
-    def _weighted_gradient(
-        self, front: Front, inputs: Arrays, grad: Array, wanted: Sequence[bool]
-    ) -> Arrays:
-        terms, x, g = self._terms(front, inputs, grad)
+    def _weighted_gradient(self, inputs: Arrays, grad: Array, wanted: Sequence[bool]) -> Arrays:
+        terms, x, g = self._terms(inputs, grad)
         w = terms.at(inputs[1], POSITION)
         of_data, of_weights = reductions.weighted_slopes(terms, x, w, g, self.options, wanted[1])
         found = terms.collect(of_weights, w) if wanted[1] else None
-        return [self._collected(front, terms, of_data, x, inputs[0]) if wanted[0] else None, found]
+        return [self._collected(terms, of_data, x, inputs[0]) if wanted[0] else None, found]
 
-    def _collected(
-        self, front: Front, terms: SegmentFormulas, slope: Formula, x: Formula, data: Array
-    ) -> Any:
+    def _collected(self, terms: SegmentFormulas, slope: Formula, x: Formula, data: Array) -> Any:
         if self.sparse_grad:
-            return front.sparse_rows(*terms.collect_rows(slope, x), data.shape)
+            return Sparse(*terms.collect_rows(slope, x), data.shape)
         return terms.collect(slope, x)
 
-    def _terms(self, front: Front, inputs: Arrays, *like_result: Array) -> tuple[Any, ...]:
+    def _terms(self, inputs: Arrays, *like_result: Array) -> tuple[Any, ...]:
         """With the leaves for the data, and for arrays such as the result's gradient."""
         ragged = self.ragged(inputs)
         terms, place = (
-            SegmentFormulas(front, ragged, structure_of(inputs), self.working_type(inputs, ragged)),
+            SegmentFormulas(ragged, structure_of(inputs), self.working_type(inputs, ragged)),
             SEGMENT,
         )
         if self.options.reduce != "sum":

@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from demitasse.ir.primitive import Array, Arrays, Front
+from demitasse import ir
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.ragged import Ragged
 from demitasse.ir.spec import bytes_of
 from demitasse.primitives.pieces import Concatenate
@@ -15,7 +16,6 @@ _SPARE_BYTES = 2 << 20
 
 
 def column_blocks(
-    front: Front,
     ragged: Ragged,
     column_bytes: int,
     arrays: Arrays,
@@ -37,16 +37,16 @@ def column_blocks(
         axis = cut if cut < ragged.axis else cut + ragged.span
         has_limits = bounds is not None and (kind == "whole" or (kind, cut) == ("padded", 0))
         if has_limits and kind == "whole":
-            bounds = front.reshape(bounds, kept)
+            bounds = ir.reshape(bounds, kept)
         halves = [
             block(
                 (*kept[:cut], stop - start, *kept[cut + 1 :]),
-                front.narrow(data, axis, start, stop),
-                front.narrow(grad, cut if ragged.grouping.is_whole else axis, start, stop),
-                front.narrow(bounds, cut, start, stop) if has_limits else bounds,
+                ir.narrow(data, axis, start, stop),
+                ir.narrow(grad, cut if ragged.grouping.is_whole else axis, start, stop),
+                ir.narrow(bounds, cut, start, stop) if has_limits else bounds,
             )
             for start, stop in [(0, size // 2), (size // 2, size)]
         ]
-        return front.apply(Concatenate(halves[0].dtype, axis), halves)[0]
+        return ir.apply(Concatenate(halves[0].dtype, axis), halves)[0]
 
     return block(ragged.kept, *arrays)

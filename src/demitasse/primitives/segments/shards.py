@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from demitasse import ir
 from demitasse.ir.dtypes import INT64, DType, counting, dtype_of
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.ragged import Ragged
@@ -135,4 +136,4 @@ class ShareTerms(SegmentFormulas):
         places = tuple([self._sources[number].place for number in used])
         op = PartialReduce(*formulas, places, ragged, self._type, reducer)
         inputs = [*(self._arrays[number] for number in used), *self._structure]
-        return self._front.apply(op, inputs), ragged.shape[1]
+        return ir.apply(op, inputs), ragged.shape[1]

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from demitasse import ir
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import DType, dtype_of, inexact, real, working
-from demitasse.ir.primitive import Array, Arrays, Front
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
 from demitasse.jit.sizes import minimum
@@ -69,16 +70,14 @@ class Softmax(NamedTuple):
             with schedules.if_cut(plan, walk, blocking):
                 plan.launch(softmax.softmax_pieces, tasks, *first, *last)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        op, (data, *structure) = self.occupied(front, inputs)
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        op, (data, *structure) = self.occupied(inputs)
         ragged = op.ragged([data, *structure])
         type = working(data.dtype, self.shapes(inputs)[0].dtype)
 
         def of_columns(data: Array, grad: Array, bounds: Array) -> Array:
-            (shares,) = front.apply(
-                op._replace(log=False, dtype=dtype_of(type)), [data, *structure]
-            )
-            terms = SegmentFormulas(front, op.ragged([data, bounds]), structure, type)
+            (shares,) = ir.apply(op._replace(log=False, dtype=dtype_of(type)), [data, *structure])
+            terms = SegmentFormulas(op.ragged([data, bounds]), structure, type)
             x, y, g = (terms.at(array, POSITION) for array in (data, shares, grad))
             if not self.log:
                 return terms.collect(y * (g - terms.reduce(g * y)), x)
@@ -87,13 +86,13 @@ class Softmax(NamedTuple):
 
         each = (ragged.rows + (1 + self.log) * ragged.segments) * type.size
         arrays = data, grads[0], structure[0]
-        return [column_blocks(front, ragged, each, arrays, [data], of_columns)]
+        return [column_blocks(ragged, each, arrays, [data], of_columns)]
 
-    def occupied(self, front: Front, inputs: Arrays) -> tuple[Softmax, Arrays]:
+    def occupied(self, inputs: Arrays) -> tuple[Softmax, Arrays]:
         """An operator and inputs with the same result, and nothing for most empty segments."""
         if not (ragged := self.ragged(inputs)).is_mostly_empty:
             return self, inputs
-        grouping, arrays = without_gaps(front, ragged, labels_of(front, ragged, inputs[1:]))
+        grouping, arrays = without_gaps(ragged, labels_of(ragged, inputs[1:]))
         return self._replace(grouping=grouping), (inputs[0], *arrays)
 
     def ragged(self, inputs: Arrays) -> Ragged:

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from demitasse import ir
 from demitasse.errors import BadValue, Error
 from demitasse.ir.dtypes import INT64, counting, dtype_of, require_integers
-from demitasse.ir.primitive import Array, Arrays, Front, Movement
+from demitasse.ir.primitive import Array, Arrays, Movement
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Spec
 from demitasse.jit.types import I64
@@ -138,17 +139,17 @@ class CloseGaps(Movement):
         plan.launch(sort.rank_keys, 1, keys, inputs[0].size, order, outputs[0].buffer)
 
 
-def labels_of(front: Front, ragged: Ragged, structure: Arrays) -> Array:
+def labels_of(ragged: Ragged, structure: Arrays) -> Array:
     """The id of each row."""
     if structure[0] is not None and ragged.grouping.kind in ("ids", "segments"):
         return structure[0]
-    return front.apply(LabelRows(ragged._replace(links=())), structure[:2])[0]
+    return ir.apply(LabelRows(ragged._replace(links=())), structure[:2])[0]
 
 
-def without_gaps(front: Front, ragged: Ragged, ids: Array) -> tuple[Grouping, Arrays]:
+def without_gaps(ragged: Ragged, ids: Array) -> tuple[Grouping, Arrays]:
     """A grouping of the same rows, and its arrays, with no more segments than there are rows."""
     ignored = None if ragged.grouping.ignore_id is None else -1
-    (ranks,) = front.apply(CloseGaps(ragged.id_link), (ids,))
+    (ranks,) = ir.apply(CloseGaps(ragged.id_link), (ids,))
     return Grouping("ids", ragged.rows, ignored), (ranks, None, None)
 
 

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from demitasse import ir
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.dtypes import INT64, real, working
-from demitasse.ir.primitive import Arrays, Front
+from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
 from demitasse.jit.sizes import maximum
@@ -77,11 +78,11 @@ class SegmentTopK(NamedTuple):
             walk = schedules.bare(by_column.walk)
             plan.launch(top_k.merge_rankings, grid.size, walk, grid, type, rankings(by_column))
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        data, (_, indices) = inputs[0], front.apply(self, inputs)
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        data, (_, indices) = inputs[0], ir.apply(self, inputs)
         shape = (indices.shape[0] * self.k, *data.shape[1:])
-        picked = [front.reshape(array, shape) for array in (grads[0], indices)]
-        return front.apply(Put(0, data.shape[0], real(data.dtype, "data")), picked)
+        picked = [ir.reshape(array, shape) for array in (grads[0], indices)]
+        return ir.apply(Put(0, data.shape[0], real(data.dtype, "data")), picked)
 
     def ragged(self, inputs: Arrays) -> Ragged:
         shape = tuple(inputs[0].shape)

@@ -6,11 +6,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from demitasse import ir
 from demitasse.ir.dtypes import DType, real, working
 from demitasse.ir.geometry import (
     Geometry,
 )
-from demitasse.ir.primitive import Array, Arrays, Front
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.stencil import Rule
@@ -61,6 +62,6 @@ class Columns(NamedTuple):
                 images = padded(plan, images.buffer.type, order, sizes, images, ranges)
             copy(plan, sizes, windows(geometry, images), columns)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         dtype = real(inputs[0].dtype, "an argument")
-        return front.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)
+        return ir.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
+from demitasse import ir
 from demitasse.ir.dtypes import DType, dtype_of, real, working
 from demitasse.ir.geometry import Geometry, Labels
-from demitasse.ir.primitive import Array, Arrays, Front
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.kernels.formula import Formula
 from demitasse.plans.epilogues import Epilogue, finish_in_place
@@ -107,24 +108,24 @@ class Convolve(NamedTuple):
             planner.adjoint(y, w, bias, x)
         finish_in_place(plan, sizes, result, None if is_fused else then)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         arrays = dict(zip([*self.given, self.result], [*inputs[:2], *grads], strict=True))
 
         def of(role: Role) -> Array:
             op = self._replace(result=role, dtype=real(arrays[role].dtype, "an argument"))
-            return front.apply(op, [*(arrays[other] for other in op.given), None])[0]
+            return ir.apply(op, [*(arrays[other] for other in op.given), None])[0]
 
         found = [of(role) if want else None for role, want in zip(self.given, wanted, strict=False)]
-        return [*found, self._of_bias(front, grads[0], inputs[2]) if wanted[2] else None]
+        return [*found, self._of_bias(grads[0], inputs[2]) if wanted[2] else None]
 
-    def _of_bias(self, front: Front, grad: Array, bias: Array) -> Array:
+    def _of_bias(self, grad: Array, bias: Array) -> Array:
         rank, dtype = len(self.geometry.axes), real(bias.dtype, "bias")
 
         def total(array: Array, axis: int, span: int, dtype: DType) -> Array:
-            return front.apply(over_axes("sum", axis, span, dtype=dtype), (array, *[None] * 5))[0]
+            return ir.apply(over_axes("sum", axis, span, dtype=dtype), (array, *[None] * 5))[0]
 
         if self.geometry.channels_last:
             return total(grad, 0, 1 if self.local else 1 + rank, dtype)
         if self.local:
-            return front.apply(Transpose((*range(1, 1 + rank), 0)), [total(grad, 0, 1, dtype)])[0]
+            return ir.apply(Transpose((*range(1, 1 + rank), 0)), [total(grad, 0, 1, dtype)])[0]
         return total(total(grad, 2, rank, dtype_of(working(dtype, grad.dtype))), 0, 1, dtype)

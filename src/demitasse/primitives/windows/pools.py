@@ -6,10 +6,11 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, counting, dtype_of, real, working
 from demitasse.ir.geometry import Geometry
-from demitasse.ir.primitive import Arrays, Front
+from demitasse.ir.primitive import Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.jit.types import F64, Type
 from demitasse.kernels import formula as f
@@ -51,7 +52,7 @@ class Slide(NamedTuple):
         fields += [Strided(plan.constant(self.rule.type, [each]), {}) for each in self.numbers]
         stencils.slide(plan, geometry, sizes, self.adjoint, self.rule, fields, [out])
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         raise BadValue("this pool has no second derivative")
 
 
@@ -61,9 +62,9 @@ class MaxPool(NamedTuple):
     #: The dtypes of its outputs after the values, each of which holds the winners' positions.
     indices: tuple[DType, ...]
 
-    def with_residual(self, front: Front, inputs: Arrays, out: None) -> Arrays | None:
+    def with_residual(self, inputs: Arrays, out: None) -> Arrays | None:
         op = self._replace(indices=(*self.indices, dtype_of(self._positions)))
-        return front.apply(op, inputs) if self.ties == "first" else None
+        return ir.apply(op, inputs) if self.ties == "first" else None
 
     @property
     def _positions(self) -> Type:
@@ -84,21 +85,21 @@ class MaxPool(NamedTuple):
         fields = [Strided.of(x, geometry.labels("x"), sizes)]
         stencils.slide(plan, geometry, sizes, False, rule, fields, results)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         x, grad, geometry = inputs[0], grads[0], self.geometry
         type, dtype = working(x.dtype), real(x.dtype, "x")
         if self.ties == "first":
             firsts = inputs[1]  # The residual.
             rule = Rule(type, _IF_FIRST, position_type=self._positions)
-            return front.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
-        (peaks,) = front.apply(self._replace(indices=()), inputs)
+            return ir.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
+        (peaks,) = ir.apply(self._replace(indices=()), inputs)
         if self.ties == "split":
             rule = Rule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / _D)
-            (grad,) = front.apply(
+            (grad,) = ir.apply(
                 Slide(geometry, rule, "xyy", False, dtype_of(type)), (x, peaks, grad)
             )
         rule = Rule(type, f.where(f.same(_A, _B), _C, 0))
-        return front.apply(Slide(geometry, rule, "xyy", True, dtype), (x, peaks, grad))
+        return ir.apply(Slide(geometry, rule, "xyy", True, dtype), (x, peaks, grad))
 
 
 def _ratio(x: f.Formula, bound: f.Formula) -> f.Formula:
@@ -137,9 +138,9 @@ class LpPool(NamedTuple):
         p = Strided(plan.constant(type, [self.p]), {})
         stencils.slide(plan, geometry, sizes, False, self.rule, [x, peaks, p], [out])
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         (x,), type = inputs, self._type
-        (norms,) = front.apply(self._replace(dtype=dtype_of(type)), inputs)
+        (norms,) = ir.apply(self._replace(dtype=dtype_of(type)), inputs)
         rule = Rule(type, _C * _ratio(_A, _B) ** f.exponent(self.p - 1, _D), finish=_E * f.sign(_A))
         op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"), (self.p - 1,))
-        return front.apply(op, (x, norms, grads[0]))
+        return ir.apply(op, (x, norms, grads[0]))

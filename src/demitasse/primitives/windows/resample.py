@@ -11,9 +11,10 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from demitasse import ir
 from demitasse.ir.dtypes import DType, dtype_of, real, working
 from demitasse.ir.geometry import Axis, Geometry
-from demitasse.ir.primitive import Arrays, Front
+from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.ir.strides import contiguous_strides
@@ -134,9 +135,9 @@ class Resample(NamedTuple):
         )
         return np.asarray(end - first, float)
 
-    def vjp(self, front: Front, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+    def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         dtype = real(inputs[0].dtype, "an argument")
-        return front.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)
+        return ir.apply(self._replace(adjoint=not self.adjoint, dtype=dtype), grads)
 
 
 def _table(plan: Plan, type: Type, values: Any, *labels: str) -> Strided:

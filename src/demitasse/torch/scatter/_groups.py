@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from demitasse.eager.execution import room_for
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ir.arguments import integer, plural
 from demitasse.ir.dtypes import require_integers
 from demitasse.ops.reductions import segment_extreme
+from demitasse.runtime.allocator import room_for
 from demitasse.torch import devices, state
 from demitasse.torch.checks import checked, refusal
 from demitasse.torch.dtypes import numpy_dtype

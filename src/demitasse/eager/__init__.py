@@ -1,1 +1,0 @@
-"""The NumPy front: operators that run at once, on NumPy arrays."""

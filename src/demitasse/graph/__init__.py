@@ -1,1 +1,0 @@
-"""Computations of several operators, worked out once from shapes and then replayed."""

@@ -1,0 +1,248 @@
+"""What a user's function is given in place of arrays, when `vjp` or `infer` traces it."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import numpy as np
+
+from demitasse import ir
+from demitasse.errors import BadIndex, BadType, BadValue, brief
+from demitasse.ir.arguments import integer, result_dtype
+from demitasse.ir.containers import StandIn, map_arrays
+from demitasse.ir.dtypes import DType, dtype_of, inexact, is_float, working
+from demitasse.ir.interpreter import using
+from demitasse.ir.numbers import kind_of
+from demitasse.ir.primitive import Array, ArrayLike, ArrayOrNumber
+from demitasse.ir.spec import Spec
+from demitasse.ir.values import Value
+from demitasse.kernels.formula import Formula
+from demitasse.ops.elementwise import common_dtype, parameter, pointwise
+from demitasse.ops.linear import matmul
+from demitasse.ops.registry import op
+from demitasse.runtime.arrays import as_array
+
+
+class _Inputs(dict[int, tuple[str, Value, Any]]):
+    """Of one trace, by the identity of the array: its name, its value and itself."""
+
+
+def input_for(array: Any, name: str) -> Value:
+    """A new input of the current trace, for an array or a `Spec`."""
+    tracer = ir.tracer()
+    if isinstance(array, Spec) and (None in array.shape or not tracer.is_abstract):
+        if not tracer.is_abstract:
+            raise BadType(f"{name} is a Spec, but must be an array")
+        raise BadValue(f"{name} has shape {array.shape}, but every size of an input must be known")
+    return tracer.input(array.shape, array.dtype, None if tracer.is_abstract else lambda: array)
+
+
+def _taken(array: Any, name: str) -> Value:
+    inputs = ir.tracer().memo(_Inputs)
+    if id(array) not in inputs:
+        inputs[id(array)] = name, input_for(array, name), array
+    return inputs[id(array)][1]
+
+
+_ARITHMETIC = {
+    "+": Formula.__add__,
+    "-": Formula.__sub__,
+    "*": Formula.__mul__,
+    "/": Formula.__truediv__,
+}
+
+
+@op(public=False)
+def _arithmetic(sign: str, a: ArrayOrNumber, b: ArrayOrNumber) -> Array:
+    given = {"the left operand": a, "the right operand": b}
+    arrays = {name: x for name, x in given.items() if kind_of(x) not in (int, float)}
+    dtype = common_dtype(arrays)
+    dtype = inexact(dtype) if sign == "/" or float in map(kind_of, (a, b)) else dtype
+    exact = dtype_of(working(dtype))
+    operands = {name: parameter(x, name, exact) for name, x in given.items()}
+    return pointwise(_ARITHMETIC[sign], operands, dtype)
+
+
+@op(public=False)
+def _converted(x: ArrayLike, dtype: DType) -> Array:
+    return pointwise(lambda x: x, {"x": x}, dtype)
+
+
+class TracedArray(StandIn):
+    """It has a shape and a dtype, but no values yet. Operators take it as they take an array."""
+
+    __slots__ = ()
+    #: NumPy's arrays then leave the arithmetic to this class.
+    __array_ufunc__ = None
+
+    def _value_of(self, array: Any, name: str) -> Value:
+        if not isinstance(array, StandIn):
+            with using(self._tracer):
+                return _taken(array, name)
+        if array._tracer is not self._tracer or self._tracer.graph.scope.is_closed:
+            raise BadValue(f"{name} has been kept from the trace of another call")
+        value: Value = array._value
+        return value
+
+    def _viewed(self, view: Callable[[Value], Value]) -> TracedArray:
+        with using(self._tracer):
+            return TracedArray(self._tracer, view(self._value_of(self, "the array")))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._value.shape)
+
+    @property
+    def dtype(self) -> DType:
+        dtype: DType = self._value.dtype
+        return dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise BadType("an array of shape () has no length")
+        return self.shape[0]
+
+    def __repr__(self) -> str:
+        return f"TracedArray({self.shape}, {self.dtype.name!r})"
+
+    def _unreadable(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise BadType(f"{self!r} has no values yet, so only Demitasse's operators can take it")
+
+    __array__ = __bool__ = __float__ = __int__ = __eq__ = __ne__ = _unreadable
+    __lt__ = __le__ = __gt__ = __ge__ = __setitem__ = _unreadable
+
+    def __add__(self, other: Any) -> Any:
+        return _arithmetic("+", self, other)
+
+    def __radd__(self, other: Any) -> Any:
+        return _arithmetic("+", other, self)
+
+    def __sub__(self, other: Any) -> Any:
+        return _arithmetic("-", self, other)
+
+    def __rsub__(self, other: Any) -> Any:
+        return _arithmetic("-", other, self)
+
+    def __mul__(self, other: Any) -> Any:
+        return _arithmetic("*", self, other)
+
+    def __rmul__(self, other: Any) -> Any:
+        return _arithmetic("*", other, self)
+
+    def __truediv__(self, other: Any) -> Any:
+        return _arithmetic("/", self, other)
+
+    def __rtruediv__(self, other: Any) -> Any:
+        return _arithmetic("/", other, self)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __matmul__(self, other: Any) -> Any:
+        return matmul(self, other)
+
+    def __rmatmul__(self, other: Any) -> Any:
+        return matmul(other, self)
+
+    def astype(self, dtype: Any) -> Any:
+        return _converted(self, result_dtype(dtype))
+
+    def reshape(self, *shape: Any) -> TracedArray:
+        sizes = [integer(n, "a size", -1) for n in (shape[0] if np.iterable(shape[0]) else shape)]
+        if sizes.count(-1) == 1 and (known := -math.prod(sizes)):
+            sizes[sizes.index(-1)] = self.size // known
+        if math.prod(sizes) != self.size or -1 in sizes:
+            raise BadValue(f"an array of shape {self.shape} cannot take the shape {tuple(sizes)}")
+        return self._viewed(lambda x: ir.reshape(x, sizes))
+
+    def transpose(self, *axes: Any) -> TracedArray:
+        given = axes[0] if len(axes) == 1 and np.iterable(axes[0]) else axes
+        order = [n + self.ndim * (n < 0) for n in (integer(x, "an axis") for x in given)]
+        return self._viewed(lambda x: x.permuted(order or range(self.ndim)[::-1]))
+
+    @property
+    def T(self) -> TracedArray:
+        return self.transpose()
+
+    def __getitem__(self, key: Any) -> TracedArray:
+        return self._viewed(lambda x: _indexed(x, key if isinstance(key, tuple) else (key,)))
+
+
+def _indexed(x: Value, key: Sequence[Any]) -> Value:
+    """As NumPy's basic indexing."""
+    spare, axis = x.ndim - sum(part is not None and part is not ... for part in key), 0
+    if spare < 0 or sum(part is ... for part in key) > 1:
+        raise BadIndex(f"the index {brief(key)} does not fit an array of shape {x.shape}")
+    for part in key:
+        if part is ...:
+            axis += spare
+        elif part is None:
+            x, axis = ir.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), axis + 1
+        elif isinstance(part, slice):
+            ends = [n if n is None else integer(n, "a slice") for n in (part.start, part.stop)]
+            if not (step := integer(1 if part.step is None else part.step, "a step")):
+                raise BadValue("the step of a slice cannot be 0")
+            x, axis = x.sliced(axis, slice(*ends, step)), axis + 1
+        else:
+            x = x.picked(axis, integer(part, "an index (for an array of them, use dm.gather)"))
+    return x
+
+
+def call(
+    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Any, list[tuple[str, Value, Any]], dict[str, Value]]:
+    """Trace a user's function: its result, the arrays that it used, and those with gradients.
+
+    Arrays of floats among its arguments are traced, and so are lists of them. Others stay as they
+    are, and become inputs when an operator takes them, as do the arrays that it closes over.
+    """
+    tracer, arguments = ir.tracer(), dict[str, Value]()
+
+    def stand_in(name: str, given: Any) -> Any:
+        if isinstance(given, list | tuple) and given and all(map(_is_array, given)):
+            return [stand_in(f"{name}[{number}]", each) for number, each in enumerate(given)]
+        if not (_is_array(given) or isinstance(given, list)):
+            return given
+        array = given if isinstance(given, Spec) else as_array(given, name).view()
+        if not (is_float(array.dtype) or isinstance(array, Spec)):
+            return given
+        arguments[name] = value = input_for(array, name)
+        tracer.memo(_Inputs)[value.slot] = name, value, array
+        return TracedArray(tracer, value)
+
+    bound = inspect.signature(function).bind(*args, **kwargs)
+    for name, given in bound.arguments.items():
+        kind = bound.signature.parameters[name].kind
+        if kind is inspect.Parameter.VAR_KEYWORD:
+            bound.arguments[name] = {key: stand_in(key, each) for key, each in given.items()}
+        elif kind is inspect.Parameter.VAR_POSITIONAL:
+            bound.arguments[name] = [stand_in(f"{name}[{n}]", x) for n, x in enumerate(given)]
+        else:
+            bound.arguments[name] = stand_in(name, given)
+    with using(None):
+        result = function(*bound.args, **bound.kwargs)
+    like = TracedArray(tracer, None)
+
+    def unwrapped(part: Any) -> Value:
+        if not isinstance(part, StandIn | np.ndarray):
+            raise BadType(f"the function gives {brief(part)}, but must give arrays")
+        return like._value_of(part, "the result")
+
+    result = map_arrays(unwrapped, result, object)
+    tracer.graph.scope.is_closed = True
+    return result, list(tracer.memo(_Inputs).values()), arguments
+
+
+def _is_array(given: Any) -> bool:
+    return isinstance(given, np.ndarray | Spec) or hasattr(given, "__dlpack__")

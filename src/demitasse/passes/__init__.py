@@ -1,0 +1,38 @@
+"""Rewrites of a graph. They keep its results, up to rounding."""
+
+from collections.abc import Callable, Sequence
+
+from demitasse.ir.graph import Graph
+from demitasse.passes.bags import gather_in_reductions
+from demitasse.passes.batches import split_batches
+from demitasse.passes.folding import drop_dead, fold_constants, fold_scales
+from demitasse.passes.fusion import fuse_stores, merge_elementwise
+from demitasse.passes.joins import share_joins
+from demitasse.passes.layout import channels_last
+from demitasse.passes.views import fold_views, own_outputs
+from demitasse.passes.widening import read_halves
+
+Passes = Sequence[Callable[[Graph], None]]
+
+FOR_CALLS: Passes = fold_views, own_outputs
+FOR_MODELS: Passes = (
+    fold_views,
+    read_halves,
+    fold_constants,
+    fold_scales,
+    gather_in_reductions,
+    merge_elementwise,
+    channels_last,
+    fuse_stores,
+    own_outputs,
+    share_joins,
+    split_batches,
+)
+
+
+def optimize(graph: Graph, passes: Passes) -> None:
+    """A pass may leave behind the nodes that it has made needless."""
+    drop_dead(graph)
+    for rewrite in passes:
+        rewrite(graph)
+        drop_dead(graph)

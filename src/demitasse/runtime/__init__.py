@@ -1,0 +1,5 @@
+"""Compiling and running graphs."""
+
+from demitasse.runtime.cache import counters
+
+__all__ = ["counters"]

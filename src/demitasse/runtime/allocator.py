@@ -1,0 +1,147 @@
+"""All memory for results, arenas and scratch.
+
+Fresh pages cost more to map than to fill, so a large array takes over the memory of one that has
+gone out of use.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from collections import deque
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import TooLarge
+from demitasse.ir.dtypes import UINT8, DType, NumPyArray
+from demitasse.jit.machine import Machine
+from demitasse.jit.program import ALIGNMENT
+from demitasse.jit.sizes import example_of
+from demitasse.runtime.arrays import address_of
+
+#: The C library keeps smaller blocks by itself, and kernels gain little by their alignment.
+_LEAST_BYTES = 1 << 17
+#: The limit on all the memory that is kept for later.
+MOST_IDLE_BYTES = 1 << 30
+#: Between runs, a machine keeps its blocks if they are no larger than this.
+KEPT_BYTES = 16 << 20
+_MOST_BLOCKS, _MOST_MACHINES = 32, 8
+
+
+class _Loan:
+    """Every view of the array keeps this alive, so its end shows that the memory is free."""
+
+    __slots__ = ("__array_interface__", "_home", "_memory")
+
+    def __init__(self, memory: NumPyArray, size: int, home: CachingAllocator) -> None:
+        self._memory, self._home = memory, home
+        data = address_of(memory) + ALIGNMENT - 1 & -ALIGNMENT, False
+        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self) -> None:
+        self._home.take_back(self._memory)
+
+
+class CachingAllocator:
+    """Each step is atomic, so threads and finalizers need no lock."""
+
+    def __init__(self, most_idle_bytes: int) -> None:
+        self._most_idle_bytes = most_idle_bytes
+        self.idle: deque[NumPyArray] = deque(maxlen=_MOST_BLOCKS)
+
+    def allocate(self, shape: tuple[int, ...], dtype: DType) -> NumPyArray:
+        size = math.prod(shape) * dtype.itemsize
+        if size < _LEAST_BYTES or dtype.hasobject:
+            return np.empty(shape, dtype)
+        return np.ndarray(shape, dtype, self._lend(size))
+
+    def block(self, size: int) -> NumPyArray:
+        """At least so many bytes, which start on a cache line."""
+        return self._lend(max(size + size // 8, _LEAST_BYTES))
+
+    def _lend(self, size: int) -> NumPyArray:
+        idle, needed, outgrown = self.idle, size + ALIGNMENT, False
+        with suppress(IndexError):
+            for _ in range(len(idle)):
+                if needed <= len(memory := idle.pop()) <= 2 * needed:
+                    return np.asarray(_Loan(memory, size, self))
+                if outgrown or not needed * 3 // 4 < len(memory) < needed:
+                    idle.appendleft(memory)
+                else:  # Sizes that keep growing would otherwise leave a trail of blocks.
+                    outgrown = True
+        return np.asarray(_Loan(np.empty(needed + needed // 8, np.uint8), size, self))
+
+    def take_back(self, memory: NumPyArray) -> None:
+        self.idle.append(memory)
+        while sum(map(len, tuple(self.idle))) > self._most_idle_bytes:
+            with suppress(IndexError):
+                self.idle.popleft()
+
+
+shared = CachingAllocator(MOST_IDLE_BYTES - 2 * _MOST_MACHINES * KEPT_BYTES)
+machines: deque[Machine] = deque(maxlen=_MOST_MACHINES)
+
+
+def allocate(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
+    return shared.allocate(shape, dtype)
+
+
+def allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
+    """For an array that will stay. NumPy's own alignment would split wide stores over two lines."""
+    memory = np.empty(math.prod(shape) * dtype.itemsize + ALIGNMENT, UINT8)
+    return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
+
+
+def borrow_machine() -> Machine:
+    try:
+        return machines.pop()
+    except IndexError:
+        return Machine(lambda size: shared.block(size))
+
+
+def give_back(machine: Machine) -> None:
+    if machine.largest > KEPT_BYTES:
+        machine.release()
+    machines.append(machine)
+
+
+def room_for(fresh: Sequence[tuple[tuple[int, ...], DType]], most: int | None = None) -> None:
+    """Raise unless new arrays of these shapes and dtypes can fit."""
+    for shape, dtype in fresh:
+        # NumPy too counts a size of 0 as 1 when it checks a shape.
+        if math.prod(size or 1 for size in shape) * dtype.itemsize >= 1 << 62:
+            raise too_large(fresh)
+    if sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh) > (most or _memory()):
+        raise too_large(fresh)
+
+
+def room_beside(fresh: Sequence[tuple[tuple[int, ...], DType]], scratch: int) -> None:
+    if scratch + sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh) > _memory():
+        raise too_large(fresh, scratch)
+
+
+def too_large(fresh: Sequence[tuple[Any, DType]], scratch: int = 0) -> TooLarge:
+    needed = example_of(scratch + sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh))
+    result = f"a result of shape {fresh[0][0]}" if fresh else "the call"
+    size = f"it needs {needed / 2**30:,.1f} GiB" if needed else "its sizes overflow"
+    return TooLarge(f"{result} is too large for memory: {size}")
+
+
+@cache
+def _memory() -> int:
+    """The most memory that this process could fill without being killed.
+
+    Systems that overcommit grant more than that, so a failed allocation cannot be relied on.
+    """
+    limits = [1 << 62]
+    with suppress(AttributeError, ValueError, OSError):
+        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    for file in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(file).read_text()))
+    return min(limit for limit in limits if limit > 0)

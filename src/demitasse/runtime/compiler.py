@@ -1,0 +1,226 @@
+"""`Compiler`: runs a function of values on arrays, tracing it only for sizes unlike any before.
+
+The first call of a kind is traced with plain integers. A size or a number that then differs is
+traced as a `Size` or a `Number`, so that one executable serves all values that pass its guards.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from demitasse import passes
+from demitasse.errors import BadValue
+from demitasse.ir.constants import Store
+from demitasse.ir.containers import PackedTable
+from demitasse.ir.graph import Evaluates
+from demitasse.ir.interpreter import using
+from demitasse.ir.nodes import GuardFailure
+from demitasse.ir.numbers import Number, pinned
+from demitasse.ir.tracer import Tracer
+from demitasse.ir.values import Value
+from demitasse.jit import llvm
+from demitasse.jit.sizes import LIMIT, Scope, Size, example_of, pin
+from demitasse.runtime.arrays import address_of
+from demitasse.runtime.cache import GuardedCache, Variants, counters
+from demitasse.runtime.executable import Executable, Options
+
+#: Takes a value for each array, the sizes and the numbers. It gives a value, a size, or tuples,
+#: lists and dicts of those. Anything else among its results is handed back as it is.
+Define: TypeAlias = Callable[[list[Any], list[int], list[Any]], Any]
+
+
+class Request:
+    """The arguments of one call."""
+
+    __slots__ = ("addresses", "arrays", "kinds", "numbers", "sizes")
+
+    def __init__(self, arrays: Any, sizes: Sequence[int] = (), numbers: Sequence[Any] = ()) -> None:
+        """`arrays` need give only those that are asked for. Each must then be described in turn."""
+        self.arrays, self.sizes, self.numbers = arrays, [*sizes], numbers
+        #: For each array None; or its dtype and rank, and whether its strides follow its shape.
+        self.kinds: list[Any] = []
+        self.addresses: list[int] = []
+
+    def describe(self, arrays: Sequence[Any]) -> Request:
+        """NumPy arrays, or None."""
+        sizes, kinds, addresses = self.sizes, self.kinds, self.addresses
+        for array in arrays:
+            if array is None:
+                kinds.append(None)
+                addresses.append(0)
+                continue
+            sizes += array.shape
+            if is_strided := not array.flags.c_contiguous:
+                sizes += array.strides
+            kinds.append((array.dtype, array.ndim, is_strided))
+            addresses.append(address_of(array))
+        return self
+
+
+class Compiled(NamedTuple):
+    executable: Executable
+    #: Puts the results of a run together as the function gave them.
+    assemble: Callable[[list[Any]], Any]
+
+
+class Compiler:
+    """It may be called from several threads at once."""
+
+    def __init__(
+        self,
+        evaluator: Evaluates,
+        options: Options | None = None,
+        most_keys: int = 1024,
+        most_variants: int = 32,
+    ) -> None:
+        self._evaluator, self._options = evaluator, options or Options()
+        self.cache: GuardedCache[Compiled] = GuardedCache(most_keys, most_variants)
+        #: A model's executables share their constants.
+        self._store = Store() if self._options.is_model else None
+
+    def call(self, key: Hashable, request: Request, define: Define) -> Any:
+        """Functions of equal keys must trace alike. With a key of None, nothing is kept."""
+        sizes, numbers = request.sizes, request.numbers
+        if (variants := self.cache.get((key, *request.kinds))) is not None:
+            given = sizes, numbers, request.addresses, request.arrays
+            if (found := variants.exact.get(words := (*numbers, *sizes))) is not None:
+                try:
+                    return found[1](found[0].run(*given))
+                except GuardFailure:
+                    variants.exact.pop(words, None)
+            for place, found in enumerate(variants.general):
+                try:
+                    results = found[0].run(*given)
+                except GuardFailure:
+                    continue
+                if place:
+                    variants.promote(found)
+                return found[1](results)
+        return self._miss(key, request, define)
+
+    def prepare(self, key: Hashable, request: Request, define: Define) -> Callable[[], Any]:
+        """Check, plan and compile a call that reads no values, and give it to be made later."""
+        with llvm.lock:
+            variants = self.cache[(key, *request.kinds)]
+            words = (*request.numbers, *request.sizes)
+            if words not in variants.exact:
+                variants.add(self.build(request, define)[1], words)
+        return partial(self.call, key, request, define)
+
+    def _miss(self, key: Hashable, request: Request, define: Define) -> Any:
+        words = (*request.numbers, *request.sizes)
+        given = request.sizes, request.numbers, request.addresses, request.arrays
+        variants = Variants[Compiled](1) if key is None else self.cache[(key, *request.kinds)]
+        failure = None
+        # This lock is held across a fork. Under it, threads do not each pack the same weights.
+        with llvm.lock:
+            groups = variants.observe(words)
+        fits = all(abs(size) < LIMIT for size in request.sizes)
+        for attempt in (
+            [groups, None] if groups is not None and fits and not variants.is_rigid else [None]
+        ):
+            try:
+                with llvm.lock:
+                    tracer, compiled, leaves = self.build(request, define, attempt)
+                    if tracer.is_reusable:
+                        variants.add(compiled, words if attempt is None else None)
+            except Exception as error:
+                if attempt is None:
+                    raise
+                failure = error  # Plain integers will word it, if it is the caller's fault.
+                continue
+            if failure is not None and not isinstance(failure, OverflowError):
+                variants.is_rigid = True
+                counters.leak(failure)
+            try:
+                return compiled.assemble(compiled.executable.run(*given))
+            except GuardFailure:
+                continue
+        # A shape hangs on how a value was rounded, or on one that is drawn at random.
+        if any(node.in_place for node in tracer.graph.nodes):
+            raise BadValue("an argument was changed while the call was reading it")
+        return compiled.assemble(
+            [tracer.compute(x).copy() if type(x) is Value else example_of(x) for x in leaves]
+        )
+
+    def build(
+        self,
+        request: Request,
+        define: Define,
+        groups: Sequence[int | None] | None = None,
+        apart: bool = False,
+    ) -> tuple[Tracer, Compiled, list[Any]]:
+        """`groups` is as `Variants.observe` gives it. Also gives what a run's results stand for."""
+        counters.traces += 1
+        options = self._options._replace(apart=apart)
+        tracer = Tracer(self._evaluator, Scope(), self._store)
+        tracer.generalises = groups is not None
+        with using(tracer):
+            result = define(*_arguments(tracer, request, groups))
+        graph, sizes = tracer.graph, list[Any]()
+        assemble = _flatten(result, graph.outputs, sizes)
+        leaves = [*graph.outputs, *sizes]
+        with using(None):
+            passes.optimize(graph, passes.FOR_MODELS if options.is_model else passes.FOR_CALLS)
+            return tracer, Compiled(Executable(graph, sizes, options), assemble), leaves
+
+
+def _arguments(
+    tracer: Tracer, request: Request, groups: Sequence[int | None] | None
+) -> tuple[list[Any], list[int], list[Any]]:
+    graph, numbers, sizes = tracer.graph, list(request.numbers), list(request.sizes)
+    if groups is not None:
+        for place, example in enumerate(request.numbers):
+            number = Number(operator.itemgetter(place), example, graph.conditions)
+            numbers[place] = pinned(number) if groups[place] is None else number
+        for place, group in enumerate(groups[len(numbers) :]):
+            size = graph.scope.input(sizes[place])
+            leader = place if group is None or group < len(numbers) else group - len(numbers)
+            sizes[place] = pin(size) if group is None else size
+            if leader != place and size == sizes[leader]:
+                sizes[place] = sizes[leader]
+    own = len(sizes) - sum(x[1] * (1 + x[2]) for x in request.kinds if x is not None)
+    values: list[Value | None] = []
+    rest = iter(sizes[own:])
+    for number, kind in enumerate(request.kinds):
+        if kind is None:
+            graph.inputs.append(None)
+            values.append(None)
+            continue
+        dtype, rank, is_strided = kind
+        example = partial(_on_host, request.arrays, number)
+        values.append(value := tracer.input([next(rest) for _ in range(rank)], dtype, example))
+        if is_strided:
+            graph.strides[value.slot] = tuple([next(rest) for _ in range(rank)])
+    return values, sizes[:own], numbers
+
+
+def _on_host(arrays: Any, number: int) -> Any:
+    array = arrays[number]
+    return array.download() if hasattr(array, "download") else array
+
+
+def _flatten(tree: Any, values: list[Value], sizes: list[Any]) -> Callable[[list[Any]], Any]:
+    """Collect the leaves. The function that this gives takes the values' arrays, then the sizes."""
+    kind: Any = type(tree)
+    if kind is Value:
+        values.append(tree)
+        return operator.itemgetter(len(values) - 1)
+    if kind is Size:
+        place = len(sizes)
+        sizes.append(tree)
+        return lambda leaves: leaves[place - len(sizes)]
+    if isinstance(tree, PackedTable):
+        packed, packing = _flatten(tree._bytes, values, sizes), tree._packing
+        return lambda leaves: kind._of(packed(leaves), packing)
+    if not (isinstance(tree, tuple) or kind is list or kind is dict):
+        return lambda leaves: tree
+    parts = [_flatten(x, values, sizes) for x in (tree.values() if kind is dict else tree)]
+    if kind is dict:
+        names = list(tree)
+        return lambda leaves: {name: x(leaves) for name, x in zip(names, parts, strict=True)}
+    make = list if kind is list else partial(tuple.__new__, kind)
+    return lambda leaves: make([part(leaves) for part in parts])

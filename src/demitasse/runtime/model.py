@@ -1,0 +1,128 @@
+"""`Model`: a graph that is compiled as a whole."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from demitasse.errors import BadType, BadValue, brief
+from demitasse.ir.dtypes import DType, NumPyArray, real
+from demitasse.ir.randomness import Run
+from demitasse.ir.source import SourceGraph, blaming, listing, needed, trace
+from demitasse.ir.spec import Spec
+from demitasse.runtime.arrays import as_array
+from demitasse.runtime.compiler import Compiler, Define, Request
+from demitasse.runtime.evaluator import EVALUATOR
+from demitasse.runtime.executable import Options, Tracker, silently
+
+#: How many sets of inputs and outputs a model stays compiled for, and how many graphs of each.
+MOST_GRAPHS = 16
+
+
+class Model:
+    """A net that `load` has read. It may be run from several threads at once."""
+
+    __module__ = "demitasse"
+
+    def __init__(self, graph: SourceGraph, _track: Tracker = silently) -> None:
+        if not isinstance(graph, SourceGraph):
+            raise BadType("a Model is made by demitasse.load")
+        if missing := graph.unsupported():
+            counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
+            raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
+        self._graph, self._track, self._runs = graph, _track, itertools.count()
+        options = Options(is_model=True, track=_track)
+        self._compiler = Compiler(EVALUATOR, options, MOST_GRAPHS, MOST_GRAPHS)
+
+    @property
+    def inputs(self) -> dict[str, Spec | None]:
+        """What `run` needs. A size, or a whole spec, is None if the file leaves it open."""
+        return dict(self._graph.inputs)
+
+    @property
+    def outputs(self) -> dict[str, Spec | None]:
+        """What `run` gives unless it is asked for others."""
+        return dict(self._graph.outputs)
+
+    def __repr__(self) -> str:
+        ends = f"from {listing(self.inputs)} to {listing(self.outputs)}"
+        return f"<Model {self._graph.source!r} {ends}>"
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> dict[str, NumPyArray]:
+        """New arrays, by name. The first run compiles, and so does the first with other sizes.
+
+        Args:
+            inputs: An array for each input that the outputs need. One for a weight overrides it.
+            outputs: The names of any values in the net. By default, those of `self.outputs`.
+        """
+        with blaming(lambda: self._graph.source):
+            key, request, define = self._call(inputs, outputs)
+            with Run(next(self._runs)):
+                results: dict[str, NumPyArray] = self._compiler.call(key, request, define)
+        return results
+
+    def _call(self, inputs: Any, outputs: Any) -> tuple[Hashable, Request, Define]:
+        graph, feeds, names = self._graph, self._feeds(inputs), self._names(outputs)
+        arrays = list(feeds.values())
+
+        def define(values: list[Any], *_: Any) -> dict[str, Any]:
+            wanted = needed(graph.nodes, names)[1] - graph.weights.keys() - feeds.keys()
+            if unknown := [name for name in names if name in wanted and name not in graph.inputs]:
+                raise BadValue(f"it has no value called {listing(unknown)}")
+            if missing := sorted(wanted, key=[*graph.inputs, *wanted].index):
+                raise BadValue(f"no array was given for the input {listing(missing)}")
+            results = trace(graph, dict(zip(feeds, values, strict=True)), names)
+            return dict(zip(names, results, strict=True))
+
+        return (names, *feeds), Request(arrays).describe(arrays), define
+
+    def _names(self, outputs: Any) -> tuple[str, ...]:
+        if outputs is None:
+            return tuple(self._graph.outputs)
+        names = () if isinstance(outputs, str) or not np.iterable(outputs) else tuple(outputs)
+        if not names or not all(isinstance(name, str) and name for name in names):
+            raise BadType(f"outputs is {brief(outputs)}, but must be a list of names")
+        return tuple(dict.fromkeys(names))
+
+    def _feeds(self, inputs: Any) -> dict[str, NumPyArray]:
+        graph = self._graph
+        if not isinstance(inputs, Mapping):
+            kind = type(inputs).__name__
+            raise BadType(f"inputs is a {kind}, but must be a dict for {listing(graph.inputs)}")
+        names = [name for name in inputs if name not in graph.unread]
+        if odd := [x for x in names if x not in graph.inputs and x not in graph.weights]:
+            raise BadValue(f"it has no input {listing(odd)}: it takes {listing(graph.inputs)}")
+        return {
+            name: _checked(name, inputs[name], graph.inputs.get(name)) for name in sorted(names)
+        }
+
+
+def _checked(name: str, given: Any, spec: Spec | None) -> NumPyArray:
+    """A row-major array in native byte order. Python's numbers take the dtype that is declared."""
+    array = as_array(given, called := f"the input {name!r}")
+    if array.dtype.kind in "OSU":
+        if not all(isinstance(each, str | bytes) for each in array.flat):
+            raise BadType(f"{called} holds objects that are neither numbers nor strings")
+        dtype = np.dtype(object)
+    else:
+        dtype = real(array.dtype, called)
+    is_plain = isinstance(given, list | tuple | int | float) and not hasattr(given, "dtype")
+    if spec and is_plain and np.can_cast(dtype, spec.dtype, "same_kind"):
+        array = np.array(given, dtype := spec.dtype)
+    check_fits(name, array.shape, dtype, spec)
+    return np.asarray(array, dtype, order="C")
+
+
+def check_fits(name: str, shape: Sequence[Any], dtype: DType, spec: Spec | None) -> None:
+    if spec is None:
+        return
+    if dtype != spec.dtype:
+        raise BadType(f"the input {name!r} has dtype {dtype}, but must have dtype {spec.dtype}")
+    sizes = zip(spec.shape, shape, strict=False)
+    if len(spec.shape) != len(shape) or any(want not in (size, None) for want, size in sizes):
+        raise BadValue(f"the input {name!r} has shape {shape}, but must have shape {spec.shape}")
