@@ -10,10 +10,9 @@ import numpy as np
 from demitasse.caffe2.building.references import CreateOperator
 from demitasse.caffe2.operators import FAMILIES
 from demitasse.caffe2.runtime.backward import gradient_of
-from demitasse.caffe2.runtime.nodes import Node
-from demitasse.caffe2.runtime.schema import Argument, Site, schemas
+from demitasse.caffe2.runtime.nodes import NetOperator
+from demitasse.caffe2.runtime.schema import Argument, NodeContext, schemas
 from demitasse.caffe2.runtime.workspaces import Workspace
-from demitasse.cuda.tracing import DeviceTrace
 
 PAGE = Path(__file__).with_name("caffe2-operators.md")
 SAMPLES = Path(__file__).parent.parent / "tests/formats/caffe2/caffe2_cases.py"
@@ -58,10 +57,10 @@ def on_the_cpu():
 
     def note(op, blobs):
         """Gives the outputs. Strings are left out, as they are always the CPU's."""
-        node, workspace = Node(op), Workspace()
+        node, workspace = NetOperator(op), Workspace()
         if node.schema.runner is None:
-            front, outputs = node.trace([blobs[name] for name in op.input], DeviceTrace())
-            if node.needs_the_cpu(front, outputs) and not front.has_strings:
+            tracer, outputs = node.trace([blobs[name] for name in op.input])
+            if node.needs_the_cpu(tracer, outputs) and not tracer.has_strings:
                 found.add(op.type)
         for name in op.input:
             workspace.feed_blob(name, blobs[name])
@@ -78,7 +77,7 @@ def on_the_cpu():
             for step in gradient_of(op, given)[0]:
                 blobs |= note(step, blobs)
     for name, schema in schemas().items():  # Random numbers are NumPy's.
-        if schema.family.endswith("fillers") and Site in schema.keyword_kinds.values():
+        if schema.family.endswith("fillers") and NodeContext in schema.keyword_kinds.values():
             found.add(name)
         if schema.is_collective and schema.inputs.least:
             found.add(name)

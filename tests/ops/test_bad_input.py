@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from demitasse.ops.watch import Watch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -161,7 +160,7 @@ def test_arguments_spoilt_before_the_pullback(sparse_grad, reduce):
         with pytest.raises(dm.Error, match=f"{name} has changed"):
             pullback(out)
         # Another thread may write after that check.
-        with mock.patch.object(Watch, "check"), pytest.raises(dm.Error, match=text):
+        with mock.patch.object(dm.Pullback, "_watched"), pytest.raises(dm.Error, match=text):
             pullback(out)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from demitasse.ir.primitive import Array, Arrays, Primitive
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
+
+A = TypeVar("A")
 
 
 def array(value: Any, name: str) -> Array:
@@ -36,13 +38,15 @@ def read_sizes(sizes: Array) -> list[Any]:
     return current().read_sizes(sizes)
 
 
-def reshape(x: Array, shape: Sequence[int]) -> Array:
-    return current().reshape(x, tuple(shape))
+def reshape(x: A, shape: Sequence[int]) -> A:
+    result: A = current().reshape(x, tuple(shape))
+    return result
 
 
-def narrow(x: Array, axis: int, start: int, stop: int) -> Array:
+def narrow(x: A, axis: int, start: int, stop: int) -> A:
     """A range of one axis, with no copy."""
-    return current().narrow(x, axis, start, stop)
+    result: A = current().narrow(x, axis, start, stop)
+    return result
 
 
 def count(primitive: Primitive, inputs: Arrays) -> Any:

@@ -54,7 +54,7 @@ class _Staged:
         for at in itertools.product(*map(range, batch)):
             sample = self.tree.unflatten([_sample(x, at) for x in values] if at else values)
             arrays = [None if x is None else np.asarray(x) for x in sample]
-            for number, result in enumerate(devices.results(self.call, arrays)):
+            for number, result in enumerate(self.call.results(arrays)):
                 outputs[number][at] = result
 
 

@@ -387,14 +387,14 @@ def _extreme(operation: str, a: Any, b: Any) -> Any:
     return difference.scope._atom(operation, a, b)
 
 
-def minimum(*sizes: int) -> int:
+def minimum(*sizes: Any) -> int:
     """As `min`, which would add a guard."""
     if Size in map(type, sizes):
         return reduce(lambda a, b: _extreme("minimum", a, b), sizes)
     return min(sizes)
 
 
-def maximum(*sizes: int) -> int:
+def maximum(*sizes: Any) -> int:
     """As `max`, which would add a guard."""
     if Size in map(type, sizes):
         return reduce(lambda a, b: _extreme("maximum", a, b), sizes)

@@ -53,6 +53,7 @@ _ARITHMETIC = {
     "*": Formula.__mul__,
     "/": Formula.__truediv__,
 }
+_SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.matmul: "@"}
 
 
 @op(public=False)
@@ -75,8 +76,6 @@ class TracedArray(StandIn):
     """It has a shape and a dtype, but no values yet. Operators take it as they take an array."""
 
     __slots__ = ()
-    #: NumPy's arrays then leave the arithmetic to this class.
-    __array_ufunc__ = None
 
     def _value_of(self, array: Any, name: str) -> Value:
         if not isinstance(array, StandIn):
@@ -121,6 +120,12 @@ class TracedArray(StandIn):
 
     __array__ = __bool__ = __float__ = __int__ = __eq__ = __ne__ = _unreadable
     __lt__ = __le__ = __gt__ = __ge__ = __setitem__ = _unreadable
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *inputs: Any, **options: Any) -> Any:
+        """This is how NumPy does `array + self` and the like."""
+        if method != "__call__" or options or ufunc not in _SIGNS:
+            self._unreadable()
+        return matmul(*inputs) if ufunc is np.matmul else _arithmetic(_SIGNS[ufunc], *inputs)
 
     def __add__(self, other: Any) -> Any:
         return _arithmetic("+", self, other)

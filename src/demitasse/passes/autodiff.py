@@ -64,7 +64,7 @@ def gradients(
             is_argument = any(x.slot == value.slot for x in wanted)
             if is_shared or not (is_argument and ir.tracer().graph.is_whole(value)):
                 raise BadValue("sparse_grad is True, so its table must be an argument used once")
-        elif value.slot not in needed or (grad := _unviewed(grad, value, whole)) is None:
+        elif (grad := _unviewed(grad, value, whole)) is None:
             return
         if is_shared:
             grad = elementwise(Formula.__add__, [grads[value.slot], grad], whole)

@@ -45,7 +45,7 @@ def test_an_exponent_that_follows_the_shape_needs_no_new_kernel():
     for size in 3, 5, 7:
         assert_same(model.run({"x": np.full(size, 2.0**size, "f")})["y"], np.full(size, 2))
     steps = [step for plan in executables(model) for x in plan.stages for step in x.nodes]
-    assert len({step.primitive.formula for step in steps if step.has_kernel}) == 1
+    assert len({step.primitive.formula for step in steps if len(step.inputs) == 2}) == 1
 
 
 def test_a_bound_of_nan_does_the_same_to_constants_and_to_inputs():

@@ -111,7 +111,7 @@ def _gelu(x: Value, *, fast_gelu: bool = False) -> Any:
 
 @operator("GeluGradient", "dx")
 def _gelu_gradient(dy: Value, x: Value, *, fast_gelu: bool = False) -> Any:
-    return pullback(lambda t, x: _gelu(t, x, fast_gelu=fast_gelu), dy, x=x)
+    return pullback(lambda x: _gelu(x, fast_gelu=fast_gelu), dy, x=x)
 
 
 @operator("PRelu")
@@ -127,7 +127,7 @@ def _prelu(x: Value, slope: Value, *, order: str = "NCHW") -> Any:
 
 @operator("PReluGradient", "dx dslope")
 def _prelu_gradient(y: Value, dy: Value, x: Value, slope: Value, *, order: str = "NCHW") -> Any:
-    return pullback(lambda t, *both: _prelu(t, *both, order=order), dy, x=x, slope=slope)
+    return pullback(lambda *both: _prelu(*both, order=order), dy, x=x, slope=slope)
 
 
 @operator("Softmax")

@@ -73,8 +73,8 @@ def _in_rows(
     by_row = step.site.proto.type.startswith("RowWise")
     outputs = [step.table("param", state[0], 0), step.state("moment", state[1], 1, by_row)]
     if slopes:
-        step.results["dweights"] = step.ir.placeholder((step.positions, 1), step.dtype)
-        outputs.append(step.ir.reshape(step.results["dweights"], [step.positions]))
+        step.results["dweights"] = ir.placeholder((step.positions, 1), step.dtype)
+        outputs.append(ir.reshape(step.results["dweights"], [step.positions]))
     step.numbers(lr=lr, width=step.width, **settings._asdict())
 
     def rule(w: Formula, h: Formula, *others: Formula) -> list[Formula]:
@@ -136,8 +136,8 @@ def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
             step.column("weights", each)
             table = ir.reshape(param, (step.rows, step.width))
 
-            def bags(tape: Any, weights: Value, table: Value = table) -> Any:
-                return embedding_bag(tape, table, indices, "sum", lengths=lengths, weights=weights)
+            def bags(weights: Value, table: Value = table) -> Any:
+                return embedding_bag(table, indices, "sum", lengths=lengths, weights=weights)
 
             exact += [] if suffix else pullback(bags, grad, weights=each)
         is_fused = bool(weights and suffix)

@@ -77,7 +77,7 @@ def _slopes(
     channels = dy.shape[-1 if is_nhwc(more[0].order) else min(1, dy.ndim - 1)] if dy.ndim else 0
     shape = w.shape[: x.ndim - 1] if function is _local else [channels]
     b = None if no_bias else ir.placeholder(shape, w.dtype)
-    return pullback(lambda t, w, b, x: function(t, x, w, b, *more), dy, w=w, b=b, x=x)
+    return pullback(lambda w, b, x: function(x, w, b, *more), dy, w=w, b=b, x=x)
 
 
 def _register(name: str, function: Callable[..., Any], doc: str) -> None:

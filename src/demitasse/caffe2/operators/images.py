@@ -79,7 +79,7 @@ def _register_resize(name: str, function: Any, doc: str) -> None:
         **given: float,
     ) -> list[Value]:
         both = factors(scales, given)
-        return pullback(lambda t, x: function(t, x, both, order), dy, x=x)
+        return pullback(lambda x: function(x, both, order), dy, x=x)
 
     defaults = {"height_scale": 1.0, "width_scale": 1.0}
     register(name, forward, doc=doc, defaults=defaults)

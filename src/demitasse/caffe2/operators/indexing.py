@@ -110,7 +110,7 @@ def _batch_gather_gradient(
     wrap_indices: bool = False,
 ) -> list[Value]:
     options = axis, match_outer, wrap_indices
-    return pullback(lambda t, data: _gathered(t, data, indices, *options), dy, data=data)
+    return pullback(lambda data: _gathered(data, indices, *options), dy, data=data)
 
 
 @operator("TopK", "y indices flat_indices?")

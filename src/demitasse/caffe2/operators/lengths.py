@@ -12,7 +12,6 @@ import numpy as np
 from demitasse import ir
 from demitasse.caffe2.operators.common import alike, integers_in, with_rank
 from demitasse.caffe2.runtime.backward import stops, through
-from demitasse.caffe2.runtime.padding import PaddedTrace
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import integer
@@ -30,8 +29,6 @@ from demitasse.primitives.segments.sorting import CheckRange, CountRows, LabelRo
 
 def rows_in(lengths: Value, like: Value | None = None) -> int:
     """The total of the lengths, or where they are not at hand the rows of an array like them."""
-    if isinstance(PaddedTrace) and like is not None:  # If they differ, the replay says so.
-        return like.shape[0]
     try:
         return ir.count(CountRows(Grouping("lengths")), [lengths])
     except Unknown:

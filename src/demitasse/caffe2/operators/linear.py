@@ -33,7 +33,7 @@ def _register_fc(name: str, is_transposed: bool) -> None:
         width = matrix(w, axis_w, "w").shape[is_transposed]
         dy = holding(dy, (*x.shape[: cut_at(x, axis)], width), "dy")
         b, axes = ir.placeholder([width], w.dtype), {"axis": axis, "axis_w": axis_w}
-        return pullback(lambda t, w, b, x: forward(t, x, w, b, **axes), dy, w=w, b=b, x=x)
+        return pullback(lambda w, b, x: forward(x, w, b, **axes), dy, w=w, b=b, x=x)
 
     doc = f"`x @ w{'' if is_transposed else '.T'} + b`, with both cut into matrices."
     register(name, forward, doc=doc)
@@ -126,4 +126,4 @@ def _elementwise(x: Value, w: Value, b: Value, *, axis: int = 1) -> Any:
 @operator("ElementwiseLinearGradient", "dx dw db")
 def _elementwise_gradient(dy: Value, x: Value, w: Value, *, axis: int = 1) -> Any:
     b = ir.placeholder(w.shape, w.dtype)
-    return pullback(lambda t, *all: _elementwise(t, *all, axis=axis), dy, x=x, w=w, b=b)
+    return pullback(lambda *all: _elementwise(*all, axis=axis), dy, x=x, w=w, b=b)

@@ -41,7 +41,7 @@ def _register(name: str, function: Callable[..., Any], inputs: str, doc: str, **
         return function(*arrays)
 
     def backward(x: Value, *others: Value) -> list[Value]:
-        return pullback(lambda t, x: function(t, x, *others[:-1]), others[-1], x=x)
+        return pullback(lambda x: function(x, *others[:-1]), others[-1], x=x)
 
     register(name, forward, inputs=inputs, doc=doc, **more)
     register(f"{name}Gradient", backward, "dx", inputs=f"{inputs} dy")
@@ -281,7 +281,7 @@ def _sigmoid_loss(x: Value, targets: Value, *, kind: Logistic) -> Any:
 
 @operator("SigmoidCrossEntropyWithLogitsGradient", "dx")
 def _sigmoid_gradient(dy: Value, x: Value, targets: Value, *, kind: Logistic) -> Any:
-    return pullback(lambda t, x: _sigmoid_loss(t, x, targets, kind=kind), dy, x=x)
+    return pullback(lambda x: _sigmoid_loss(x, targets, kind=kind), dy, x=x)
 
 
 @operator("WeightedSigmoidCrossEntropyWithLogits", gradient=_sigmoid_rule)
@@ -293,7 +293,7 @@ def _weighted_loss(x: Value, targets: Value, weights: Value) -> Any:
 
 @operator("WeightedSigmoidCrossEntropyWithLogitsGradient", "dx")
 def _weighted_gradient(dy: Value, x: Value, targets: Value, weights: Value) -> Any:
-    return pullback(lambda t, x: _weighted_loss(t, x, targets, weights), dy, x=x)
+    return pullback(lambda x: _weighted_loss(x, targets, weights), dy, x=x)
 
 
 @operator("Accuracy", gradient=stops)

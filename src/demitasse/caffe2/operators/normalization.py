@@ -292,4 +292,4 @@ def _response_norm_gradient(
     order: str = "NCHW",
 ) -> list[Value]:
     options: Any = {"size": size, "alpha": alpha, "beta": beta, "bias": bias, "order": order}
-    return pullback(lambda t, x: _response_norm(t, x, **options)[0], dy, x=x)
+    return pullback(lambda x: _response_norm(x, **options)[0], dy, x=x)

@@ -237,7 +237,6 @@ def _ftrl(indices: Value | None, *inputs: Value, settings: Ftrl, site: NodeConte
     "param b indices grad lr",
     "param b",
     "{} effective_lr? update?",
-    sums_grad=True,
 )
 def _wngrad(
     indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: NodeContext
@@ -263,7 +262,6 @@ def _wngrad(
     "SparseStorm",
     "param moment total grad indices lr",
     "param moment total",
-    sums_grad=True,
 )
 def _storm(
     indices: Value | None,

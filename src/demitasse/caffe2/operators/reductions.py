@@ -59,7 +59,7 @@ def _register_end(end: str, reducer: str) -> None:
         num_reduce_dim: int = 1,
     ) -> list[Value]:
         options: Any = {"num_reduce_dim": num_reduce_dim}
-        return pullback(lambda t, x: forward(t, x, lengths, **options), dy, x=x)
+        return pullback(lambda x: forward(x, lengths, **options), dy, x=x)
 
     def of_linear(
         dy: Value, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
@@ -108,7 +108,7 @@ def _weighted_dx(
 ) -> list[Value]:
     x = ir.placeholder(integers_in(shape, "shape"), dy.dtype)
     options: Any = {"num_reduce_dim": num_reduce_dim}
-    return pullback(lambda t, x: _weighted(t, x, weights, **options), dy, x=x)
+    return pullback(lambda x: _weighted(x, weights, **options), dy, x=x)
 
 
 # Any axes

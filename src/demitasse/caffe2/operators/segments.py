@@ -107,13 +107,13 @@ def _backward(reducer: str, names: str, with_weights: bool) -> Any:
             rows = rows_in(named["lengths"], named.get("weights") or indices or data)
         is_linear = reduce in ("sum", "mean")
         x = ir.placeholder((rows, *dy.shape[1:]), dy.dtype) if is_linear else data
-        found = pullback(lambda t, x: reduce_segments(t, reduce, x, **named), dy, data=x)
+        found = pullback(lambda x: reduce_segments(reduce, x, **named), dy, data=x)
         if with_weights:
             weights = named.pop("weights")
             named |= {} if indices is None else {"indices": indices}
 
-            def of_weights(tape: Any, weights: Value) -> Value:
-                return reduce_segments(tape, reduce, data, weights=weights, **named)
+            def of_weights(weights: Value) -> Value:
+                return reduce_segments(reduce, data, weights=weights, **named)
 
             found += pullback(of_weights, dy, weights=weights)
         return found

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from demitasse import ir
-from demitasse.eager.functions import non_max_suppression
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import axis_in, number, shaped
 from demitasse.onnx.registry import operator
+from demitasse.ops.boxes import non_max_suppression
 from demitasse.ops.movement import take
 from demitasse.ops.selection import top_k
 

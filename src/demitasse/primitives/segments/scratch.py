@@ -24,10 +24,10 @@ def column_blocks(
 ) -> Array:
     """`compute(data, grad, bounds)`, on as many columns at a time as fit beside the `results`.
 
-    It needs `column_bytes` of scratch for each column. Joining the blocks takes the size of one
-    result more, which makes four.
+    It needs `column_bytes` of scratch for each column. The blocks, and the result that
+    joins them, bring that to four times the size of a result.
     """
-    room = 3 * max(bytes_of(result) or 0 for result in results) + _SPARE_BYTES
+    room = 2 * max(bytes_of(result) or 0 for result in results) + _SPARE_BYTES
     kind = ragged.grouping.kind
 
     def block(kept: tuple[int, ...], data: Array, grad: Array, bounds: Array) -> Array:
