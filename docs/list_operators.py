@@ -60,7 +60,8 @@ def on_the_cpu():
         node, workspace = NetOperator(op), Workspace()
         if node.schema.runner is None:
             tracer, outputs = node.trace([blobs[name] for name in op.input])
-            if node.needs_the_cpu(tracer, outputs) and not tracer.has_strings:
+            has_strings = any(x.dtype.hasobject for x in tracer.graph.slots)
+            if node.needs_the_cpu(tracer, outputs) and not has_strings:
                 found.add(op.type)
         for name in op.input:
             workspace.feed_blob(name, blobs[name])

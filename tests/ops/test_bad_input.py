@@ -1,7 +1,6 @@
 """Bad input gets an error that says what is wrong, and changes nothing."""
 
 import contextlib
-import functools
 from unittest import mock
 
 import numpy as np
@@ -86,7 +85,7 @@ OTHERS = [
     (dm.embedding_bag, (X, [0, 1], "sum"), {}, ValueError, "exactly one of"),
     (dm.embedding_bag, (X, [[0] * 4] * 2, "sum"), {"weights": X[:1]}, ValueError, "indices has"),
     (dm.segment_reduce, ([300], "max"), {"ids": [0], "dtype": "i1"}, TypeError, "cannot hold"),
-    (dm.vjp, (functools.wraps(dm.reduce_back)(lambda x: x), X), {}, TypeError, "an operator"),
+    (dm.vjp, ("reduce_back", X), {}, TypeError, "must be an operator"),
     (dm.segment_softmax, (X,), {"lengths": [7]}, ValueError, "lengths add up to 7"),
     (dm.segment_softmax, (1.0,), {"lengths": [1]}, IndexError, "data has 0 axes"),
     (dm.segment_broadcast, (X,), {"ids": [6]}, IndexError, "ids[0] is 6"),
@@ -107,7 +106,7 @@ OTHERS = [
     (dm.quantize_rows, ([[-1e6, 0]], 4), {}, ValueError, "must fit in float16"),
     (dm.set_num_threads, (0,), {}, ValueError, "n is 0"),
     (dm.set_num_threads, (1.5,), {}, TypeError, "n is 1.5"),
-    (dm.vjp, (np.sum, X), {}, TypeError, "must be an operator"),
+    (dm.vjp, (np.sum, X), {}, TypeError, "only Demitasse's operators"),
 ]
 CASES = [(dm.segment_reduce, (), {"data": X} | kw, *rest) for kw, *rest in REDUCE] + OTHERS
 

@@ -25,8 +25,10 @@ from demitasse.ir.context import (
     tracer,
     update,
 )
+from demitasse.jit.sizes import LIMIT, example_of, exceeds, is_same, maximum, minimum, pin, varies
 
 __all__ = [
+    "LIMIT",
     "apply",
     "array",
     "constant",
@@ -34,12 +36,18 @@ __all__ = [
     "count",
     "declare",
     "empty",
+    "example_of",
+    "exceeds",
     "first",
     "foreign",
     "host",
     "integers",
     "is_fixed",
+    "is_same",
+    "maximum",
+    "minimum",
     "narrow",
+    "pin",
     "placeholder",
     "read",
     "read_sizes",
@@ -47,4 +55,5 @@ __all__ = [
     "reshape",
     "tracer",
     "update",
+    "varies",
 ]

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from demitasse.ir import LIMIT
 from demitasse.ir.containers import PackedTable, SortedSegments, SparseGradient, StandIn
-from demitasse.jit.sizes import LIMIT
 from demitasse.runtime.arrays import as_array, as_integers, check_writable
 
 _PLAIN = frozenset([str, int, bool, type(None)])

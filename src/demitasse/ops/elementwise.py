@@ -9,11 +9,11 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.errors import BadValue, brief
+from demitasse.ir import varies
 from demitasse.ir.dtypes import DType, common, dtype_of, real, working
 from demitasse.ir.numbers import kind_of
 from demitasse.ir.primitive import Array
 from demitasse.ir.spec import Spec
-from demitasse.jit.sizes import varies
 from demitasse.kernels.formula import Formula
 from demitasse.primitives.segments.gather_apply import elementwise
 

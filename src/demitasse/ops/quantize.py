@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from demitasse import ir
+from demitasse.ir import pin
 from demitasse.ir.containers import Packing
 from demitasse.ir.primitive import ArrayLike
-from demitasse.jit.sizes import pin
 from demitasse.ops.quantized_rows import QuantizedRows, code_bits
 from demitasse.ops.registry import op
 from demitasse.primitives.quantize import Quantize
