@@ -11,7 +11,7 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import bounded, choice, integer, per_axis, plural, scalar
+from demitasse.ir.arguments import bounded, choice, integer, per_axis, scalar
 from demitasse.ir.dtypes import FLOAT64, INT64, inexact, real
 from demitasse.ir.geometry import hashable
 from demitasse.ir.numbers import pinned
@@ -89,7 +89,7 @@ def crop_and_resize(
     if max(crop) > _LARGEST_CROP:
         raise BadValue(f"crop_size is {crop}, but must be at most {_LARGEST_CROP}")
     is_linear = choice(mode, "mode", ("linear", "nearest")) == "linear"
-    link = IndexBounds("box_indices", batch, None, f"images holds {plural(batch, 'image')}")
+    link = IndexBounds("box_indices", batch, None, "images holds {bound} {image|images}")
     ir.apply(CheckRange(link), (which,))
 
     # Axes: box, row, column, and the neighbours of a point. Each point is then a bag of pixels.

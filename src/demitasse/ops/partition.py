@@ -35,7 +35,7 @@ def dynamic_partition(data: ArrayLike, partitions: Indices, num_partitions: int)
     if (count := integer(num_partitions, "num_partitions", 1)) > _MOST_PARTITIONS:
         raise BadValue(f"num_partitions is {count}, but must be at most {_MOST_PARTITIONS}")
     data = _as_rows(data, labels, "data", "partitions")
-    link = IndexBounds("partitions", count, None, f"num_partitions is {count}")
+    link = IndexBounds("partitions", count, None, "num_partitions is {bound}")
     ir.apply(CheckRange(link), (labels,))
     rows = data.shape[0]
     ragged = Ragged((rows,), 0, 1, Grouping("ids", count))

@@ -21,7 +21,7 @@ from demitasse.caffe2.operators.common import (
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, through
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
-from demitasse.ir.arguments import axis_of, integer, plural
+from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT32, INT64, floating, real, require_integers
 from demitasse.ir.ragged import IndexBounds
 from demitasse.ir.values import Value
@@ -37,7 +37,7 @@ from demitasse.primitives.segments.sorting import CheckRange
 
 
 def require_below(indices: Value, size: int, skip: int | None = None) -> None:
-    reason = f"the axis has {plural(size, 'entry', 'entries')}"
+    reason = "the axis has {bound} {entry|entries}"
     ir.apply(CheckRange(IndexBounds("indices", size, skip, reason)), [indices])
 
 

@@ -135,7 +135,7 @@ def _from_ids(ids: Value, like: Value | None) -> Value:
     )
     count = like.shape[0] if like else max(sum(ends) + len(ends), 0)
     ir.apply(
-        CheckRange(IndexBounds("ids", count, None, f"there are {count} sorted segments")), [ids]
+        CheckRange(IndexBounds("ids", count, None, "there are {bound} sorted segments")), [ids]
     )
 
     def lengths(each: NumPyArray) -> NumPyArray:
@@ -201,5 +201,5 @@ def _top_k_gradient(lengths: Value, indices: Value, dy: Value) -> Value:
     count = rows_in(lengths)
     wide = pointwise(lambda x: x, {"indices": indices}, INT64)
     rows = ir.reshape(_shifted(wide, _starts(lengths, count), 1), [dy.size])
-    ir.apply(CheckRange(IndexBounds("indices", count, -1, f"there are {count} rows")), [rows])
+    ir.apply(CheckRange(IndexBounds("indices", count, -1, "there are {bound} rows")), [rows])
     return ir.apply(Put(0, count, dy.dtype), [ir.reshape(dy, [dy.size]), rows])[0]

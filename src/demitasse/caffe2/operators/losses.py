@@ -12,7 +12,6 @@ from demitasse.caffe2.operators.common import alike, holding, matrix, pullback, 
 from demitasse.caffe2.runtime.backward import Backward, by_name, stops
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import FLOAT32, floating, real
 from demitasse.ir.ragged import IndexBounds
 from demitasse.ir.values import Value
@@ -53,7 +52,7 @@ def _rows(x: Value) -> Value:
 
 def _labels(rows: Value, labels: Value) -> Value:
     count, classes = rows.shape
-    reason = f"x has {plural(classes, 'class', 'classes')}"
+    reason = "x has {bound} {class|classes}"
     ir.apply(CheckRange(IndexBounds("labels", classes, None, reason)), [labels])
     return holding(labels, (count, 1), "labels")
 

@@ -134,7 +134,7 @@ def _reverse(x: Value, lengths: Value) -> Value:
     require_integers(lengths.dtype, "lengths")
     (steps, batch, width), lengths = x.shape, holding(lengths, x.shape[1:2], "lengths")
     counted = pointwise(lambda n: f.maximum(n, 0), {"lengths": lengths}, INT64)
-    ir.apply(CheckRange(IndexBounds("lengths", steps + 1, None, f"x has {steps} steps")), [counted])
+    ir.apply(CheckRange(IndexBounds("lengths", steps + 1, None, "x has {last} steps")), [counted])
     grid = {"time": ir.constant(np.arange(steps)[:, None]), "lengths": counted}
     grid |= {"item": ir.constant(np.arange(batch)), "batch": ir.constant(batch, INT64)}
     places = pointwise(

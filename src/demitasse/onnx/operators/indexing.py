@@ -48,7 +48,7 @@ def _gather(data: Value, indices: Value, *, axis: int) -> Value:
 def within(indices: Value, size: int) -> Value:
     """Indices from the start of an axis, checked whenever they are used."""
     indices = from_the_start(indices, size)
-    ir.apply(CheckRange(IndexBounds("indices", size, None, f"the axis has size {size}")), [indices])
+    ir.apply(CheckRange(IndexBounds("indices", size, None, "the axis has size {bound}")), [indices])
     return indices
 
 
