@@ -96,7 +96,7 @@ class DeviceFrame(Frame):
         return ()
 
     def _run_on_host(self, node: Node) -> Sequence[int]:
-        slots, inputs = {}, []
+        slots, inputs = {}, list[Any]()
         for x in node.inputs:
             if x and type(self[x.slot]) is DeviceArray:  # Only the view, and so in no strides.
                 x, array = Value.filling(-1 - len(inputs), x.shape, x.dtype), self._view(x)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 from typing import Any
 
@@ -76,7 +76,7 @@ class Arguments:
             else:
                 self.parts.append(self._part(name, kind, value))
 
-    def _part(self, name: str, kind: Kind | None, value: Any) -> Hashable:
+    def _part(self, name: str, kind: Kind | None, value: Any) -> Any:
         is_number = type(value) is float or (type(value) is int and kind is not Kind.NUMBER)
         if kind is Kind.NUMBER and isinstance(value, np.floating):
             value, is_number = float(value), True

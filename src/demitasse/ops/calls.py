@@ -110,7 +110,7 @@ class Call:
             results = _flat(self.definition.function(**arguments))
         used = 0
         for order, names in enumerate(self.wrt, 1):
-            wanted = [named.get(name) for name in names]
+            wanted: list[Any] = [named.get(name) for name in names]
             fit = all(x is not None and is_float(x.dtype) for x in wanted)
             if len(grads) < used + len(results) or not fit:
                 raise BadValue(f"wrt is {names} with {len(grads)} grads, which do not fit the call")

@@ -44,7 +44,7 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
     """
     with using(Tracer(EVALUATOR, unknown="none")) as tracer:
         if (definition := definition_of(op, "infer")) is None:
-            result = traced.call(op, args, kwargs)[0]
+            result = traced.call("infer", op, args, kwargs)[0]
         else:
             with error_context(definition.name):
                 arguments = Arguments(definition.kinds, definition.named(args, kwargs), (Spec,))

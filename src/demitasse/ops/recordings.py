@@ -103,7 +103,7 @@ class Recording:
         nodes = []
         for node in [node for node in self._nodes if node.outputs or checks]:
             arrays = map_arrays(moved, [node.inputs, node.outputs, node.residuals])
-            nodes.append(Node(resize(node.primitive), *arrays[:2], residuals=arrays[2]))
+            nodes.append(Node(resize(node.primitive), arrays[0], arrays[1], residuals=arrays[2]))
             # What is held is not computed again.
             outputs = [tracer.new(x.shape, x.dtype) if x.slot in ready else x for x in arrays[1]]
             tracer.add(nodes[-1]._replace(outputs=outputs))

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from demitasse import ir
-from demitasse.errors import BadIndex, BadType, BadValue, brief
+from demitasse.errors import BadIndex, BadType, BadValue, Error, brief
 from demitasse.ir.arguments import integer, result_dtype
 from demitasse.ir.containers import StandIn, map_arrays
 from demitasse.ir.dtypes import DType, dtype_of, inexact, is_float, working
@@ -195,23 +195,33 @@ def _indexed(x: Value, key: Sequence[Any]) -> Value:
         elif part is None:
             x, axis = ir.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:])), axis + 1
         elif isinstance(part, slice):
-            ends = [n if n is None else integer(n, "a slice") for n in (part.start, part.stop)]
+            start, stop = (
+                n if n is None else integer(n, "a slice") for n in (part.start, part.stop)
+            )
             if not (step := integer(1 if part.step is None else part.step, "a step")):
                 raise BadValue("the step of a slice cannot be 0")
-            x, axis = x.sliced(axis, slice(*ends, step)), axis + 1
+            x, axis = x.sliced(axis, slice(start, stop, step)), axis + 1
         else:
             x = x.picked(axis, integer(part, "an index (for an array of them, use dm.gather)"))
     return x
 
 
 def call(
-    function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
+    caller: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Any, list[tuple[str, Value, Any]], dict[str, Value]]:
     """Trace a user's function: its result, the arrays that it used, and those with gradients.
 
     Arrays of floats among its arguments are traced, and so are lists of them. Others stay as they
     are, and become inputs when an operator takes them, as do the arrays that it closes over.
     """
+    try:
+        return _call(function, args, kwargs)
+    except Error as error:
+        error.operator = error.operator or caller
+        raise
+
+
+def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tracer, arguments = ir.tracer(), dict[str, Value]()
 
     def stand_in(name: str, given: Any) -> Any:

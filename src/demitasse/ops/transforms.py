@@ -90,7 +90,7 @@ def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tupl
     """It may depend on anything, so it is traced at every call."""
     tracer = Tracer(EVALUATOR)
     with using(tracer), autodiff.recording() as nodes:
-        result, inputs, arguments = traced.call(function, args, kwargs)
+        result, inputs, arguments = traced.call("vjp", function, args, kwargs)
     names, values, arrays = zip(*inputs, strict=True) if inputs else ((), (), ())
     with using(tracer):
         first = Recording(nodes, values, arguments, result)
@@ -126,6 +126,7 @@ class Pullback:
         recording: Recording,
         residuals: Sequence[NumPyArray],
         sizes: Sequence[int],
+        *,
         seen: Mapping[int, bytes] | None = None,
     ) -> None:
         self._name, self._compiler, self._names = name, compiler, names
@@ -155,7 +156,7 @@ class Pullback:
                 return forward.result, *_kept(forward, list(zip(names, values, strict=True)))
 
             result, *more = self._compiler.call((vjp, key), request, define)
-        return result, Pullback(self._name, self._compiler, request.arrays, *more, self._seen)
+        return result, Pullback(self._name, self._compiler, request.arrays, *more, seen=self._seen)
 
     def _watched(self, names: Iterable[str]) -> list[Read]:
         reads = {each: None for name in names for each in self._recording.reads[name]}
@@ -182,8 +183,8 @@ class Pullback:
             nodes, arguments, result = recording.replay(values[:held], sizes)
             results, given = arrays_in(result), values[held:]
             seeds = [
-                (results[n], seed(results[n], *x))
-                for n, *x in zip(places, given, labels, strict=True)
+                (results[n], seed(results[n], x, label))
+                for n, x, label in zip(places, given, labels, strict=True)
             ]
             with autodiff.recording() if again else nullcontext(list[Node]()) as more:
                 found = autodiff.gradients(nodes, seeds, [arguments[name] for name in wanted])

@@ -81,7 +81,7 @@ class Compiler:
         #: A model's executables share their constants.
         self._store = Store() if self._options.is_model else None
 
-    def call(self, key: Hashable, request: Request, define: Define) -> Any:
+    def call(self, key: Any, request: Request, define: Define) -> Any:
         """Functions of equal keys must trace alike. With a key of None, nothing is kept."""
         sizes, numbers = request.sizes, request.numbers
         if (variants := self.cache.get((key, *request.kinds))) is not None:
@@ -174,8 +174,8 @@ def _arguments(
     graph, numbers, sizes = tracer.graph, list(request.numbers), list(request.sizes)
     if groups is not None:
         for place, example in enumerate(request.numbers):
-            number = Number(operator.itemgetter(place), example, graph.conditions)
-            numbers[place] = pinned(number) if groups[place] is None else number
+            symbol = Number(operator.itemgetter(place), example, graph.conditions)
+            numbers[place] = pinned(symbol) if groups[place] is None else symbol
         for place, group in enumerate(groups[len(numbers) :]):
             size = graph.scope.input(sizes[place])
             leader = place if group is None or group < len(numbers) else group - len(numbers)

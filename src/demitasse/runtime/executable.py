@@ -342,9 +342,8 @@ class _Builder:
         self._present.update(taken)
         self._has_inputs = True
         with chain.section(len(given) + len(taken)) as (section, first):
-            for number, slot in enumerate([*given, *taken]):
-                if slot is not None:
-                    self._bases[slot] = first + number, 0
+            numbered = enumerate([*given, *taken], first)
+            self._bases |= {x: (register, 0) for register, x in numbered if x is not None}
             if arena:
                 chain.emit(Op.REQUIRE, arena[0], chain.operand(arena[1]), (0, Resource.ARENA))
             for node in nodes:

@@ -48,7 +48,7 @@ class Planner:
         pattern, self.atoms = pattern_of(self._job) if varies else (self._job, [])
         # Named tuples of different classes can be equal.
         kind = type(node.primitive), len(node.inputs), node.in_place, self._fixed
-        self._key = target.host(), kind, is_open and bool(self.atoms), pattern
+        self._key: Any = target.host(), kind, is_open and bool(self.atoms), pattern
 
     def planned(self, values: Sequence[int], tried: Collection[Any] = ()) -> Planned:
         """Hold the lock. The plans that were `tried` have refused these values."""

@@ -1,0 +1,135 @@
+"""`dm.vjp` and `dm.infer` of functions that are built from operators and views."""
+
+import numpy as np
+import pytest
+
+import demitasse as dm
+from demitasse.testing import Subject, check_gradient
+
+RNG = np.random.default_rng(0)
+X, W = RNG.normal(size=(3, 4, 5)), RNG.normal(size=(5, 2))
+
+VIEWS = {
+    "whole": lambda x: x,
+    "transposed": lambda x: x.transpose(2, 0, 1),
+    "reversed": lambda x: x.T[::-1, :, ::-1],
+    "sliced": lambda x: x[1:, ::2, -2:0:-1],
+    "picked": lambda x: x[-1, ..., None, 2],
+    "reshaped": lambda x: x.reshape(2, -1)[:, 3:].reshape(-1),
+    "copied": lambda x: x.transpose(1, 0, 2).reshape(4, 15).T,
+    "overlapping": lambda x: x[:, 1:] * x[:, :-1] + x[0, 0],
+    "empty": lambda x: x[:, 2:2],
+    "arithmetic": lambda x: (2 - x) / (x * x + 1.5) @ W - -x[..., :2] + np.ones(2) * x[..., 3:],
+}
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+@pytest.mark.parametrize("x", [X, np.asfortranarray(X), np.flip(np.flip(X).copy())])
+def test_values_and_gradients_of_views_are_numpys(view, x):
+    out, pullback = dm.vjp(view, x)
+    np.testing.assert_allclose(out, view(X))
+    assert out.flags.c_contiguous
+    assert not np.shares_memory(out, x)
+    grad, steps = RNG.normal(size=out.shape), 1e-6 * np.eye(X.size).reshape(-1, *X.shape)
+    expected = [((view(X + step) - view(X - step)) * grad).sum() / 2e-6 for step in steps]
+    np.testing.assert_allclose(pullback(grad)["x"].ravel(), expected, atol=1e-7)
+    assert dm.infer(view, dm.Spec(X.shape, X.dtype)).outputs == [dm.Spec(out.shape, out.dtype)]
+
+
+@pytest.mark.parametrize("name", ["sliced", "reversed", "overlapping", "arithmetic"])
+def test_second_derivatives_of_views(name):
+    def function(x):
+        return dm.sum_squares(dm.softmax(VIEWS[name](x)))
+
+    def gradient(x):
+        return dm.vjp(function, x)[1](1.0)["x"]
+
+    direction = RNG.normal(size=X.shape)
+    first, again = dm.vjp(dm.vjp(function, X)[1], np.array(1.0))
+    np.testing.assert_array_equal(first["x"], gradient(X))
+    expected = (gradient(X + 1e-6 * direction) - gradient(X - 1e-6 * direction)) / 2e-6
+    np.testing.assert_allclose(again({"x": direction})["x"], expected, atol=1e-7)
+
+
+def test_a_convolution_a_transpose_a_slice_and_a_norm():
+    def function(x, w):
+        y = dm.conv(x, w, padding=1).transpose(0, 2, 3, 1)[:, 1:, ::2]
+        return dm.local_response_norm(y, 1)
+
+    inputs = RNG.normal(size=(2, 3, 5, 6)), RNG.normal(size=(4, 3, 3, 3))
+    for wrt in 0, 1:
+        check_gradient(Subject.of(function, "x", "w"), inputs, wrt)
+
+
+def test_lists_of_parameters_integers_and_several_results():
+    def function(layers, ids, scale):
+        h = dm.segment_reduce(layers[0] @ layers[1], "max", ids=ids)
+        return h * scale, dm.top_k(h, 1)[1]
+
+    (out, best), pullback = dm.vjp(function, [X[0], W], np.array([1, 0, 1, 2]), 3)
+    product = X[0] @ W
+    np.testing.assert_allclose(out, 3 * np.stack([product[1], product[::2].max(0), product[3]]))
+    assert best.ravel().tolist() == out.argmax(1).tolist()
+    grads = pullback(np.ones_like(out))
+    assert [[each.shape for each in grad] for grad in grads.values()] == [[(4, 5), (5, 2)]]
+    np.testing.assert_allclose(grads["layers"][0][1], 3 * W.sum(1))
+
+
+def test_a_result_is_the_callers_but_what_a_gradient_reads_is_watched():
+    weights = W.copy()
+
+    def function(x):
+        y = x @ weights
+        return y, y * y
+
+    (y, _), pullback = dm.vjp(function, X)
+    y[...] = 0
+    grads = [np.zeros_like(y), np.ones_like(y)]
+    np.testing.assert_allclose(pullback(grads)["x"], 2 * X @ W @ W.T)
+    weights += 1
+    with pytest.raises(dm.Error, match="has changed since the call"):
+        pullback(grads)
+    np.testing.assert_allclose(dm.vjp(function, X)[0][0], X @ (W + 1))
+
+
+def test_a_sparse_gradient_passes_through_a_function():
+    def function(table):
+        return dm.embedding_bag(table, [[3, 1], [1, 1]], "sum", sparse_grad=True) * 2
+
+    grad = dm.vjp(function, W)[1](np.ones((2, 2)))["table"]
+    assert (grad.indices.tolist(), grad.values.tolist()) == ([1, 3], [[6, 6], [2, 2]])
+    with pytest.raises(dm.Error, match="must be an argument used once"):
+        dm.vjp(lambda table: function(table) + table[:2], W)[1](np.ones((2, 2)))
+
+
+def test_the_cost_of_a_function_is_that_of_its_operators():
+    def function(x, w):
+        return dm.softmax(x @ w)
+
+    parts = dm.infer(dm.matmul, X, W), dm.infer(dm.softmax, X @ W)
+    assert dm.infer(function, X, W).flops == sum(part.flops for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("function", "text"),
+    [
+        (lambda x: x * (x > 0), "has no values yet"),
+        (lambda x: x if x[0, 0, 0] else -x, "has no values yet"),
+        (lambda x: np.exp(x), "has no values yet"),
+        (lambda x: x * (x == 0), "has no values yet"),
+        (lambda x: x[[0, 1]], "use dm.gather"),
+        (lambda x: x[3], "has no place 3"),
+        (lambda x: x[0, 0, 0, 0], "does not fit"),
+        (lambda x: x.reshape(7, -1), "cannot take the shape"),
+        (lambda x: x + W, "must broadcast"),
+        (lambda x: dm.matmul(x, x), "matmul: "),
+        (lambda x: dm.segment_reduce(x, ids=[0, 1, 5], num_segments=2), r"ids\[2\] is 5"),
+        (lambda x: dm.fake_quantize(x, 2, 1), "high must be above low"),
+        (lambda x: dm.optim.sgd(x, x, lr=1), "cannot write"),
+        (lambda x: 3, "must give arrays"),
+        (lambda x: dm.vjp(lambda y: x * y, X)[0], "another call"),
+    ],
+)
+def test_what_cannot_be_traced_is_refused(function, text):
+    with pytest.raises(dm.Error, match=text):
+        dm.vjp(function, X)
