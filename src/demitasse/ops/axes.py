@@ -42,6 +42,11 @@ def reduce_axes(x: Array, reduce: str, axes: Collection[int]) -> Array:
     return x
 
 
+def find_extreme(x: Array, reduce: str, axis: int) -> Array:
+    """The argmax or argmin, without the axis. The first of equals wins."""
+    return ir.apply(over_axes(reduce, axis, 1), (x, *[None] * 5))[0]
+
+
 def _exact(dtype: DType) -> DType:
     return dtype_of(working(dtype))
 

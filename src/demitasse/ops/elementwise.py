@@ -30,7 +30,7 @@ def evaluated(function: Callable[..., Formula], /, **arrays: Any) -> Array:
     dtype = real(first.dtype, name)
     exact = dtype_of(working(dtype))
     for name, value in arrays.items():
-        if kind_of(value) in (int, float):
+        if kind_of(value) in (int, float) or varies(value):
             arrays[name] = parameter(value, name, exact)
     return pointwise(function, arrays, dtype)
 
@@ -59,6 +59,13 @@ def broadcast_shapes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
 
 def common_dtype(arrays: Mapping[str, Array]) -> DType:
     return common(*(real(array.dtype, name) for name, array in arrays.items()))
+
+
+def of_sizes(function: Callable[..., float], *sizes: int, dtype: DType) -> Array:
+    """A number that follows from sizes, such as `1 / count`, as an array with no axes."""
+    if any(map(varies, sizes)):
+        return ir.host(function, [], (), dtype, sizes=sizes)
+    return ir.constant(function(*sizes), dtype)
 
 
 def parameter(value: Any, name: str, dtype: DType) -> Array:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
+
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import flag, scalar
@@ -70,6 +72,15 @@ def gemm(
         return pointwise(lambda alpha, ab: alpha * ab, terms, dtype)
     terms |= {"beta": parameter(scales[1], "beta", exact), "c": arrays["c"]}
     return pointwise(lambda alpha, ab, beta, c: alpha * ab + beta * c, terms, dtype)
+
+
+def contract(
+    a: Array, b: Array, labels: Sequence[Iterable[str]], bias: Array | None = None
+) -> Array:
+    """A product in the dtype of `a`. The labels name the axes of `a`, `b` and the result."""
+    first, second, result = map(tuple, labels)
+    inputs = (a, b) if bias is None else (a, b, bias)
+    return ir.apply(Einsum(first, second, result, real(a.dtype, "a")), inputs)[0]
 
 
 def _matmul(a: tuple[int, ...], b: tuple[int, ...], *dtypes: DType) -> Einsum:

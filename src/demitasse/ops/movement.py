@@ -13,13 +13,15 @@ from demitasse.errors import BadType, BadValue, brief
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import FLOAT32, real, require_integers
 from demitasse.ir.primitive import Array, ArrayLike
-from demitasse.ir.ragged import Grouping
+from demitasse.ir.ragged import Grouping, IndexBounds
 from demitasse.ir.values import Value
 from demitasse.ops.halves import FEW, is_rounded, twin
 from demitasse.ops.registry import op
+from demitasse.primitives.along import Put
 from demitasse.primitives.movement import CheckFinite, Transpose
 from demitasse.primitives.pieces import Concatenate
 from demitasse.primitives.segments.broadcast import Gather
+from demitasse.primitives.segments.sorting import CheckRange
 
 
 def gather(data: Array, indices: Array, axis: int = 0, skip: int | None = None) -> Array:
@@ -29,6 +31,18 @@ def gather(data: Array, indices: Array, axis: int = 0, skip: int | None = None) 
     flat = ir.reshape(indices, [math.prod(indices.shape)])
     (rows,) = ir.apply(primitive, (data, flat, None, None))
     return ir.reshape(rows, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+
+
+def check_range(
+    indices: Array, name: str, bound: int, reason: str, skip: int | None = None
+) -> None:
+    """Refuse any index outside 0 to `bound - 1`, but `skip`. `reason` is as in `IndexBounds`."""
+    ir.apply(CheckRange(IndexBounds(name, bound, skip, reason)), [indices])
+
+
+def put_along(values: Array, places: Array, axis: int, size: int) -> Array:
+    """Zeros, with values at distinct places that the caller has checked. One of -1 is left out."""
+    return ir.apply(Put(axis, size, real(values.dtype, "values")), [values, places])[0]
 
 
 @op

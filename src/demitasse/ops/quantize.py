@@ -7,10 +7,12 @@ from typing import Any
 from demitasse import ir
 from demitasse.ir import pin
 from demitasse.ir.containers import Packing
-from demitasse.ir.primitive import ArrayLike
+from demitasse.ir.dtypes import DType
+from demitasse.ir.primitive import Array, ArrayLike
+from demitasse.ir.spec import Spec
 from demitasse.ops.quantized_rows import QuantizedRows, code_bits
 from demitasse.ops.registry import op
-from demitasse.primitives.quantize import Quantize
+from demitasse.primitives.quantize import Quantize, dequantizing
 
 
 @op
@@ -26,3 +28,14 @@ def quantize_rows(table: ArrayLike, bits: int = 8) -> Any:
     table, bits = ir.array(table, "table"), code_bits(bits)
     (packed,) = ir.apply(Quantize(bits), (table,))
     return QuantizedRows._of(packed, Packing(bits, pin(table.shape[1])))
+
+
+def fuse_rows(table: Array, bits: int, is_compact: bool, searches: bool) -> Array:
+    """The bytes that Caffe2 makes of a matrix. A search narrows a range if that lowers its error."""
+    return ir.apply(Quantize(bits, is_compact, as_caffe2=True, searches=searches), [table])[0]
+
+
+def unfuse_rows(packed: Array, packing: Packing, dtype: DType) -> Array:
+    primitive = dequantizing(packed.shape[0], packing)
+    primitive = primitive._replace(out=Spec(primitive.out.shape, dtype))
+    return ir.apply(primitive, (packed, None, None, None))[0]
