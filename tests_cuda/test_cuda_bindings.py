@@ -67,7 +67,9 @@ def test_every_operator_has_a_form():
         if hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
+        "Accumulate",
         "WithEpilogue",
+        "WriteSizes",
         "CheckSparse",
     }
 

@@ -12,6 +12,7 @@ from demitasse.ir.primitive import Arrays
 from demitasse.primitives.along import Put, Take
 from demitasse.primitives.movement import CheckFinite, Transpose, Unslice
 from demitasse.primitives.pieces import Concatenate, Split
+from demitasse.primitives.series import Arange
 
 
 @lowering(Transpose)
@@ -35,6 +36,11 @@ def _join(op: Concatenate, inputs: Arrays, job: Job) -> list[Tensor]:
 @lowering(Split)
 def _split(op: Split, inputs: Arrays, job: Job) -> list[Tensor]:
     return list(inputs[0].tensor.split(list(op.sizes), op.axis))
+
+
+@lowering(Arange)
+def _arange(op: Arange, inputs: Arrays, job: Job) -> list[Tensor]:
+    return [torch.arange(op.count, device=job.device) * op.step + op.first]
 
 
 def _within(places: Tensor, size: int) -> Tensor:

@@ -25,7 +25,17 @@ from demitasse.ir.context import (
     tracer,
     update,
 )
-from demitasse.jit.sizes import LIMIT, example_of, exceeds, is_same, maximum, minimum, pin, varies
+from demitasse.jit.sizes import (
+    LIMIT,
+    example_of,
+    exceeds,
+    is_same,
+    maximum,
+    minimum,
+    pin,
+    stage_of,
+    varies,
+)
 
 __all__ = [
     "LIMIT",
@@ -53,6 +63,7 @@ __all__ = [
     "read_sizes",
     "require",
     "reshape",
+    "stage_of",
     "tracer",
     "update",
     "varies",

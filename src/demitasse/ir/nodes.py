@@ -101,6 +101,11 @@ class HostCall(Movement):
 
 
 @dataclass(frozen=True)
+class SizeArray(HostCall):
+    """An array of `sizes`, which a trace can read back. In a model, a kernel writes it."""
+
+
+@dataclass(frozen=True)
 class ReadSize(Require):
     """The entries of its input become sizes. The guards on those are tested after it."""
 

@@ -18,7 +18,7 @@ from demitasse.ir.dtypes import DType, NumPyArray
 from demitasse.ir.graph import Evaluates, Graph
 from demitasse.ir.interpreter import using
 from demitasse.ir.limits import Budget
-from demitasse.ir.nodes import Copy, Expect, HostCall, Node, ReadSize
+from demitasse.ir.nodes import Copy, Expect, HostCall, Node, ReadSize, SizeArray
 from demitasse.ir.numbers import Number
 from demitasse.ir.primitive import Arrays, Primitive, check_out
 from demitasse.ir.randomness import repeatable
@@ -101,9 +101,10 @@ class Tracer:
 
     def constant(self, values: Any, dtype: Any = None) -> Value:
         if not isinstance(values, np.ndarray) and sizes_in(values, (Size, Number)):
-            like = np.asarray(_examples_in(values), dtype)
-            make = partial(np.array, dtype=like.dtype)
-            return self.host(make, [], Spec(like.shape, like.dtype), sizes=[values])
+            like, entries = np.asarray(_examples_in(values), dtype), tuple(_leaves(values))
+            kind = SizeArray if {*map(type, entries)} <= {Size, int} else HostCall
+            specs = (Spec(like.shape, like.dtype),)
+            return self.apply(kind(lambda *x: [np.array(x, like.dtype)], specs, entries), [])[0]
         array = np.asarray(values, dtype, order="C")
         value = self.new(array.shape, array.dtype)
         self._examples[value.slot] = array
@@ -241,7 +242,24 @@ class Tracer:
         late = tuple([self.graph.scope.input(example, self._stage) for example in examples])
         return late, [size if self.generalises else pin(size) for size in late]
 
+    def known_sizes(self, value: Value) -> list[int] | None:
+        """Its entries in order, if it is a view of an array that was made from sizes."""
+        node = self.makers.get(value.slot)
+        if node is None or type(node.primitive) is not SizeArray or self.is_abstract:
+            return None
+        if not value.is_view:
+            return list(node.primitive.sizes)
+        if self.graph.varies(value) or value.size > _MOST_GUARDED:
+            return None
+        steps = [[n * b for n in range(a)] for a, b in zip(value.shape, value.strides, strict=True)]
+        places = [
+            (value.offset + sum(x)) // value.dtype.itemsize for x in itertools.product(*steps)
+        ]
+        return [node.primitive.sizes[place] for place in places]
+
     def read_sizes(self, sizes: Value) -> list[Any]:
+        if (known := self.known_sizes(sizes)) is not None:
+            return known
         try:
             examples = self.compute(sizes).ravel().tolist()
         except Unknown:
@@ -260,6 +278,8 @@ class Tracer:
     def read(self, value: Value) -> NumPyArray:
         """Read before any update."""
         value = map_sizes(pin, value)
+        if (known := self.known_sizes(value)) is not None:
+            return np.array([*map(pin, known)], value.dtype).reshape(value.shape)
         if self.budget is not None and 0 in value.strides:
             self.budget.declare(value.nbytes)
         array = self.compute(value)
@@ -284,6 +304,10 @@ class Tracer:
         outputs = self.apply(HostCall(function, specs, (), 0, True, late, True), inputs)
         self._examples |= {x.slot: array for x, array in zip(outputs, results, strict=True)}
         return list(outputs)
+
+
+def _leaves(nested: Any) -> list[Any]:
+    return [x for y in nested for x in _leaves(y)] if isinstance(nested, list | tuple) else [nested]
 
 
 def _examples_in(tree: T) -> T:

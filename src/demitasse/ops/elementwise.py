@@ -83,6 +83,8 @@ def parameter(value: Any, name: str, dtype: DType) -> Array:
         except OverflowError:
             raise BadValue(f"{name} is {brief(number)}, which {dtype} cannot hold") from None
 
+    if varies(value):
+        return ir.constant(value, dtype)
     if type(value) in (int, float):
         return ir.constant(converted(value))
     return ir.host(converted, [], (), dtype, sizes=[value])

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from demitasse.ir.graph import Graph
 from demitasse.passes.bags import gather_in_reductions
 from demitasse.passes.batches import split_batches
-from demitasse.passes.folding import drop_dead, fold_constants, fold_scales
+from demitasse.passes.folding import drop_dead, fold_constants, fold_scales, write_sizes
 from demitasse.passes.fusion import fuse_stores, merge_elementwise
 from demitasse.passes.joins import share_joins
 from demitasse.passes.layout import channels_last
@@ -19,6 +19,7 @@ FOR_MODELS: Passes = (
     fold_views,
     read_halves,
     fold_constants,
+    write_sizes,
     fold_scales,
     gather_in_reductions,
     merge_elementwise,

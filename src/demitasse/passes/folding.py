@@ -10,7 +10,7 @@ import numpy as np
 from demitasse.ir.constants import SMALL_BYTES
 from demitasse.ir.dtypes import FLOAT32, FLOAT64, NumPyArray
 from demitasse.ir.graph import Graph, needed_by, together
-from demitasse.ir.nodes import Node
+from demitasse.ir.nodes import Node, SizeArray
 from demitasse.ir.source import blaming, culprit_of
 from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
@@ -18,6 +18,7 @@ from demitasse.jit.types import type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.primitives.segments.gather_apply import Elementwise
+from demitasse.primitives.series import WriteSizes
 from demitasse.primitives.windows.convolve import Convolve
 
 #: The longest chain of constants that are made only when asked for.
@@ -61,6 +62,13 @@ def _fold(graph: Graph, node: Node) -> bool:
         constants = list(map(graph.store.given, results()))
     graph.constants.update(zip([x.slot for x in node.outputs], constants, strict=True))
     return True
+
+
+def write_sizes(graph: Graph) -> None:
+    """Arrays of sizes are made by a kernel, so that no Python runs between the others."""
+    for number, node in enumerate(graph.nodes):
+        if type(op := node.primitive) is SizeArray:
+            graph.nodes[number] = node._replace(primitive=WriteSizes(op.sizes, op.specs[0]))
 
 
 def fold_scales(graph: Graph) -> None:

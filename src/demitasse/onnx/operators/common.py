@@ -18,6 +18,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
 from demitasse.ops.movement import concatenate, resized
+from demitasse.ops.series import arange
 
 #: An input, or the attribute that older opsets had in its place.
 Integers: TypeAlias = Value | Sequence[int]
@@ -27,10 +28,23 @@ _FEW = 256
 
 
 def numbers(given: Any) -> list[Any]:
-    """Values that decide shapes. If they change between runs, the model is planned again."""
-    if isinstance(given, Value) and given.size > MOST_STEPS:
-        raise TooLarge(f"{given.size:,} sizes or axes are past the limit of {MOST_STEPS:,}")
-    return list(np.ravel(ir.read(given) if isinstance(given, Value) else given).tolist())
+    """Axes and other options. Each new value traces the model again, so sizes come by `sizes`."""
+    return list(np.ravel(ir.read(_listed(given)) if isinstance(given, Value) else given).tolist())
+
+
+def sizes(given: Integers) -> list[int]:
+    """Integers that may differ from run to run."""
+    return ir.read_sizes(_listed(given)) if isinstance(given, Value) else numbers(given)
+
+
+def _listed(x: Value) -> Value:
+    if x.size > MOST_STEPS:
+        raise TooLarge(f"{x.size:,} sizes or axes are past the limit of {MOST_STEPS:,}")
+    return x
+
+
+def one_size(given: Any, name: str) -> int:
+    return sizes(single(given, name) if isinstance(given, Value) else given)[0]
 
 
 def number(given: Any, name: str) -> Any:
@@ -84,7 +98,7 @@ def along(x: Value, axis: int, rank: int) -> Value:
 
 def counting(count: int, axis: int = 0, rank: int = 1) -> Value:
     """0 up to `count`."""
-    return along(ir.host(lambda: np.arange(count), [], [count], INT64), axis, rank)
+    return along(arange(count), axis, rank)
 
 
 def flipped(x: Value, axis: int) -> Value:
@@ -97,8 +111,8 @@ def stacked(pieces: Sequence[Value], axis: int) -> Value:
 
 def is_slight(inputs: Sequence[Value], shape: Sequence[int]) -> bool:
     """Whether NumPy should do it, once: it makes few elements from few constants."""
-    sizes = math.prod(shape), *(x.size for x in inputs)
-    return max(sizes) <= _FEW and all(map(ir.is_fixed, inputs))
+    counts = math.prod(shape), *(x.size for x in inputs)
+    return all(map(ir.is_fixed, inputs)) and not any(ir.varies(n) or n > _FEW for n in counts)
 
 
 def mapped(
@@ -112,11 +126,20 @@ def mapped(
     shape = broadcast_shapes({name: x.shape for name, x in arrays.items()})
     dtype = inputs[0].dtype if dtype is None else dtype
     is_text = any(x.dtype.hasobject for x in inputs)
-    if function and (formula is None or is_text or is_slight(inputs, shape)):
+    # What is constant at one size may vary at another, and must then have the same bits.
+    is_alike = (
+        formula is None or is_text or (is_slight(inputs, shape) and _is_exact(formula, inputs))
+    )
+    if function and is_alike:
         return ir.host(function, inputs, shape, dtype, math.prod(shape))
     assert formula is not None
     result: Value = pointwise(formula, arrays, dtype)
     return result
+
+
+def _is_exact(formula: Callable[..., Formula], inputs: Sequence[Value]) -> bool:
+    steps = formula(*map(f.operand, range(len(inputs)))).steps()
+    return not any(step.is_costly and step.operation != "sqrt" for step in steps)
 
 
 def converted(x: Value, dtype: DType) -> Value:
