@@ -6,7 +6,7 @@ SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := $(VENV)/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: test test-versions test-oldest test-newest lint stress demo bench bench-gpu
+.PHONY: test test-versions test-oldest test-newest lint generate stress demo bench bench-gpu
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses auto
@@ -32,6 +32,11 @@ lint: $(VENV)/has-test
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Exports, stubs and reference pages, from the operators' definitions.
+generate: $(VENV)/has-test
+	$(BIN)/python -m tools.generate
+	$(BIN)/python docs/list_operators.py
 
 # STRESS passes options, such as STRESS="--only files --seconds 60".
 stress: $(VENV)/has-test

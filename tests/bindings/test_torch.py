@@ -45,7 +45,7 @@ class Watcher(TorchFunctionMode):
 
 
 def test_every_operator_is_bound_with_its_signature():
-    for public in [each for each, definition in DEFINITIONS.items() if definition.is_public]:
+    for public in [each for each, definition in DEFINITIONS.items() if definition.traits.public]:
         is_optimizer = public.__module__ == "demitasse.optim"
         bound = getattr(dt.optim if is_optimizer else dt, public.__name__)
         assert inspect.signature(bound) == inspect.signature(public)

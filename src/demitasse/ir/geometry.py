@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -19,16 +19,15 @@ from demitasse.jit.sizes import exceeds, maximum, pin
 Labels: TypeAlias = Sequence[str | tuple[str, ...]]
 
 PerAxis: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = str | int | Sequence[int] | Sequence[Sequence[int]]
+#: As `PerAxis`, for the sizes of a result, which PyTorch may keep symbolic.
+Sizes: TypeAlias = int | Sequence[int]
+PaddingName: TypeAlias = Literal["valid", "same", "same_lower", "same_centered", "causal"]
+Padding: TypeAlias = PaddingName | int | Sequence[int] | Sequence[Sequence[int]]
+Layout: TypeAlias = Literal[
+    "channels_first", "channels_last", "NCW", "NWC", "NCHW", "NHWC", "NCDHW", "NDHWC"
+]
 
-PADDINGS = ("valid", "same", "same_lower", "same_centered", "causal")
-#: For each name of a layout, whether channels are last, and the rank that it is for if any.
-_LAYOUTS = {"channels_first": (False, None), "channels_last": (True, None)}
-_RANKED = {
-    name: (last, len(axes))
-    for axes in ("W", "HW", "DHW")
-    for name, last in ((f"NC{axes}", False), (f"N{axes}C", True))
-}
+PADDINGS = get_args(PaddingName)
 
 
 class Interval(NamedTuple):
@@ -285,11 +284,9 @@ def is_channels_last(layout: Any, rank: int, name: str, shape: Sequence[int]) ->
     if rank not in (1, 2, 3):
         rule = "must have a batch axis, a channel axis and 1 to 3 spatial axes"
         raise BadValue(f"{name} has shape {tuple(shape)}, but {rule}")
-    layouts: dict[str, tuple[bool, int | None]] = {**_LAYOUTS, **_RANKED}
-    last, wanted = layouts[choice(layout, "layout", layouts)]
-    if wanted not in (None, rank):
+    if choice(layout, "layout", get_args(Layout))[0] == "N" and len(layout) != rank + 2:
         raise BadValue(f"layout is {layout}, but {name} has shape {tuple(shape)}")
-    return last
+    return bool(layout.endswith(("C", "last")))
 
 
 def geometry_of(window: Window, shape: Sequence[int], layout: Any) -> Geometry:

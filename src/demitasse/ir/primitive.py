@@ -18,6 +18,10 @@ Arrays: TypeAlias = Sequence[Any]
 
 #: What a caller may pass for an array: a nested list, a DLPack object and so on.
 ArrayLike: TypeAlias = Any
+#: The first parameter, if quantized rows may stand for it.
+Table: TypeAlias = Any
+#: One for which sparse rows may stand.
+Gradient: TypeAlias = Any
 #: One that has no gradient, and holds integers if it is an empty list.
 Indices: TypeAlias = Any
 #: If it is a Python number, it has no gradient and widens nothing.

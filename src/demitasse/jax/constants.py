@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,8 +15,10 @@ from demitasse.ops.registry import Definition
 from demitasse.runtime.arrays import as_array, as_integers
 
 
-def stacked(nested: Sequence[Any], name: str) -> Any:
+def stacked(nested: Any, name: str) -> Any:
     """A list that holds JAX's arrays becomes one, through which gradients reach them."""
+    if not isinstance(nested, list | tuple):
+        return nested
     kinds = {*map(type, jax.tree.leaves(nested))}
     if not any(issubclass(kind, jax.Array | jax.core.Tracer) for kind in kinds):
         return nested
@@ -30,7 +31,8 @@ def stacked(nested: Sequence[Any], name: str) -> Any:
 
 def captured(definition: Definition, arguments: dict[str, Any]) -> dict[str, Any]:
     """With copies of what the caller could change before a gradient or a program reads it."""
-    kept = _rows_in_use(definition.arrays[0], arguments)
+    table = definition.positional[0]
+    kept = _rows_in_use(table, arguments) if definition.types[table] == "Table" else {}
     for name, value in arguments.items():
         if name in kept:
             continue

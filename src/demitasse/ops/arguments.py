@@ -35,6 +35,8 @@ class Kind(Enum):
 
 KINDS = {
     "ArrayLike": Kind.ARRAY,
+    "Table": Kind.ARRAY,
+    "Gradient": Kind.ARRAY,
     "Indices": Kind.INDICES,
     "Array": Kind.WRITTEN,
     "ArrayOrNumber": Kind.ARRAY_OR_NUMBER,

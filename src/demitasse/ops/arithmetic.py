@@ -28,7 +28,7 @@ from demitasse.primitives.windows.resample import Resample
 _ADDENDS = 8
 
 
-@op
+@op(batching="axis")
 def softmax(x: ArrayLike, axis: int = -1) -> Array:
     """`exp(x) / sum(exp(x))` along an axis. Where all is -inf, the result is 0."""
     primitive = Softmax(Grouping("even", 1), integer(axis, "axis"), log=False, name="x")
@@ -84,7 +84,7 @@ def add_n(arrays: Sequence[ArrayLike]) -> Array:
     return pointwise(add, dict(pending), dtype)
 
 
-@op
+@op(autocast="float32")
 def weighted_cross_entropy(
     logits: ArrayLike, targets: ArrayLike, pos_weight: ArrayOrNumber = 1
 ) -> Array:
@@ -146,7 +146,7 @@ def fake_quantize(
     return pointwise(quantize, {"x": x} | ends, dtype)
 
 
-@op
+@op(batching="axis")
 def local_response_norm(
     x: ArrayLike,
     depth: int,

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
 from functools import partial
+from typing import Literal
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, choice, integer, per_axis, scalar
 from demitasse.ir.dtypes import FLOAT64, INT64, inexact, real
-from demitasse.ir.geometry import hashable
+from demitasse.ir.geometry import PerAxis, hashable
 from demitasse.ir.numbers import pinned
 from demitasse.ir.primitive import Array, ArrayLike, Count, Indices
 from demitasse.ir.ragged import IndexBounds
@@ -62,9 +62,9 @@ def crop_and_resize(
     images: ArrayLike,
     boxes: ArrayLike,
     box_indices: Indices,
-    crop_size: int | Sequence[int],
+    crop_size: PerAxis,
     *,
-    mode: str = "linear",
+    mode: Literal["linear", "nearest"] = "linear",
     fill_value: float = 0,
 ) -> Array:
     """Sample a grid of `crop_size` from each box, giving `[boxes, height, width, channels]`.

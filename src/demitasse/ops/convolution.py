@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, get_args
 
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, integer
 from demitasse.ir.dtypes import DType, dtype_of, promoted, real, widened, working
-from demitasse.ir.geometry import Padding, PerAxis, Window, geometry_of, hashable, is_channels_last
+from demitasse.ir.geometry import (
+    Layout,
+    Padding,
+    PerAxis,
+    Window,
+    geometry_of,
+    hashable,
+    is_channels_last,
+)
 from demitasse.ir.primitive import Array, ArrayLike
 from demitasse.ops.registry import op
 from demitasse.primitives.windows.convolve import Convolve
 
 Kind: TypeAlias = Literal["conv", "transpose", "depthwise", "local"]
-_WEIGHT_LAYOUTS = ("OIK", "OKI", "IOK", "IKO", "KIO", "KOI")
+WeightLayout: TypeAlias = Literal["OIK", "OKI", "IOK", "IKO", "KIO", "KOI"]
+Algorithm: TypeAlias = Literal["auto", "direct"]
+
+_convolution = op(autocast="narrow", batching="first", keeps_format=True)
 
 
-@op
+@_convolution
 def conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -27,9 +38,9 @@ def conv(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     groups: int = 1,
-    layout: str = "channels_first",
-    weight_layout: str | None = None,
-    algorithm: str = "auto",
+    layout: Layout = "channels_first",
+    weight_layout: WeightLayout | None = None,
+    algorithm: Algorithm = "auto",
 ) -> Array:
     """Convolve a batch of images in 1, 2 or 3 dimensions. The kernel is not flipped.
 
@@ -54,7 +65,7 @@ def conv(
     return _apply("conv", ir.array(x, "x"), weight, bias, options)
 
 
-@op
+@op(autocast="narrow", batching="first", keeps_format=True, weight_layout="IOK")
 def conv_transpose(
     x: ArrayLike,
     weight: ArrayLike,
@@ -64,9 +75,9 @@ def conv_transpose(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     groups: int = 1,
-    layout: str = "channels_first",
-    weight_layout: str | None = None,
-    algorithm: str = "auto",
+    layout: Layout = "channels_first",
+    weight_layout: WeightLayout | None = None,
+    algorithm: Algorithm = "auto",
     output_padding: PerAxis = 0,
 ) -> Array:
     """The adjoint of `conv`, which enlarges by the stride.
@@ -82,7 +93,7 @@ def conv_transpose(
     return _apply("transpose", ir.array(x, "x"), weight, bias, options)
 
 
-@op
+@_convolution
 def depthwise_conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -91,9 +102,9 @@ def depthwise_conv(
     stride: PerAxis = 1,
     padding: Padding = "valid",
     dilation: PerAxis = 1,
-    layout: str = "channels_first",
-    weight_layout: str | None = None,
-    algorithm: str = "auto",
+    layout: Layout = "channels_first",
+    weight_layout: WeightLayout | None = None,
+    algorithm: Algorithm = "auto",
 ) -> Array:
     """Convolve each of `C` channels on its own, with `m` kernels. The rest is as in `conv`.
 
@@ -104,7 +115,7 @@ def depthwise_conv(
     return _apply("depthwise", ir.array(x, "x"), weight, bias, options)
 
 
-@op
+@_convolution
 def separable_conv(
     x: ArrayLike,
     weight: ArrayLike,
@@ -114,9 +125,9 @@ def separable_conv(
     stride: PerAxis = 1,
     padding: Padding = "valid",
     dilation: PerAxis = 1,
-    layout: str = "channels_first",
-    weight_layout: str | None = None,
-    algorithm: str = "auto",
+    layout: Layout = "channels_first",
+    weight_layout: WeightLayout | None = None,
+    algorithm: Algorithm = "auto",
 ) -> Array:
     """`depthwise_conv`, then a `conv` of kernel 1 and the bias. Both weights have one layout."""
     x, weight = ir.array(x, "x"), ir.array(weight, "weight")
@@ -134,7 +145,7 @@ def separable_conv(
     return ir.apply(second, (*ir.apply(first, (x, weight, None)), pointwise, bias))[0]
 
 
-@op
+@_convolution
 def locally_connected(
     x: ArrayLike,
     weight: ArrayLike,
@@ -144,9 +155,9 @@ def locally_connected(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     groups: int = 1,
-    layout: str = "channels_first",
-    weight_layout: str | None = None,
-    algorithm: str = "auto",
+    layout: Layout = "channels_first",
+    weight_layout: WeightLayout | None = None,
+    algorithm: Algorithm = "auto",
 ) -> Array:
     """As `conv`, with weights of its own at each output position.
 
@@ -197,7 +208,7 @@ def _operator(
     order = (
         default
         if weight_layout is None
-        else choice(weight_layout, "weight_layout", _WEIGHT_LAYOUTS)
+        else choice(weight_layout, "weight_layout", get_args(WeightLayout))
     )
     leading = [f"y{axis}" for axis in range(rank)] if kind == "local" else []
     taps = [f"k{axis}" for axis in range(rank)]
@@ -251,5 +262,5 @@ def _operator(
         tuple([labels.get(letter, letter) for letter in letters]),
         "x" if transposed else "y",
         widened(dtype),
-        choice(algorithm, "algorithm", ("auto", "direct")) == "auto",
+        choice(algorithm, "algorithm", get_args(Algorithm)) == "auto",
     )

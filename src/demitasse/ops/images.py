@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,10 @@ from demitasse.ir.dtypes import DType, dtype_of, inexact, real, widened, working
 from demitasse.ir.geometry import (
     Axis,
     Geometry,
+    Layout,
     Padding,
     PerAxis,
+    Sizes,
     Window,
     axes_of,
     geometry_of,
@@ -29,13 +31,13 @@ from demitasse.primitives.windows.columns import Columns
 from demitasse.primitives.windows.resample import Resample
 
 
-@op
+@op(batching="first", keeps_format=True)
 def upsample(
     x: ArrayLike,
     factor: PerAxis,
     *,
-    layout: str = "channels_first",
-    mode: str = "nearest",
+    layout: Layout = "channels_first",
+    mode: Literal["nearest", "linear"] = "nearest",
 ) -> Array:
     """Enlarge each spatial axis by a whole factor.
 
@@ -62,7 +64,7 @@ def _upsampling(
     return Resample(Geometry(tuple(axes), last), "sum", True, dtype)
 
 
-@op
+@op(batching="first")
 def im2col(
     x: ArrayLike,
     kernel: PerAxis,
@@ -70,7 +72,7 @@ def im2col(
     stride: PerAxis = 1,
     padding: Padding = "valid",
     dilation: PerAxis = 1,
-    layout: str = "channels_first",
+    layout: Layout = "channels_first",
 ) -> Array:
     """The elements of every window, as `[batch, channels, kernel..., windows...]` in any layout.
 
@@ -83,16 +85,16 @@ def im2col(
     return ir.apply(primitive, (x,))[0]
 
 
-@op
+@op(batching="first")
 def col2im(
     columns: ArrayLike,
-    output_size: PerAxis,
+    output_size: Sizes,
     *,
     kernel: PerAxis | None = None,
     stride: PerAxis = 1,
     padding: Padding = "valid",
     dilation: PerAxis = 1,
-    layout: str = "channels_first",
+    layout: Layout = "channels_first",
 ) -> Array:
     """The adjoint of `im2col`: images of the given spatial size, in which overlaps add.
 

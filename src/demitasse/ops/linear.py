@@ -15,7 +15,7 @@ from demitasse.ops.registry import op
 from demitasse.primitives.einsum import Einsum
 
 
-@op
+@op(autocast="narrow")
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     """The matrix product, as NumPy's: leading axes broadcast, and a 1-D array is a vector.
 
@@ -26,7 +26,7 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return ir.apply(_matmul(a.shape, b.shape, a.dtype, b.dtype), (a, b))[0]
 
 
-@op
+@op(autocast="narrow")
 def gemm(
     a: ArrayLike,
     b: ArrayLike,

@@ -9,7 +9,7 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, integer
 from demitasse.ir.containers import SparseGradient
-from demitasse.ir.primitive import Array, ArrayLike, Ordinal
+from demitasse.ir.primitive import Array, Gradient, Ordinal
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
 from demitasse.ops.registry import op
@@ -17,7 +17,7 @@ from demitasse.primitives.optimizer import MOST_DECAY, OptimizerStep
 
 
 @op(module="demitasse.optim")
-def sgd(param: Array, grad: ArrayLike, *, lr: float, weight_decay: float = 0) -> None:
+def sgd(param: Array, grad: Gradient, *, lr: float, weight_decay: float = 0) -> None:
     """`param -= lr * grad`, in place.
 
     Here and in the other optimizers, `grad` may be `SparseRows`: then only its rows of `param`
@@ -29,7 +29,7 @@ def sgd(param: Array, grad: ArrayLike, *, lr: float, weight_decay: float = 0) ->
 @op(module="demitasse.optim")
 def adagrad(
     param: Array,
-    grad: ArrayLike,
+    grad: Gradient,
     moment: Array,
     *,
     lr: float,
@@ -47,7 +47,7 @@ def adagrad(
 @op(module="demitasse.optim")
 def rowwise_adagrad(
     param: Array,
-    grad: ArrayLike,
+    grad: Gradient,
     moment: Array,
     *,
     lr: float,
@@ -62,7 +62,7 @@ def rowwise_adagrad(
 @op(module="demitasse.optim")
 def adam(
     param: Array,
-    grad: ArrayLike,
+    grad: Gradient,
     moment1: Array,
     moment2: Array,
     *,

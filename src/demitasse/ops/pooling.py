@@ -8,12 +8,20 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, choice, flag
 from demitasse.ir.dtypes import INT64, inexact, real
-from demitasse.ir.geometry import Geometry, Padding, PerAxis, Window, geometry_of, hashable
+from demitasse.ir.geometry import (
+    Geometry,
+    Layout,
+    Padding,
+    PerAxis,
+    Window,
+    geometry_of,
+    hashable,
+)
 from demitasse.ir.numbers import pinned
 from demitasse.ir.primitive import Array, ArrayLike
 from demitasse.ops.registry import op
 from demitasse.primitives.segments.reduce import over_axes
-from demitasse.primitives.segments.reductions import TIES
+from demitasse.primitives.segments.reductions import TIES, Ties
 from demitasse.primitives.windows.pools import (
     LpPool,
     MaxPool,
@@ -21,7 +29,7 @@ from demitasse.primitives.windows.pools import (
 from demitasse.primitives.windows.resample import Resample
 
 
-@op
+@op(batching="first", keeps_format=True, more_results_if="return_indices")
 def max_pool(
     x: ArrayLike,
     kernel: PerAxis,
@@ -30,10 +38,10 @@ def max_pool(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-    layout: str = "channels_first",
+    layout: Layout = "channels_first",
     return_indices: bool = False,
-    ties: str = "first",
-) -> Any:
+    ties: Ties = "first",
+) -> Array | tuple[Array, Array]:
     """The largest value in each window. Padding never wins, and NaN always does.
 
     >>> dm.max_pool([[[1, 5, 2, 0, 4]]], 2, ceil_mode=True)
@@ -61,7 +69,7 @@ def max_pool(
     return ir.apply(MaxPool(geometry, ties, ()), (x,))[0]
 
 
-@op
+@op(batching="first", keeps_format=True)
 def avg_pool(
     x: ArrayLike,
     kernel: PerAxis,
@@ -70,7 +78,7 @@ def avg_pool(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-    layout: str = "channels_first",
+    layout: Layout = "channels_first",
     count_include_pad: bool = False,
 ) -> Array:
     """The mean of each window. The arguments are those of `max_pool`.
@@ -84,7 +92,7 @@ def avg_pool(
     return ir.apply(primitive, (x,))[0]
 
 
-@op
+@op(batching="first", keeps_format=True)
 def lp_pool(
     x: ArrayLike,
     kernel: PerAxis,
@@ -93,7 +101,7 @@ def lp_pool(
     padding: Padding = "valid",
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-    layout: str = "channels_first",
+    layout: Layout = "channels_first",
     p: float = 2,
 ) -> Array:
     """`sum(abs(x)**p)**(1/p)` over each window, for real `p >= 1`, with no overflow on the way.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from demitasse import ir
 from demitasse.ir import pin
 from demitasse.ir.containers import Packing
@@ -16,7 +14,7 @@ from demitasse.primitives.quantize import Quantize, dequantizing
 
 
 @op
-def quantize_rows(table: ArrayLike, bits: int = 8) -> Any:
+def quantize_rows(table: ArrayLike, bits: int = 8) -> QuantizedRows:
     """Quantize each row of a 2-D table to codes of 8, 4 or 2 bits, giving `QuantizedRows`.
 
     >>> dm.quantize_rows([[0.0, 1, 2, 3]], bits=2).dequantize()
@@ -27,7 +25,8 @@ def quantize_rows(table: ArrayLike, bits: int = 8) -> Any:
     """
     table, bits = ir.array(table, "table"), code_bits(bits)
     (packed,) = ir.apply(Quantize(bits), (table,))
-    return QuantizedRows._of(packed, Packing(bits, pin(table.shape[1])))
+    rows: QuantizedRows = QuantizedRows._of(packed, Packing(bits, pin(table.shape[1])))
+    return rows
 
 
 def fuse_rows(table: Array, bits: int, is_compact: bool, searches: bool) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 from numpy.typing import DTypeLike
 
@@ -20,19 +20,24 @@ from demitasse.ir.arguments import (
 from demitasse.ir.containers import PackedTable, Packing, SortedSegments
 from demitasse.ir.dtypes import DType
 from demitasse.ir.numbers import pinned
-from demitasse.ir.primitive import Array, ArrayLike, Arrays, Count, Indices
+from demitasse.ir.primitive import Array, ArrayLike, Arrays, Count, Indices, Table
 from demitasse.ir.ragged import WHOLE, Grouping
 from demitasse.ir.spec import Spec
 from demitasse.ops.grouping import group
 from demitasse.ops.registry import op
 from demitasse.primitives.segments.reduce import Reduce
-from demitasse.primitives.segments.reductions import REDUCTIONS, TIES, Options
+from demitasse.primitives.segments.reductions import TIES, Options, Ties
+
+Reducer: TypeAlias = Literal[
+    "sum", "mean", "max", "min", "prod", "logsumexp", "logmeanexp", "var", "std", "argmax",
+    "argmin", "count",
+]  # fmt: skip
 
 
-@op
+@op(batching="axis")
 def segment_reduce(
-    data: ArrayLike,
-    reduce: str = "sum",
+    data: Table,
+    reduce: Reducer = "sum",
     *,
     lengths: Indices | None = None,
     offsets: Indices | None = None,
@@ -46,7 +51,7 @@ def segment_reduce(
     padding_idx: int | None = None,
     ignore_id: int | None = None,
     ddof: float = 0,
-    ties: str = "first",
+    ties: Ties = "first",
     sparse_grad: bool = False,
     dtype: DTypeLike | None = None,
     out: Array | None = None,
@@ -91,11 +96,11 @@ def segment_reduce(
     return ir.apply(primitive, (data, weights, *arrays, indices), out)[0]
 
 
-@op
+@op(batching="axis")
 def embedding_bag(
-    table: ArrayLike,
+    table: Table,
     indices: Indices,
-    reduce: str,
+    reduce: Reducer,
     *,
     lengths: Indices | None = None,
     offsets: Indices | None = None,
@@ -108,7 +113,7 @@ def embedding_bag(
     padding_idx: int | None = None,
     ignore_id: int | None = None,
     ddof: float = 0,
-    ties: str = "first",
+    ties: Ties = "first",
     sparse_grad: bool = False,
     dtype: DTypeLike | None = None,
     out: Array | None = None,
@@ -176,14 +181,14 @@ def bag_of(
 @op
 def reduce_front(
     x: ArrayLike,
-    reduce: str = "sum",
+    reduce: Reducer = "sum",
     *,
     num_dims: int = 1,
     lengths: Indices | None = None,
     weights: ArrayLike | None = None,
     fill_value: float | None = None,
     ddof: float = 0,
-    ties: str = "first",
+    ties: Ties = "first",
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Array:
@@ -204,14 +209,14 @@ def reduce_front(
 @op
 def reduce_back(
     x: ArrayLike,
-    reduce: str = "sum",
+    reduce: Reducer = "sum",
     *,
     num_dims: int = 1,
     lengths: Indices | None = None,
     weights: ArrayLike | None = None,
     fill_value: float | None = None,
     ddof: float = 0,
-    ties: str = "first",
+    ties: Ties = "first",
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Array:
@@ -229,13 +234,13 @@ def reduce_back(
 @op
 def reduce_padded(
     x: ArrayLike,
-    reduce: str = "sum",
+    reduce: Reducer = "sum",
     *,
     lengths: Indices,
     weights: ArrayLike | None = None,
     fill_value: float | None = None,
     ddof: float = 0,
-    ties: str = "first",
+    ties: Ties = "first",
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Array:
@@ -262,7 +267,7 @@ def reduce_padded(
 def segment_extreme(
     data: ArrayLike,
     positions: Indices,
-    reduce: str,
+    reduce: Reducer,
     *,
     offsets: Indices | None = None,
     ids: Indices | None = None,
@@ -323,7 +328,7 @@ def _operator(
 ) -> Reduce:
     """Check the options of any spelling."""
     options = Options(
-        choice(reduce, "reduce", REDUCTIONS),
+        choice(reduce, "reduce", get_args(Reducer)),
         pinned(bounded(ddof, "ddof", 0)),
         choice(ties, "ties", TIES),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, overload
+from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, overload
 
 import numpy as np
 
@@ -24,15 +24,36 @@ from demitasse.runtime.evaluator import CALLS
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+class Traits(NamedTuple):
+    """The fields of `@op`: what annotations cannot say."""
+
+    #: Only a public operator is exported, documented and bound to PyTorch and JAX.
+    public: bool = True
+    module: str = "demitasse"
+    #: If the return type is a union, the flag that chooses its second half.
+    more_results_if: str | None = None
+    #: Under PyTorch's autocast, its floats take the narrow dtype, or float32. By default, neither.
+    autocast: Literal["narrow", "float32"] | None = None
+    #: How `vmap` over the first array alone can be one call: the first axis of that array and of
+    #: the results counts independent samples, or all axes but `axis` do.
+    batching: Literal["first", "axis"] | None = None
+    #: The results are images in the `layout` of `x`, and so keep PyTorch's memory format.
+    keeps_format: bool = False
+    #: What a `weight_layout` of None means.
+    weight_layout: str = "OIK"
+
+
 class Definition:
     """An operator's own function, with its parameters sorted by their annotations."""
 
-    def __init__(self, function: Callable[..., Any], is_public: bool = False) -> None:
-        self.function, self.name, self.is_public = function, function.__name__, is_public
+    def __init__(self, function: Callable[..., Any], traits: Traits) -> None:
+        self.function, self.name, self.traits = function, function.__name__, traits
         self.signature = inspect.signature(function)
         parameters = self.signature.parameters.values()
         self.positional = tuple([p.name for p in parameters if p.kind is not p.KEYWORD_ONLY])
-        texts = {p.name: p.annotation.removesuffix(" | None") for p in parameters}
+        #: The annotation of each parameter, as text.
+        self.types = texts = {p.name: p.annotation.removesuffix(" | None") for p in parameters}
+        self.returns: str = self.signature.return_annotation
         self.kinds = {name: KINDS[text] for name, text in texts.items() if text in KINDS}
         self.arrays = tuple([name for name, kind in self.kinds.items() if kind in SINGLE])
         self.lists = tuple([name for name, kind in self.kinds.items() if kind in LISTED])
@@ -48,12 +69,22 @@ class Definition:
             self.signature.bind(*args, **kwargs)
         return arguments
 
-    def describe(self, public: Any, module: str) -> None:
-        """Give a binding's function this one's name and signature."""
+    def choices(self, name: str) -> tuple[Any, ...]:
+        """Those of a parameter whose type is a `Literal`."""
+        hint = eval(self.types[name], self.function.__globals__)
+        return get_args(hint) if get_origin(hint) is Literal else ()
+
+    def packed(self, results: Sequence[Any]) -> Any:
+        """A binding's results, as the function gives its own."""
+        if self.returns == "list[Array]":
+            return list(results)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def describe(self, public: Any, package: str) -> None:
+        """Give a binding's function this one's name, signature and docstring."""
         public.__name__ = public.__qualname__ = self.name
-        public.__module__, public.__signature__ = module, self.signature
-        summary = (self.function.__doc__ or "").partition("\n")[0]
-        public.__doc__ = f"{summary}\n\nThe arguments are those of `demitasse.{self.name}`."
+        public.__module__ = self.traits.module.replace("demitasse", package)
+        public.__signature__, public.__doc__ = self.signature, self.function.__doc__
         # Tracebacks name a function by its code, and compilers key their caches by it.
         public.__code__ = public.__code__.replace(co_name=self.name)
 
@@ -138,12 +169,13 @@ DEFINITIONS: dict[Callable[..., Any], Definition] = {}
 @overload
 def op(function: F, /) -> F: ...
 @overload
-def op(*, public: bool = True, module: str = "demitasse") -> Callable[[F], F]: ...
-def op(function: Any = None, /, *, public: bool = True, module: str = "demitasse") -> Any:
-    """Register an operator. Called within a trace, it adds its nodes to that."""
+def op(**fields: Any) -> Callable[[F], F]: ...
+def op(function: Any = None, /, **fields: Any) -> Any:
+    """Register an operator, with any `Traits`. Called within a trace, it adds its nodes to that."""
     if function is None:
-        return functools.partial(op, public=public, module=module)
-    definition = Definition(function, public)
+        return functools.partial(op, **fields)
+    traits = Traits(**fields)
+    definition = Definition(function, traits)
 
     @functools.wraps(function)
     def operator(*args: Any, **kwargs: Any) -> Any:
@@ -156,11 +188,11 @@ def op(function: Any = None, /, *, public: bool = True, module: str = "demitasse
             except Traced as found:
                 return _in_a_users_trace(definition, given, found.args[0])
         except Error as error:
-            error.operator = definition.name if public else None
+            error.operator = definition.name if traits.public else None
             raise
         return given.get("out") if result is None else result
 
-    operator.__module__ = module if public else function.__module__
+    operator.__module__ = traits.module if traits.public else function.__module__
     DEFINITIONS[operator] = definition
     return operator
 

@@ -10,7 +10,7 @@ from demitasse import ir
 from demitasse.ir.arguments import axis_of, flag, integer, result_dtype
 from demitasse.ir.containers import SortedSegments
 from demitasse.ir.dtypes import floating
-from demitasse.ir.primitive import Array, ArrayLike, Arrays, Count, Indices
+from demitasse.ir.primitive import Array, ArrayLike, Arrays, Count, Indices, Table
 from demitasse.ops.grouping import group
 from demitasse.ops.quantized_rows import dense_rows
 from demitasse.ops.registry import op
@@ -20,9 +20,9 @@ from demitasse.primitives.segments.sorting import CountRows
 from demitasse.primitives.segments.top_k import SegmentTopK
 
 
-@op
+@op(batching="axis")
 def segment_softmax(
-    data: ArrayLike,
+    data: Table,
     *,
     lengths: Indices | None = None,
     offsets: Indices | None = None,
@@ -54,7 +54,7 @@ def segment_softmax(
     return ir.apply(primitive, inputs, out)[0]
 
 
-@op
+@op(batching="axis")
 def segment_broadcast(
     values: ArrayLike,
     *,
@@ -87,7 +87,7 @@ def segment_broadcast(
 
 @op
 def segment_top_k(
-    data: ArrayLike,
+    data: Table,
     k: Count,
     *,
     lengths: Indices | None = None,

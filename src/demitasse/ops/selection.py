@@ -9,7 +9,7 @@ from demitasse.ops.registry import op
 from demitasse.primitives.top_k import TopK
 
 
-@op
+@op(batching="axis")
 def top_k(x: ArrayLike, k: Count, *, axis: int = -1, largest: bool = True) -> tuple[Array, Array]:
     """The `k` largest values along an axis, or the smallest, and their indices, best first.
 

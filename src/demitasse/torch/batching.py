@@ -56,11 +56,11 @@ def batched(
 def _together(run: Run, call: Call, tensors: Sequence[Any]) -> list[Tensor] | None:
     """If only the first tensor is batched, many operators can take the batch as a part of it."""
     (x, *others), parameters = tensors, call.definition.signature.parameters
-    if "layout" in parameters:
+    if call.definition.traits.batching == "first":
         results = run(call, [x.flatten(0, 1), *others])
         return [result.unflatten(0, x.shape[:2]) for result in results]
     is_plain = not (call.packing or call.options.get("sparse_grad") or "weights" in call.names)
-    if "axis" in parameters and is_plain:
+    if call.definition.traits.batching == "axis" and is_plain:
         axis = call.options.get("axis", parameters["axis"].default)
         shifted = replace(call, options=call.options | {"axis": axis + (axis >= 0)})
         return list(run(shifted, tensors))

@@ -1,47 +1,53 @@
-"""Every public operator, as a function of tensors."""
+"""Every public operator, on tensors."""
 
-from torch import Tensor
+# `make generate` writes the rest.
+from demitasse.ops import public
+from demitasse.torch.binding import bind
 
-import demitasse as dm
-from demitasse.torch.front import bind
-from demitasse.torch.quantized_rows import QuantizedRows
+add_n = bind(public.add_n)
+avg_pool = bind(public.avg_pool)
+axpy = bind(public.axpy)
+check_numerics = bind(public.check_numerics)
+col2im = bind(public.col2im)
+conv = bind(public.conv)
+conv_transpose = bind(public.conv_transpose)
+crop_and_resize = bind(public.crop_and_resize)
+depthwise_conv = bind(public.depthwise_conv)
+dynamic_partition = bind(public.dynamic_partition)
+dynamic_stitch = bind(public.dynamic_stitch)
+embedding_bag = bind(public.embedding_bag)
+fake_quantize = bind(public.fake_quantize)
+gemm = bind(public.gemm)
+im2col = bind(public.im2col)
+local_response_norm = bind(public.local_response_norm)
+locally_connected = bind(public.locally_connected)
+lp_pool = bind(public.lp_pool)
+matmul = bind(public.matmul)
+max_pool = bind(public.max_pool)
+non_max_suppression = bind(public.non_max_suppression)
+quantize_rows = bind(public.quantize_rows)
+reduce_back = bind(public.reduce_back)
+reduce_front = bind(public.reduce_front)
+reduce_padded = bind(public.reduce_padded)
+segment_broadcast = bind(public.segment_broadcast)
+segment_reduce = bind(public.segment_reduce)
+segment_softmax = bind(public.segment_softmax)
+segment_top_k = bind(public.segment_top_k)
+separable_conv = bind(public.separable_conv)
+sincos = bind(public.sincos)
+softmax = bind(public.softmax)
+sum_squares = bind(public.sum_squares)
+top_k = bind(public.top_k)
+transpose = bind(public.transpose)
+upsample = bind(public.upsample)
+weighted_cross_entropy = bind(public.weighted_cross_entropy)
 
-segment_reduce = bind(dm.segment_reduce, Tensor)
-embedding_bag = bind(dm.embedding_bag, Tensor)
-reduce_front = bind(dm.reduce_front, Tensor)
-reduce_back = bind(dm.reduce_back, Tensor)
-reduce_padded = bind(dm.reduce_padded, Tensor)
-segment_softmax = bind(dm.segment_softmax, Tensor)
-segment_broadcast = bind(dm.segment_broadcast, Tensor)
-segment_top_k = bind(dm.segment_top_k, tuple[Tensor, Tensor])
-quantize_rows = bind(dm.quantize_rows, QuantizedRows)
-
-conv = bind(dm.conv, Tensor)
-conv_transpose = bind(dm.conv_transpose, Tensor)
-depthwise_conv = bind(dm.depthwise_conv, Tensor)
-separable_conv = bind(dm.separable_conv, Tensor)
-locally_connected = bind(dm.locally_connected, Tensor)
-max_pool = bind(dm.max_pool, object)
-avg_pool = bind(dm.avg_pool, Tensor)
-lp_pool = bind(dm.lp_pool, Tensor)
-upsample = bind(dm.upsample, Tensor)
-im2col = bind(dm.im2col, Tensor)
-col2im = bind(dm.col2im, Tensor)
-
-matmul = bind(dm.matmul, Tensor)
-gemm = bind(dm.gemm, Tensor)
-top_k = bind(dm.top_k, tuple[Tensor, Tensor])
-transpose = bind(dm.transpose, Tensor)
-check_numerics = bind(dm.check_numerics, Tensor)
-softmax = bind(dm.softmax, Tensor)
-sincos = bind(dm.sincos, tuple[Tensor, Tensor])
-sum_squares = bind(dm.sum_squares, Tensor)
-axpy = bind(dm.axpy, Tensor)
-add_n = bind(dm.add_n, Tensor)
-weighted_cross_entropy = bind(dm.weighted_cross_entropy, Tensor)
-fake_quantize = bind(dm.fake_quantize, Tensor)
-local_response_norm = bind(dm.local_response_norm, Tensor)
-dynamic_partition = bind(dm.dynamic_partition, list[Tensor])
-dynamic_stitch = bind(dm.dynamic_stitch, Tensor)
-non_max_suppression = bind(dm.non_max_suppression, Tensor)
-crop_and_resize = bind(dm.crop_and_resize, Tensor)
+__all__ = [
+    "add_n", "avg_pool", "axpy", "check_numerics", "col2im", "conv", "conv_transpose",
+    "crop_and_resize", "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag",
+    "fake_quantize", "gemm", "im2col", "local_response_norm", "locally_connected", "lp_pool",
+    "matmul", "max_pool", "non_max_suppression", "quantize_rows", "reduce_back", "reduce_front",
+    "reduce_padded", "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k",
+    "separable_conv", "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample",
+    "weighted_cross_entropy",
+]  # fmt: skip

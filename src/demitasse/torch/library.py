@@ -7,7 +7,7 @@ back twice. Both routes end in the same kernel and the same autograd function.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,20 +26,14 @@ _LIBRARY = torch.library.Library("demitasse", "DEF")
 #: A call may wait for the GPU or copy from the CPU, and a CUDA graph can record neither.
 _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
 
-#: Under autocast these take its dtype, and the loss takes float32, as PyTorch's own do. The others
-#: keep the dtypes that they are given.
-_PRODUCTS = "matmul gemm conv conv_transpose depthwise_conv separable_conv locally_connected"
-_AUTOCAST: dict[str, torch.dtype | None] = dict.fromkeys(_PRODUCTS.split())
-_AUTOCAST["weighted_cross_entropy"] = torch.float32
-
 
 class Binding(Definition):
     """A definition with its registered operators: its own, and one for all its derivatives."""
 
     def __init__(self, operator: Callable[..., Any]) -> None:
-        super().__init__(DEFINITIONS[operator].function)
+        super().__init__(DEFINITIONS[operator].function, DEFINITIONS[operator].traits)
         self.schema = Schema(self)
-        self.casts = self.name in _AUTOCAST
+        self.casts = self.traits.autocast is not None
         self.forward = self._register(backward=False)
         self.backward = None if self.schema.returns == "()" else self._register(backward=True)
 
@@ -89,6 +83,10 @@ class Binding(Definition):
         if backward or self.schema.returns == "Tensor[]":
             return list(results)
         return results[0] if len(results) == 1 else tuple(results) or None
+
+
+#: An operator can be registered only once.
+binding_of = cache(Binding)
 
 
 @state.untraced
@@ -183,7 +181,8 @@ def _fake(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
 
 
 def _autocast(device: str, call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
-    dtype = _AUTOCAST[call.definition.name] or torch.get_autocast_dtype(device)
+    is_narrow = call.definition.traits.autocast == "narrow"
+    dtype = torch.get_autocast_dtype(device) if is_narrow else torch.float32
     cast = [x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x for x in tensors]
     with torch.autocast(device, enabled=False):
         return _dispatch(call, cast)

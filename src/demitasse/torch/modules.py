@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast, get_args
 
 import torch
 from torch import Tensor
 
 from demitasse.errors import BadValue, error_context
 from demitasse.ir.arguments import choice
-from demitasse.primitives.segments.reductions import REDUCTIONS
+from demitasse.ops.reductions import Reducer
 from demitasse.torch import state
 from demitasse.torch.functions import embedding_bag, segment_reduce
 
@@ -27,7 +27,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         with error_context("EmbeddingBag"):
-            choice(self.mode, "mode", REDUCTIONS)
+            choice(self.mode, "mode", get_args(Reducer))
 
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
@@ -67,7 +67,7 @@ class EmbeddingBag(torch.nn.EmbeddingBag):
         return embedding_bag(
             table,
             input,
-            self.mode,
+            cast(Reducer, self.mode),
             offsets=offsets,
             weights=weights,
             padding_idx=skip,

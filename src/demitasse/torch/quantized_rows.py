@@ -7,6 +7,13 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from demitasse.ir.containers import Packing
+from demitasse.ops.calls import Call
+from demitasse.ops.reductions import embedding_bag
+from demitasse.torch.library import binding_of, invoke
+
+_BAG = binding_of(embedding_bag)
+
 
 class QuantizedRows(NamedTuple):
     """A table quantized row by row, to use as `data` or `table`. It reads as float32.
@@ -26,10 +33,9 @@ class QuantizedRows(NamedTuple):
 
     def dequantize(self) -> Tensor:
         """The whole table as float32."""
-        from demitasse.torch.functions import embedding_bag
-
         rows = torch.arange(self.data.shape[0], device=self.data.device)
-        return embedding_bag(self, rows[:, None], "sum")
+        call = Call(_BAG, {"reduce": "sum"}, ["table", "indices"], Packing(self.bits, self.width))
+        return invoke(call, [self.data, rows[:, None]])[0]
 
 
 QuantizedRows.__module__ = "demitasse.torch"

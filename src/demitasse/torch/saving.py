@@ -20,7 +20,6 @@ from demitasse.ir.spec import Spec
 from demitasse.ops.calls import Call
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
-from demitasse.torch.schemas import SIZES
 
 _MOST_KNOWN = 1024
 _known: OrderedDict[Hashable, list[int]] = OrderedDict()
@@ -53,9 +52,10 @@ def _shared_blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device
 
 def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int]:
     """No rule chooses its operands by sizes or by the values of arrays, so the key has neither."""
-    parts: list[Any] = [call.definition, call.packing, call.wrt, wanted, *call.names]
+    binding: Any = call.definition
+    parts: list[Any] = [binding, call.packing, call.wrt, wanted, *call.names]
     for name, value in call.options.items():
-        varies = name in SIZES or name in call.definition.arrays or name == "segments"
+        varies = name in binding.schema.sizes or name in binding.arrays or name == "segments"
         parts += name, value is None if varies else repr(value) if type(value) is list else value
     if call.wrt:
         parts += [x is None for x in tensors]
@@ -76,7 +76,8 @@ def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> lis
 
 def _found(call: Call, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[int] | None:
     """None if the gradient would fail, or if the examples of symbolic sizes do not fit together."""
-    options = {n: _example(x) if n in SIZES else x for n, x in call.options.items()}
+    binding: Any = call.definition
+    options = {n: _example(x) if n in binding.schema.sizes else x for n, x in call.options.items()}
     try:
         specs = [
             None if x is None else Spec(_example(x.shape), numpy_dtype(x.dtype, name))

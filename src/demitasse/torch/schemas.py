@@ -37,16 +37,11 @@ from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options
 from demitasse.torch.tracing import Traced
 
-#: The integers that may stay symbolic in a trace, since they are often the size of a tensor.
-SIZES = ("num_segments", "k", "max_output_size", "output_size", "step")
-_ARRAYS_OR_NUMBERS = ("alpha", "pos_weight", "low", "high")
-TAKE_QUANTIZED = ("segment_reduce", "embedding_bag", "segment_softmax", "segment_top_k")
 _RENAMED = {"kernel": "kernel_size"}
 _LISTS, _MOST_AXES = (list, tuple), 64
 #: What may hold tensors, in place of one tensor or as a list of arrays.
 LISTS = *_LISTS, torch.nn.ParameterList
 _NUMBERS = frozenset([bool, int, float])
-_RETURNS = {"tuple[Array, Array]": "(Tensor, Tensor)", "list[Array]": "Tensor[]", "None": "()"}
 
 
 def _integer(value: Any, name: str) -> Any:
@@ -134,15 +129,15 @@ class _Kind(NamedTuple):
 _PER_AXIS = _Kind("int[]", _per_axis, lambda sizes: sizes[0] if len(sizes) == 1 else tuple(sizes))
 _KINDS = {
     "int": _Kind("int", _integer),
-    "Count": _Kind("int", _integer),
-    "Ordinal": _Kind("int", _integer),
+    "Count": _Kind("SymInt", _integer),
+    "Ordinal": _Kind("SymInt", _integer),
+    "Sizes": _PER_AXIS._replace(type="SymInt[]"),
     "float": _Kind("Scalar", _scalar, _from_scalar),
     "bool": _Kind("bool", flag),
     "str": _Kind("str", _text),
     "DTypeLike": _Kind("ScalarType", _dtype),
     "Padding": _Kind("str", _padding, _from_padding),
     "PerAxis": _PER_AXIS,
-    "int | Sequence[int]": _PER_AXIS,
     "Sequence[int]": _Kind("int[]", _axes),
 }
 
@@ -151,6 +146,7 @@ class Schema:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.tensors: list[str] = []
+        self._or_numbers = [n for n, kind in definition.types.items() if kind == "ArrayOrNumber"]
         self._kinds: dict[str, _Kind] = {}
         #: The parameter that each keyword stands for.
         self._parameters: dict[str, str] = {}
@@ -160,29 +156,38 @@ class Schema:
             if name not in ("out", "segments"):
                 default = () if parameter.default is parameter.empty else (parameter.default,)
                 self._declare(name, parameter.annotation, *default)
-        if definition.name in TAKE_QUANTIZED:
+        #: The integers that may stay symbolic in a trace, as they are often the size of a tensor.
+        self.sizes = [name for name, kind in self._kinds.items() if kind.type.startswith("Sym")]
+        self.takes_quantized = "Table" in definition.types.values()
+        if self.takes_quantized:
             self._declare("packed_bits", "int | None", None)
             self._declare("packed_width", "int | None", None)
-        returns = definition.signature.return_annotation
-        # The number of results of a pool depends on an option.
-        is_open = "return_indices" in self._kinds
-        self.returns = "Tensor[]" if is_open else _RETURNS.get(returns, "Tensor")
+        returns = definition.returns
+        if returns == "list[Array]" or definition.traits.more_results_if:
+            self.returns = "Tensor[]"
+        elif returns.startswith("tuple["):
+            self.returns = f"({returns[6:-1].replace('Array', 'Tensor')})"
+        else:
+            self.returns = "()" if returns == "None" else "Tensor"
 
     def _declare(self, name: str, annotation: str, *default: Any) -> None:
         if name in self.definition.arrays or name in self.definition.lists:
-            type = "Tensor?" if default or name in _ARRAYS_OR_NUMBERS else "Tensor"
+            type = "Tensor?" if default or name in self._or_numbers else "Tensor"
             type = "Tensor[]" if name in self.definition.lists else type
             type = f"Tensor(a{len(self.tensors)}!)" if annotation == "Array" else type
             self.tensors.append(name)
             self._positional.append(f"{type} {name}{'=None' * len(default)}")
-            if name in _ARRAYS_OR_NUMBERS:
+            if name in self._or_numbers:
                 self._declare(f"{name}_scalar", "float | None", None)
             return
-        kind = self._kinds[name] = _KINDS[annotation.removesuffix(" | None")]
-        type = kind.type.replace("int", "SymInt") if name in SIZES else kind.type
+        if (type := annotation.removesuffix(" | None")) not in _KINDS:
+            if not (choices := self.definition.choices(name)):
+                raise TypeError(f"{name} of {self.definition.name} is a {type}, unknown to schemas")
+            type = choices[0].__class__.__name__
+        kind = self._kinds[name] = _KINDS[type]
         keyword = _RENAMED.get(name, name)
         self._parameters[keyword] = name
-        text = f"{type}{'?' * annotation.endswith('None')} {keyword}"
+        text = f"{kind.type}{'?' * annotation.endswith('None')} {keyword}"
         for value in default:
             value = None if value is None else kind.encode(value, name)
             text += f"={json.dumps(value) if isinstance(value, str) else value}"
@@ -207,7 +212,7 @@ class Schema:
         args, like = [given.pop("grads"), wrt] if call.wrt else [], first_tensor(tensors)
         for name in self.tensors:
             value = given.pop(name, None)
-            if name in _ARRAYS_OR_NUMBERS and type(value) in (int, float):
+            if name in self._or_numbers and type(value) in (int, float):
                 given[f"{name}_scalar"], value = value, None
             if name in self.definition.lists:
                 args.append([as_tensor(each, name, like) for each in value])

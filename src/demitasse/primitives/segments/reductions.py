@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias, get_args
 
 import numpy as np
 
@@ -16,7 +16,8 @@ from demitasse.kernels.cpu import reducers
 from demitasse.kernels.formula import Formula
 from demitasse.primitives.segments.gather_apply import SegmentFormulas
 
-TIES = ("first", "split", "all")
+Ties: TypeAlias = Literal["first", "split", "all"]
+TIES = get_args(Ties)
 
 
 class Options(NamedTuple):

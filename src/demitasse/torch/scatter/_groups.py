@@ -14,14 +14,14 @@ from demitasse.ir.dtypes import require_integers
 from demitasse.ops.reductions import segment_extreme
 from demitasse.runtime.allocator import room_for
 from demitasse.torch import devices, state
+from demitasse.torch.binding import separate
 from demitasse.torch.checks import checked, refusal
 from demitasse.torch.dtypes import numpy_dtype
-from demitasse.torch.front import separate
 from demitasse.torch.functions import segment_broadcast, segment_reduce
-from demitasse.torch.library import Binding, invoke
+from demitasse.torch.library import binding_of, invoke
 from demitasse.torch.schemas import traced_size
 
-_EXTREME = Binding(segment_extreme)
+_EXTREME = binding_of(segment_extreme)
 
 
 class Groups(NamedTuple):

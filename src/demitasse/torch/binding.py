@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,28 +12,24 @@ from demitasse.errors import BadType, Error, error_context
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.containers import Packing
 from demitasse.ir.primitive import check_out
-from demitasse.ops import quantized_rows
+from demitasse.ops import quantized_rows, segments
 from demitasse.ops.calls import Call
 from demitasse.runtime.arrays import as_array
 from demitasse.torch import constants, devices, state
 from demitasse.torch.checks import checked, named
 from demitasse.torch.dtypes import spec_of
-from demitasse.torch.library import Binding, invoke
+from demitasse.torch.library import Binding, binding_of, invoke
 from demitasse.torch.quantized_rows import QuantizedRows
-from demitasse.torch.schemas import LISTS, TAKE_QUANTIZED, as_tensor, first_tensor, stacked
-
-P = ParamSpec("P")
-R = TypeVar("R")
+from demitasse.torch.schemas import LISTS, as_tensor, first_tensor, stacked
 
 
-def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
+def bind(public: Callable[..., Any]) -> Callable[..., Any]:
     """A public function of NumPy arrays, as one of tensors."""
-    binding = Binding(public)
-    parameters = binding.signature.parameters
-    table = binding.arrays[0] if "indices" in binding.arrays else None
-    keeps_format = "layout" in parameters and binding.name not in ("im2col", "col2im")
+    binding = binding_of(public)
+    parameters, keeps_format = binding.signature.parameters, binding.traits.keeps_format
+    table = binding.arrays[0] if binding.schema.takes_quantized else None
 
-    def function(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
         arguments = binding.named(args, kwargs)
         out = arguments.pop("out", None) if "out" in parameters else None
         if table and "weights" in arguments and not isinstance(arguments.get(table), Tensor):
@@ -43,15 +39,16 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
         results = _channels_last(binding, arguments) if keeps_format else None
         if results is None:
             results = invoke(*separate(binding, arguments))
-        if returns is QuantizedRows:
+        if binding.returns == "QuantizedRows":
             width = as_tensor(arguments["table"], "table").shape[1]
             return QuantizedRows(results[0], int(arguments.get("bits", 8)), width)
-        if binding.name == "dynamic_partition":
-            return list(results)
-        return results[0] if len(results) == 1 else tuple(results)
+        return binding.packed(results)
 
     binding.describe(function, "demitasse.torch")
     return function
+
+
+_broadcast = bind(segments.segment_broadcast)
 
 
 def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
@@ -65,7 +62,7 @@ def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Te
         value = options[name]
         if not isinstance(value, Tensor):
             if type(value) is QuantizedRows:
-                if names or binding.name not in TAKE_QUANTIZED:
+                if names or not binding.schema.takes_quantized:
                     continue
                 borrowed += [] if isinstance(value.data, Tensor) else [0]
                 packing, value = Packing(value.bits, value.width), as_tensor(value.data, name)
@@ -96,8 +93,6 @@ def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any
 
     Autograd is given a copy of a constant, and a table may be far larger than the call.
     """
-    from demitasse.torch.functions import segment_broadcast
-
     name, weights = binding.arrays[0], named(binding.name, stacked, arguments["weights"], "weights")
     table: Any = arguments.get(name)
     indices, skip = arguments.get("indices"), arguments.get("padding_idx")
@@ -113,7 +108,7 @@ def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any
         axis = axis_of(integer(arguments.get("axis", 0), "axis"), source.ndim, name)
         if not state.is_jit_tracing() and indices.numel() > source.shape[axis]:
             return arguments  # Each row once is the lesser.
-        rows: Any = segment_broadcast(source, ids=indices.reshape(-1), ignore_id=skip, axis=axis)
+        rows: Any = _broadcast(source, ids=indices.reshape(-1), ignore_id=skip, axis=axis)
     except Error:
         return arguments  # The call as it was made raises the error in its own terms.
     places = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)
@@ -136,8 +131,8 @@ def _channels_last(binding: Binding, arguments: dict[str, Any]) -> Sequence[Tens
     if x.is_contiguous() or x.stride(1) != 1 or (not state.is_jit_tracing() and x.shape[1] == 1):
         return None
     turned = arguments | {"x": x.movedim(1, -1), "layout": "channels_last"}
-    if "weight" in turned and turned.get("weight_layout") is None:
-        turned["weight_layout"] = "IOK" if binding.name == "conv_transpose" else "OIK"
+    if "weight_layout" in binding.types and turned.get("weight_layout") is None:
+        turned["weight_layout"] = binding.traits.weight_layout
     try:
         return [result.movedim(-1, 1) for result in invoke(*separate(binding, turned))]
     except Error:

@@ -4,35 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache, partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import jax
 import numpy as np
 from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 
 from demitasse.errors import BadValue, error_context
+from demitasse.ir.arguments import arrays_of
 from demitasse.ir.dtypes import is_float
 from demitasse.ir.spec import Spec
 from demitasse.jax import constants, devices, staging
 from demitasse.jax.devices import Unread
+from demitasse.ops.arguments import Kind
 from demitasse.ops.calls import Call
 from demitasse.ops.quantized_rows import QuantizedRows
 from demitasse.ops.reductions import embedding_bag
 from demitasse.ops.registry import DEFINITIONS, Definition
+from demitasse.runtime.arrays import as_array, as_integers
 
-P = ParamSpec("P")
-R = TypeVar("R")
-
-#: The arguments whose values may decide the size of a result.
-_SIZING = ("lengths", "offsets", "ids")
 _BAG = DEFINITIONS[embedding_bag]
 
 
-def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
+def bind(public: Callable[..., Any]) -> Callable[..., Any]:
     """A public function of NumPy arrays, as one of JAX's."""
     definition = DEFINITIONS[public]
 
-    def function(*args: P.args, **kwargs: P.kwargs) -> Any:
+    def function(*args: Any, **kwargs: Any) -> Any:
         options = definition.named(args, kwargs)
         with error_context(definition.name):
             if options.get("out") is not None:
@@ -40,22 +38,34 @@ def bind(public: Callable[P, Any], returns: type[R]) -> Callable[P, R]:
             if options.get("sparse_grad"):
                 raise BadValue("sparse_grad is True, but JAX has only dense gradients")
             for name in definition.arrays:
-                if isinstance(value := options.get(name), list | tuple):
-                    options[name] = constants.stacked(value, name)
-            if is_traced := _is_traced(map(options.get, definition.arrays)):
+                if name in options:
+                    options[name] = constants.stacked(options[name], name)
+            listed = _entries(definition, options)
+            if is_traced := _is_traced([*map(options.get, definition.arrays), *listed.values()]):
                 options = constants.captured(definition, options)
         names = [name for name in definition.arrays if isinstance(options.get(name), jax.Array)]
-        arrays = [options.pop(name) for name in names]
+        arrays, names = [*map(options.pop, names), *listed.values()], [*names, *listed]
         call = Call(definition, options, names)
         if is_traced:
             known = [None if isinstance(x, jax.core.Tracer) else x for x in arrays]
             results = _invoke(call, arrays, known)
         else:
             results = devices.compute(call, arrays)
-        return results[0] if len(results) == 1 else tuple(results)
+        return definition.packed(results)
 
     definition.describe(function, "demitasse.jax")
     return function
+
+
+def _entries(definition: Definition, options: dict[str, Any]) -> dict[str, Any]:
+    """Take out the lists of arrays. Entries that are not JAX's are copied, as they may change."""
+    found = {}
+    for name in definition.lists:
+        if isinstance(values := options.get(name), list | tuple) and values:
+            take = as_array if definition.kinds[name] is Kind.ARRAYS else as_integers
+            for key, value in arrays_of(constants.stacked, options.pop(name), name).items():
+                found[key] = value if isinstance(value, jax.Array) else take(value, key).copy()
+    return found
 
 
 def _is_traced(arrays: Iterable[Any]) -> bool:
@@ -100,7 +110,7 @@ def _on_gathered_rows(call: Call) -> Call:
 
     So that of the weights is of a call whose last array holds the rows that this one gathered.
     """
-    table = call.definition.arrays[0]
+    table = call.definition.positional[0]
     is_quantized = isinstance(call.options.get(table), QuantizedRows)
     if call.wrt or not (is_quantized and {"indices", "weights"} <= {*call.names}):
         return call
@@ -153,13 +163,21 @@ def _evaluate(call: Call, known: Sequence[Any], *arrays: Any) -> list[Any]:
     if not _is_traced(arrays):
         return devices.compute(call, arrays)
     inputs = _specs(arrays)
-    for number, value in enumerate(known):
-        if value is not None and call.names[number] in _SIZING:
-            inputs[number] = np.asarray(value)
-    specs = call.specs(inputs)
+    if _is_open(specs := call.specs(inputs)):
+        for number, value in enumerate(known):
+            if value is not None and not call.definition.has_gradient(call.names[number], value):
+                inputs[number] = np.asarray(value)
+        specs = call.specs(inputs)
     with error_context(call.definition.name):
-        if any(None in spec.shape for spec in specs):
+        if _is_open(specs):
             if "ids" in call.names:
                 raise BadValue("num_segments must be given where the values of ids cannot be read")
-            raise BadValue("the size of the result depends on values, so give ids or segments")
+            remedy = (
+                "give ids or segments" if "ids" in call.definition.types else "do not trace them"
+            )
+            raise BadValue(f"the size of the result depends on values, so {remedy}")
     return staging.stage(call, arrays, specs)
+
+
+def _is_open(specs: Sequence[Spec]) -> bool:
+    return any(None in spec.shape for spec in specs)

@@ -1,0 +1,51 @@
+"""The operators, on JAX arrays."""
+
+# `make generate` writes the rest.
+from demitasse.jax.binding import bind
+from demitasse.ops import public
+
+add_n = bind(public.add_n)
+avg_pool = bind(public.avg_pool)
+axpy = bind(public.axpy)
+check_numerics = bind(public.check_numerics)
+col2im = bind(public.col2im)
+conv = bind(public.conv)
+conv_transpose = bind(public.conv_transpose)
+crop_and_resize = bind(public.crop_and_resize)
+depthwise_conv = bind(public.depthwise_conv)
+dynamic_partition = bind(public.dynamic_partition)
+dynamic_stitch = bind(public.dynamic_stitch)
+embedding_bag = bind(public.embedding_bag)
+fake_quantize = bind(public.fake_quantize)
+gemm = bind(public.gemm)
+im2col = bind(public.im2col)
+local_response_norm = bind(public.local_response_norm)
+locally_connected = bind(public.locally_connected)
+lp_pool = bind(public.lp_pool)
+matmul = bind(public.matmul)
+max_pool = bind(public.max_pool)
+non_max_suppression = bind(public.non_max_suppression)
+reduce_back = bind(public.reduce_back)
+reduce_front = bind(public.reduce_front)
+reduce_padded = bind(public.reduce_padded)
+segment_broadcast = bind(public.segment_broadcast)
+segment_reduce = bind(public.segment_reduce)
+segment_softmax = bind(public.segment_softmax)
+segment_top_k = bind(public.segment_top_k)
+separable_conv = bind(public.separable_conv)
+sincos = bind(public.sincos)
+softmax = bind(public.softmax)
+sum_squares = bind(public.sum_squares)
+top_k = bind(public.top_k)
+transpose = bind(public.transpose)
+upsample = bind(public.upsample)
+weighted_cross_entropy = bind(public.weighted_cross_entropy)
+
+__all__ = [
+    "add_n", "avg_pool", "axpy", "check_numerics", "col2im", "conv", "conv_transpose",
+    "crop_and_resize", "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag",
+    "fake_quantize", "gemm", "im2col", "local_response_norm", "locally_connected", "lp_pool",
+    "matmul", "max_pool", "non_max_suppression", "reduce_back", "reduce_front", "reduce_padded",
+    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
+]  # fmt: skip

@@ -1,0 +1,165 @@
+# `make generate` writes this file.
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+import numpy.typing as npt
+import jax
+from demitasse.ops.quantized_rows import QuantizedRows
+from demitasse.ir.geometry import PaddingName
+from demitasse.ops.sorted_segments import Segments
+from demitasse.ops.sparse_rows import SparseRows
+
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+_ArrayLike: TypeAlias = npt.ArrayLike | _DLPack | Sequence[_ArrayLike]
+_PerAxis: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+_avg_pool_layout: TypeAlias = Literal["channels_first", "channels_last", "NCW", "NWC", "NCHW", "NHWC", "NCDHW", "NDHWC"]
+_conv_weight_layout: TypeAlias = Literal["OIK", "OKI", "IOK", "IKO", "KIO", "KOI"]
+_conv_algorithm: TypeAlias = Literal["auto", "direct"]
+_crop_and_resize_mode: TypeAlias = Literal["linear", "nearest"]
+_embedding_bag_reduce: TypeAlias = Literal["sum", "mean", "max", "min", "prod", "logsumexp", "logmeanexp", "var", "std", "argmax", "argmin", "count"]
+_embedding_bag_ties: TypeAlias = Literal["first", "split", "all"]
+_upsample_mode: TypeAlias = Literal["nearest", "linear"]
+
+def add_n(arrays: Sequence[_ArrayLike]) -> jax.Array: ...
+def avg_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    count_include_pad: bool | np.bool_ = False) -> jax.Array: ...
+def axpy(alpha: _ArrayLike, x: _ArrayLike, y: _ArrayLike) -> jax.Array: ...
+def check_numerics(x: _ArrayLike, message: str = "") -> jax.Array: ...
+def col2im(columns: _ArrayLike, output_size: _PerAxis, *, kernel: _PerAxis | None = None,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, layout: _avg_pool_layout = "channels_first") -> jax.Array: ...
+def conv(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *, stride: _PerAxis = 1,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> jax.Array: ...
+def conv_transpose(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None, algorithm: _conv_algorithm = "auto",
+    output_padding: _PerAxis = 0) -> jax.Array: ...
+def crop_and_resize(images: _ArrayLike, boxes: _ArrayLike, box_indices: _ArrayLike,
+    crop_size: _PerAxis, *, mode: _crop_and_resize_mode = "linear",
+    fill_value: SupportsFloat = 0) -> jax.Array: ...
+def depthwise_conv(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> jax.Array: ...
+def dynamic_partition(data: _ArrayLike, partitions: _ArrayLike,
+    num_partitions: SupportsIndex) -> list[jax.Array]: ...
+def dynamic_stitch(indices: Sequence[_ArrayLike], data: Sequence[_ArrayLike]) -> jax.Array: ...
+def embedding_bag(table: _ArrayLike | QuantizedRows, indices: _ArrayLike,
+    reduce: _embedding_bag_reduce, *, lengths: _ArrayLike | None = None,
+    offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
+    segments: Segments | None = None, num_segments: SupportsIndex | None = None,
+    weights: _ArrayLike | None = None, axis: SupportsIndex = 0,
+    fill_value: SupportsFloat | None = None, padding_idx: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, ddof: SupportsFloat = 0,
+    ties: _embedding_bag_ties = "first", sparse_grad: bool | np.bool_ = False,
+    dtype: jax.typing.DTypeLike | None = None) -> jax.Array: ...
+def fake_quantize(x: _ArrayLike, low: _ArrayLike, high: _ArrayLike, *, bits: SupportsIndex = 8,
+    narrow_range: bool | np.bool_ = False) -> jax.Array: ...
+def gemm(a: _ArrayLike, b: _ArrayLike, c: _ArrayLike | None = None, *, alpha: SupportsFloat = 1,
+    beta: SupportsFloat = 1, trans_a: bool | np.bool_ = False,
+    trans_b: bool | np.bool_ = False) -> jax.Array: ...
+def im2col(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis = 1,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    layout: _avg_pool_layout = "channels_first") -> jax.Array: ...
+def local_response_norm(x: _ArrayLike, depth: SupportsIndex, *, bias: SupportsFloat = 1,
+    alpha: SupportsFloat = 1, beta: SupportsFloat = 0.5, axis: SupportsIndex = -1) -> jax.Array: ...
+def locally_connected(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> jax.Array: ...
+def lp_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    p: SupportsFloat = 2) -> jax.Array: ...
+def matmul(a: _ArrayLike, b: _ArrayLike) -> jax.Array: ...
+@overload
+def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    return_indices: Literal[False] = False, ties: _embedding_bag_ties = "first") -> jax.Array: ...
+@overload
+def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    return_indices: Literal[True],
+    ties: _embedding_bag_ties = "first") -> tuple[jax.Array, jax.Array]: ...
+@overload
+def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    return_indices: bool | np.bool_ = False,
+    ties: _embedding_bag_ties = "first") -> jax.Array | tuple[jax.Array, jax.Array]: ...
+def non_max_suppression(boxes: _ArrayLike, scores: _ArrayLike,
+    max_output_size: SupportsIndex | None = None, *,
+    iou_threshold: SupportsFloat = 0.5) -> jax.Array: ...
+def reduce_back(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *,
+    num_dims: SupportsIndex = 1, lengths: _ArrayLike | None = None,
+    weights: _ArrayLike | None = None, fill_value: SupportsFloat | None = None,
+    ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
+    dtype: jax.typing.DTypeLike | None = None) -> jax.Array: ...
+def reduce_front(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *,
+    num_dims: SupportsIndex = 1, lengths: _ArrayLike | None = None,
+    weights: _ArrayLike | None = None, fill_value: SupportsFloat | None = None,
+    ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
+    dtype: jax.typing.DTypeLike | None = None) -> jax.Array: ...
+def reduce_padded(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *, lengths: _ArrayLike,
+    weights: _ArrayLike | None = None, fill_value: SupportsFloat | None = None,
+    ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
+    dtype: jax.typing.DTypeLike | None = None) -> jax.Array: ...
+def segment_broadcast(values: _ArrayLike, *, lengths: _ArrayLike | None = None,
+    offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
+    segments: Segments | None = None, num_segments: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, axis: SupportsIndex = 0) -> jax.Array: ...
+def segment_reduce(data: _ArrayLike | QuantizedRows, reduce: _embedding_bag_reduce = "sum", *,
+    lengths: _ArrayLike | None = None, offsets: _ArrayLike | None = None,
+    ids: _ArrayLike | None = None, segments: Segments | None = None,
+    num_segments: SupportsIndex | None = None, indices: _ArrayLike | None = None,
+    weights: _ArrayLike | None = None, axis: SupportsIndex = 0,
+    fill_value: SupportsFloat | None = None, padding_idx: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, ddof: SupportsFloat = 0,
+    ties: _embedding_bag_ties = "first", sparse_grad: bool | np.bool_ = False,
+    dtype: jax.typing.DTypeLike | None = None) -> jax.Array: ...
+def segment_softmax(data: _ArrayLike | QuantizedRows, *, lengths: _ArrayLike | None = None,
+    offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
+    segments: Segments | None = None, num_segments: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, axis: SupportsIndex = 0, log: bool | np.bool_ = False,
+    dtype: jax.typing.DTypeLike | None = None) -> jax.Array: ...
+def segment_top_k(data: _ArrayLike | QuantizedRows, k: SupportsIndex, *,
+    lengths: _ArrayLike | None = None, offsets: _ArrayLike | None = None,
+    ids: _ArrayLike | None = None, segments: Segments | None = None,
+    num_segments: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None) -> tuple[jax.Array, jax.Array]: ...
+def separable_conv(x: _ArrayLike, weight: _ArrayLike, pointwise_weight: _ArrayLike,
+    bias: _ArrayLike | None = None, *, stride: _PerAxis = 1,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    layout: _avg_pool_layout = "channels_first", weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> jax.Array: ...
+def sincos(x: _ArrayLike) -> tuple[jax.Array, jax.Array]: ...
+def softmax(x: _ArrayLike, axis: SupportsIndex = -1) -> jax.Array: ...
+def sum_squares(x: _ArrayLike) -> jax.Array: ...
+def top_k(x: _ArrayLike, k: SupportsIndex, *, axis: SupportsIndex = -1,
+    largest: bool | np.bool_ = True) -> tuple[jax.Array, jax.Array]: ...
+def transpose(x: _ArrayLike, axes: Sequence[SupportsIndex] | None = None) -> jax.Array: ...
+def upsample(x: _ArrayLike, factor: _PerAxis, *, layout: _avg_pool_layout = "channels_first",
+    mode: _upsample_mode = "nearest") -> jax.Array: ...
+def weighted_cross_entropy(logits: _ArrayLike, targets: _ArrayLike,
+    pos_weight: _ArrayLike = 1) -> jax.Array: ...
+
+__all__ = ["add_n", "avg_pool", "axpy", "check_numerics", "col2im", "conv", "conv_transpose",
+    "crop_and_resize", "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag",
+    "fake_quantize", "gemm", "im2col", "local_response_norm", "locally_connected", "lp_pool",
+    "matmul", "max_pool", "non_max_suppression", "reduce_back", "reduce_front", "reduce_padded",
+    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy"]

@@ -1,0 +1,31 @@
+# `make generate` writes this file.
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+import numpy.typing as npt
+from demitasse.ops.quantized_rows import QuantizedRows
+from demitasse.ir.geometry import PaddingName
+from demitasse.ops.sorted_segments import Segments
+from demitasse.ops.sparse_rows import SparseRows
+
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+_ArrayLike: TypeAlias = npt.ArrayLike | _DLPack | Sequence[_ArrayLike]
+_PerAxis: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+
+def adagrad(param: npt.NDArray[Any], grad: _ArrayLike | SparseRows, moment: npt.NDArray[Any], *,
+    lr: SupportsFloat, eps: SupportsFloat = 1e-10, weight_decay: SupportsFloat = 0) -> None: ...
+def adam(param: npt.NDArray[Any], grad: _ArrayLike | SparseRows, moment1: npt.NDArray[Any],
+    moment2: npt.NDArray[Any], *, lr: SupportsFloat, step: SupportsIndex,
+    beta1: SupportsFloat = 0.9, beta2: SupportsFloat = 0.999, eps: SupportsFloat = 1e-08,
+    weight_decay: SupportsFloat = 0) -> None: ...
+def rowwise_adagrad(param: npt.NDArray[Any], grad: _ArrayLike | SparseRows,
+    moment: npt.NDArray[Any], *, lr: SupportsFloat, eps: SupportsFloat = 1e-10,
+    weight_decay: SupportsFloat = 0) -> None: ...
+def sgd(param: npt.NDArray[Any], grad: _ArrayLike | SparseRows, *, lr: SupportsFloat,
+    weight_decay: SupportsFloat = 0) -> None: ...
+
+__all__ = ["adagrad", "adam", "rowwise_adagrad", "sgd"]

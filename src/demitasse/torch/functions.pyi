@@ -1,0 +1,178 @@
+# `make generate` writes this file.
+from collections.abc import Sequence
+from typing import Any, Literal, Protocol, SupportsFloat, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from demitasse.ops import quantized_rows
+from demitasse.torch.quantized_rows import QuantizedRows
+from demitasse.ir.geometry import PaddingName
+from demitasse.ops.sorted_segments import Segments
+from demitasse.ops.sparse_rows import SparseRows
+
+class _DLPack(Protocol):
+    def __dlpack_device__(self) -> Any: ...
+
+_ArrayLike: TypeAlias = npt.ArrayLike | _DLPack | Sequence[_ArrayLike]
+_PerAxis: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
+
+_avg_pool_layout: TypeAlias = Literal["channels_first", "channels_last", "NCW", "NWC", "NCHW", "NHWC", "NCDHW", "NDHWC"]
+_conv_weight_layout: TypeAlias = Literal["OIK", "OKI", "IOK", "IKO", "KIO", "KOI"]
+_conv_algorithm: TypeAlias = Literal["auto", "direct"]
+_crop_and_resize_mode: TypeAlias = Literal["linear", "nearest"]
+_embedding_bag_reduce: TypeAlias = Literal["sum", "mean", "max", "min", "prod", "logsumexp", "logmeanexp", "var", "std", "argmax", "argmin", "count"]
+_embedding_bag_ties: TypeAlias = Literal["first", "split", "all"]
+_upsample_mode: TypeAlias = Literal["nearest", "linear"]
+
+def add_n(arrays: Sequence[_ArrayLike]) -> torch.Tensor: ...
+def avg_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    count_include_pad: bool | np.bool_ = False) -> torch.Tensor: ...
+def axpy(alpha: _ArrayLike, x: _ArrayLike, y: _ArrayLike) -> torch.Tensor: ...
+def check_numerics(x: _ArrayLike, message: str = "") -> torch.Tensor: ...
+def col2im(columns: _ArrayLike, output_size: _PerAxis, *, kernel: _PerAxis | None = None,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, layout: _avg_pool_layout = "channels_first") -> torch.Tensor: ...
+def conv(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *, stride: _PerAxis = 1,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> torch.Tensor: ...
+def conv_transpose(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None, algorithm: _conv_algorithm = "auto",
+    output_padding: _PerAxis = 0) -> torch.Tensor: ...
+def crop_and_resize(images: _ArrayLike, boxes: _ArrayLike, box_indices: _ArrayLike,
+    crop_size: _PerAxis, *, mode: _crop_and_resize_mode = "linear",
+    fill_value: SupportsFloat = 0) -> torch.Tensor: ...
+def depthwise_conv(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> torch.Tensor: ...
+def dynamic_partition(data: _ArrayLike, partitions: _ArrayLike,
+    num_partitions: SupportsIndex) -> list[torch.Tensor]: ...
+def dynamic_stitch(indices: Sequence[_ArrayLike], data: Sequence[_ArrayLike]) -> torch.Tensor: ...
+def embedding_bag(table: _ArrayLike | QuantizedRows | quantized_rows.QuantizedRows,
+    indices: _ArrayLike, reduce: _embedding_bag_reduce, *, lengths: _ArrayLike | None = None,
+    offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
+    segments: Segments | None = None, num_segments: SupportsIndex | None = None,
+    weights: _ArrayLike | None = None, axis: SupportsIndex = 0,
+    fill_value: SupportsFloat | None = None, padding_idx: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, ddof: SupportsFloat = 0,
+    ties: _embedding_bag_ties = "first", sparse_grad: bool | np.bool_ = False,
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def fake_quantize(x: _ArrayLike, low: _ArrayLike, high: _ArrayLike, *, bits: SupportsIndex = 8,
+    narrow_range: bool | np.bool_ = False) -> torch.Tensor: ...
+def gemm(a: _ArrayLike, b: _ArrayLike, c: _ArrayLike | None = None, *, alpha: SupportsFloat = 1,
+    beta: SupportsFloat = 1, trans_a: bool | np.bool_ = False,
+    trans_b: bool | np.bool_ = False) -> torch.Tensor: ...
+def im2col(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis = 1,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    layout: _avg_pool_layout = "channels_first") -> torch.Tensor: ...
+def local_response_norm(x: _ArrayLike, depth: SupportsIndex, *, bias: SupportsFloat = 1,
+    alpha: SupportsFloat = 1, beta: SupportsFloat = 0.5,
+    axis: SupportsIndex = -1) -> torch.Tensor: ...
+def locally_connected(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
+    stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
+    dilation: _PerAxis = 1, groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
+    weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> torch.Tensor: ...
+def lp_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    p: SupportsFloat = 2) -> torch.Tensor: ...
+def matmul(a: _ArrayLike, b: _ArrayLike) -> torch.Tensor: ...
+@overload
+def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    return_indices: Literal[False] = False,
+    ties: _embedding_bag_ties = "first") -> torch.Tensor: ...
+@overload
+def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    return_indices: Literal[True],
+    ties: _embedding_bag_ties = "first") -> tuple[torch.Tensor, torch.Tensor]: ...
+@overload
+def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
+    return_indices: bool | np.bool_ = False,
+    ties: _embedding_bag_ties = "first") -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]: ...
+def non_max_suppression(boxes: _ArrayLike, scores: _ArrayLike,
+    max_output_size: SupportsIndex | None = None, *,
+    iou_threshold: SupportsFloat = 0.5) -> torch.Tensor: ...
+def quantize_rows(table: _ArrayLike, bits: SupportsIndex = 8) -> QuantizedRows: ...
+def reduce_back(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *,
+    num_dims: SupportsIndex = 1, lengths: _ArrayLike | None = None,
+    weights: _ArrayLike | None = None, fill_value: SupportsFloat | None = None,
+    ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def reduce_front(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *,
+    num_dims: SupportsIndex = 1, lengths: _ArrayLike | None = None,
+    weights: _ArrayLike | None = None, fill_value: SupportsFloat | None = None,
+    ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def reduce_padded(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *, lengths: _ArrayLike,
+    weights: _ArrayLike | None = None, fill_value: SupportsFloat | None = None,
+    ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def segment_broadcast(values: _ArrayLike, *, lengths: _ArrayLike | None = None,
+    offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
+    segments: Segments | None = None, num_segments: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, axis: SupportsIndex = 0,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def segment_reduce(data: _ArrayLike | QuantizedRows | quantized_rows.QuantizedRows,
+    reduce: _embedding_bag_reduce = "sum", *, lengths: _ArrayLike | None = None,
+    offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
+    segments: Segments | None = None, num_segments: SupportsIndex | None = None,
+    indices: _ArrayLike | None = None, weights: _ArrayLike | None = None, axis: SupportsIndex = 0,
+    fill_value: SupportsFloat | None = None, padding_idx: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None, ddof: SupportsFloat = 0,
+    ties: _embedding_bag_ties = "first", sparse_grad: bool | np.bool_ = False,
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def segment_softmax(data: _ArrayLike | QuantizedRows | quantized_rows.QuantizedRows, *,
+    lengths: _ArrayLike | None = None, offsets: _ArrayLike | None = None,
+    ids: _ArrayLike | None = None, segments: Segments | None = None,
+    num_segments: SupportsIndex | None = None, ignore_id: SupportsIndex | None = None,
+    axis: SupportsIndex = 0, log: bool | np.bool_ = False,
+    dtype: torch.dtype | npt.DTypeLike | None = None,
+    out: torch.Tensor | None = None) -> torch.Tensor: ...
+def segment_top_k(data: _ArrayLike | QuantizedRows | quantized_rows.QuantizedRows, k: SupportsIndex,
+    *, lengths: _ArrayLike | None = None, offsets: _ArrayLike | None = None,
+    ids: _ArrayLike | None = None, segments: Segments | None = None,
+    num_segments: SupportsIndex | None = None,
+    ignore_id: SupportsIndex | None = None) -> tuple[torch.Tensor, torch.Tensor]: ...
+def separable_conv(x: _ArrayLike, weight: _ArrayLike, pointwise_weight: _ArrayLike,
+    bias: _ArrayLike | None = None, *, stride: _PerAxis = 1,
+    padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
+    layout: _avg_pool_layout = "channels_first", weight_layout: _conv_weight_layout | None = None,
+    algorithm: _conv_algorithm = "auto") -> torch.Tensor: ...
+def sincos(x: _ArrayLike) -> tuple[torch.Tensor, torch.Tensor]: ...
+def softmax(x: _ArrayLike, axis: SupportsIndex = -1) -> torch.Tensor: ...
+def sum_squares(x: _ArrayLike) -> torch.Tensor: ...
+def top_k(x: _ArrayLike, k: SupportsIndex, *, axis: SupportsIndex = -1,
+    largest: bool | np.bool_ = True) -> tuple[torch.Tensor, torch.Tensor]: ...
+def transpose(x: _ArrayLike, axes: Sequence[SupportsIndex] | None = None) -> torch.Tensor: ...
+def upsample(x: _ArrayLike, factor: _PerAxis, *, layout: _avg_pool_layout = "channels_first",
+    mode: _upsample_mode = "nearest") -> torch.Tensor: ...
+def weighted_cross_entropy(logits: _ArrayLike, targets: _ArrayLike,
+    pos_weight: _ArrayLike = 1) -> torch.Tensor: ...
+
+__all__ = ["add_n", "avg_pool", "axpy", "check_numerics", "col2im", "conv", "conv_transpose",
+    "crop_and_resize", "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag",
+    "fake_quantize", "gemm", "im2col", "local_response_norm", "locally_connected", "lp_pool",
+    "matmul", "max_pool", "non_max_suppression", "quantize_rows", "reduce_back", "reduce_front",
+    "reduce_padded", "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k",
+    "separable_conv", "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample",
+    "weighted_cross_entropy"]
