@@ -21,6 +21,7 @@ from demitasse.primitives.windows.columns import Columns
 from demitasse.primitives.windows.convolve import Convolve
 from demitasse.primitives.windows.pools import LpPool, MaxPool
 from demitasse.primitives.windows.resample import Resample
+from demitasse.runtime import counters
 from tests.support import guards
 
 F32 = np.dtype(np.float32)
@@ -51,6 +52,12 @@ def matmul(m, k=256, n=200, turned=None):
 def strided_product(m, k, n, *steps):
     a, b = (tuple(4 * step for step in pair) for pair in (steps[:2], steps[2:]))
     return matmul(m)[0], [Layout((m, k), a), Layout((k, n), b)], []
+
+
+def two_depths(m, n):
+    """The axes to sum over are one in `a`, and in `b` only once it is packed."""
+    op = Einsum(("m", "j", "k"), ("j", "k", "n"), ("m", "n"), F32)
+    return op, [dense(m, 5, 300), dense(300, 5, n, axes=(1, 0, 2))], []
 
 
 def linear(k, n):
@@ -308,7 +315,28 @@ def test_other_open_plans_give_the_bits_of_fixed_ones(name):
     check_bits(*(OTHERS | WITH_TABLES)[name], 8)
 
 
+def test_open_columns_leave_the_blocks_of_a_sum_where_they_are():
+    check_bits(two_depths, [(130, 190), (65, 72)], 4)
+
+
 @pytest.mark.parametrize("length", [3, 13, 37, 70, 128])
 def test_open_columns_suit_every_target(length, each_target):
     plans = [planned(scores, [length], each_target, is_open) for is_open in (True, None)]
     assert result(scores, [length], plans[0]) == result(scores, [length], plans[1])
+
+
+@pytest.mark.parametrize("layout", [FIRST, LAST])
+@pytest.mark.parametrize("kernel", [1, 3])
+def test_new_image_sizes_soon_need_no_trace_and_no_plan(layout, kernel):
+    rng, weight = np.random.default_rng(0), np.ones((16, 16, kernel, kernel), F32)
+    options = {"padding": "same", "layout": layout, "weight_layout": "OIK"}
+
+    def work(heights):
+        for height in heights:
+            x = np.ones(images(layout, 16, height, int(rng.integers(80, 100))).shape, F32)
+            y, pullback = dm.vjp(dm.conv, x, weight, **options)
+            np.testing.assert_allclose(y.max(), 16 * kernel**2, rtol=1e-4)
+            pullback(y)
+        return counters.traces, counters.plans, counters.leaks
+
+    assert work(range(80, 120, 2)) == work(range(81, 120, 8))

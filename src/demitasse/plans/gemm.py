@@ -49,10 +49,10 @@ _LARGE = 1 << 24
 PanelForm: TypeAlias = Literal["plain", "packed", "staged"]
 
 
-def register_tile(target: Target, type: Type, columns: int) -> RegisterTile:
+def register_tile(target: Target, type: Type, columns: int, may_open: bool = True) -> RegisterTile:
     """A wide tile needs few loads and few pointers, but a last panel of one vector is slow."""
     lanes, most = target.lanes(type), target.registers // 8
-    if is_open(columns):
+    if may_open and is_open(columns):
         return RegisterTile(type, 6, VectorShape(lanes, most), None, exact=False)
     lanes = pin(minimum(lanes, maximum(1 << (columns - 1).bit_length(), 4 * exceeds(columns, 1))))
     vectors = -(-columns // lanes)
@@ -125,7 +125,8 @@ def plan(
     depth = [label for label in a.order() if label not in c.strides]
     rows = math.prod(sizes[label] for label in c.strides if label not in b.strides)
     terms = math.prod(sizes[label] for label in depth)
-    tile = register_tile(plan.target, type, sizes[column])
+    # The tile decides what is copied, and a copy can join axes of the depth, and so move blocks.
+    tile = register_tile(plan.target, type, sizes[column], len(depth) < 2 or terms <= _KC)
     if _is_turned(plan.target, sizes, a, depth, sizes[column] // tile.form.size):
         a = laid_out(plan, type, [*a.without(depth).order(), *depth], sizes, a)
     batch = [label for label in b.order() if label in c.strides and label != column]
