@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from demitasse.primitives.elementwise import WithEpilogue
 
+import demitasse as dm
 from demitasse.ir.geometry import Axis, Geometry, Window, geometry_of
 from demitasse.ir.strides import contiguous_strides
 from demitasse.jit import target
@@ -15,6 +15,7 @@ from demitasse.jit.sizes import Scope, value_of, varies
 from demitasse.kernels import formula as f
 from demitasse.plans.plan import Plan
 from demitasse.primitives.einsum import Einsum
+from demitasse.primitives.epilogues import WithEpilogue
 from demitasse.primitives.movement import Transpose
 from demitasse.primitives.pieces import Concatenate
 from demitasse.primitives.windows.columns import Columns
@@ -176,7 +177,7 @@ def result(case, sizes, plan):
     words += [0] * (plan.slots - len(words))
     for program in *plan.prepacks, plan:
         if not program.scope.is_closed:
-            program.finish(getattr(program, "work", 0))
+            program.finish()
         machine = Machine(lambda size: guards.garbage(-(-size // 64) * 64, np.uint8))
         assert machine.run_alone(program, words + sizes[: len(program.scope.inputs)]) is None
     return [output.tobytes() for output in outputs]
