@@ -55,7 +55,7 @@ def test_bad_input_has_the_cpus_words(name, arguments):
 
 
 def test_every_operator_has_a_form():
-    """But those that only a model's passes make, and models run on the CPU."""
+    """But those for NumPy alone, and those that only a model's passes make."""
     import inspect
     import sys
 
@@ -64,13 +64,14 @@ def test_every_operator_has_a_form():
         for name, module in list(sys.modules.items())
         if name.startswith("demitasse.primitives.")
         for _, kind in inspect.getmembers(module, inspect.isclass)
-        if hasattr(kind, "plan") and hasattr(kind, "shapes")
+        if kind.__module__ == name and hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
         "Accumulate",
         "WithEpilogue",
         "WriteSizes",
         "CheckSparse",
+        "Fingerprint",
     }
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -99,29 +100,32 @@ class Compiler:
                 if place:
                     variants.promote(found)
                 return found[1](results)
-        return self._miss(key, request, define)
+        return self._miss(key, request, define, partial(_run, request))
 
     def prepare(self, key: Hashable, request: Request, define: Define) -> Callable[[], Any]:
         """Check, plan and compile a call that reads no values, and give it to be made later."""
-        with llvm.lock:
-            variants = self.cache[(key, *request.kinds)]
-            words = (*request.numbers, *request.sizes)
-            if words not in variants.exact:
-                variants.add(self.build(request, define)[1], words)
-        return partial(self.call, key, request, define)
+        variants = self.cache[(key, *request.kinds)]
 
-    def _miss(self, key: Hashable, request: Request, define: Define) -> Any:
-        words = (*request.numbers, *request.sizes)
-        given = request.sizes, request.numbers, request.addresses, request.arrays
+        def rehearse(compiled: Compiled) -> Callable[[], Any]:
+            compiled.executable.rehearse(request.sizes, request.numbers)
+            return partial(_run, request, compiled)
+
+        exact = variants.exact.get((*request.numbers, *request.sizes))
+        for compiled in [exact] if exact else variants.general:
+            with suppress(GuardFailure):
+                return rehearse(compiled)
+        return self._miss(key, request, define, rehearse)  # type: ignore[no-any-return]
+
+    def _miss(
+        self, key: Hashable, request: Request, define: Define, use: Callable[[Compiled], Any]
+    ) -> Any:
+        words, failure = (*request.numbers, *request.sizes), None
         variants = Variants[Compiled](1) if key is None else self.cache[(key, *request.kinds)]
-        failure = None
         # This lock is held across a fork. Under it, threads do not each pack the same weights.
         with llvm.lock:
             groups = variants.observe(words)
-        fits = all(abs(size) < LIMIT for size in request.sizes)
-        for attempt in (
-            [groups, None] if groups is not None and fits and not variants.is_rigid else [None]
-        ):
+        is_plain = variants.is_rigid or any(abs(size) >= LIMIT for size in request.sizes)
+        for attempt in [None] if is_plain or groups is None else [groups, None]:
             try:
                 with llvm.lock:
                     tracer, compiled, leaves = self.build(request, define, attempt)
@@ -135,10 +139,8 @@ class Compiler:
             if failure is not None and not isinstance(failure, OverflowError):
                 variants.is_rigid = True
                 counters.leak(failure)
-            try:
-                return compiled.assemble(compiled.executable.run(*given))
-            except GuardFailure:
-                continue
+            with suppress(GuardFailure):
+                return use(compiled)
         # A shape hangs on how a value was rounded, or on one that is drawn at random.
         if any(node.in_place for node in tracer.graph.nodes):
             raise BadValue("an argument was changed while the call was reading it")
@@ -166,6 +168,11 @@ class Compiler:
         with using(None):
             passes.optimize(graph, passes.FOR_MODELS if options.is_model else passes.FOR_CALLS)
             return tracer, Compiled(Executable(graph, sizes, options), assemble), leaves
+
+
+def _run(request: Request, compiled: Compiled) -> Any:
+    given = request.sizes, request.numbers, request.addresses, request.arrays
+    return compiled.assemble(compiled.executable.run(*given))
 
 
 def _arguments(

@@ -151,6 +151,18 @@ class Executable:
             allocator.give_back(machine)
         return results
 
+    def rehearse(self, sizes: Sequence[int], numbers: Sequence[Any]) -> None:
+        """Do all planning and compiling that a run would. It must read no sizes from arrays."""
+        scope = self._chain.scope
+        if not (scope.accepts(sizes) and all(f(numbers) == x for f, x in self._conditions)):
+            raise GuardFailure
+        atoms = scope.values(sizes)
+        for number, site in enumerate(self._sites):
+            values = [atoms[atom] for atom in site.planner.atoms]
+            with llvm.lock:
+                if not any(x.scope.accepts(values) for x in self._chain.programs(number)):
+                    self._bind(number, values)
+
     def _settled(self, tree: Any, machine: Machine, numbers: Sequence[Any]) -> Any:
         """With this run's sizes and numbers."""
 
@@ -167,7 +179,8 @@ class Executable:
                 raise error
         if isinstance(error, MemoryError) and not isinstance(error, Error):
             made = [
-                (shape or (*map(machine.value, x),), dtype) for _, shape, x, dtype in stage.fresh
+                ((*map(machine.value, x),) if x else shape, dtype)
+                for _, shape, x, dtype in stage.fresh
             ]
             raise allocator.too_large(made) from None
         raise error

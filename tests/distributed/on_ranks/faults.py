@@ -5,7 +5,8 @@ from common import IS_LAST, ON_LAST, RANK, SIZE, assert_same, on_last, patched, 
 from lookups import TABLE, WIDTH
 
 import demitasse as dm
-from demitasse.distributed import ShardedTable, allreduce, broadcast, collective, memory
+from demitasse.distributed import ShardedTable, allreduce, broadcast, collective
+from demitasse.runtime import allocator
 
 GOOD = {"indices": [1, 2, 3], "reduce": "sum", "lengths": [2, 1]}
 DIFFERS = f" on rank 0, but .* on rank {SIZE - 1}$"
@@ -132,7 +133,7 @@ def check_ranks_that_disagree():
 
 def check_memory_running_out_at_any_moment():
     """Each allocation of a step fails in turn, so between any two of its transfers."""
-    table, allocate = ShardedTable.from_array(TABLE), memory._recycler.allocate
+    table, allocate = ShardedTable.from_array(TABLE), allocator.shared.allocate
     left = [0]
 
     def scarce(*arguments):
@@ -145,7 +146,7 @@ def check_memory_running_out_at_any_moment():
         out, pullback = table.vjp(**GOOD | {"reduce": "max"})
         return pullback(out)["table"].to_dense()
 
-    with patched(memory._recycler, "allocate", scarce, IS_LAST):
+    with patched(allocator.shared, "allocate", scarce, IS_LAST):
         expected = step()
         (allocations,) = broadcast([-left[0]], SIZE - 1)
         assert allocations > 10
