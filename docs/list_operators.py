@@ -61,7 +61,7 @@ def on_the_cpu():
         if node.schema.runner is None:
             tracer, outputs = node.trace([blobs[name] for name in op.input])
             has_strings = any(x.dtype.hasobject for x in tracer.graph.slots)
-            if node.needs_the_cpu(tracer, outputs) and not has_strings:
+            if node.needs_the_cpu(tracer.graph, outputs) and not has_strings:
                 found.add(op.type)
         for name in op.input:
             workspace.feed_blob(name, blobs[name])

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
-from demitasse.ir.graph import needed_by
+from demitasse.ir.graph import Graph, needed_by
 from demitasse.ir.nodes import HostCall, Node
-from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
 from demitasse.primitives.quantize import Quantize
 
@@ -18,15 +17,13 @@ def runs_on_host(node: Node) -> bool:
     return is_search or has_strings or isinstance(node.primitive, HostCall)
 
 
-def needs_the_cpu(tracer: Tracer, outputs: Sequence[Value], counters: Collection[int]) -> bool:
-    """Whether the CPU does any of the work, but for that on `counters`, which are its own."""
-    graph = tracer.graph
-    nodes = needed_by(graph.nodes, outputs)
-    used = {x.slot for x in [*outputs, *(x for node in nodes for x in node.inputs if x)]}
-    # NumPy may have worked these out from values that were read.
-    derived = {x for x in graph.constants if x >= tracer.first_read and graph.slots[x].ndim}
-    return bool(any(x.dtype.hasobject for x in graph.slots) or used & derived) or any(
-        runs_on_host(node)
-        and not (node.inputs and all(x and x.slot in counters for x in node.inputs))
-        for node in nodes
-    )
+def needs_the_cpu(graph: Graph, outputs: Sequence[Value], counters: Collection[int]) -> bool:
+    """Whether the CPU does any of the work, but for that on sizes and on `counters`, its own."""
+
+    def is_its_own(node: Node) -> bool:
+        if node.inputs:
+            return all(x and x.slot in counters for x in node.inputs)
+        return not node.primitive.is_random and node.outputs[0].ndim < 2
+
+    nodes = filter(runs_on_host, needed_by(graph.nodes, outputs, effects=False))
+    return any(x.dtype.hasobject for x in graph.slots) or not all(map(is_its_own, nodes))

@@ -24,7 +24,7 @@ from demitasse.ir.primitive import Arrays, Primitive, check_out
 from demitasse.ir.randomness import repeatable
 from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
-from demitasse.jit.sizes import Leak, Scope, Size, pin, terms_of
+from demitasse.jit.sizes import Leak, Scope, Size, example_of, pin, terms_of
 from demitasse.jit.trees import map_sizes, sizes_in
 
 T = TypeVar("T")
@@ -58,8 +58,6 @@ class Tracer:
         self.generalises = False
         #: A run will notice if the values that were read have changed.
         self.is_reusable = True
-        #: How many slots there were when values were first read.
-        self.first_read = math.inf
         #: How many functions around this point are being differentiated.
         self.differentiating = 0
         #: For a model, its limits and the source nodes that are being traced.
@@ -236,6 +234,12 @@ class Tracer:
                     self.graph.evaluator.run(_examples_in(node._replace(origin=())), slots)
         return _examples_in(value).among(slots)
 
+    def _whole(self, value: Value) -> NumPyArray:
+        """For code that may copy it, and so spell out a broadcast."""
+        if self.budget is not None and any(example_of(step) == 0 for step in value.strides):
+            self.budget.declare(value.nbytes)
+        return self.compute(value)
+
     def _late(self, examples: Sequence[int]) -> tuple[tuple[Any, ...], list[int]]:
         """New inputs of the scope, and what the trace should use for them."""
         self._stage += bool(examples)
@@ -270,7 +274,6 @@ class Tracer:
         if self.is_fixed(sizes) or any(abs(x) >= 1 << 59 for x in examples):
             return list(self.read(sizes).ravel().tolist())
         pin(sizes.size)
-        self.first_read = min(self.first_read, len(self.graph.slots))
         late, found = self._late(examples)
         self.apply(ReadSize(late), [sizes])
         return found
@@ -280,10 +283,7 @@ class Tracer:
         value = map_sizes(pin, value)
         if (known := self.known_sizes(value)) is not None:
             return np.array([*map(pin, known)], value.dtype).reshape(value.shape)
-        if self.budget is not None and 0 in value.strides:
-            self.budget.declare(value.nbytes)
-        array = self.compute(value)
-        self.first_read = min(self.first_read, len(self.graph.slots))
+        array = self._whole(value)
         if self.is_fixed(value):
             return array
         if array.dtype.hasobject or (array.nbytes > _MOST_GUARDED and self.budget is None):
@@ -295,7 +295,7 @@ class Tracer:
     def foreign(
         self, function: Callable[..., Sequence[Any]], inputs: Sequence[Value]
     ) -> list[Value]:
-        function, arrays = self._callable(function, True), [*map(self.compute, inputs)]
+        function, arrays = self._callable(function, True), [*map(self._whole, inputs)]
         with using(None):
             results = [np.asarray(x, order="C") for x in function(*arrays)]
         late, found = self._late([size for x in results for size in x.shape])

@@ -17,11 +17,13 @@ from demitasse.ir.ragged import Grouping, IndexBounds
 from demitasse.ir.values import Value
 from demitasse.ops.halves import FEW, is_rounded, twin
 from demitasse.ops.registry import op
+from demitasse.ops.series import arange
 from demitasse.primitives.along import Put
 from demitasse.primitives.movement import CheckFinite, Transpose
 from demitasse.primitives.pieces import Concatenate
 from demitasse.primitives.segments.broadcast import Gather
 from demitasse.primitives.segments.sorting import CheckRange
+from demitasse.runtime.allocator import room_for
 
 
 def gather(data: Array, indices: Array, axis: int = 0, skip: int | None = None) -> Array:
@@ -83,13 +85,19 @@ def take(data: Value, indices: Value, axis: int = 0, skip: int | None = None) ->
         real(data.dtype, "data")
         rows: Value = gather(data, indices, axis, skip)
         return rows
-    numbers = ir.constant(range(1, data.shape[axis] + 1), "int64")
+    numbers = arange(data.shape[axis], 1)
     shape = resized(data.shape, axis, *indices.shape)
 
     def pick(strings: Any, places: Any) -> Any:
         return np.insert(strings, 0, b"", axis).take(places, axis)
 
     return ir.host(pick, [data, gather(numbers, indices, 0, skip)], shape, data.dtype)
+
+
+def full(value: Value, shape: Sequence[int]) -> Value:
+    """A view that repeats one value. Even that needs sizes which NumPy takes."""
+    room_for([(tuple(shape), value.dtype)], 1 << 62)
+    return value.broadcast(shape)
 
 
 def tile(x: Value, axis: int, count: int) -> Value:

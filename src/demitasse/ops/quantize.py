@@ -30,7 +30,7 @@ def quantize_rows(table: ArrayLike, bits: int = 8) -> QuantizedRows:
 
 
 def fuse_rows(table: Array, bits: int, is_compact: bool, searches: bool) -> Array:
-    """The bytes that Caffe2 makes of a matrix. A search narrows a range if that lowers its error."""
+    """The bytes that Caffe2 makes of a matrix. A search may narrow the range of a row."""
     return ir.apply(Quantize(bits, is_compact, as_caffe2=True, searches=searches), [table])[0]
 
 

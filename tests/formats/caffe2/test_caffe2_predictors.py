@@ -12,6 +12,7 @@ from caffe2.python.predictor import mobile_exporter
 
 import demitasse as dm
 from demitasse.caffe2 import register_operator
+from demitasse.runtime import counters
 
 TABLE = np.float32([[1, 2], [3, 4], [5, 6]])
 
@@ -235,3 +236,19 @@ def test_a_text_net_in_a_code_page_is_refused_with_the_cause(tmp_path):
     (path := tmp_path / "net.pbtxt").write_bytes(b'op { type: "Relu" }\n# caf\xe9\n')
     with pytest.raises(dm.Error, match=r"net\.pbtxt .*line 2 has the byte 0xe9"):
         dm.load(path)
+
+
+def test_a_net_that_cannot_be_compiled_warns_once_and_is_not_tried_again(caplog):
+    """Only a workspace lets the input of a layer differ in dtype from its weights."""
+    predictor = workspace.Predictor(
+        filling(w=TABLE, b=TABLE[:, 0]), net_of([("FC", "x w b", "y")], "x")
+    )
+    with pytest.raises(dm.Error, match="rows of 3"):
+        predictor.run([np.ones((1, 3), "f")])
+    assert not caplog.messages
+    assert predictor.run([np.ones((1, 2))])[0].tolist() == [[4, 10, 16]]
+    traces = counters.traces
+    assert predictor.run([np.ones((1, 2))])[0].tolist() == [[4, 10, 16]]
+    assert counters.traces == traces
+    (message,) = caplog.messages
+    assert "must have the dtype of the weights" in message

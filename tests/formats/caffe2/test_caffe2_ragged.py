@@ -1,20 +1,30 @@
-"""Nodes whose row count changes at every run: they pad their inputs, and keep their bits."""
+"""Nodes whose row count changes at every run: they keep their graphs, and their bits."""
 
-import itertools
+import re
 import runpy
 import subprocess
 import sys
-from functools import partial
 
 import numpy as np
 import pytest
-from caffe2.python import core, model_helper, optimizer, workspace
+from caffe2.python import brew, core, model_helper, optimizer, rnn_cell, workspace
+from caffe2.python.predictor import mobile_exporter
+from numpy.random import RandomState
 
-from demitasse.caffe2.runtime.nodes import NetOperator
+import demitasse as dm
+from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.schema import schemas
+from demitasse.runtime import counters
 from tests.formats.caffe2.caffe2_training import EXAMPLES
 
-PADDED = sorted(name for name, schema in schemas().items() if schema.per_row)
+KINDS = "SparseLengths|Lengths(Sum|Mean|Max|Weighted|Indices)|Gather$|Scatter"
+#: Those that have a row for each index.
+PER_ROW = sorted(
+    name
+    for name, schema in schemas().items()
+    if "Positional" not in name
+    and ({"indices", "param"} <= {*schema.inputs.names} or re.match(KINDS, name))
+)
 TABLE, BAGS = 50, 6
 
 
@@ -41,7 +51,7 @@ def inputs_of(kind, rows, width):
     given |= {"grad": floats(BAGS if "Fused" in kind else rows, width), "weights": floats(rows)}
     given |= {"y": floats(BAGS, width), "dy": floats(BAGS, width), "slices": floats(rows, width)}
     given |= {"lr": floats(1), "weight": np.float32([0.5]), "iter": np.int64([3])}
-    given["nz"] = floats(TABLE, width, 2)
+    given |= {"nz": floats(TABLE, width, 2), "b": floats(1), "total": floats(1)}
     if "BitRowwise" in kind:
         workspace.FeedBlob("table", floats(TABLE, 8 * width))
         bits = kind.partition("BitRowwise")[0][-1]
@@ -58,37 +68,43 @@ def created(*ops):
     return net
 
 
+def run_afresh(net):
+    """A new net is traced for its exact shapes."""
+    CreatedNet(net.Proto(), workspace.C.Workspace.current).run()
+
+
+def work():
+    return counters.traces, counters.plans, counters.leaks
+
+
 def assert_as_exact(net, given):
-    """A net that is run once is always prepared for its exact shapes."""
     names, found = [name for op in net.Proto().op for name in [*op.input, *op.output]], []
-    for run in workspace.RunNet, workspace.RunNetOnce:
+    for run in workspace.RunNet, run_afresh:
         workspace.blobs.update(given)
         run(net)
         found.append([(x.shape, x.dtype, x.tobytes()) for x in map(workspace.FetchBlob, names)])
     assert found[0] == found[1]
 
 
-@pytest.fixture
-def traces(monkeypatch):
-    """The nodes that were traced, once for each time."""
-    seen, trace = [], NetOperator.trace
-    monkeypatch.setattr(NetOperator, "trace", lambda self, *x: seen.append(self) or trace(self, *x))
-    return seen
-
-
 @pytest.mark.parametrize("width", [1, 20])
-@pytest.mark.parametrize("kind", PADDED)
-def test_many_row_counts_share_a_replay_and_keep_their_bits(kind, width, traces):
+@pytest.mark.parametrize("kind", PER_ROW)
+def test_many_row_counts_share_a_graph_and_keep_their_bits(kind, width):
     net = created(operator_of(kind))
-    for rows in 1030, 1029, 1025, 1088, 1051, 1087, 1026:
+    for rows in 1030, 1029, 1025, 1088:
         assert_as_exact(net, inputs_of(kind, rows, width))
-    assert max(map(traces.count, traces)) == 3
-    for rows in 1, 0, 7, 8:
+    later = [inputs_of(kind, rows, width) for rows in (1051, 1087, 1026, 1030)]
+    before = work()
+    for given in later:
+        workspace.blobs.update(given)
+        workspace.RunNet(net)
+    assert work() == before
+    for rows in 1051, 1, 0, 7, 8:
         assert_as_exact(net, inputs_of(kind, rows, width))
+    assert counters.leaks == before[-1]
 
 
 @pytest.mark.parametrize("update", ["SparseAdagrad", "SparseMomentumSGDUpdate"])
-def test_a_padded_gradient_feeds_a_padded_update(update):
+def test_a_gradient_feeds_an_update(update):
     inputs = ["dy", "lengths", "indices"]
     gradient = core.CreateOperator("SparseLengthsIndicesInGradientMeanGradient", inputs, "grad")
     net = created(gradient, operator_of(update))
@@ -141,58 +157,73 @@ def test_a_gradient_goes_by_the_lengths_even_if_the_indices_differ():
         assert_as_exact(net, inputs_of(kind, rows, 4) | {"indices": np.zeros(rows + 1, int)})
 
 
-@pytest.mark.parametrize("kind", ["SparseLengthsSumGradient", "SparseAdagrad"])
-def test_counts_that_wander_between_sizes_stop_being_traced(kind, traces):
-    net = created(operator_of(kind))
-    for rows in [*range(9, 40, 3), *range(39, 8, -1), *range(9, 40, 5)]:
-        workspace.blobs.update(inputs_of(kind, rows, 4))
-        workspace.RunNet(net)
-    assert len(traces) == 2 + len([16, 24, 32, 40])
-
-
-def test_a_count_that_repeats_by_chance_is_not_traced_again(traces):
-    net = created(operator_of("SparseLengthsSum"))
-    for rows in 9, 10, *[11] * 6, *[12] * 6:
-        workspace.blobs.update(inputs_of("SparseLengthsSum", rows, 4))
-        workspace.RunNet(net)
-    assert len(traces) == 3
-
-
-def test_a_count_that_has_settled_is_no_longer_padded(traces):
-    net = created(operator_of("SparseLengthsSum"))
-    for rows in 9, 10, *[11] * 30:
-        workspace.blobs.update(inputs_of("SparseLengthsSum", rows, 4))
-        workspace.RunNet(net)
-    assert len(traces) == 4
-    assert workspace.FetchBlob("y").shape == (BAGS, 4)
-
-
-def assert_trains_as_exact_without_tracing(model, batches, traces):
-    """The first 60 batches meet every range of counts."""
+def assert_trains_as_exact_without_tracing(model, batches, warm_up, run=workspace.RunNet):
     model.param_init_net.set_rand_seed(0)
     found, counts = [], []
-    for run in workspace.RunNet, workspace.RunNetOnce:
+    for each in run, run_afresh:
         workspace.ResetWorkspace()
         workspace.RunNetOnce(model.param_init_net)
         workspace.CreateNet(model.net, input_blobs=list(batches[0]))
         for number, batch in enumerate(batches):
-            if number == 60:
-                traces.clear()
+            if number == warm_up:
+                before = work()
             workspace.blobs.update(batch)
-            run(model.net)
-        counts.append(len(traces))
+            each(model.net)
+        counts.append(np.subtract(work(), before).tolist())
         found.append({name: workspace.FetchBlob(name) for name in workspace.Blobs()})
-    assert counts[0] == 0 < counts[1]
+    assert counts[0] == [0, 0, 0] != counts[1]
     np.testing.assert_equal(*found)
 
 
-def test_the_recommender_trains_on_ragged_bags_without_tracing(traces):
-    script = runpy.run_path(str(EXAMPLES / "caffe2_recommender.py"))
-    stream = partial(script["batches"], np.random.RandomState(0), size=6)
-    batches = list(itertools.islice(stream(), 80))
-    batches[2:6] = [next(stream(bags=(n, n + 1))) for n in range(1, 5)]
-    assert len({len(batch["items0"]) for batch in batches[60:]}) > 5
-    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, traces)
+@pytest.mark.parametrize("run", [workspace.RunNet, workspace.RunNetOnce])
+def test_the_recommender_trains_on_new_bags_and_batches_without_tracing(run):
+    script, random = runpy.run_path(str(EXAMPLES / "caffe2_recommender.py")), RandomState(0)
+    sizes = [*range(33, 64, 3), *range(62, 34, -3)]
+    batches = [next(script["batches"](random, size)) for size in sizes]
+    assert len({len(batch["items0"]) for batch in batches[11:]}) > 5
+    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 11, run)
+
+
+def test_an_lstm_trains_on_new_lengths_without_tracing():
+    model, random = model_helper.ModelHelper(), np.random.default_rng(0)
+    states = [model.param_init_net.ConstantFill([], name, shape=[5]) for name in "hc"]
+    y = rnn_cell.LSTM(model, brew.fc(model, "x", "x2", 3, 3, axis=2), "n", states, 3, 5, "lstm")[0]
+    model.AddGradientOperators([model.ReversePackedSegs([y, "n"]).Sqr().AveragedLoss()])
+    optimizer.build_adam(model, 0.1)
+    batches = [
+        {"x": random.random((steps, 4, 3), "f"), "n": random.integers(1, steps, 4, "i")}
+        for steps in [*range(17, 32, 2), *range(30, 17, -2)]
+    ]
+    assert_trains_as_exact_without_tracing(model, batches, 8)
+
+
+def test_a_loaded_net_takes_new_batches_and_images_without_tracing(tmp_path):
+    model, random = model_helper.ModelHelper(init_params=True), np.random.default_rng(0)
+    x = brew.relu(model, brew.conv(model, "x", "a", 3, 8, 3, pad=1), "a")
+    x = brew.spatial_bn(model, x, "b", 8, is_test=True)
+    x = brew.max_pool(model, x, "c", kernel=3, stride=2, legacy_pad=3)
+    x = brew.concat(model, [x, brew.conv(model, x, "d", 8, 8, 1)], "e")
+    x = model.AveragePool(x, "f", global_pooling=1)
+    x = model.Reshape([x, model.Shape(model.Flatten(x))], ["g", "old"])[0]
+    model.net.AddExternalOutput(brew.softmax(model, brew.fc(model, x, "h", 16, 4), "y"))
+    workspace.RunNetOnce(model.param_init_net)
+    nets = mobile_exporter.Export(workspace, model.net, model.GetAllParams())
+    paths = [tmp_path / "init_net.pb", tmp_path / "predict_net.pb"]
+    for path, net in zip(paths, nets, strict=True):
+        path.write_bytes(net.SerializeToString())
+    loaded, predictor = dm.load(*paths[::-1]), workspace.Predictor(*nets)
+    sizes = [(2, 20, 21), (3, 23, 20), (6, 30, 31), (4, 21, 30), (2, 31, 24), (6, 22, 22)]
+    sizes += [(5, 25, 23), (3, 22, 29), (4, 28, 26), (5, 29, 21)]
+    images = [random.random((batch, 3, *image), "f") for batch, *image in sizes]
+    for run in lambda x: loaded.run({"x": x})["y"], lambda x: predictor.run({"x": x})[0]:
+        found, before = [*map(run, images[:6])], work()
+        found += map(run, images[6:])
+        assert work() == before
+        for x, y in zip(images, found, strict=True):
+            workspace.FeedBlob("x", x)
+            workspace.RunNetOnce(model.net)
+            np.testing.assert_allclose(y, workspace.FetchBlob("y"), 1e-4)
+    assert predictor._model is not None
 
 
 @pytest.mark.parametrize(
@@ -205,7 +236,7 @@ def test_the_recommender_trains_on_ragged_bags_without_tracing(traces):
         ("adadelta", {}),
     ],
 )
-def test_each_kind_of_bag_and_optimizer_trains_without_tracing(builder, options, traces):
+def test_each_kind_of_bag_and_optimizer_trains_without_tracing(builder, options):
     model = model_helper.ModelHelper()
     tables = [model.param_init_net.XavierFill([], name, shape=[TABLE, 4]) for name in "abc"]
     for table in tables:
@@ -217,9 +248,9 @@ def test_each_kind_of_bag_and_optimizer_trains_without_tracing(builder, options,
     ]
     model.AddGradientOperators([model.net.Sum(bags).Sqr().AveragedLoss()])
     getattr(optimizer, f"build_{builder}")(model, 0.1, **options)
-    given = [inputs_of("", rows, 4) for rows in [*range(9, 129, 2), *range(10, 129, 6)]]
+    given = [inputs_of("", rows, 4) for rows in [*range(9, 129, 7), *range(10, 129, 14)]]
     batches = [{name: x[name] for name in ("indices", "lengths", "weights")} for x in given]
-    assert_trains_as_exact_without_tracing(model, batches, traces)
+    assert_trains_as_exact_without_tracing(model, batches, 18)
 
 
 GROWTH = """
@@ -228,12 +259,11 @@ import numpy as np
 import demitasse.caffe2
 demitasse.caffe2.install()
 from caffe2_recommender import batches, build, workspace
-model, stream = build()[0], batches(np.random.RandomState(0), size=6)
-every_size = [next(batches(np.random.RandomState(0), 6, bags=(n, n + 1))) for n in range(1, 5)]
+model, random = build()[0], np.random.RandomState(0)
+stream = (next(batches(random, size)) for size in itertools.cycle(range(33, 64)))
 workspace.RunNetOnce(model.param_init_net)
-workspace.CreateNet(model.net, input_blobs=list(every_size[0]))
-spans = [[*itertools.islice(stream, steps), *every_size] for steps in (20, 20, 1000)]
-for span in spans:
+workspace.CreateNet(model.net, input_blobs=list(last := next(stream)))
+for span in [[*itertools.islice(stream, steps), last] for steps in (62, 20, 1000)]:
     for batch in span:
         workspace.blobs.update(batch)
         workspace.RunNet(model.net)

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, pullback
-from demitasse.caffe2.operators.lengths import row_labels, vector_of_integers
+from demitasse.caffe2.operators.lengths import vector_of_integers
 from demitasse.caffe2.operators.updating import Step
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.ir.dtypes import floating
@@ -23,6 +23,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
 from demitasse.ops.elementwise import evaluated
+from demitasse.ops.lengths import row_labels
 from demitasse.ops.movement import take
 from demitasse.ops.reductions import embedding_bag
 

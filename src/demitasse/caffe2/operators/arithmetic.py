@@ -7,6 +7,7 @@ Two arrays broadcast as in NumPy. With `broadcast=1`, `b` must instead match a r
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,7 @@ def _shape(a: Value, b: Value) -> tuple[int, ...]:
 
 
 def _by_numpy(function: Any, a: Value, b: Value, dtype: Any) -> Value:
-    return ir.host(function, [a, b], _shape(a, b), dtype, int(np.prod(_shape(a, b))))
+    return ir.host(function, [a, b], shape := _shape(a, b), dtype, math.prod(shape))
 
 
 def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:

@@ -11,7 +11,7 @@ from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ir.arguments import choice, plural
 from demitasse.ir.dtypes import floating, require_integers
 from demitasse.ir.values import Value
-from demitasse.passes import autodiff
+from demitasse.ops.gradients import vjp
 
 
 def pullback(function: Callable[..., Any], dy: Value, **arrays: Value | None) -> list[Value]:
@@ -22,15 +22,14 @@ def pullback(function: Callable[..., Any], dy: Value, **arrays: Value | None) ->
     for name, array in {**arrays, "dy": dy}.items():
         if array is not None:
             floating(array.dtype, name)
-    return autodiff.vjp(function, [*arrays.values()], lambda y: fitted(dy, y.shape, "dy"))
+    return vjp(function, [*arrays.values()], lambda y: fitted(dy, y.shape, "dy"))
 
 
 def fitted(x: Value, shape: Sequence[int], name: str) -> Value:
     """An array in a shape that differs from its own at most by axes of size 1."""
     if [size for size in x.shape if size != 1] != [size for size in shape if size != 1]:
         raise BadValue(f"{name} has shape {x.shape}, but must have shape {tuple(shape)}")
-    result: Value = ir.reshape(x, shape)
-    return result
+    return ir.reshape(x, shape)
 
 
 def holding(x: Value, shape: Sequence[int], name: str) -> Value:
@@ -38,8 +37,7 @@ def holding(x: Value, shape: Sequence[int], name: str) -> Value:
     if x.size != math.prod(shape):
         wanted = plural(math.prod(shape), "element")
         raise BadValue(f"{name} has shape {x.shape}, but must have {wanted}")
-    result: Value = ir.reshape(x, shape)
-    return result
+    return ir.reshape(x, shape)
 
 
 def alike(**arrays: Value) -> None:
@@ -79,8 +77,7 @@ def cut_at(x: Value, axis: int, name: str = "x") -> int:
 def matrix(x: Value, axis: int = 1, name: str = "x") -> Value:
     """The axes before `axis` as rows, and the rest as columns."""
     axis = cut_at(x, axis, name)
-    result: Value = ir.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
-    return result
+    return ir.reshape(x, (math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
 def is_nhwc(order: str) -> bool:
@@ -88,8 +85,9 @@ def is_nhwc(order: str) -> bool:
 
 
 def integers_in(x: Value, name: str) -> list[int]:
+    """As sizes, so that other values need no other trace."""
     require_integers(x.dtype, name)
-    return list(ir.read(x).ravel().tolist())
+    return ir.read_sizes(x)
 
 
 def one_integer(x: Value, name: str) -> int:

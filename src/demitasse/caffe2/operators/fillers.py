@@ -8,6 +8,7 @@ but are not those that Caffe2 draws.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,12 +21,11 @@ from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
 from demitasse.caffe2.runtime.backward import Backward, lacks, stops
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
-from demitasse.errors import BadType, BadValue
+from demitasse.errors import BadType, BadValue, brief
 from demitasse.ir.arguments import bounded
-from demitasse.ir.dtypes import FLOAT32, INT32, INT64, DType, is_float, real
-from demitasse.ir.spec import Spec
+from demitasse.ir.dtypes import FLOAT32, INT32, INT64, DType, NumPyArray, is_float, real
 from demitasse.ir.values import Value
-from demitasse.runtime.allocator import room_for
+from demitasse.ops.movement import full
 
 
 class Sizing(NamedTuple):
@@ -39,11 +39,14 @@ class Sizing(NamedTuple):
         if like is None:
             if self.extra_shape or self.input_as_shape:
                 raise BadValue("extra_shape and input_as_shape need an input")
-            return tuple(converted("shape", "Ints", self.shape))
-        if self.shape:
+            sizes = converted("shape", "Ints", self.shape)
+        elif self.shape:
             raise BadValue("the shape is given both as an argument and by an input")
-        sizes = integers_in(like, "like") if self.input_as_shape else like.shape
-        return (*sizes, *self.extra_shape)
+        else:
+            sizes = integers_in(like, "like") if self.input_as_shape else like.shape
+        if ir.minimum(0, *(shape := (*sizes, *self.extra_shape))) < 0:
+            raise BadValue(f"shape is {brief(shape)}, but sizes cannot be negative")
+        return shape
 
 
 def _typed(values: Any, dtype: DType, name: str) -> Any:
@@ -83,14 +86,9 @@ def _constant_fill(
     shape, fill = sizing.of(like), _constant(value, dtype)
     source = ir.constant(fill) if given is None else holding(given, (), "given")
     kind = source.dtype if dtype is None else fill.dtype
-    if kind == source.dtype and not kind.hasobject:
-        room_for([(shape, kind)], 1 << 62)  # Even a view of one value needs sizes that NumPy takes.
-        return source.broadcast(Spec(shape, kind).shape)  # type: ignore[arg-type]
-
-    def filled(one: Any) -> Any:
-        return np.full(shape, _typed(one.item(), kind, "given"), kind)
-
-    return ir.host(filled, [source], shape, kind)
+    if kind != source.dtype:
+        source = ir.host(lambda one: _typed(one.item(), kind, "given"), [source], (), kind)
+    return full(source, shape)
 
 
 @operator("Float16ConstantFill")
@@ -105,14 +103,14 @@ def _diagonal(
 ) -> Value:
     """Zeros, with `value` on the diagonal. With more than two axes, all must have one size."""
     shape, fill = sizing.of(like), _constant(value, dtype)
-    if len(shape) < 2 or (len(shape) > 2 and len(set(shape)) > 1):
+    if len(shape) < 2 or (len(shape) > 2 and any(size != shape[0] for size in shape)):
         raise BadValue(f"the shape {shape} has no diagonal")
 
-    def filled() -> Any:
+    def filled(*shape: int) -> Any:
         np.fill_diagonal(result := np.zeros(shape, fill.dtype), fill)
         return result
 
-    return ir.host(filled, [], shape, real(fill.dtype, "the result"))
+    return ir.host(filled, [], shape, real(fill.dtype, "the result"), sizes=shape)
 
 
 def _register_given(name: str, natural: str) -> None:
@@ -136,7 +134,12 @@ _register_given("", "float")
 _register_given("Int", "int32")
 
 
-def _between(site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dtype: DType) -> Any:
+def _drawn(draw: Callable[..., Any], shape: tuple[int, ...], dtype: DType, *inputs: Value) -> Value:
+    """`draw` takes the inputs' arrays, and then the shape."""
+    return ir.host(draw, inputs, shape, dtype, is_random=True, sizes=[shape])
+
+
+def _between(site: NodeContext, dtype: DType, low: Any, high: Any, shape: tuple[int, ...]) -> Any:
     if not is_float(dtype):
         return site.random.integers(low, high, shape, dtype, endpoint=True)
     values = site.random.random(shape, np.float32)
@@ -147,9 +150,11 @@ def _between(site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dty
     return np.minimum(values, np.float32(high), out=values)
 
 
-def _even(site: NodeContext, shape: tuple[int, ...], low: Any, high: Any, dtype: DType) -> Value:
-    draw = partial(_between, site, shape, low, high, dtype)
-    return ir.host(draw, [], shape, dtype, is_random=True)
+def _range_of(dtype: DType, ends: list[Any]) -> list[Any]:
+    limits = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
+    if not float(limits.min) <= ends[0] <= ends[1] <= float(limits.max):
+        raise BadValue(f"min and max are {ends}, but must be a range of {dtype}")
+    return ends
 
 
 def _register_uniform(name: str, dtype: DType) -> None:
@@ -162,17 +167,22 @@ def _register_uniform(name: str, dtype: DType) -> None:
         sizing: Sizing,
         **given: float,
     ) -> Value:
-        shape, ends = sizing.of(like), list(given.values())
+        shape = sizing.of(like)
         if (low is None) != (high is None):
             raise BadValue("low and high must both be inputs, or neither")
-        if low is not None and high is not None:
-            ends = [ir.read(holding(x, (), "a bound")).item() for x in (low, high)]
-            if ends[0] > ends[1] and shape:
-                shape, ends = (0, *shape[1:]), [0, 0]
-        limits = np.finfo(dtype) if is_float(dtype) else np.iinfo(dtype)
-        if not float(limits.min) <= ends[0] <= ends[1] <= float(limits.max):
-            raise BadValue(f"min and max are {ends}, but must be a range of {dtype}")
-        return _even(site, shape, ends[0], ends[1], dtype)
+        if low is None or high is None:
+            ends = _range_of(dtype, list(given.values()))
+            return _drawn(partial(_between, site, dtype, *ends), shape, dtype)
+
+        def draw(low: NumPyArray, high: NumPyArray, shape: tuple[int, ...]) -> Any:
+            ends = [0, 0] if shape and low.item() > high.item() else [low.item(), high.item()]
+            low, high = _range_of(dtype, ends)
+            return _between(site, dtype, low, high, shape)
+
+        bounds = [holding(x, (), "a bound") for x in (low, high)]
+        is_empty = ir.host(lambda low, high: low.item() > high.item(), bounds, (), INT64)
+        rows = [size * (1 - ir.read_sizes(is_empty)[0]) for size in shape[:1]]
+        return _drawn(draw, (*rows, *shape[1:]), dtype, *bounds)
 
     doc = f"Random {dtype}, evenly from `min` to `max`, or from `low` to `high`."
     kind = float if is_float(dtype) else int
@@ -204,7 +214,7 @@ def _unique(
     if kind.kind != "i" or not np.iinfo(kind).min <= min <= max <= np.iinfo(kind).max or span >> 63:
         raise BadValue(f"min and max are {min} and {max}, but must be a range of {kind}")
 
-    def drawn(avoided: Any) -> Any:
+    def draw(avoided: NumPyArray, shape: tuple[int, ...]) -> Any:
         gaps = np.unique(avoided[(avoided >= min) & (avoided <= max)]).astype(np.int64) - min
         if (count := math.prod(shape)) > span - gaps.size:
             raise BadValue(f"{count} values are asked for, but only {span - gaps.size} are allowed")
@@ -213,14 +223,11 @@ def _unique(
 
     avoid = avoid or ir.constant([], kind)
     real(avoid.dtype, "avoid")
-    return ir.host(drawn, [avoid], shape, kind, is_random=True)
+    return _drawn(draw, shape, kind, avoid)
 
 
-def _normal(site: NodeContext, shape: tuple[int, ...], mean: float, std: float) -> Value:
-    def drawn() -> Any:
-        return site.random.standard_normal(shape, FLOAT32) * np.float32(std) + np.float32(mean)
-
-    return ir.host(drawn, [], shape, FLOAT32, is_random=True)
+def _normal(site: NodeContext, mean: float, std: float, shape: tuple[int, ...]) -> Any:
+    return site.random.standard_normal(shape, FLOAT32) * np.float32(std) + np.float32(mean)
 
 
 @operator("GaussianFill", gradient=stops)
@@ -233,27 +240,51 @@ def _gaussian(
     std: float = 1.0,
 ) -> Value:
     """Random float32 from a normal distribution."""
-    return _normal(site, sizing.of(like), mean, bounded(std, "std", 0))
+    shape, std = sizing.of(like), bounded(std, "std", 0)
+    return _drawn(partial(_normal, site, mean, std), shape, FLOAT32)
+
+
+def _with_axis(shape: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    if len(shape) <= axis:
+        raise BadValue(f"the shape is {shape}, but needs an axis {axis}")
+    return shape
 
 
 def _fan(shape: tuple[int, ...], axis: int) -> int:
-    if len(shape) <= axis:
-        raise BadValue(f"the shape is {shape}, but needs an axis {axis}")
     return max(math.prod(shape[:axis] + shape[axis + 1 :]), 1)
 
 
 @operator("XavierFill", gradient=stops)
 def _xavier(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
     """Random float32, evenly within `sqrt(3 / n)` of 0, for `n` elements in an item of axis 0."""
-    reach = math.sqrt(3 / _fan(shape := sizing.of(like), 0))
-    return _even(site, shape, -reach, reach, FLOAT32)
+
+    def draw(shape: tuple[int, ...]) -> Any:
+        reach = math.sqrt(3 / _fan(shape, 0))
+        return _between(site, FLOAT32, -reach, reach, shape)
+
+    return _drawn(draw, _with_axis(sizing.of(like), 0), FLOAT32)
 
 
 @operator("MSRAFill", gradient=stops)
 def _msra(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
     """Normal float32 of variance `2 / n`, for `n` elements in an item of axis 1."""
-    shape = sizing.of(like)
-    return _normal(site, shape, 0, math.sqrt(2 / _fan(shape, 1)))
+
+    def draw(shape: tuple[int, ...]) -> Any:
+        return _normal(site, 0, math.sqrt(2 / _fan(shape, 1)), shape)
+
+    return _drawn(draw, _with_axis(sizing.of(like), 1), FLOAT32)
+
+
+def _steps(*ends: Any) -> int:
+    start, stop, step = ends
+    if step == 0:
+        raise BadValue("Step size cannot be 0")
+    if is_float(step.dtype):
+        steps = float(np.ceil((stop - start) / step))
+        count = int(steps) if math.isfinite(steps) else 0
+    else:
+        count = -((int(start) - int(stop)) // int(step))
+    return min(max(count, 0), 2**63 - 1)
 
 
 @operator("Range", inputs="start? stop step?", gradient=lacks("start step"))
@@ -261,20 +292,12 @@ def _range(*ends: Value) -> Value:
     """As Python's `range`, for floats too."""
     of_one_dtype(**listed("inputs", ends))
     dtype = real(ends[0].dtype, "an input")
-    given = [ir.read(holding(each, (), "an input"))[()] for each in ends]
-    start, stop, step = [*[dtype.type(0)] * (len(given) == 1), *given, dtype.type(1)][:3]
-    if step == 0:
-        raise BadValue("Step size cannot be 0")
-    if is_float(dtype):
-        with np.errstate(all="ignore"):
-            steps = float(np.ceil((stop - start) / step))
-        count = int(steps) if math.isfinite(steps) else 0
-    else:
-        count = -((int(start) - int(stop)) // int(step))
-    count, exact = max(count, 0), dtype if is_float(dtype) else INT64
-    return ir.host(
-        lambda: np.arange(count).astype(exact) * step.astype(exact) + start.astype(exact),
-        [],
-        [count],
-        dtype,
-    )
+    given, (zero, one) = [holding(x, (), "an input") for x in ends], np.array([0, 1], dtype)
+    start, stop, step = [*[ir.constant(zero)] * (len(given) == 1), *given, ir.constant(one)][:3]
+    (count,) = ir.read_sizes(ir.host(_steps, [start, stop, step], (), INT64))
+    exact = dtype if is_float(dtype) else INT64
+
+    def values(start: NumPyArray, step: NumPyArray, count: int) -> Any:
+        return np.arange(count).astype(exact) * step.astype(exact) + start.astype(exact)
+
+    return ir.host(values, [start, step], [count], dtype, sizes=[count])

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from demitasse import ir
 from demitasse.caffe2.operators.common import is_nhwc, with_rank
 from demitasse.caffe2.proto.caffe2_legacy_pb2 import CAFFE_LEGACY_POOLING, NOTSET, SAME, VALID
 from demitasse.caffe2.runtime.arguments import Ints
@@ -104,5 +105,5 @@ def spelt(arguments: Any, name: str, rank: int, default: int | None) -> tuple[in
 def _rounded_up(size: int, kernel: int, stride: int, pads: tuple[int, int]) -> tuple[int, int]:
     """Caffe's padding: enough for a last window that overhangs, if it starts within the image."""
     steps = -(-(size + 2 * pads[0] - kernel) // stride)
-    steps -= steps * stride >= size + pads[0]
-    return pads[0], max(steps * stride + kernel - size - pads[0], 0)
+    steps -= ir.exceeds(steps * stride + 1, size + pads[0])
+    return pads[0], ir.maximum(steps * stride + kernel - size - pads[0], 0)

@@ -22,23 +22,20 @@ from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, th
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import axis_of, integer
-from demitasse.ir.dtypes import INT32, INT64, floating, real, require_integers
-from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.dtypes import INT32, INT64, NumPyArray, floating, real, require_integers
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import pointwise
-from demitasse.ops.movement import pad, take
+from demitasse.ops.movement import check_range, pad, put_along, take
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.selection import top_k
+from demitasse.ops.series import arange
 from demitasse.ops.updates import revise
-from demitasse.primitives.along import Put
-from demitasse.primitives.segments.sorting import CheckRange
 
 
 def require_below(indices: Value, size: int, skip: int | None = None) -> None:
-    reason = "the axis has {bound} {entry|entries}"
-    ir.apply(CheckRange(IndexBounds("indices", size, skip, reason)), [indices])
+    check_range(indices, "indices", size, "the axis has {bound} {entry|entries}", skip)
 
 
 def _gathered(data: Value, indices: Value, axis: int, matches: bool, wraps: bool) -> Value:
@@ -52,7 +49,7 @@ def _gathered(data: Value, indices: Value, axis: int, matches: bool, wraps: bool
         return f.where(f.greater(f.ZERO, i), f.where(f.greater(-size, i), i, i + size), i)
 
     if wraps and indices.dtype.kind == "i":
-        indices = pointwise(wrapped, {"i": indices, "size": ir.integers(size, "size")}, INT64)
+        indices = pointwise(wrapped, {"i": indices, "size": ir.constant(size, INT64)}, INT64)
     if not matches:
         return take(data, indices, axis)
     if axis < 1 or indices.shape[:axis] != outer:
@@ -61,8 +58,8 @@ def _gathered(data: Value, indices: Value, axis: int, matches: bool, wraps: bool
         )
         raise BadValue(f"indices has shape {indices.shape}, but {rule}")
     require_below(indices, size)
-    starts = np.arange(math.prod(outer)).reshape(*outer, *[1] * (indices.ndim - axis)) * size
-    rows = pointwise(Formula.__add__, {"i": indices, "start": ir.integers(starts, "")}, INT64)
+    starts = ir.reshape(arange(math.prod(outer), 0, size), (*outer, *[1] * (indices.ndim - axis)))
+    rows = pointwise(Formula.__add__, {"i": indices, "start": starts}, INT64)
     return take(ir.reshape(data, (starts.size * size, *data.shape[axis + 1 :])), rows)
 
 
@@ -121,15 +118,15 @@ def _top_k(x: Value, count: Value | None = None, *, k: int = -1, axis: int = -1)
         axis_of(axis, x.ndim, "x"),
     )
     size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
-    found = top_k(x, min(k, size), axis=axis)
+    found = top_k(x, ir.minimum(k, size), axis=axis)
     values, places = (
-        pad(x, {axis: (0, max(k - size, 0))}, "constant", ir.constant(fill, x.dtype))
+        pad(x, {axis: (0, ir.maximum(k - size, 0))}, "constant", ir.constant(fill, x.dtype))
         for x, fill in zip(found, (0, -1), strict=True)
     )
     lines = math.prod(x.shape[:axis])
-    terms = {"places": ir.reshape(places, (lines, k, inner)), "inner": ir.constant(inner)}
-    terms["lines"] = ir.constant(np.arange(lines)[:, None, None] * (size * inner))
-    terms["columns"] = ir.constant(np.arange(inner))
+    terms = {"places": ir.reshape(places, (lines, k, inner)), "inner": arange(1, inner)}
+    terms["lines"] = ir.reshape(arange(lines, 0, size * inner), (lines, 1, 1))
+    terms["columns"] = arange(inner)
     flat = pointwise(lambda at, n, a, b: f.where(f.same(at, -1), -1, at * n + a + b), terms, INT64)
     return [values, places, ir.reshape(flat, [places.size])]
 
@@ -141,15 +138,21 @@ def _top_k_gradient(dy: Value, indices: Value, x: Value, *, axis: int = -1) -> V
     if (*dy.shape[:axis], x.shape[axis], *dy.shape[axis + 1 :]) != x.shape or dy.ndim != x.ndim:
         raise BadValue(f"dy has shape {dy.shape}, but x has shape {x.shape}")
     require_below(indices, x.shape[axis], -1)
-    return ir.apply(Put(axis, x.shape[axis], real(dy.dtype, "dy")), [dy, indices])[0]
+    real(dy.dtype, "dy")
+    return put_along(dy, indices, axis, x.shape[axis])
 
 
 @operator("Unique", "y places?", gradient=lacks("x"))
-def _unique(x: Value) -> tuple[Value, Value]:
+def _unique(x: Value) -> list[Value]:
     """The distinct values in order, and the place of each element of `x` among them."""
     with_rank(x, "x", 1, 1)
-    values, places = np.unique(ir.read(x), return_inverse=True)
-    return ir.constant(values), ir.constant(places, INT32 if x.size < 2**31 else INT64)
+    dtype = INT32 if x.size < 2**31 else INT64
+
+    def distinct(array: NumPyArray) -> list[NumPyArray]:
+        values, places = np.unique(array, return_inverse=True)
+        return [values, places.astype(dtype)]
+
+    return ir.foreign(distinct, [x])
 
 
 def _rows_for(data: Value, indices: Value, name: str, slices: Value) -> Value:
@@ -205,7 +208,7 @@ def _chosen(mask: Value) -> Value:
     with_rank(mask, "mask", 1, 1)
     if mask.dtype != bool:
         raise BadType(f"mask has dtype {mask.dtype}, but must be bool")
-    return ir.constant(np.flatnonzero(ir.read(mask)), INT64)
+    return ir.foreign(lambda mask: [np.flatnonzero(mask)], [mask])[0]
 
 
 @operator("BooleanMask", "y indices?")

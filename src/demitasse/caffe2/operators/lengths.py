@@ -16,34 +16,12 @@ from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import integer
 from demitasse.ir.dtypes import FLOAT32, INT32, INT64, NumPyArray, require_integers
-from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
-from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.movement import gather, take
+from demitasse.ops.lengths import first_rows, row_labels, total_length
+from demitasse.ops.movement import check_range, gather, put_along, take
 from demitasse.ops.segments import segment_broadcast, segment_top_k
-from demitasse.primitives.along import Put
-from demitasse.primitives.segments.sorting import CheckRange, CountRows, LabelRows, MakeOffsets
-
-
-def rows_in(lengths: Value, like: Value | None = None) -> int:
-    """The total of the lengths, or where they are not at hand the rows of an array like them."""
-    try:
-        return ir.count(CountRows(Grouping("lengths")), [lengths])
-    except Unknown:
-        if like is None or not like.shape:
-            raise
-        return like.shape[0]
-
-
-def _ragged(lengths: Value, rows: int, subject: str) -> Ragged:
-    return Ragged.checked((rows,), 0, 1, Grouping("lengths"), lengths, subject=subject)
-
-
-def row_labels(lengths: Value, rows: int, *, within: bool = False, subject: str = "data") -> Value:
-    """For each row its segment, or its place within that."""
-    return ir.apply(LabelRows(_ragged(lengths, rows, subject), within), [lengths, None])[0]
 
 
 def checked(lengths: NumPyArray) -> NumPyArray:
@@ -60,11 +38,6 @@ def vector_of_integers(x: Value, name: str = "lengths") -> None:
     with_rank(x, name, 1, 1)
 
 
-def read_lengths(lengths: Value) -> NumPyArray:
-    vector_of_integers(lengths)
-    return checked(ir.read(lengths))
-
-
 def _offsets(lengths: NumPyArray) -> NumPyArray:
     offsets = np.concatenate([[0], np.cumsum(checked(lengths))])
     if offsets[-1] > np.iinfo(INT32).max:
@@ -79,21 +52,26 @@ def _ranges(lengths: NumPyArray) -> NumPyArray:
 @operator("LengthsRangeFill", "places", gradient=stops)
 def _range_fill(lengths: Value) -> Value:
     """For each row, its place within its segment."""
-    return row_labels(lengths, rows_in(lengths), within=True)
+    return row_labels(lengths, total_length(lengths), within=True)
 
 
 @operator("LengthsToSegmentIds", "ids", gradient=stops)
 def _to_ids(lengths: Value) -> Value:
     """For each row, the number of its segment."""
-    return row_labels(lengths, rows_in(lengths))
+    return row_labels(lengths, total_length(lengths))
 
 
 @operator("LengthsToOffsets", "offsets", gradient=stops)
 def _to_offsets(lengths: Value, *, include_last_offset: bool = False) -> Value:
     """Where each segment starts, and if asked where the last one ends."""
     vector_of_integers(lengths)
-    count = lengths.size + include_last_offset
-    return ir.host(lambda each: _offsets(each)[:count], [lengths], [count], INT32)
+    count, stop = lengths.size + include_last_offset, None if include_last_offset else -1
+    return ir.host(
+        lambda each: _offsets(each)[:stop],
+        [lengths],
+        [count],
+        INT32,
+    )
 
 
 @operator("LengthsToRanges", "ranges", gradient=stops)
@@ -128,24 +106,19 @@ def _from_ids(ids: Value, like: Value | None) -> Value:
     vector_of_integers(ids, "ids")
     if like is not None:
         with_rank(like, "like", 1)
-    ends = (
-        integers_in(ir.narrow(ids, 0, max(ids.size - 1, 0), ids.size), "ids")
-        if like is None
-        else []
-    )
-    count = like.shape[0] if like else max(sum(ends) + len(ends), 0)
-    ir.apply(
-        CheckRange(IndexBounds("ids", count, None, "there are {bound} sorted segments")), [ids]
-    )
+    if like is None:
+        ends = integers_in(ir.narrow(ids, 0, ids.size - 1, ids.size), "ids") if ids.size else [-1]
+    count = like.shape[0] if like else ir.maximum(ends[0] + 1, 0)
+    check_range(ids, "ids", count, "there are {bound} sorted segments")
 
-    def lengths(each: NumPyArray) -> NumPyArray:
+    def lengths(each: NumPyArray, count: int) -> NumPyArray:
         if (falls := each[1:] < each[:-1]).any():
             raise BadValue(
                 f"ids[{falls.argmax() + 1}] is below the one before, but ids must be sorted"
             )
         return np.bincount(each.astype(np.intp), minlength=count)
 
-    return ir.host(lengths, [ids], [count], INT32)
+    return ir.host(lengths, [ids], [count], INT32, sizes=[count])
 
 
 @operator("SegmentIdsToLengths", "lengths", gradient=stops)
@@ -160,17 +133,12 @@ def _ids_to_ranges(ids: Value, like: Value | None = None) -> Value:
     return _to_ranges(_from_ids(ids, like))
 
 
-def _starts(lengths: Value, rows: int) -> Value:
-    (offsets,) = ir.apply(MakeOffsets(_ragged(lengths, rows, "data")), [lengths])
-    return ir.narrow(offsets, 0, 0, lengths.size)
-
-
 @operator("LengthsGather")
 def _gather(data: Value, lengths: Value, indices: Value) -> Value:
     """The rows of the segments that `indices` names, one segment after the other."""
     with_rank(data, "data", 1)
     indices = ir.reshape(indices, [indices.size])
-    starts, kept = (gather(x, indices) for x in (_starts(lengths, data.shape[0]), lengths))
+    starts, kept = (gather(x, indices) for x in (first_rows(lengths, data.shape[0]), lengths))
     firsts = segment_broadcast(starts, lengths=kept)
     places = row_labels(kept, firsts.size, within=True)
     return take(data, pointwise(f.Formula.__add__, {"a": firsts, "b": places}, INT64))
@@ -188,7 +156,7 @@ def _top_k(x: Value, lengths: Value, *, k: int) -> tuple[Value, Value]:
     """The `k` largest values of each segment and their places in it, padded with 0 and -1."""
     with_rank(x, "x", 1, 1)
     values, rows = segment_top_k(x, integer(k, "k", 1), lengths=lengths)
-    places = _shifted(rows, _starts(lengths, x.size), -1)
+    places = _shifted(rows, first_rows(lengths, x.size), -1)
     return values, pointwise(lambda x: x, {"places": places}, INT32)
 
 
@@ -198,8 +166,8 @@ def _top_k_gradient(lengths: Value, indices: Value, dy: Value) -> Value:
     require_integers(indices.dtype, "indices")
     if indices.ndim != 2 or indices.shape[:1] != lengths.shape:
         raise BadValue(f"indices has shape {indices.shape}, but needs a row for each length")
-    count = rows_in(lengths)
+    count = total_length(lengths)
     wide = pointwise(lambda x: x, {"indices": indices}, INT64)
-    rows = ir.reshape(_shifted(wide, _starts(lengths, count), 1), [dy.size])
-    ir.apply(CheckRange(IndexBounds("indices", count, -1, "there are {bound} rows")), [rows])
-    return ir.apply(Put(0, count, dy.dtype), [ir.reshape(dy, [dy.size]), rows])[0]
+    rows = ir.reshape(_shifted(wide, first_rows(lengths, count), 1), [dy.size])
+    check_range(rows, "indices", count, "there are {bound} rows", -1)
+    return put_along(ir.reshape(dy, [dy.size]), rows, 0, count)

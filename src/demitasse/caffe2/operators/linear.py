@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from demitasse import ir
@@ -12,8 +13,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.dtypes import floating
 from demitasse.ir.values import Value
 from demitasse.ops.elementwise import evaluated
-from demitasse.ops.linear import gemm, matmul
-from demitasse.primitives.einsum import Einsum
+from demitasse.ops.linear import contract, gemm, matmul
 
 
 def _register_fc(name: str, is_transposed: bool) -> None:
@@ -23,10 +23,9 @@ def _register_fc(name: str, is_transposed: bool) -> None:
         if rows.shape[1] != depth:
             given = f"x has shape {x.shape}, so rows of {rows.shape[1]} from axis {axis}"
             raise BadValue(f"{given}, but w has shape {w.shape}, which is for rows of {depth}")
-        floating(w.dtype, "w"), floating(b.dtype, "b")
-        labels = ("k", "n") if is_transposed else ("n", "k")
-        op = Einsum(("m", "k"), labels, ("m", "n"), floating(x.dtype, "x"))
-        (y,) = ir.apply(op, (rows, weights, holding(b, [width], "b")))
+        floating(w.dtype, "w"), floating(b.dtype, "b"), floating(x.dtype, "x")
+        labels = "mk", "kn" if is_transposed else "nk", "mn"
+        y = contract(rows, weights, labels, holding(b, [width], "b"))
         return ir.reshape(y, (*x.shape[: cut_at(x, axis)], width))
 
     def backward(x: Value, w: Value, dy: Value, *, axis: int = 1, axis_w: int = 1) -> list[Value]:
@@ -126,4 +125,4 @@ def _elementwise(x: Value, w: Value, b: Value, *, axis: int = 1) -> Any:
 @operator("ElementwiseLinearGradient", "dx dw db")
 def _elementwise_gradient(dy: Value, x: Value, w: Value, *, axis: int = 1) -> Any:
     b = ir.placeholder(w.shape, w.dtype)
-    return pullback(lambda *all: _elementwise(*all, axis=axis), dy, x=x, w=w, b=b)
+    return pullback(partial(_elementwise, axis=axis), dy, x=x, w=w, b=b)

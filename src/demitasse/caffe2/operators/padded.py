@@ -13,26 +13,34 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import cut_at, holding, with_rank
-from demitasse.caffe2.operators.lengths import checked, read_lengths, vector_of_integers
+from demitasse.caffe2.operators.lengths import checked, vector_of_integers
 from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
 from demitasse.caffe2.runtime.backward import Backward, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import axis_of, choice, integer
-from demitasse.ir.dtypes import INT64, UINT8, NumPyArray, floating, is_float, real, require_integers
-from demitasse.ir.ragged import IndexBounds
+from demitasse.ir.dtypes import (
+    FLOAT64,
+    INT64,
+    UINT8,
+    NumPyArray,
+    floating,
+    is_float,
+    real,
+    require_integers,
+)
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.movement import take
-from demitasse.primitives.segments.sorting import CheckRange
+from demitasse.ops.movement import check_range, take
+from demitasse.ops.series import arange
 
 
 def _places(lengths: Value, rows: int, room: int, may_cut: bool) -> Value:
     """For each segment, its first `room` rows, and -1 past its end."""
 
-    def places(given: NumPyArray) -> NumPyArray:
+    def places(given: NumPyArray, rows: int, room: int) -> NumPyArray:
         each = checked(given)
         if each.sum() != rows:
             raise BadValue(f"lengths add up to {each.sum()}, but data has {rows} rows")
@@ -41,7 +49,7 @@ def _places(lengths: Value, rows: int, room: int, may_cut: bool) -> Value:
         steps, each = np.arange(room if each.size else 0), each[:, None]
         return np.where(steps < each, np.cumsum(each, 0) - each + steps, -1)
 
-    return ir.host(places, [lengths], (lengths.size, room), INT64)
+    return ir.host(places, [lengths], (lengths.size, room), INT64, sizes=[rows, room])
 
 
 def _padded(data: Value, places: Value, padding: float) -> Value:
@@ -95,8 +103,10 @@ def _pack(
     """`[segments, longest, ...]`, padded with 0 or -inf, or cut to `max_length`; and a mask."""
     with_rank(data, "data", 1)
     vector_of_integers(lengths)
-    room = int(read_lengths(lengths).max(initial=0)) if max_length == -1 else max_length
-    places = _places(lengths, data.shape[0], integer(room, "max_length", 0), True)
+    if max_length == -1:
+        longest = ir.host(lambda each: checked(each).max(initial=0), [lengths], (), INT64)
+        (max_length,) = ir.read_sizes(longest)
+    places = _places(lengths, data.shape[0], integer(max_length, "max_length", 0), True)
     mask = ir.host(lambda at: at >= 0, [places], places.shape, bool)
     return _padded(data, places, -math.inf if pad_minf and is_float(data.dtype) else 0), mask
 
@@ -116,15 +126,20 @@ def _unpack_gradient(backward: Backward) -> None:
 def _unpack(lengths: Value, data: Value, *, max_length: int = -1) -> Value:
     """The inverse of `PackSegments`."""
     with_rank(data, "data", 2)
-    each, (count, room, *rest) = read_lengths(lengths), data.shape
-    if max_length != -1:
-        each = np.minimum(each, room)
-    if count != each.size or max_length not in (-1, room) or each.max(initial=0) > room:
-        longest = each.max(initial=0) if max_length == -1 else max_length
-        raise BadValue(f"data has shape {data.shape}, but needs {each.size} segments of {longest}")
-    rows = ir.constant(np.flatnonzero(np.arange(each.max(initial=0)) < each[:, None]))
-    used = ir.narrow(data, 1, 0, int(each.max(initial=0)))
-    return take(ir.reshape(used, (count * used.shape[1], *rest)), rows)
+    vector_of_integers(lengths)
+
+    def places(given: NumPyArray, sizes: NumPyArray) -> list[NumPyArray]:
+        each, shape = checked(given), tuple(sizes.tolist())
+        count, room = shape[:2]
+        each = each if max_length == -1 else np.minimum(each, room)
+        if count != each.size or max_length not in (-1, room) or each.max(initial=0) > room:
+            longest = each.max(initial=0) if max_length == -1 else max_length
+            raise BadValue(f"data has shape {shape}, but needs {each.size} segments of {longest}")
+        segments, steps = np.nonzero(np.arange(each.max(initial=0)) < each[:, None])
+        return [segments * room + steps]
+
+    (rows,) = ir.foreign(places, [lengths, ir.constant(data.shape, INT64)])
+    return take(ir.reshape(data, (math.prod(data.shape[:2]), *data.shape[2:])), rows)
 
 
 @operator("ReversePackedSegs", gradient=through("ReversePackedSegs", "dy lengths"))
@@ -134,9 +149,9 @@ def _reverse(x: Value, lengths: Value) -> Value:
     require_integers(lengths.dtype, "lengths")
     (steps, batch, width), lengths = x.shape, holding(lengths, x.shape[1:2], "lengths")
     counted = pointwise(lambda n: f.maximum(n, 0), {"lengths": lengths}, INT64)
-    ir.apply(CheckRange(IndexBounds("lengths", steps + 1, None, "x has {last} steps")), [counted])
-    grid = {"time": ir.constant(np.arange(steps)[:, None]), "lengths": counted}
-    grid |= {"item": ir.constant(np.arange(batch)), "batch": ir.constant(batch, INT64)}
+    check_range(counted, "lengths", steps + 1, "x has {last} steps")
+    grid = {"time": ir.reshape(arange(steps), (steps, 1)), "lengths": counted}
+    grid |= {"item": arange(batch), "batch": arange(1, batch)}
     places = pointwise(
         lambda t, n, i, b: f.where(f.greater(n, t), n - t - 1, t) * b + i, grid, INT64
     )
@@ -180,7 +195,7 @@ def _mask(
         raise BadValue("batch, axis and repeat_from_axis must come in this order")
     shape = [math.prod(x.shape[a:b]) for a, b in itertools.pairwise(cuts)]
     if mode in _SIDES:
-        limits = ir.constant(np.arange(shape[1]))
+        limits = arange(shape[1])
     elif limits is None:
         raise BadValue(f"mode is {mode}, which needs a second input")
     require_integers(limits.dtype, "limits")
@@ -191,7 +206,7 @@ def _mask(
         return f.where(f.greater(distance, margin), 1, 0)
 
     terms = {"limits": holding(limits, [shape[1], 1, 1], "limits")}
-    terms |= {"columns": ir.constant(np.arange(shape[2])[:, None], float)}
+    terms |= {"columns": ir.reshape(arange(shape[2], dtype=FLOAT64), (shape[2], 1))}
     marks = pointwise(masked, terms | {"radius": ir.constant(margin, float)}, UINT8)
     y = evaluated(
         lambda x, marks, fill: f.where(f.greater(marks, 0), fill, x),

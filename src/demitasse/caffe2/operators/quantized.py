@@ -19,12 +19,11 @@ from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.containers import PackedTable, Packing
 from demitasse.ir.dtypes import FLOAT32, UINT8, DType
-from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import pointwise
 from demitasse.ops.movement import take
-from demitasse.primitives.quantize import Quantize, dequantizing
+from demitasse.ops.quantize import fuse_rows, unfuse_rows
 
 _HALF = np.dtype("float16")
 
@@ -62,9 +61,7 @@ def _packing(rows: Value, bits: int, is_compact: bool = False) -> Packing:
 
 def _dequantize(data: Value, bits: int, is_compact: bool, dtype: DType) -> Value:
     packing, rows = _packing(data, bits, is_compact), matrix(data, -1)
-    op = dequantizing(rows.shape[0], packing)
-    (y,) = ir.apply(op._replace(out=Spec(op.out.shape, dtype)), (rows, None, None, None))
-    return ir.reshape(y, (*data.shape[:-1], packing.width))
+    return ir.reshape(unfuse_rows(rows, packing, dtype), (*data.shape[:-1], packing.width))
 
 
 def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
@@ -73,8 +70,7 @@ def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) 
         if x.shape[-1] * bits % 8:
             raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")
         searches = bits < 8 and site.proto.engine == "GREEDY"
-        op = Quantize(bits, is_compact, as_caffe2=True, searches=searches)
-        (rows,) = ir.apply(op, [matrix(x, -1)])
+        rows = fuse_rows(matrix(x, -1), bits, is_compact, searches)
         return ir.reshape(rows, (*x.shape[:-1], rows.shape[1]))
 
     def dequantize(data: Value) -> Value:

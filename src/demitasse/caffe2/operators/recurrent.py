@@ -5,16 +5,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
-from demitasse.caffe2.runtime import recurrence, tensors
+from demitasse.caffe2.runtime import recurrence
 from demitasse.caffe2.runtime.backward import Backward
-from demitasse.caffe2.runtime.nodes import NetOperator
-from demitasse.caffe2.runtime.recurrence import Steps, Wiring, item
+from demitasse.caffe2.runtime.recurrence import Wiring, item
 from demitasse.caffe2.runtime.schema import operator
-from demitasse.cuda.arrays import on_host
-from demitasse.errors import BadType, BadValue
+from demitasse.errors import BadValue
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 
@@ -45,24 +42,7 @@ def _backward(*inputs: Value, wiring: Wiring) -> Any:
     raise Unknown
 
 
-def _fetching(node: NetOperator) -> Callable[[], None]:
-    def run() -> None:
-        if not isinstance(steps := node.inputs[0].value, Steps):
-            raise BadType("steps must be the last output of RecurrentNetwork")
-        found = {
-            f"{node.keywords['prefix']}_{name}{time}": value
-            for time, values in enumerate(steps.blobs, steps.length - len(steps.blobs))
-            for name, value in values.items()
-            if hasattr(value, "dtype")
-        }
-        for name, value in found.items():
-            node.workspace.feed_blob(name, on_host(value), node.device_option)
-        node.outputs[0].store(tensors.strings(list(found), (len(found),)))
-
-    return run
-
-
-@operator("RecurrentNetworkBlobFetcher", "names", runner=_fetching)
+@operator("RecurrentNetworkBlobFetcher", "names", runner=recurrence.fetching)
 def _fetch(steps: Value, *, prefix: str = "rnn") -> Any:
     """Copy the tensors of each step into the workspace, as `{prefix}_{name}{step}`."""
     raise Unknown

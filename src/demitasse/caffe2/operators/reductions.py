@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from demitasse import ir
@@ -17,14 +18,13 @@ from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.ir.arguments import axis_of
-from demitasse.ir.dtypes import FLOAT64, INT64, floating, is_float, real
+from demitasse.ir.dtypes import FLOAT64, INT64, dtype_of, floating, is_float, real, working
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.axes import reduce_axes, summed, without_axes
-from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.ops.axes import find_extreme, reduce_axes, summed, without_axes
+from demitasse.ops.elementwise import evaluated, of_sizes, pointwise
 from demitasse.ops.reductions import reduce_back, reduce_front
-from demitasse.primitives.segments.reduce import over_axes
 
 # The first or the last axes
 
@@ -58,8 +58,7 @@ def _register_end(end: str, reducer: str) -> None:
         *,
         num_reduce_dim: int = 1,
     ) -> list[Value]:
-        options: Any = {"num_reduce_dim": num_reduce_dim}
-        return pullback(lambda x: forward(x, lengths, **options), dy, x=x)
+        return pullback(partial(forward, lengths=lengths, num_reduce_dim=num_reduce_dim), dy, x=x)
 
     def of_linear(
         dy: Value, x: Value, lengths: Value | None = None, *, num_reduce_dim: int = 1
@@ -107,8 +106,7 @@ def _weighted_dx(
     weights: Value, dy: Value, shape: Value, *, num_reduce_dim: int = 1
 ) -> list[Value]:
     x = ir.placeholder(integers_in(shape, "shape"), dy.dtype)
-    options: Any = {"num_reduce_dim": num_reduce_dim}
-    return pullback(lambda x: _weighted(x, weights, **options), dy, x=x)
+    return pullback(partial(_weighted, weights=weights, num_reduce_dim=num_reduce_dim), dy, x=x)
 
 
 # Any axes
@@ -142,9 +140,11 @@ def _over(reducer: str, x: Value, axes: set[int], keepdims: bool) -> Value:
 
 def _slope(reducer: str, dy: Value, x: Value, y: Value, axes: set[int]) -> Any:
     shape = without_axes(x.shape, axes)
-    dy, y, share = fitted(dy, shape, "dy"), fitted(y, shape, "y"), math.prod(shape)
-    floating(dy.dtype, "dy")
-    return evaluated(_SLOPES[reducer], dy=dy, x=x, y=y, share=share / max(x.size, 1))
+    dy, y = fitted(dy, shape, "dy"), fitted(y, shape, "y")
+    dtype = dtype_of(working(floating(dy.dtype, "dy")))
+    counts = (math.prod(shape), x.size) if reducer == "Mean" else (1, 1)
+    share = of_sizes(lambda results, terms: results / max(terms, 1), *counts, dtype=dtype)
+    return evaluated(_SLOPES[reducer], dy=dy, x=x, y=y, share=share)
 
 
 def _register_axes(reducer: str) -> None:
@@ -175,7 +175,7 @@ def _register_matrix_max(name: str, axis: int) -> None:
 def _register_place(name: str) -> None:
     def forward(x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
         axis = axis_of(axis, x.ndim, "x")
-        (places,) = ir.apply(over_axes(name.lower(), axis, 1), (x, *[None] * 5))
+        places = find_extreme(x, name.lower(), axis)
         return ir.reshape(places, without_axes(x.shape, [axis])) if keepdims else places
 
     doc = f"The first place of the {name[3:].lower()} along an axis."
@@ -214,7 +214,9 @@ def _sum_elements_gradient(x: Value, dy: Value, *, average: bool = False) -> Any
 def _sum_squares(x: Value, *, average: bool = False) -> Any:
     """The sum or the mean of the squares of all elements, with shape ()."""
     total = summed(lambda x: x * x, {"x": x}, (), floating(x.dtype, "x"))
-    return evaluated(Formula.__truediv__, total=total, n=max(x.size, 1)) if average else total
+    return (
+        evaluated(Formula.__truediv__, total=total, n=ir.maximum(x.size, 1)) if average else total
+    )
 
 
 @operator("SumReduceLike")

@@ -12,16 +12,16 @@ from typing import Any, NamedTuple
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, pullback, with_rank
-from demitasse.caffe2.operators.lengths import row_labels, rows_in
 from demitasse.caffe2.runtime.backward import Backward, GradientSlice
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.ir.containers import PackedTable
 from demitasse.ir.dtypes import FLOAT32
+from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
+from demitasse.ops.lengths import count_runs, row_labels, total_length
 from demitasse.ops.movement import gather
 from demitasse.ops.reductions import segment_reduce
-from demitasse.primitives.segments.sorting import LastRun
 
 
 class Family(NamedTuple):
@@ -83,7 +83,7 @@ def _forward(family: Family, reducer: str, names: str) -> Any:
     def definition(*inputs: Value, num_segments: int = -1, **_: Any) -> Value:
         named: dict[str, Any] = dict(zip(names.split(), inputs, strict=True))
         if family.is_sorted:
-            named["num_segments"] = ir.count(LastRun(), [named["ids"]]) + 1
+            named["num_segments"] = count_runs(named["ids"])
         elif num_segments != -1:
             named["num_segments"] = num_segments
         return reduce_segments(_reduce_name(reducer), **named)
@@ -92,6 +92,16 @@ def _forward(family: Family, reducer: str, names: str) -> Any:
         return definition(*inputs)
 
     return definition if family.bounds == "ids" and not family.is_sorted else without_count
+
+
+def _rows_in(lengths: Value, like: Value | None) -> int:
+    """The total of the lengths, or where they are not at hand the rows of an array like them."""
+    try:
+        return total_length(lengths)
+    except Unknown:
+        if like is None or not like.shape:
+            raise
+        return like.shape[0]
 
 
 def _backward(reducer: str, names: str, with_weights: bool) -> Any:
@@ -104,10 +114,10 @@ def _backward(reducer: str, names: str, with_weights: bool) -> Any:
         if "ids" in named:
             rows, named["num_segments"] = named["ids"].size, dy.shape[0]
         else:
-            rows = rows_in(named["lengths"], named.get("weights") or indices or data)
+            rows = _rows_in(named["lengths"], named.get("weights") or indices or data)
         is_linear = reduce in ("sum", "mean")
         x = ir.placeholder((rows, *dy.shape[1:]), dy.dtype) if is_linear else data
-        found = pullback(lambda x: reduce_segments(reduce, x, **named), dy, data=x)
+        found = pullback(partial(reduce_segments, reduce, **named), dy, data=x)
         if with_weights:
             weights = named.pop("weights")
             named |= {} if indices is None else {"indices": indices}

@@ -22,7 +22,7 @@ from demitasse.caffe2.operators.common import (
     of_one_dtype,
     one_integer,
 )
-from demitasse.caffe2.operators.lengths import read_lengths
+from demitasse.caffe2.operators.lengths import checked, vector_of_integers
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import NodeContext, operator
@@ -31,7 +31,7 @@ from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT32, INT64
 from demitasse.ir.values import Value
 from demitasse.ops.axes import reduce_axes
-from demitasse.ops.movement import concatenate, tile
+from demitasse.ops.movement import concatenate, pad, tile
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -40,6 +40,10 @@ def _axis(axis: int | None, order: str, rank: int) -> int:
 
 def _with(shape: Sequence[int], axis: int, *sizes: int, replaced: int = 1) -> tuple[int, ...]:
     return (*shape[:axis], *sizes, *shape[axis + replaced :])
+
+
+def _noted(sizes: Sequence[int], is_narrow: bool) -> Value:
+    return ir.constant(sizes, INT32 if is_narrow and ir.maximum(0, *sizes) < 2**31 else INT64)
 
 
 @operator("Concat", "y sizes", gradient=through("Split", "dy sizes", "dxs"))
@@ -55,7 +59,7 @@ def _concat(
             given = f"xs[{number}] has shape {xs[number].shape} and xs[0] has shape {xs[0].shape}"
             raise BadValue(f"{given}, so they cannot be joined along axis {along}")
     sizes, pieces = [shape[along] for shape in shapes], list(map(ir.reshape, xs, shapes))
-    return concatenate(pieces, along), ir.constant(sizes, INT32 if max(sizes) < 2**31 else INT64)
+    return concatenate(pieces, along), _noted(sizes, is_narrow=True)
 
 
 def _split_gradient(backward: Backward) -> None:
@@ -71,7 +75,7 @@ def _split_gradient(backward: Backward) -> None:
 
 
 def _pieces(x: Value, axis: int, sizes: Sequence[int], count: int) -> list[Value]:
-    if len(sizes) != count or min(sizes) < 0 or sum(sizes) != x.shape[axis]:
+    if len(sizes) != count or ir.minimum(*sizes) < 0 or sum(sizes) != x.shape[axis]:
         having = f"{count} outputs and axis {axis} of x has size {x.shape[axis]}"
         raise BadValue(f"the sizes are {list(sizes)}, but there are {having}")
     ends = itertools.pairwise(itertools.accumulate(sizes, initial=0))
@@ -107,12 +111,15 @@ def _split_by_lengths(
     use_scaling_lengths: bool = False,
 ) -> list[Value]:
     """Give each output as many segments. With scaling, the lengths are only their proportions."""
-    along, each = _axis(axis, order, x.ndim), read_lengths(lengths)
-    if each.size % site.outputs:
-        raise BadValue(f"there are {each.size} lengths, which {site.outputs} outputs cannot share")
-    sizes = each.reshape(site.outputs, each.size // site.outputs).sum(1).tolist()
-    factor = x.shape[along] // sum(sizes) if use_scaling_lengths and any(sizes) else 1
-    return _pieces(x, along, [size * factor for size in sizes], site.outputs)
+    along, count = _axis(axis, order, x.ndim), site.outputs
+    vector_of_integers(lengths)
+    if lengths.size % count:
+        raise BadValue(f"there are {lengths.size} lengths, which {count} outputs cannot share")
+    sizes = ir.read_sizes(
+        ir.host(lambda each: checked(each).reshape(count, -1).sum(1), [lengths], [count], INT64)
+    )
+    factor = x.shape[along] // sum(sizes) if use_scaling_lengths and sum(sizes) else 1
+    return _pieces(x, along, [size * factor for size in sizes], count)
 
 
 def _transpose_gradient(backward: Backward) -> None:
@@ -145,11 +152,11 @@ def _reshape(
     asked = integers_in(new_shape, "new_shape") if new_shape else list(shape or ())
     sizes = [x.shape[i] if not n and x.size and i < x.ndim else n for i, n in enumerate(asked)]
     if sizes.count(-1) == 1:
-        sizes[sizes.index(-1)] = x.size // max(-math.prod(sizes), 1)
-    if math.prod(sizes) != x.size or min(sizes, default=0) < 0:
+        sizes[sizes.index(-1)] = x.size // ir.maximum(-math.prod(sizes), 1)
+    if math.prod(sizes) != x.size or ir.minimum(0, *sizes) < 0:
         raise BadValue(f"x has shape {x.shape}, so it cannot take the shape {tuple(asked)}")
-    dtype = new_shape.dtype if new_shape and max(x.shape, default=0) < 2**31 else INT64
-    return ir.reshape(x, sizes), ir.constant(x.shape, INT32 if dtype.itemsize < 8 else INT64)
+    is_narrow = new_shape is not None and new_shape.dtype.itemsize < 8
+    return ir.reshape(x, sizes), _noted(x.shape, is_narrow)
 
 
 _BACK_TO_X = through("ResizeLike", "dy x", inherits=False)
@@ -190,7 +197,7 @@ def _squeeze(x: Value, *, dims: Ints) -> Value:
     return ir.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in dims])
 
 
-def _ranges(x: Value, inputs: Sequence[Value], starts: Ints, ends: Ints) -> Any:
+def _ranges(x: Value, inputs: Sequence[Value], starts: Ints, ends: Ints) -> list[tuple[int, int]]:
     if len(inputs) not in (0, 2):
         raise BadValue("starts and ends must both be inputs, or both be arguments")
     bounds = [integers_in(each, "a bound") for each in inputs] or [list(starts), list(ends)]
@@ -200,16 +207,16 @@ def _ranges(x: Value, inputs: Sequence[Value], starts: Ints, ends: Ints) -> Any:
         )
     ranges = []
     for size, *pair in zip(x.shape, *bounds, strict=False):
-        start, stop = (min(each + (size + 1) * (each < 0), size) if size else 0 for each in pair)
+        start, stop = (ir.minimum(n + (size + 1) * (n < 0), size) if size else 0 for n in pair)
         if not 0 <= start <= stop:
             raise BadValue(f"an axis of size {size} has no range from {pair[0]} to {pair[1]}")
-        ranges.append(slice(start, stop))
-    return tuple(ranges)
+        ranges.append((start, stop))
+    return ranges
 
 
-def _sliced(x: Value, ranges: Sequence[slice]) -> Value:
+def _sliced(x: Value, ranges: Sequence[tuple[int, int]]) -> Value:
     for axis, each in enumerate(ranges):
-        x = ir.narrow(x, axis, each.start, each.stop)
+        x = ir.narrow(x, axis, *each)
     return x
 
 
@@ -223,15 +230,8 @@ def _slice(x: Value, *bounds: Value, starts: Ints = (), ends: Ints = ()) -> Valu
 def _slice_gradient(x: Value, *more: Value, starts: Ints = (), ends: Ints = ()) -> Value:
     ranges = _ranges(x, more[:-1], starts, ends)
     dy = holding(more[-1], _sliced(x, ranges).shape, "dy")
-    if dy.shape == x.shape:
-        return dy
-
-    def placed(values: Any) -> Any:
-        whole = np.zeros(x.shape, dy.dtype)
-        whole[ranges] = values
-        return whole
-
-    return ir.host(placed, [dy], x.shape, dy.dtype)
+    margins = {axis: (start, x.shape[axis] - stop) for axis, (start, stop) in enumerate(ranges)}
+    return pad(dy, margins, "constant", ir.constant(b"" if dy.dtype.hasobject else 0, dy.dtype))
 
 
 def _tiling(x: Value, inputs: Sequence[Value], *given: int | None) -> list[int]:
@@ -240,7 +240,7 @@ def _tiling(x: Value, inputs: Sequence[Value], *given: int | None) -> list[int]:
     found = [*map(one_integer, inputs, names), *given[len(inputs) :]]
     if found[0] is None or found[1] is None:
         raise BadValue("tiles and axis must each be given, as an argument or as an input")
-    return [integer(found[0], "tiles", 0), axis_of(found[1], x.ndim, "x")]
+    return [integer(found[0], "tiles", 0), axis_of(ir.pin(found[1]), x.ndim, "x")]
 
 
 @operator("Tile", inputs="x tiles? axis?")

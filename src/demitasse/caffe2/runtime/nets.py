@@ -38,7 +38,7 @@ def require_inputs(nodes: list[NetOperator], workspace: Any) -> None:
 
 
 class CreatedNet:
-    def __init__(self, proto: Any, workspace: Any) -> None:
+    def __init__(self, proto: Any, workspace: Any, is_brief: bool = False) -> None:
         """The proto becomes its own. Nothing in the workspace changes unless the net is sound."""
         if proto.type not in _SIMPLE + _DAG:
             known = ", ".join(_SIMPLE[1:] + _DAG)
@@ -47,7 +47,7 @@ class CreatedNet:
             )
         self.proto, self.nodes = proto, checked_nodes(proto)
         require_inputs(self.nodes, workspace)
-        self._steps = [node.bind(workspace) for node in self.nodes]
+        self._steps = [node.bind(workspace, is_brief) for node in self.nodes]
         self._dag = Dag(self.nodes, self._steps, proto.num_workers) if proto.type in _DAG else None
 
     def run(self) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -18,7 +18,9 @@ from demitasse.caffe2.runtime.schema import NodeContext, schemas, unknown
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.cuda.placement import needs_the_cpu
 from demitasse.errors import BadType, BadValue, Error
+from demitasse.ir.graph import Graph
 from demitasse.ir.interpreter import using
+from demitasse.ir.nodes import HostCall
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
@@ -30,10 +32,19 @@ from demitasse.runtime.executable import Options
 _MOST_GRAPHS = 16
 #: Ours, and NumPy's of a shape with too many axes or elements.
 _REFUSALS = (Error, MemoryError, OverflowError, ValueError)
+#: For operators that are made to run once. Equal ones share their graphs, and so their sizes vary.
+_SHARED = Compiler(EVALUATOR, None, 256, _MOST_GRAPHS)
+#: Arguments of more bytes than this are weights, which must not outlive their workspace.
+_MOST_SHARED_BYTES = 1 << 10
 
 
 def _origin(cause: Exception) -> Exception | None:
     return None if isinstance(cause, Error) else cause
+
+
+def _draws(primitive: Any) -> bool:
+    """From the generator of its own operator."""
+    return isinstance(primitive, HostCall) and primitive.is_random and not primitive.shapes_are_late
 
 
 class NetOperator:
@@ -54,6 +65,7 @@ class NetOperator:
             device.MergeFrom(owner.device_option)
         #: Once it is bound, the GPU that it runs on, if any.
         self.device: Any = None
+        self._key: Hashable = ()
         with self.explaining():
             self.schema.check_arity(proto)
             self.keywords = self.schema.keywords(proto, NodeContext(proto, device))
@@ -98,14 +110,20 @@ class NetOperator:
             ]
             return tracer, self._outputs(values)
 
-    def bind(self, workspace: Any) -> Callable[[], None]:
-        """The function that runs it. Its inputs must exist, and its outputs are made."""
+    def bind(self, workspace: Any, is_brief: bool = False) -> Callable[[], None]:
+        """The function that runs it. Its inputs must exist, and its outputs are made.
+
+        One that `is_brief` runs once, so takes its graphs from equal operators that ran before.
+        """
         self.workspace, self.device = workspace, devices.device_for(self.device_option)
         self.inputs = [workspace.blob(name) for name in self.proto.input]
         self.outputs = [workspace.create_blob(name) for name in self.proto.output]
         if self.schema.runner is None:
-            options = Options(backend=self.device and devices.backend_for(self.device))
-            self._compiler = Compiler(EVALUATOR, options, _MOST_GRAPHS, _MOST_GRAPHS)
+            if is_brief and self.device is None:
+                self._compiler, self._key = _SHARED, self._signature()
+            else:
+                options = Options(backend=self.device and devices.backend_for(self.device))
+                self._compiler = Compiler(EVALUATOR, options, _MOST_GRAPHS, _MOST_GRAPHS)
             return self._run
         with self.explaining():
             run = self.schema.runner(self)
@@ -115,6 +133,14 @@ class NetOperator:
                 run()
 
         return run_and_explain
+
+    def _signature(self) -> Hashable:
+        """All that a definition goes by. Of the names, it matters only which are the same."""
+        proto, blobs = self.proto, [*self.inputs, *self.outputs]
+        if sum(each.ByteSize() for each in proto.arg) > _MOST_SHARED_BYTES:
+            return None
+        arguments = [each.SerializeToString() for each in proto.arg]
+        return self.schema, proto.engine, tuple(arguments), tuple(map(blobs.index, blobs))
 
     def _run(self) -> None:
         arrays = [blob.value for blob in self.inputs]
@@ -127,7 +153,7 @@ class NetOperator:
                 except AttributeError:
                     self._check_tensors(arrays)
                     request = Request(arrays := [*map(on_host, arrays)]).describe(arrays)
-                results = self._compiler.call((), request, self._define)
+                results = self._compiler.call(self._key, request, self._define)
         except _REFUSALS as cause:
             raise self.error(cause) from _origin(cause)
         for blob, result in zip(self.outputs, results, strict=True):
@@ -158,13 +184,15 @@ class NetOperator:
             for number, (value, blob) in enumerate(zip(outputs, self.outputs, strict=True))
             if self.inputs[value.slot : value.slot + 1] == [blob]
         }
-        if self.device is not None and self.needs_the_cpu(tracer, outputs):
+        if self._compiler is _SHARED and any(_draws(x.primitive) for x in tracer.graph.nodes):
+            tracer.is_reusable = False
+        if self.device is not None and self.needs_the_cpu(tracer.graph, outputs):
             devices.warn_of_operator(self.proto.type)
         return outputs
 
-    def needs_the_cpu(self, tracer: Tracer, outputs: Sequence[Value]) -> bool:
+    def needs_the_cpu(self, graph: Graph, outputs: Sequence[Value]) -> bool:
         """Whether the CPU would do any of the work of a trace that is for a GPU."""
         sides = devices.kept_on_the_cpu(self.schema.outputs, len(outputs))
         wanted = [value for number, value in enumerate(outputs) if number not in sides]
         counters = devices.kept_on_the_cpu(self.schema.inputs, len(self.proto.input))
-        return needs_the_cpu(tracer, wanted, counters)
+        return needs_the_cpu(graph, wanted, counters)

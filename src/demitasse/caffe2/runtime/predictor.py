@@ -7,12 +7,11 @@ import sys
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.blobs import Blob
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.errors import NetError, log
 from demitasse.caffe2.runtime.lowering import (
     learnt_in,
     nodes_of,
@@ -135,12 +134,22 @@ class Predictor:
             raise NetError(
                 f"net {proto.name!r}: no array was given for the input {listing(missing)}"
             )
+        failure = None
         if self._model and is_stateless:
             feeds = {name: fed[name].on_host() for name in self._reads if name in fed}
-            with suppress(Error):  # The net may yet run, or else says more of why it cannot.
+            try:
                 results = self._model.run({k: x for k, x in feeds.items() if x is not None})
                 return [results[name] for name in proto.external_output]
+            except Error as error:  # The net may yet run, or else says more of why it cannot.
+                failure = str(error)
         self._net.run()
+        if failure is not None:
+            self._model = None
+            log.warning(
+                "net %r will run operator by operator, as compiling it failed: %s",
+                proto.name,
+                failure,
+            )
         return [self._workspace.fetch_blob(name) for name in proto.external_output]
 
 

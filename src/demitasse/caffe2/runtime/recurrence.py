@@ -15,13 +15,14 @@ import numpy as np
 from google.protobuf import text_format
 
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime import devices
+from demitasse.caffe2.runtime import devices, tensors
 from demitasse.caffe2.runtime.arguments import Ints, Strings
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.nets import checked_nodes, require_inputs
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.workspaces import Workspace
+from demitasse.cuda.arrays import on_host
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ir.dtypes import NumPyArray, floating
 
@@ -313,5 +314,22 @@ def backward(node: NetOperator) -> Callable[[], None]:
             totals.append(first.reshape(blob.value.shape))
         for blob, value in zip(node.outputs, [buffers[None], *totals], strict=True):
             blob.store(value)
+
+    return run
+
+
+def fetching(node: NetOperator) -> Callable[[], None]:
+    def run() -> None:
+        if not isinstance(steps := node.inputs[0].value, Steps):
+            raise BadType("steps must be the last output of RecurrentNetwork")
+        found = {
+            f"{node.keywords['prefix']}_{name}{time}": value
+            for time, values in enumerate(steps.blobs, steps.length - len(steps.blobs))
+            for name, value in values.items()
+            if hasattr(value, "dtype")
+        }
+        for name, value in found.items():
+            node.workspace.feed_blob(name, on_host(value), node.device_option)
+        node.outputs[0].store(tensors.strings(list(found), (len(found),)))
 
     return run

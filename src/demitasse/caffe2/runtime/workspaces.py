@@ -108,10 +108,10 @@ class Workspace:
     def run_operator(self, op: Any) -> None:
         node = NetOperator(message_from(caffe2_pb2.OperatorDef, op))
         require_inputs([node], self)
-        node.bind(self)()
+        node.bind(self, is_brief=True)()
 
     def run_net(self, net: Any) -> None:
-        CreatedNet(message_from(caffe2_pb2.NetDef, net), self).run()
+        CreatedNet(message_from(caffe2_pb2.NetDef, net), self, is_brief=True).run()
 
     def run_plan(self, plan: Any) -> None:
         run_plan(message_from(caffe2_pb2.PlanDef, plan), self)
