@@ -145,11 +145,7 @@ class Predictor:
         self._net.run()
         if failure is not None:
             self._model = None
-            log.warning(
-                "net %r will run operator by operator, as compiling it failed: %s",
-                proto.name,
-                failure,
-            )
+            log.warning("net %r could not be compiled as a whole: %s", proto.name, failure)
         return [self._workspace.fetch_blob(name) for name in proto.external_output]
 
 
