@@ -249,17 +249,16 @@ class Tracer:
     def known_sizes(self, value: Value) -> list[int] | None:
         """Its entries in order, if it is a view of an array that was made from sizes."""
         node = self.makers.get(value.slot)
-        if node is None or type(node.primitive) is not SizeArray or self.is_abstract:
+        if node is None or self.is_abstract or type(node.primitive) not in (SizeArray, Copy):
             return None
-        if not value.is_view:
-            return list(node.primitive.sizes)
+        sizes = self.known_sizes(node.inputs[0]) if node.inputs else list(node.primitive.sizes)
+        if sizes is None or not value.is_view:
+            return sizes
         if self.graph.varies(value) or value.size > _MOST_GUARDED:
             return None
         steps = [[n * b for n in range(a)] for a, b in zip(value.shape, value.strides, strict=True)]
-        places = [
-            (value.offset + sum(x)) // value.dtype.itemsize for x in itertools.product(*steps)
-        ]
-        return [node.primitive.sizes[place] for place in places]
+        places = [value.offset + sum(x) for x in itertools.product(*steps)]
+        return [sizes[place // value.dtype.itemsize] for place in places]
 
     def read_sizes(self, sizes: Value) -> list[Any]:
         if (known := self.known_sizes(sizes)) is not None:

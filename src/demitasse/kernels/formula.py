@@ -20,6 +20,7 @@ _FLAT = {
     "constant",
     "stop_gradient",
     "floor",
+    "quotient",
     "same",
     "greater",
     "is_finite",
@@ -178,6 +179,11 @@ def sign(x: Formula) -> Formula:
 
 def floor(x: Formula) -> Formula:
     return Formula("floor", x)
+
+
+def quotient(a: Formula, b: Formula) -> Formula:
+    """Of integers, rounded towards 0. A divisor that is not positive counts as 1."""
+    return Formula("quotient", a, where(greater(b, 0), b, 1))
 
 
 def clip(x: Formula, low: Term, high: Term) -> Formula:

@@ -11,8 +11,9 @@ from demitasse.ir.dtypes import FLOAT32, NumPyArray
 from demitasse.ir.source import SourceNode, count_work, follow
 from demitasse.ir.values import Value
 from demitasse.onnx.precision import to_widen
-from demitasse.onnx.registry import Definition, Tensors
+from demitasse.onnx.registry import Definition, Rows, Tensors
 from demitasse.onnx.signatures import Signature
+from demitasse.onnx.sizes import worked_out
 from demitasse.ops.halves import twin
 
 
@@ -56,6 +57,10 @@ class Call(NamedTuple):
     def __call__(self, *values: Any) -> Sequence[Any]:
         inputs = values[: len(values) - len(self.captures)]
         self.signature.check_values(inputs)
+        if (sizes := worked_out(self.kind, inputs, self.attributes)) is not None:
+            return [sizes]
+        if self.kind != "ConcatFromSequence":
+            inputs = tuple([x.apart() if isinstance(x, Rows) else x for x in inputs])
         outer = dict(zip(self.captures, values[len(inputs) :], strict=True))
         attributes = {
             name: Closure(each, outer) if isinstance(each, Body) else each

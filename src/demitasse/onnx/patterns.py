@@ -9,6 +9,7 @@ from demitasse import ir
 from demitasse.ir.source import SourceNode
 from demitasse.ir.values import Value
 from demitasse.onnx.bodies import Body, Call, Closure
+from demitasse.onnx.sizes import known
 
 #: What the variables of a pattern stand for.
 Found: TypeAlias = dict[str, Any]
@@ -95,7 +96,9 @@ def number(value: int) -> Pattern:
 
 
 def holds(x: Value, value: int) -> bool:
-    return x.size == 1 and ir.is_fixed(x) and bool(ir.read(x).item() == value)
+    if (entries := known(x)) is not None:
+        return entries == [value]
+    return ir.is_fixed(x) and x.size == 1 and bool(value == ir.read(x).item())
 
 
 def either(*patterns: Pattern, **named: Pattern) -> Pattern:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from demitasse import ir
 from demitasse.ir.values import Value
 
 Definition: TypeAlias = Callable[..., Any]
@@ -28,6 +29,20 @@ class NodeContext(NamedTuple):
 
 class Tensors(tuple[Value, ...]):
     """An ONNX sequence. Its length is known while tracing, so it leaves no step behind."""
+
+
+class Rows(Tensors):
+    """The sequence of an array's rows. Joining them again asks nothing of their number."""
+
+    whole: Value
+
+    def __new__(cls, whole: Value) -> Rows:
+        rows = super().__new__(cls)
+        rows.whole = whole
+        return rows
+
+    def apart(self) -> Tensors:
+        return Tensors(self.whole.narrowed(0, n, n + 1) for n in range(ir.pin(self.whole.shape[0])))
 
 
 def operator(*names: str) -> Callable[[_D], _D]:

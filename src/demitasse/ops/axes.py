@@ -10,10 +10,12 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, dtype_of, working
 from demitasse.ir.primitive import Array
+from demitasse.ir.ragged import Grouping
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import broadcast_shapes, of_rank, pointwise
 from demitasse.primitives.segments.gather_apply import sum_over
 from demitasse.primitives.segments.reduce import over_axes
+from demitasse.primitives.segments.softmax import Softmax
 
 
 def without_axes(shape: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
@@ -45,6 +47,12 @@ def reduce_axes(x: Array, reduce: str, axes: Collection[int]) -> Array:
 def find_extreme(x: Array, reduce: str, axis: int) -> Array:
     """The argmax or argmin, without the axis. The first of equals wins."""
     return ir.apply(over_axes(reduce, axis, 1), (x, *[None] * 5))[0]
+
+
+def softmax_along(x: Array, axis: int) -> Array:
+    """Where all is -inf the result is NaN, as the formula has it."""
+    primitive = Softmax(Grouping("even", 1), axis, log=False, name="x", masks=False)
+    return ir.apply(primitive, (x, None, None, None))[0]
 
 
 def _exact(dtype: DType) -> DType:

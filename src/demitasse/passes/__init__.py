@@ -6,7 +6,7 @@ from demitasse.ir.graph import Graph
 from demitasse.passes.bags import gather_in_reductions
 from demitasse.passes.batches import split_batches
 from demitasse.passes.folding import drop_dead, fold_constants, fold_scales, write_sizes
-from demitasse.passes.fusion import fuse_stores, merge_elementwise
+from demitasse.passes.fusion import fuse_loads, fuse_stores, merge_elementwise
 from demitasse.passes.joins import share_joins
 from demitasse.passes.layout import channels_last
 from demitasse.passes.views import fold_views, own_outputs
@@ -25,6 +25,7 @@ FOR_MODELS: Passes = (
     merge_elementwise,
     channels_last,
     fuse_stores,
+    fuse_loads,
     own_outputs,
     share_joins,
     split_batches,

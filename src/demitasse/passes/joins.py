@@ -1,4 +1,4 @@
-"""Joins that copy nothing, because their pieces are made in place."""
+"""Joins and transpositions that copy nothing, because their pieces are made in place."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from typing import Any
 from demitasse.ir.graph import Graph
 from demitasse.ir.nodes import Node
 from demitasse.ir.values import Value
+from demitasse.jit.sizes import is_same
+from demitasse.jit.trees import key_of
 from demitasse.passes.views import copying
 from demitasse.primitives.einsum import Einsum
 from demitasse.primitives.epilogues import WithEpilogue
@@ -56,6 +58,10 @@ def share_joins(graph: Graph) -> None:
     homes, copies = _Homes(graph), dict[int, list[Node]]()
     # The last join first, since in a dense block each earlier one is a part of it.
     for number, node in reversed(list(enumerate(graph.nodes))):
+        if isinstance(node.primitive, Transpose):
+            home = _turned_back(graph, node)
+            if home and homes.move(node.inputs[0].slot, homes.of(home)):
+                copies[number] = []
         if not isinstance(op := node.primitive, Concatenate):
             continue
         (whole,), pieces, copies[number] = node.outputs, node.inputs, []
@@ -77,6 +83,22 @@ def share_joins(graph: Graph) -> None:
         for number, node in enumerate(graph.nodes)
         for each in copies.get(number, [node])
     ]
+
+
+def _turned_back(graph: Graph, copy: Node) -> Value | None:
+    """Where a copy puts the slot that it reads, if it only reorders axes and leaves the last."""
+    (view,), (target,) = copy.inputs, copy.outputs
+    view, whole = view.permuted(copy.primitive.axes), graph.slots[view.slot]
+    if view.ndim != whole.ndim or view.ndim < 3:
+        return None
+    places = [key_of(pair) for pair in zip(view.shape, view.strides, strict=True)]
+    wanted = [key_of(pair) for pair in zip(whole.shape, whole.strides, strict=True)]
+    # Axes of size 1 can be alike, and then any of them will do.
+    order = list[int]()
+    for place in wanted:
+        order += [n for n, each in enumerate(places) if each == place and n not in order][:1]
+    is_kept = len(order) == view.ndim and order[-1] == view.ndim - 1 and whole.shape[-1] > 1
+    return target.permuted(order) if is_kept and is_same(view.offset, 0) else None
 
 
 def _is_at(value: Value, place: Value | None) -> bool:

@@ -1,4 +1,4 @@
-"""`WriteSizes`, `Arange` and `Accumulate`."""
+"""`WriteSizes` and `Arange`; and `Accumulate` and `ScatterRows`, whose steps go in order."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ from dataclasses import dataclass
 from demitasse.ir.dtypes import DType, working
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
+from demitasse.ir.strides import collapse
+from demitasse.jit.compiler import Buffer
 from demitasse.jit.sizes import maximum, minimum
 from demitasse.kernels.cpu import series
 from demitasse.kernels.cpu.tasks import Partition
+from demitasse.kernels.formula import Formula
 from demitasse.plans import integers
 from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
 from demitasse.plans.strided import Strided, laid_out
+from demitasse.primitives.movement import copy_permuted
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,13 @@ class Arange(Movement):
         plan.launch(series.count_from, cut.tasks, cut, self.first, self.step, outputs[0].buffer)
 
 
+def _row_major(plan: Plan, x: Tensor) -> Buffer:
+    if collapse(x.shape, [x.strides])[1][0] in ([], [x.dtype.itemsize]):
+        return x.buffer
+    sizes = {str(axis): size for axis, size in enumerate(x.shape)}
+    return laid_out(plan, x.buffer.type, [*sizes], sizes, Strided.of(x, [*sizes], sizes)).buffer
+
+
 @dataclass(frozen=True)
 class Accumulate(Movement):
     """Running sums along an axis, or running products."""
@@ -59,13 +70,27 @@ class Accumulate(Movement):
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         (x,), (out,) = inputs, outputs
-        sizes = {str(axis): size for axis, size in enumerate(x.shape)}
-        source = x.buffer
-        if x.strides != out.strides:
-            given = Strided.of(x, list(sizes), sizes)
-            source = laid_out(plan, x.buffer.type, list(sizes), sizes, given).buffer
+        source = _row_major(plan, x)
         rows, width = x.shape[self.axis], math.prod(x.shape[self.axis + 1 :])
         items = math.prod(x.shape[: self.axis]) * minimum(rows, 1)
         cut = Partition.of(items, TASK_ELEMENTS // maximum(rows * width, 1))
         options = working(x.dtype), self.multiplies
         plan.launch(series.accumulate, cut.tasks, cut, rows, width, source, out.buffer, *options)
+
+
+@dataclass(frozen=True)
+class ScatterRows(Movement):
+    """Inputs: rows, places that the caller has checked, and an update for each place."""
+
+    #: Of the row and its update.
+    formula: Formula
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(inputs[0].shape, inputs[0].dtype)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (rows, places, updates), (out,) = inputs, outputs
+        copy_permuted(plan, rows, out, range(len(rows.shape)))
+        sizes = places.size, rows.shape[0], math.prod(rows.shape[1:])
+        arrays = integers.flat(plan, places), _row_major(plan, updates), out.buffer
+        plan.launch(series.scatter_rows, 1, *sizes, *arrays, self.formula, working(out.dtype))

@@ -31,6 +31,7 @@ _OPERATIONS: dict[str, Callable[..., KernelValue]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
+    "quotient": operator.floordiv,
     "greater": operator.gt,
     "same": same,
     "where": where,

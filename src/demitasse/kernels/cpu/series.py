@@ -1,13 +1,15 @@
-"""Arrays of sizes, ranges of integers, and running totals."""
+"""Arrays of sizes, ranges of integers, running totals, and updates that take effect in turn."""
 
 from __future__ import annotations
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import I64, Type
+from demitasse.jit.types import I64, U64, Type
 from demitasse.jit.values import Int
+from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Columns, each_run
 from demitasse.kernels.cpu.tasks import Partition
+from demitasse.kernels.formula import Formula
 
 
 def write_sizes(k: Kernel, sizes: tuple[Int, ...], out: Pointer) -> None:
@@ -40,3 +42,18 @@ def accumulate(
                 (out + (start + row * width)).store(total.value)
 
         each_run(k, 0, width, k.target.lanes(type), descend)
+
+
+def scatter_rows(
+    k: Kernel, count: Int, rows: Int, width: Int, places: Pointer, updates: Pointer, out: Pointer,
+    formula: Formula, type: Type,
+) -> None:  # fmt: skip
+    with k.range(0, count) as number:
+        place = places[number].to(I64)
+
+        def merge(run: Columns) -> None:
+            pair = out + (place * width + run.first), updates + (number * width + run.first)
+            pair[0].store(evaluate(k, formula, type, lambda n: pair[n].load(run.form)))
+
+        with k.when(place.view(U64) < k.value(rows, U64)):
+            each_run(k, 0, width, k.target.lanes(type), merge)

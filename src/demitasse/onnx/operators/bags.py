@@ -27,7 +27,7 @@ from demitasse.onnx.patterns import (
     number,
     outer,
 )
-from demitasse.onnx.registry import Tensors
+from demitasse.onnx.registry import Rows, Tensors
 from demitasse.onnx.tensors import FLOAT_CODES
 from demitasse.ops.movement import take
 from demitasse.ops.reductions import segment_reduce
@@ -100,7 +100,7 @@ def _from_script(count: Value, body: Closure) -> Sequence[Any]:
     if weights and (weights.shape, weights.dtype) != (indices.shape, table.dtype):
         return []
     offsets = replace(starts, shape=(ends.size + 1,), is_view=True)
-    is_shifted = ends.elements == offsets.sliced(0, slice(1, None)).elements
+    is_shifted = ends.elements == offsets.narrowed(0, 1, offsets.size).elements
     if not (is_shifted and ends.size and holds(count, ends.size)):
         return []
     rows = take(table, from_the_start(indices, table.shape[0]))
@@ -129,11 +129,8 @@ def _from_export(carried: Sequence[Any], body: Closure) -> Sequence[Any]:
     wanted = {"last": count - 1, "size": rows.shape[0]}
     if not all(holds(found[name], n) for name, n in wanted.items() if name in found):
         return []
-    bags = segment_reduce(rows, found["choice"], offsets=offsets.sliced(0, slice(count + 1)))
-    results = (
-        Tensors(bags.narrowed(0, n, n + 1) for n in range(count)),
-        ir.constant(count, INT64),
-    )
+    bags = segment_reduce(rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
+    results = Rows(bags), ir.constant(count, INT64)
     return results[:: -1 if counts_first else 1]
 
 

@@ -18,6 +18,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, converted, exact, mapped, number
 from demitasse.onnx.registry import operator
+from demitasse.onnx.sizes import known
 from demitasse.ops.activations import leaky_relu
 
 
@@ -85,18 +86,29 @@ def _dividing(function: Callable[..., Any]) -> Callable[..., Any]:
     return checked
 
 
+def _is_positive(x: Value) -> bool:
+    return (entries := known(x)) is not None and all(entry > 0 for entry in entries)
+
+
 @operator("Div")
 def _div(a: Value, b: Value) -> Value:
     """A quotient of integers is rounded towards 0."""
     if is_float(a.dtype):
         return mapped(Formula.__truediv__, np.divide, [a, b])
-    return mapped(None, _dividing(lambda a, b: (a - np.fmod(a, b)) // b), [a, b])
+    formula = f.quotient if _is_positive(b) else None
+    return mapped(formula, _dividing(lambda a, b: (a - np.fmod(a, b)) // b), [a, b])
 
 
 @operator("Mod")
 def _mod(a: Value, b: Value, *, fmod: int) -> Value:
+    def formula(a: Formula, b: Formula) -> Formula:
+        rest = a - f.quotient(a, b) * b
+        return rest if fmod else f.where(f.greater(f.ZERO, rest), rest + b, rest)
+
     function = np.fmod if fmod else np.mod
-    return mapped(None, function if is_float(a.dtype) else _dividing(function), [a, b])
+    if is_float(a.dtype):
+        return mapped(None, function, [a, b])
+    return mapped(formula if _is_positive(b) else None, _dividing(function), [a, b])
 
 
 @operator("BitShift")
@@ -125,7 +137,7 @@ def _any_power(x: Any, exponent: Any) -> Any:
 
 @operator("Pow")
 def _pow(x: Value, exponent: Value) -> Value:
-    is_one = exponent.size == 1 and exponent.ndim <= x.ndim and ir.is_fixed(exponent)
+    is_one = ir.is_fixed(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim
     if is_float(x.dtype) and is_one and 0 < abs(by := number(exponent, "Y")) <= 16:
         return mapped(functools.partial(_power, by), None, [x, ir.constant(by, exact(x))])
     return mapped(None, _any_power, [x, exponent])

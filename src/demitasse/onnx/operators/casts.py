@@ -12,7 +12,15 @@ from demitasse.ir.dtypes import INT64, UINT8, DType, is_float, require_integers
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.onnx.operators.common import BOOL, along, axis_in, converted, mapped, shaped
+from demitasse.onnx.operators.common import (
+    BOOL,
+    along,
+    axis_in,
+    converted,
+    counting,
+    mapped,
+    shaped,
+)
 from demitasse.onnx.operators.unary import rounded
 from demitasse.onnx.registry import operator
 from demitasse.onnx.tensors import dtype_from
@@ -26,9 +34,11 @@ def _cast(x: Value, dtype: DType) -> Value:
         raise BadType("casts from and to strings are not supported")
     if dtype == BOOL:
         return mapped(lambda x: f.where(f.same(x, 0), 0, 1), np.asarray, [x], BOOL)
-    if is_float(dtype) or np.can_cast(x.dtype, dtype):
-        return converted(x, dtype)
-    return mapped(None, np.asarray, [x], dtype)
+    if is_float(x.dtype) and not is_float(dtype) and dtype != np.uint64:
+        x = mapped(lambda x: x, None, [x], INT64)  # It saturates, and a narrower integer wraps.
+    elif is_float(x.dtype) and not is_float(dtype):
+        return mapped(None, np.asarray, [x], dtype)
+    return converted(x, dtype)
 
 
 # `saturate` and `round_mode` concern only 8-bit floats.
@@ -50,7 +60,7 @@ def _spread(each: Value, x: Value, axis: int, block: int) -> Value:
     if block <= 0:
         return along(shaped(each, [size], "the scale or zero point"), axis, x.ndim)
     shaped(each, resized(x.shape, axis, -(-size // block)), "the scale or zero point")
-    return take(each, ir.host(lambda: np.arange(size) // block, [], [size], INT64), axis)
+    return take(each, mapped(f.quotient, None, [counting(size), ir.constant(block, INT64)]), axis)
 
 
 @operator("QuantizeLinear")

@@ -87,7 +87,8 @@ def exact(x: Value) -> DType:
 def filled(value: Any, shape: Sequence[int], dtype: Any) -> Value:
     """A view of one element, which counts against the limit as if it were all there."""
     result = ir.constant(value, dtype).broadcast(shape)
-    ir.declare(result.nbytes)
+    if ir.is_fixed(result):
+        ir.declare(result.nbytes)
     return result
 
 

@@ -12,8 +12,9 @@ from demitasse import ir
 from demitasse.errors import BadIndex, BadValue
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import INT64, is_float
-from demitasse.ir.ragged import IndexBounds
 from demitasse.ir.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import (
     at_least,
     axes_among,
@@ -22,21 +23,29 @@ from demitasse.onnx.operators.common import (
     from_the_start,
     is_slight,
     mapped,
-    number,
     shaped,
 )
 from demitasse.onnx.registry import operator
-from demitasse.ops.movement import take
-from demitasse.primitives.segments.sorting import CheckRange
+from demitasse.onnx.sizes import known
+from demitasse.ops.movement import check_range, take
+from demitasse.ops.series import scatter_rows
 
-_MERGES = {"add": np.add, "mean": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_MERGES: dict[str, Any] = {
+    "none": lambda old, new: new,
+    "add": Formula.__add__,
+    "mean": None,
+    "mul": Formula.__mul__,
+    "max": f.maximum,
+    "min": f.minimum,
+}
 
 
 @operator("Gather")
 def _gather(data: Value, indices: Value, *, axis: int) -> Value:
     size = data.shape[axis := axis_in(data, axis)]
-    if indices.ndim == 0 and ir.is_fixed(indices):
-        if not -size <= (place := number(indices, "indices")) < size:
+    # An index that is read from data, or that counts a loop's turns, is left to the kernel.
+    if indices.ndim == 0 and (places := known(indices)) and not ir.stage_of(place := places[0]):
+        if not -size <= place < size:
             raise BadIndex(f"the index is {place}, but axis {axis} has size {size}")
         return data.picked(axis, place)
     shape = (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :])
@@ -48,7 +57,7 @@ def _gather(data: Value, indices: Value, *, axis: int) -> Value:
 def within(indices: Value, size: int) -> Value:
     """Indices from the start of an axis, checked whenever they are used."""
     indices = from_the_start(indices, size)
-    ir.apply(CheckRange(IndexBounds("indices", size, None, "the axis has size {bound}")), [indices])
+    check_range(indices, "indices", size, "the axis has size {bound}")
     return indices
 
 
@@ -80,7 +89,7 @@ def gather_elements(data: Value, indices: Value, *, axis: int) -> Value:
 def _slices(data: Value, indices: Value, batch: int) -> tuple[Value, Value]:
     """The data with the axes that are indexed as one, and positions on that."""
     rank = at_least(indices, 1).ndim - 1
-    depth = batch + indices.shape[-1]
+    depth = batch + ir.pin(indices.shape[-1])
     if not 0 <= batch <= rank or depth > data.ndim or data.shape[:batch] != indices.shape[:batch]:
         raise BadValue(f"indices of shape {indices.shape} do not fit data of shape {data.shape}")
     places = [counting(size, n, rank) for n, size in enumerate(data.shape[:batch])]
@@ -97,21 +106,23 @@ def _gather_nd(data: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 def _scattered(rows: Value, positions: Value, updates: Value, how: str) -> Value:
-    merge: Any = _MERGES.get(choice(how, "reduction", ("none", *_MERGES)))
+    merge = _MERGES[choice(how, "reduction", tuple(_MERGES))]
     shaped(updates, (*positions.shape, *rows.shape[1:]), "updates")
-
-    def scatter(rows: Any, positions: Any, updates: Any) -> Any:
-        result = rows.astype(float if how == "mean" and is_float(rows.dtype) else rows.dtype)
-        if merge:
-            merge.at(result, positions, updates)
-        else:
-            result[positions] = updates
-        if how == "mean":
-            counts = 1 + np.bincount(positions.ravel(), minlength=len(rows))
-            divide = np.divide if is_float(rows.dtype) else np.floor_divide
-            return divide(result.T, counts).T
+    if merge and not rows.dtype.hasobject:
+        result: Value = scatter_rows(rows, positions, updates, merge)
         return result
 
+    def scatter(rows: Any, positions: Any, updates: Any) -> Any:
+        result = rows.astype(float if is_float(rows.dtype) else rows.dtype)
+        if how == "none":
+            result[positions] = updates
+            return result
+        np.add.at(result, positions, updates)
+        counts = 1 + np.bincount(positions.ravel(), minlength=len(rows))
+        return (np.divide if is_float(rows.dtype) else np.floor_divide)(result.T, counts).T
+
+    if rows.dtype.hasobject and how != "none":
+        raise BadValue(f"reduction is {how!r}, but strings can only be replaced")
     return ir.host(scatter, [rows, positions, updates], rows.shape, rows.dtype)
 
 
@@ -144,11 +155,12 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int, time_axis: in
     order = [*axes, *range(2, x.ndim)]
     batch, steps, *rest = (x := x.permuted(order)).shape
 
-    def sources(lengths: Any) -> Any:
+    def sources(lengths: Any, batch: int, steps: int) -> Any:
         if ((lengths < 0) | (lengths > steps)).any():
             raise BadValue(f"the lengths must be from 0 to {steps}")
         times, ends = np.arange(steps), lengths[:, None]
         return np.where(times < ends, ends - 1 - times, times) + np.arange(batch)[:, None] * steps
 
-    positions = ir.host(sources, [shaped(lengths, [batch], "lengths")], (batch, steps), INT64)
+    lengths, shape = shaped(lengths, [batch], "lengths"), (batch, steps)
+    positions = ir.host(sources, [lengths], shape, INT64, sizes=shape)
     return take(ir.reshape(x, (batch * steps, *rest)), positions).permuted(order)

@@ -17,8 +17,7 @@ from demitasse.onnx.operators.common import at_least
 from demitasse.onnx.operators.reductions import reduced
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
-from demitasse.ops.linear import gemm, matmul
-from demitasse.primitives.einsum import Einsum
+from demitasse.ops.linear import contract, gemm, matmul
 
 _Labelled: TypeAlias = tuple[Value, Sequence[str]]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
@@ -50,9 +49,10 @@ def _gemm(
     turned = {"trans_a": bool(transA), "trans_b": bool(transB)}
     is_layer = is_float(a.dtype) and a.ndim == b.ndim == 2 and alpha == beta == 1
     if is_layer and c and c.shape == (b.shape[not transB],):
-        labels = tuple("km" if transA else "mk"), tuple("nk" if transB else "kn"), ("m", "n")
-        return ir.apply(Einsum(*labels, a.dtype), (a, b, c))[0]
-    result: Value = gemm(a, b, c, alpha=scales[0], beta=scales[1], **turned)
+        labels = "km" if transA else "mk", "nk" if transB else "kn", "mn"
+        result: Value = contract(a, b, labels, c)
+        return result
+    result = gemm(a, b, c, alpha=scales[0], beta=scales[1], **turned)
     return result if result.dtype == a.dtype else pointwise(lambda x: x, {"y": result}, a.dtype)
 
 
@@ -107,7 +107,6 @@ def _einsum(*inputs: Value, equation: str) -> Value:
             _only(one, {*later, *other[1]}) for one, other in ((total, term), (term, total))
         )
         kept = [label for label in dict.fromkeys([*rows, *columns]) if label in later]
-        op = Einsum(tuple(rows), tuple(columns), tuple(kept), a.dtype)
-        total = ir.apply(op, (a, b))[0], kept
+        total = contract(a, b, (rows, columns, kept)), kept
     result, order = _only(total, out)
     return result.permuted([order.index(label) for label in out])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ import numpy as np
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import axis_of, bounded, integer
-from demitasse.ir.dtypes import FLOAT32, INT64, is_float
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
 from demitasse.ir.randomness import Source
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
@@ -19,16 +18,21 @@ from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import (
     BOOL,
     at_least,
+    converted,
     counting,
     exact,
     filled,
     from_the_start,
     mapped,
     number,
-    numbers,
+    one_size,
+    single,
+    sizes,
 )
 from demitasse.onnx.registry import NodeContext, operator
+from demitasse.onnx.sizes import known
 from demitasse.onnx.tensors import dtype_from
+from demitasse.ops.series import arange
 
 
 @operator("Constant")
@@ -53,42 +57,70 @@ def constant(
 @operator("ConstantOfShape")
 def _constant_of_shape(shape: Value, *, value: Any = None) -> Value:
     value = np.zeros((), FLOAT32) if value is None else value.reshape(())
-    return filled(value, numbers(shape), value.dtype)
+    return filled(value, sizes(shape), value.dtype)
+
+
+def _whole(x: Value) -> int | None:
+    """The integer that it holds, unless it is a float that has a fraction or comes from data."""
+    if not is_float(x.dtype) or known(x):
+        return one_size(x, "an input")
+    if ir.is_fixed(x) and (value := number(x, "an input")) % 1 == 0 and abs(value) <= 1 << 24:
+        return int(value)
+    return None
 
 
 @operator("Range")
 def _range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
-    first, stop, step = (number(x, "an input") for x in (start, limit, delta))
-    if not step:
+    ends = [single(x, "an input") for x in (start, limit, delta)]
+    first, stop, step = map(_whole, ends)
+    if not (number(delta, "delta") if step is None else step):
         raise BadValue("delta is 0")
-    steps = math.ceil((stop - first) / step) if is_float(start.dtype) else -((first - stop) // step)
-    count = max(steps, 0)
-    return ir.host(lambda: np.arange(count) * step + first, [], [count], start.dtype)
+    if first is not None and stop is not None and step is not None:
+        count = -((first - stop) // step)
+        result: Value = arange(count if count >= 0 else 0, first, step, start.dtype)
+        return result
+    terms = [converted(x, FLOAT64) for x in ends]
+    steps = mapped(lambda a, b, step: _steps((b - a) / step), None, terms, INT64)
+    if (count := one_size(steps, "the length")) < 0:
+        raise BadValue("start, limit and delta must give a finite length")
+    terms[1] = arange(count)
+    return mapped(lambda a, n, step: n * step + a, None, terms, start.dtype)
+
+
+def _steps(span: f.Formula) -> f.Formula:
+    return f.where(f.is_finite(span), f.maximum(-f.floor(-span), 0), -1)
+
+
+def _diagonals(x: Value, k: Value, test: Callable[..., f.Formula]) -> Value:
+    """For each place in the last two axes, a test of the number of its diagonal and `k`."""
+    places = [counting(x.shape[-2], 0, 2), counting(x.shape[-1], 1, 2), k]
+    return mapped(lambda row, column, k: test(column - row, k), None, places, BOOL)
 
 
 @operator("EyeLike")
 def _eye_like(x: Value, *, k: int, dtype: int = 0) -> Value:
     if x.ndim != 2:
         raise BadValue(f"the input has shape {x.shape}, but must have 2 axes")
-    (rows, columns), kind = x.shape, dtype_from(dtype) if dtype else x.dtype
-    return ir.host(lambda: np.eye(rows, columns, k, kind), [], x.shape, kind)
+    ones = _diagonals(x, ir.constant(k, INT64), lambda n, k: f.where(f.same(n, k), 1, 0))
+    return converted(ones, dtype_from(dtype) if dtype else x.dtype)
 
 
 @operator("Trilu")
 def _trilu(x: Value, k: Value | None = None, *, upper: int) -> Value:
-    rows, columns = at_least(x, 2).shape[-2:]
-    shift = max(min(number(k, "k") if k else 0, columns), -rows) - bool(upper)
-    below = ir.host(lambda: np.tri(rows, columns, shift, bool), [], (rows, columns), BOOL)
-    zero = ir.constant("" if x.dtype.hasobject else 0, x.dtype)
-    return where(below, zero, x) if upper else where(below, x, zero)
+    def is_cut(n: f.Formula, k: f.Formula) -> f.Formula:
+        return f.where(f.greater(k, n) if upper else f.greater(n, k), 1, 0)
+
+    cut = _diagonals(at_least(x, 2), single(k, "k") if k else ir.constant(0, INT64), is_cut)
+    return where(cut, ir.constant("" if x.dtype.hasobject else 0, x.dtype), x)
 
 
 @operator("OneHot")
 def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int, site: NodeContext) -> Value:
-    count = integer(int(number(depth, "depth")), "depth", 0)
+    count = int(number(depth, "depth")) if is_float(depth.dtype) else one_size(depth, "depth")
+    count = integer(count, "depth", 0)
     axis, shape = axis_of(axis, indices.ndim + 1, "the result"), indices.shape
     if indices.dtype != INT64:
-        indices = mapped(None, np.asarray, [indices], INT64)
+        indices = converted(indices, INT64)
     indices = from_the_start(indices, count) if site.version >= 11 else indices
     places = [
         ir.reshape(indices, (*shape[:axis], 1, *shape[axis:])),
@@ -99,10 +131,12 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int, site: No
     return where(is_hot, on, off)
 
 
-def _drawn(draw: Callable[[Any], Any], shape: Sequence[int], dtype: Any, seed: Any) -> Value:
-    """`draw` takes a generator. A seed starts with the one that ONNX's reference has."""
+def _drawn(draw: Callable[[Any, Any], Any], shape: Sequence[int], dtype: Any, seed: Any) -> Value:
+    """`draw` takes a generator and the shape. A seed starts the generator of ONNX's reference."""
     source = Source(None if seed is None else int(seed) % 2**32, np.random.RandomState)
-    return ir.host(lambda: draw(source.generator()), [], shape, dtype, is_random=True)
+    return ir.host(
+        lambda *shape: draw(source.generator(), shape), [], shape, dtype, 0, True, sizes=shape
+    )
 
 
 @operator("RandomNormal", "RandomNormalLike")
@@ -116,7 +150,7 @@ def _normal(
     seed: Any = None,
 ) -> Value:
     kind, shape = dtype_from(dtype) if dtype else like.dtype, like.shape if like else shape
-    return _drawn(lambda random: random.normal(mean, scale, shape), shape, kind, seed)
+    return _drawn(lambda random, shape: random.normal(mean, scale, shape), shape, kind, seed)
 
 
 @operator("RandomUniform", "RandomUniformLike")
@@ -131,7 +165,7 @@ def _uniform(
 ) -> Value:
     kind, shape = dtype_from(dtype) if dtype else like.dtype, like.shape if like else shape
 
-    def draw(random: Any) -> Any:
+    def draw(random: Any, shape: Any) -> Any:
         """Rounding must not reach `high`."""
         values = (random.random(shape) * (high - low) + low).astype(kind)
         first, end = np.array([low, high], kind)
@@ -153,6 +187,6 @@ def _dropout(
     if not (training and number(training, "training_mode")):
         return [x, ir.constant(1, BOOL if site.version >= 10 else x.dtype).broadcast(x.shape)]
     share = bounded(0.5 if ratio is None else float(number(ratio, "ratio")), "ratio", 0, below=1)
-    mask = _drawn(lambda random: random.random(x.shape) >= share, x.shape, BOOL, seed)
+    mask = _drawn(lambda random, shape: random.random(shape) >= share, x.shape, BOOL, seed)
     terms = [x, mask, ir.constant(1 / (1 - share), exact(x))]
     return [mapped(lambda x, mask, scale: x * mask * scale, None, terms), mask]

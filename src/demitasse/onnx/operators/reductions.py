@@ -12,7 +12,6 @@ import numpy as np
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import FLOAT64, INT64, is_float
-from demitasse.ir.ragged import Grouping
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
@@ -31,10 +30,9 @@ from demitasse.onnx.operators.common import (
     numbers,
 )
 from demitasse.onnx.registry import NodeContext, operator
-from demitasse.ops.axes import reduce_axes, summed, without_axes
-from demitasse.ops.movement import resized
-from demitasse.primitives.segments.reduce import over_axes
-from demitasse.primitives.segments.softmax import Softmax
+from demitasse.ops.axes import find_extreme, reduce_axes, softmax_along, summed, without_axes
+from demitasse.ops.movement import concatenate, resized
+from demitasse.ops.series import accumulate
 
 _UFUNCS: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
@@ -54,7 +52,7 @@ def reduced(reduce: str, x: Value, axes: Sequence[int]) -> Value:
     shape = without_axes(x.shape, axes)
     if reduce not in _UFUNCS and not is_float(x.dtype):
         result = reduced(reduce, converted(x, FLOAT64), axes)
-        return mapped(None, np.asarray, [result], x.dtype)
+        return converted(result, x.dtype)
     if not x.size:
         return ir.constant(_of_nothing(reduce, x.dtype), x.dtype).broadcast(shape)
     if reduce in _UFUNCS and is_slight([x], shape) and not is_float(x.dtype):
@@ -113,7 +111,7 @@ def _position(
     if not (size := x.shape[axis := axis_in(x, axis)]):
         raise BadValue(f"axis {axis} is empty")
     source = flipped(x, axis) if select_last_index else x
-    (found,) = ir.apply(over_axes(reduce, axis, 1), (source, *[None] * 5))
+    found = find_extreme(source, reduce, axis)
     if select_last_index:
         found = mapped(Formula.__sub__, None, [ir.constant(size - 1, INT64), found])
     return ir.reshape(found, resized(x.shape, axis, *[1] * bool(keepdims)))
@@ -121,11 +119,6 @@ def _position(
 
 operator("ArgMax")(partial(_position, "argmax"))
 operator("ArgMin")(partial(_position, "argmin"))
-
-
-def _softmax(x: Value, axis: int) -> Value:
-    op = Softmax(Grouping("even", 1), axis, log=False, name="x", masks=False)
-    return ir.apply(op, (x, None, None, None))[0]
 
 
 def log_softmax(x: Value, axis: int) -> Value:
@@ -162,23 +155,19 @@ def _normalized(how: Callable[..., Value], x: Value, *, axis: int, site: NodeCon
     return ir.reshape(how(rows, axis), x.shape)
 
 
-operator("Softmax")(partial(_normalized, _softmax))
+operator("Softmax")(partial(_normalized, softmax_along))
 operator("LogSoftmax")(partial(_normalized, log_softmax))
 operator("Hardmax")(partial(_normalized, _hardmax))
 
 
-def _running(ufunc: Any, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
-    along = axis_in(x, number(axis, "axis"))
-
-    def accumulate(x: Any) -> Any:
-        totals = ufunc.accumulate(x, along, exact(x))
-        if not (exclusive and x.size):
-            return totals
-        return np.insert(np.delete(totals, -1, along), 0, ufunc.identity, along)
-
-    result = ir.host(accumulate, [flipped(x, along) if reverse else x], x.shape, x.dtype, x.size)
-    return flipped(result, along) if reverse else result
+def _running(multiplies: bool, x: Value, axis: Value, *, exclusive: int, reverse: int) -> Value:
+    size = x.shape[along := axis_in(x, number(axis, "axis"))]
+    totals: Value = accumulate(flipped(x, along) if reverse else x, along, multiplies)
+    if exclusive and size:
+        first = ir.constant(int(multiplies), x.dtype).broadcast(resized(x.shape, along, 1))
+        totals = concatenate([first, totals.narrowed(along, 0, size - 1)], along)
+    return flipped(totals, along) if reverse else totals
 
 
-operator("CumSum")(partial(_running, np.add))
-operator("CumProd")(partial(_running, np.multiply))
+operator("CumSum")(partial(_running, False))
+operator("CumProd")(partial(_running, True))

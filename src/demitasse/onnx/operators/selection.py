@@ -10,7 +10,7 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import axis_in, number, shaped
+from demitasse.onnx.operators.common import axis_in, one_size, shaped, single
 from demitasse.onnx.registry import operator
 from demitasse.ops.boxes import non_max_suppression
 from demitasse.ops.movement import take
@@ -21,7 +21,7 @@ from demitasse.ops.selection import top_k
 def _top_k(
     x: Value, k: Any, *, axis: int, largest: int = 1, sorted: int = 1
 ) -> tuple[Value, Value]:
-    return top_k(x, number(k, "k"), axis=axis, largest=bool(largest))
+    return top_k(x, one_size(k, "k"), axis=axis, largest=bool(largest))
 
 
 @operator("NonZero")
@@ -66,11 +66,14 @@ def _suppress(
     if scores.ndim != 3:
         raise BadValue(f"scores has shape {scores.shape}, but must have 3 axes")
     shaped(boxes, (scores.shape[0], scores.shape[2], 4), "boxes")
-    count = max(number(most, "max_output_boxes_per_class"), 0) if most else 0
-    threshold = number(overlap, "iou_threshold") if overlap else 0
-    floor = number(least, "score_threshold") if least else None
+    settings = [
+        single(most, "max_output_boxes_per_class") if most else ir.constant(0),
+        single(overlap, "iou_threshold") if overlap else ir.constant(0),
+        *([single(least, "score_threshold")] if least else []),
+    ]
 
-    def select(boxes: Any, scores: Any) -> list[Any]:
+    def select(boxes: Any, scores: Any, most: Any, overlap: Any, floor: Any = None) -> list[Any]:
+        count, threshold = max(most.item(), 0), overlap.item()
         if center_point_box:
             centres, halves = boxes[..., :2], boxes[..., 2:] / 2
             boxes = np.concatenate([centres - halves, centres + halves], -1)
@@ -84,4 +87,4 @@ def _suppress(
             rows += [(image, kind, place) for place in places[kept]]
         return [np.array(rows, INT64).reshape(-1, 3)]
 
-    return ir.foreign(select, [boxes, scores])
+    return ir.foreign(select, [boxes, scores, *settings])

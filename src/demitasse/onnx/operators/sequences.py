@@ -8,9 +8,9 @@ from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.source import count_work
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import axis_in, number, numbers, stacked
+from demitasse.onnx.operators.common import axis_in, number, one_size, sizes, stacked
 from demitasse.onnx.operators.shapes import cut
-from demitasse.onnx.registry import Tensors, operator
+from demitasse.onnx.registry import Rows, Tensors, operator
 from demitasse.ops.movement import concatenate
 
 
@@ -53,6 +53,10 @@ def _length(items: Tensors) -> Value:
 
 @operator("ConcatFromSequence")
 def _concat(items: Tensors, *, axis: int, new_axis: int) -> Value:
+    if isinstance(items, Rows):
+        if axis in (0, -items.whole.ndim) and not new_axis:
+            return items.whole
+        items = items.apart()
     if not items:
         raise BadValue("the sequence is empty")
     axis = axis_of(axis, items[0].ndim + bool(new_axis), "the result")
@@ -68,8 +72,8 @@ def _concat(items: Tensors, *, axis: int, new_axis: int) -> Value:
 def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) -> Tensors:
     size = x.shape[axis := axis_in(x, axis)]
     if split and split.ndim:
-        return Tensors(cut(x, axis, numbers(split)))
-    each = integer(number(split, "split"), "split", 1) if split else 1
-    count_work(size // each)
-    pieces = [x.sliced(axis, slice(start, start + each)) for start in range(0, size, each)]
+        return Tensors(cut(x, axis, sizes(split)))
+    each = integer(one_size(split, "split"), "split", 1) if split else 1
+    count_work(count := ir.pin(-(-size // each)))
+    pieces = [x.sliced(axis, slice(n * each, (n + 1) * each)) for n in range(count)]
     return Tensors(pieces if split or keepdims else [piece.picked(axis, 0) for piece in pieces])

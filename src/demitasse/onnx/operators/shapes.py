@@ -12,7 +12,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, integer
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import Integers, axes_among, axis_in, numbers, single
+from demitasse.onnx.operators.common import Integers, axes_among, axis_in, numbers, single, sizes
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import broadcast_shapes
 from demitasse.ops.movement import concatenate, pad, tile
@@ -35,14 +35,14 @@ def _size(x: Value) -> Value:
 
 @operator("Reshape")
 def _reshape(x: Value, shape: Integers, *, allowzero: int = 0) -> Value:
-    sizes = given = numbers(shape)
+    found = given = sizes(shape)
     if not allowzero:
         if 0 in given[x.ndim :]:
             raise BadValue(f"the shape {tuple(given)} copies a size that the input lacks")
-        sizes = [size or x.shape[axis] for axis, size in enumerate(given)]
-    if sizes.count(-1) == 1 and (rest := -math.prod(sizes)) > 0 and x.size % rest == 0:
-        sizes[sizes.index(-1)] = x.size // rest
-    return ir.reshape(x, sizes)
+        found = [size or x.shape[axis] for axis, size in enumerate(given)]
+    if found.count(-1) == 1 and (rest := -math.prod(found)) > 0 and x.size % rest == 0:
+        found[found.index(-1)] = x.size // rest
+    return ir.reshape(x, found)
 
 
 @operator("Flatten")
@@ -53,9 +53,10 @@ def _flatten(x: Value, *, axis: int) -> Value:
 
 @operator("Squeeze")
 def _squeeze(x: Value, axes: Integers | None = None) -> Value:
-    ones = [axis for axis, size in enumerate(x.shape) if size == 1]
-    gone = ones if axes is None else axes_among(x.ndim, numbers(axes))
-    if not set(gone) <= set(ones):
+    if axes is None:
+        return ir.reshape(x, [size for size in x.shape if size != 1])
+    gone = axes_among(x.ndim, numbers(axes))
+    if any(x.shape[axis] != 1 for axis in gone):
         raise BadValue(f"the axes {gone} do not all have size 1")
     return ir.reshape(x, [size for axis, size in enumerate(x.shape) if axis not in gone])
 
@@ -75,15 +76,15 @@ def _transpose(x: Value, *, perm: Sequence[int] | None = None) -> Value:
 
 @operator("Expand")
 def _expand(x: Value, shape: Value) -> Value:
-    result = x.broadcast(broadcast_shapes({"input": x.shape, "shape": (*numbers(shape),)}))
-    if ir.is_fixed(shape):
+    result = x.broadcast(broadcast_shapes({"input": x.shape, "shape": (*sizes(shape),)}))
+    if ir.is_fixed(shape) and not ir.varies(result.nbytes):
         ir.declare(result.nbytes - x.nbytes)
     return result
 
 
 @operator("Tile")
 def _tile(x: Value, repeats: Value) -> Value:
-    if len(counts := numbers(repeats)) != x.ndim:
+    if len(counts := sizes(repeats)) != x.ndim:
         raise BadValue(f"repeats is {counts}, but must have an entry for each axis")
     for axis, count in reversed(list(enumerate(counts))):
         x = tile(x, axis, integer(count, "a repeat", 0))
@@ -96,10 +97,10 @@ def _concat(*pieces: Value, axis: int = 1) -> Value:
     return concatenate(pieces, axis) if pieces[1:] else pieces[0]
 
 
-def cut(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    if sum(sizes) != x.shape[axis] or min(sizes, default=0) < 0:
-        raise BadValue(f"an axis of size {x.shape[axis]} cannot be split into {list(sizes)}")
-    ends = itertools.accumulate(sizes, initial=0)
+def cut(x: Value, axis: int, lengths: Sequence[int]) -> list[Value]:
+    if sum(lengths) != x.shape[axis] or any(length < 0 for length in lengths):
+        raise BadValue(f"an axis of size {x.shape[axis]} cannot be split into {list(lengths)}")
+    ends = itertools.accumulate(lengths, initial=0)
     return [x.narrowed(axis, *pair) for pair in itertools.pairwise(ends)]
 
 
@@ -114,11 +115,11 @@ def _split(
 ) -> list[Value]:
     size, count = x.shape[axis := axis_in(x, axis)], len(site.wanted)
     each = -(-size // count)
-    sizes = [] if split is None else numbers(split)
-    sizes = sizes or [max(min(each, size - each * n), 0) for n in range(count)]
-    if len(sizes) != count or num_outputs not in (count, None):
-        raise BadValue(f"it has {count} outputs, but makes {num_outputs or len(sizes)} pieces")
-    return cut(x, axis, sizes)
+    lengths = [] if split is None else sizes(split)
+    lengths = lengths or [ir.maximum(ir.minimum(each, size - each * n), 0) for n in range(count)]
+    if len(lengths) != count or num_outputs not in (count, None):
+        raise BadValue(f"it has {count} outputs, but makes {num_outputs or len(lengths)} pieces")
+    return cut(x, axis, lengths)
 
 
 @operator("Slice")
@@ -129,15 +130,24 @@ def _slice(
     axes: Integers | None = None,
     steps: Value | None = None,
 ) -> Value:
-    firsts, stops = numbers(starts), numbers(ends)
+    firsts, stops = sizes(starts), sizes(ends)
     chosen = axes_among(x.ndim, range(len(firsts)) if axes is None else numbers(axes))
     strides = numbers(steps) if steps else [1] * len(firsts)
     if not len(firsts) == len(stops) == len(chosen) == len(strides):
         raise BadValue("starts, ends, axes and steps must be equally long")
     for axis, start, stop, step in zip(chosen, firsts, stops, strides, strict=True):
-        # Going backwards from before the start still takes the first element, unlike in Python.
-        x = x.sliced(axis, slice(max(start, -x.shape[axis]), stop, step))
+        size = x.shape[axis]
+        if step == 1 and not any(map(ir.stage_of, (start, stop, size))):
+            # Ends that follow from shapes seldom change sides, and guards keep the lengths simple.
+            start, stop = (max(n + size, 0) if n < 0 else _at_most(n, size) for n in (start, stop))
+            x = x.narrowed(axis, start, stop if stop >= start else start)
+        else:  # Going backwards from before the start still takes the first, unlike in Python.
+            x = x.sliced(axis, slice(ir.maximum(start, -size) if step < 0 else start, stop, step))
     return x
+
+
+def _at_most(end: int, size: int) -> int:
+    return end if ir.is_same(end, 0) or end <= size else size
 
 
 @operator("Pad")
@@ -151,16 +161,20 @@ def _pad(
 ) -> Value:
     choice(mode, "mode", ("constant", "edge", "reflect", "wrap"))
     chosen = axes_among(x.ndim, numbers(axes) if axes else range(x.ndim))
-    if len(sizes := numbers(pads)) != 2 * len(chosen):
-        raise BadValue(f"pads is {sizes}, but must have two entries for each of {len(chosen)} axes")
+    if len(widths := sizes(pads)) != 2 * len(chosen):
+        raise BadValue(
+            f"pads is {widths}, but must have two entries for each of {len(chosen)} axes"
+        )
     if not isinstance(value, Value):
         value = ir.constant("" if x.dtype.hasobject else value or 0, x.dtype)
     margins = {}
-    for axis, before, after in zip(chosen, sizes, sizes[len(chosen) :], strict=False):
+    for axis, before, after in zip(chosen, widths, widths[len(chosen) :], strict=False):
         if (total := before + (size := x.shape[axis]) + after) < 0:
             raise BadValue(f"pads of {before} and {after} cut more than the {size} of axis {axis}")
-        x = x.sliced(axis, slice(max(-before, 0), max(size + min(after, 0), 0)))
-        before = min(max(before, 0), total)
+        if before < 0 or after < 0:
+            stop = ir.maximum(size + ir.minimum(after, 0), 0)
+            x = x.sliced(axis, slice(ir.maximum(-before, 0), stop))
+            before = ir.minimum(ir.maximum(before, 0), total)
         margins[axis] = before, total - before - x.shape[axis]
     return pad(x, margins, mode, single(value, "the value"))
 

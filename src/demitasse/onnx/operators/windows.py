@@ -14,7 +14,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, per_axis
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import along, at_least, counting, mapped, numbers
+from demitasse.onnx.operators.common import along, at_least, counting, mapped, numbers, sizes
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops import convolution as functions
 from demitasse.ops import images as columns
@@ -126,10 +126,10 @@ def _pool(
     places, image = pool(x, kernel_shape, return_indices=True, **window)[1], x.shape[2:]
     if storage_order:
 
-        def by_columns(places: Any) -> Any:
+        def by_columns(places: Any, *image: int) -> Any:
             return np.ravel_multi_index(np.unravel_index(places, image), image, order="F")
 
-        places = mapped(None, by_columns, [places])
+        places = ir.host(by_columns, [places], places.shape, INT64, sizes=image)
     planes = ir.reshape(counting(math.prod(x.shape[:2])), x.shape[:2] + (1,) * len(image))
     terms = [planes, ir.constant(math.prod(image), INT64), places]
     return y, mapped(lambda plane, area, place: plane * area + place, None, terms)
@@ -159,7 +159,7 @@ def _col2im(
     pads: Any = None,
     strides: Any = 1,
 ) -> Any:
-    rank = len(image := numbers(image_shape))
+    rank = len(image := sizes(image_shape))
     kernel, strides, dilations = (
         per_axis(each, name, rank, 1)
         for name, each in [

@@ -31,6 +31,7 @@ from demitasse.primitives.segments.sorting import DistinctRows, labels_of, witho
 
 _REDUCERS: dict[str, reducers.Reducer] = {
     "sum": reducers.Sum(),
+    "mean": reducers.Mean(),
     "count": reducers.Count(),
     "prod": reducers.ScaledProduct(),
     "max": reducers.Max(),
