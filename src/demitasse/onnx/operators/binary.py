@@ -12,7 +12,7 @@ import numpy as np
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice
-from demitasse.ir.dtypes import is_float
+from demitasse.ir.dtypes import FLOAT64, is_float
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
@@ -135,11 +135,18 @@ def _any_power(x: Any, exponent: Any) -> Any:
     return np.power(x.astype(float), exponent.astype(float))
 
 
+def _typical(exponent: Any) -> float:
+    """One that has the same formula, or 0 if none has."""
+    if not 0 < abs(by := float(exponent.item())) <= 16:
+        return 0
+    return by if by in (0.5, 1, 2, 3, 4) else 1.5 if by % 1 else 6 - by % 2
+
+
 @operator("Pow")
 def _pow(x: Value, exponent: Value) -> Value:
-    is_one = ir.is_fixed(exponent) and exponent.size == 1 and exponent.ndim <= x.ndim
-    if is_float(x.dtype) and is_one and 0 < abs(by := number(exponent, "Y")) <= 16:
-        return mapped(functools.partial(_power, by), None, [x, ir.constant(by, exact(x))])
+    if is_float(x.dtype) and exponent.ndim <= x.ndim and ir.is_same(exponent.size, 1):
+        if kind := number(ir.host(_typical, [exponent], (), FLOAT64), "Y"):
+            return mapped(functools.partial(_power, kind), None, [x, converted(exponent, exact(x))])
     return mapped(None, _any_power, [x, exponent])
 
 
