@@ -13,7 +13,7 @@ import textwrap
 from collections import defaultdict
 from pathlib import Path
 
-from tools import stubs
+from tools import reference, stubs
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE = ROOT / "src/demitasse"
@@ -110,6 +110,7 @@ def main(is_check):
         write(PACKAGE / name, text)
     demitasse = sys.modules["demitasse"]
     demitasse.__spec__.loader.exec_module(demitasse)
+    write(ROOT / "docs/api.md", reference.page(demitasse, definitions))
     write(SCHEMAS, schemas(definitions))
 
 

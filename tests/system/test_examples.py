@@ -12,12 +12,13 @@ import pytest
 
 import demitasse as dm
 from demitasse.ops.registry import DEFINITIONS
+from tools.reference import public_things
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
 PAGES = [page for page in PAGES if ">>> " in page.read_text(encoding="utf-8")]
 PAGES.remove(ROOT / "docs/distributed.md")  # It starts MPI, so test_distributed.py runs it.
-DOCUMENTED = [name for name in dm.__all__ if ">>> " in (getattr(dm, name).__doc__ or "")]
+DOCUMENTED = {n: x.__doc__ for n, x in public_things(dm).items() if ">>> " in x.__doc__}
 
 
 def percentages(example, *arguments, through=()):
@@ -59,7 +60,7 @@ def check_session(text, name, **names):
 
 @pytest.mark.parametrize("name", DOCUMENTED)
 def test_docstring(name):
-    check_session(getattr(dm, name).__doc__, name, dm=dm, np=np)
+    check_session(DOCUMENTED[name], name, dm=dm, np=np)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -30,14 +30,35 @@ _ADDENDS = 8
 
 @op(batching="axis")
 def softmax(x: ArrayLike, axis: int = -1) -> Array:
-    """`exp(x) / sum(exp(x))` along an axis. Where all is -inf, the result is 0."""
+    """`exp(x) / sum(exp(x))` along an axis. Where all is -inf, the result is 0.
+
+    >>> dm.softmax([[0.0, 0], [-np.inf, 3]]).tolist()
+    [[0.5, 0.5], [0.0, 1.0]]
+
+    Args:
+        x: An array.
+        axis: The one along which the result sums to 1.
+
+    Returns:
+        An array with the shape of `x`, in its dtype, or float64 for integers.
+    """
     primitive = Softmax(Grouping("even", 1), integer(axis, "axis"), log=False, name="x")
     return ir.apply(primitive, (ir.array(x, "x"), None, None, None))[0]
 
 
 @op
 def sincos(x: ArrayLike) -> tuple[Array, Array]:
-    """The sine and the cosine, accurate however large the angle."""
+    """The sine and the cosine, accurate however large the angle.
+
+    >>> dm.sincos([0.0])
+    (array([0.]), array([1.]))
+
+    Args:
+        x: Angles, in radians.
+
+    Returns:
+        Two arrays with the shape of `x`, in its dtype, or float64 for integers.
+    """
     arrays = {"x": ir.array(x, "x")}
     dtype = inexact(common_dtype(arrays))
     return pointwise(f.sin, arrays, dtype), pointwise(f.cos, arrays, dtype)
@@ -45,7 +66,17 @@ def sincos(x: ArrayLike) -> tuple[Array, Array]:
 
 @op
 def sum_squares(x: ArrayLike) -> Array:
-    """The sum of the squares of all elements, as an array of shape `()`."""
+    """The sum of the squares of all elements.
+
+    >>> dm.sum_squares([3.0, 4])
+    array(25.)
+
+    Args:
+        x: An array.
+
+    Returns:
+        An array of shape `()` in the dtype of `x`, or 64-bit for integers.
+    """
     x = ir.array(x, "x")
     dtype = widened(real(x.dtype, "x"))
     return sum_over(lambda x: x * x, [x], x.shape, 0, len(x.shape), dtype)
@@ -57,6 +88,14 @@ def axpy(alpha: ArrayOrNumber, x: ArrayLike, y: ArrayLike) -> Array:
 
     >>> dm.axpy(2, [1.0, 2], [10.0, 20])
     array([12., 24.])
+
+    Args:
+        alpha: An array, or a Python number, which has no gradient.
+        x, y: Arrays.
+
+    Returns:
+        An array of the broadcast shape, in the common dtype of `x` and `y`. Integers promote with
+        `alpha`.
     """
     arrays = {"x": ir.array(x, "x"), "y": ir.array(y, "y")}
     dtype = inexact(common_dtype(arrays)) if kind_of(alpha) is float else common_dtype(arrays)
@@ -68,7 +107,17 @@ def axpy(alpha: ArrayOrNumber, x: ArrayLike, y: ArrayLike) -> Array:
 
 @op
 def add_n(arrays: Sequence[ArrayLike]) -> Array:
-    """The sum of some arrays of one shape, from first to last. Halves round once."""
+    """The sum of some arrays of one shape, from first to last. Halves round once.
+
+    >>> dm.add_n([[1, 2], [10, 20], [100, 200]])
+    array([111, 222])
+
+    Args:
+        arrays: A list of one or more.
+
+    Returns:
+        An array of that shape, in their common dtype.
+    """
     named = arrays_of(ir.array, arrays, "arrays")
     dtype, pending = common_dtype(named), list(named.items())
     for name, array in pending:
@@ -90,7 +139,18 @@ def weighted_cross_entropy(
 ) -> Array:
     """The binary cross-entropy of each logit, with positive targets weighted by `pos_weight`.
 
+    >>> dm.weighted_cross_entropy([0.0, 0], [0, 1], pos_weight=2).round(3)
+    array([0.693, 1.386])
+
     That is `(1 - z) * softplus(x) + w * z * softplus(-x)`. All three broadcast.
+
+    Args:
+        logits: The `x` above.
+        targets: The `z`, from 0 to 1.
+        pos_weight: The `w`: an array, or a Python number, which has no gradient.
+
+    Returns:
+        An array of the broadcast shape, in the dtype of `logits`, or float64 for integers.
     """
     arrays = {"logits": ir.array(logits, "logits"), "targets": ir.array(targets, "targets")}
     dtype = inexact(real(arrays["logits"].dtype, "logits"))
@@ -119,9 +179,17 @@ def fake_quantize(
     >>> dm.fake_quantize([-5.0, 0.4, 0.6, 9], -1, 2, bits=2)
     array([-1.,  0.,  1.,  2.])
 
-    `low` and `high` broadcast to `x`, so they may have an entry for each channel. `narrow_range`
-    drops one level. The gradient passes straight through to `x` within the range, and to `low`
-    or `high` beyond it.
+    The gradient passes straight through to `x` within the range, and to `low` or `high` beyond it.
+
+    Args:
+        x: An array of floats.
+        low, high: Python numbers, or arrays that broadcast to `x`, such as one entry for each
+            channel.
+        bits: From 2 to 16.
+        narrow_range: Drop one level.
+
+    Returns:
+        An array with the shape and dtype of `x`.
     """
     x, bits = ir.array(x, "x"), integer(bits, "bits", 2)
     if bits > 16:
@@ -158,7 +226,20 @@ def local_response_norm(
 ) -> Array:
     """`x / (bias + alpha * sum(x**2))**beta`, summing over `depth` channels either side.
 
+    >>> dm.local_response_norm([3.0, 4], 1, bias=0)
+    array([0.6, 0.8])
+
     Caffe2, PyTorch and ONNX divide `alpha` by the size of the window, `2 * depth + 1`.
+
+    Args:
+        x: An array.
+        depth: How far the window reaches on each side.
+        bias, alpha: Numbers that are not negative.
+        beta: The exponent.
+        axis: That of the channels.
+
+    Returns:
+        An array with the shape of `x`, in its dtype, or float64 for integers.
     """
     x = ir.array(x, "x")
     shape, dtype = tuple(x.shape), inexact(real(x.dtype, "x"))

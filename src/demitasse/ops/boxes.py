@@ -43,9 +43,16 @@ def non_max_suppression(
     >>> dm.non_max_suppression([[0, 0, 2, 2], [0, 0, 2, 3], [5, 5, 6, 6]], [0.5, 0.9, 0.1])
     array([1, 2])
 
-    A box is `(y1, x1, y2, x2)`, with its corners in either order. It is dropped if its
-    intersection over union with a kept one is above the threshold. A box without area overlaps
-    nothing.
+    Args:
+        boxes: `(y1, x1, y2, x2)` for each, with its corners in either order. A box without area
+            overlaps nothing.
+        scores: One for each box.
+        max_output_size: The most to keep. By default there is no limit.
+        iou_threshold: From 0 to 1. A box is dropped if its intersection over union with a kept one
+            is above this.
+
+    Returns:
+        A vector of int64, whose size depends on the values. It has no gradient.
     """
     boxes, scores = ir.integers(boxes, "boxes"), ir.integers(scores, "scores")
     count = _count(boxes, scores, "scores")
@@ -67,7 +74,11 @@ def crop_and_resize(
     mode: Literal["linear", "nearest"] = "linear",
     fill_value: float = 0,
 ) -> Array:
-    """Sample a grid of `crop_size` from each box, giving `[boxes, height, width, channels]`.
+    """Sample a grid from each box of some images, with gradients for both.
+
+    >>> image = np.arange(4.0).reshape(1, 2, 2, 1)
+    >>> dm.crop_and_resize(image, [[0, 0, 1, 1]], [0], (1, 3)).ravel()
+    array([1. , 1.5, 2. ])
 
     Args:
         images: `[batch, height, width, channels]`.
@@ -77,6 +88,10 @@ def crop_and_resize(
         crop_size: One size, or a height and a width.
         mode: linear, or nearest, which keeps the dtype of integers.
         fill_value: The result for a point outside its image.
+
+    Returns:
+        `[boxes, height, width, channels]` in the dtype of `images`. For linear, integers give
+        float64.
     """
     images, boxes = ir.array(images, "images"), ir.array(boxes, "boxes")
     which = ir.integers(box_indices, "box_indices")

@@ -60,6 +60,10 @@ def conv(
         weight_layout: An order of the letters O, I and K. With channels first it is by default
             PyTorch's, OIK. With channels last it must be given.
         algorithm: direct forces the plain sum, where auto may use Winograd's transform.
+
+    Returns:
+        Images of `O` channels in the layout of `x`, with the spatial sizes that `Window` gives.
+        The dtype is the inputs' common one, or 64-bit for integers.
     """
     options = stride, padding, dilation, 0, groups, layout, weight_layout, algorithm
     return _apply("conv", ir.array(x, "x"), weight, bias, options)
@@ -85,9 +89,16 @@ def conv_transpose(
     >>> dm.conv_transpose([[[1.0, 2]]], [[[1.0, 10]]], stride=2)
     array([[[ 1., 10.,  2., 20.]]])
 
-    Padding is cropped from the result, and `output_padding` adds to its end. A name other than
-    valid gives `stride` times the input's size. Groups divide the weight's `O`, and its default
-    layout is IOK.
+    Args:
+        weight: With `I` input channels, `O` output channels a group, and the kernel axes `K`.
+        padding: What is cropped from the result, spelt as in `conv`. A name other than valid gives
+            `stride` times the input's size.
+        weight_layout: As in `conv`, but by default IOK.
+        output_padding: What is added to the end of each spatial axis.
+        ...: As in `conv`.
+
+    Returns:
+        Images of `O * groups` channels, with the layout and the dtype that `conv` gives.
     """
     options = stride, padding, dilation, output_padding, groups, layout, weight_layout, algorithm
     return _apply("transpose", ir.array(x, "x"), weight, bias, options)
@@ -106,10 +117,17 @@ def depthwise_conv(
     weight_layout: WeightLayout | None = None,
     algorithm: Algorithm = "auto",
 ) -> Array:
-    """Convolve each of `C` channels on its own, with `m` kernels. The rest is as in `conv`.
+    """Convolve each of `C` channels on its own, with `m` kernels.
 
-    The weight has `I = C` and `O = m`, or PyTorch's `I = 1` and `O = C * m`. Channel `c` gives
-    the outputs from `c * m` on.
+    >>> dm.depthwise_conv([[[1.0, 2], [3, 4]]], [[[1.0, 1]], [[1, -1]]]).tolist()
+    [[[3.0], [-1.0]]]
+
+    Args:
+        weight: With `I = C` and `O = m`, or PyTorch's `I = 1` and `O = C * m`.
+        ...: As in `conv`.
+
+    Returns:
+        Images as from `conv`, of `C * m` channels. Channel `c` gives those from `c * m` on.
     """
     options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
     return _apply("depthwise", ir.array(x, "x"), weight, bias, options)
@@ -129,7 +147,18 @@ def separable_conv(
     weight_layout: WeightLayout | None = None,
     algorithm: Algorithm = "auto",
 ) -> Array:
-    """`depthwise_conv`, then a `conv` of kernel 1 and the bias. Both weights have one layout."""
+    """`depthwise_conv`, then a `conv` of kernel 1 and the bias. Both weights have one layout.
+
+    >>> dm.separable_conv([[[1.0, 2], [3, 4]]], [[[1.0, 1]], [[1, -1]]], [[[10.0], [1]]])
+    array([[[29.]]])
+
+    Args:
+        pointwise_weight: With `I = C * m`, and kernel axes of size 1.
+        ...: As in `depthwise_conv`.
+
+    Returns:
+        Images as from `conv`, with the `O` channels of `pointwise_weight`.
+    """
     x, weight = ir.array(x, "x"), ir.array(weight, "weight")
     pointwise = ir.array(pointwise_weight, "pointwise_weight")
     bias = None if bias is None else ir.array(bias, "bias")
@@ -161,7 +190,15 @@ def locally_connected(
 ) -> Array:
     """As `conv`, with weights of its own at each output position.
 
-    The result's spatial axes lead both `weight` and `bias`.
+    >>> dm.locally_connected([[[1.0, 2, 3]]], [[[[1.0, 1]]], [[[10, 10]]]])
+    array([[[ 3., 50.]]])
+
+    Args:
+        weight, bias: As in `conv`, after the result's spatial axes.
+        ...: As in `conv`.
+
+    Returns:
+        Images with the shape and the dtype that `conv` gives.
     """
     options = stride, padding, dilation, 0, groups, layout, weight_layout, algorithm
     return _apply("local", ir.array(x, "x"), weight, bias, options)

@@ -44,7 +44,13 @@ def upsample(
     >>> dm.upsample([[[0.0, 4]]], 2, mode="linear")
     array([[[0., 1., 3., 4.]]])
 
-    `mode` is nearest, or linear with half-pixel centres (PyTorch's `align_corners=False`).
+    Args:
+        factor: One integer, or one for each spatial axis.
+        mode: nearest, or linear with half-pixel centres (PyTorch's `align_corners=False`).
+        ...: As in `conv`.
+
+    Returns:
+        Images with the channels, layout and dtype of `x`. For linear, integers give float64.
     """
     x = ir.array(x, "x")
     return ir.apply(_upsampling(x.shape, x.dtype, hashable(factor), layout, mode), (x,))[0]
@@ -74,10 +80,17 @@ def im2col(
     dilation: PerAxis = 1,
     layout: Layout = "channels_first",
 ) -> Array:
-    """The elements of every window, as `[batch, channels, kernel..., windows...]` in any layout.
+    """The elements of every window, as columns.
 
     >>> dm.im2col([[[1, 2, 3]]], 2).tolist()
     [[[[1, 2], [2, 3]]]]
+
+    Args:
+        kernel: One size, or one for each spatial axis.
+        ...: As in `conv`.
+
+    Returns:
+        `[batch, channels, kernel..., windows...]` for either layout, in the dtype of `x`.
     """
     x = ir.array(x, "x")
     window = Window(kernel, stride=stride, padding=padding, dilation=dilation)
@@ -98,7 +111,17 @@ def col2im(
 ) -> Array:
     """The adjoint of `im2col`: images of the given spatial size, in which overlaps add.
 
-    The columns tell the kernel; one that is given must agree.
+    >>> dm.col2im([[[[1, 2], [2, 3]]]], 3)
+    array([[[1, 4, 3]]])
+
+    Args:
+        columns: `[batch, channels, kernel..., windows...]`.
+        output_size: One size, or one for each spatial axis.
+        kernel: The columns tell it; one that is given must agree.
+        ...: As in `im2col`.
+
+    Returns:
+        Images in `layout`, with the dtype of `columns`, or 64-bit for integers.
     """
     columns = ir.array(columns, "columns")
     shape = tuple(columns.shape)

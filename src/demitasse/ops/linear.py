@@ -21,6 +21,13 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
 
     >>> dm.matmul([[1.0, 2], [3, 4]], [10.0, 1])
     array([12., 34.])
+
+    Args:
+        a: `[..., m, k]` or `[k]`.
+        b: `[..., k, n]` or `[k]`.
+
+    Returns:
+        `[..., m, n]`, less the axis that a vector lacks, in the inputs' common dtype.
     """
     a, b = ir.array(a, "a"), ir.array(b, "b")
     return ir.apply(_matmul(a.shape, b.shape, a.dtype, b.dtype), (a, b))[0]
@@ -42,7 +49,14 @@ def gemm(
     >>> dm.gemm([[1.0, 2]], [[3.0, 4]], [100.0], alpha=2, trans_b=True)
     array([[122.]])
 
-    `c` broadcasts to the result. If `beta` is 0 its values are not read, as in BLAS.
+    Args:
+        a, b: `[m, k]` and `[k, n]`, once transposed.
+        c: Broadcasts to the result. If `beta` is 0 its values are not read, as in BLAS.
+        alpha, beta: Numbers.
+        trans_a, trans_b: Transpose that matrix.
+
+    Returns:
+        `[m, n]` in the inputs' common dtype, or float64 for integers that a float scales.
     """
     arrays = {"a": ir.array(a, "a"), "b": ir.array(b, "b")}
     factors, labels = tuple(arrays.values()), []

@@ -53,6 +53,13 @@ def transpose(x: ArrayLike, axes: Sequence[int] | None = None) -> Array:
 
     >>> dm.transpose([[1, 2, 3], [4, 5, 6]]).tolist()
     [[1, 4], [2, 5], [3, 6]]
+
+    Args:
+        x: An array.
+        axes: For each axis of the result, the axis of `x` that it is.
+
+    Returns:
+        An array in the dtype of `x`, with its sizes in that order.
     """
     x = ir.array(x, "x")
     rank = len(x.shape)
@@ -68,7 +75,18 @@ def transpose(x: ArrayLike, axes: Sequence[int] | None = None) -> Array:
 
 @op
 def check_numerics(x: ArrayLike, message: str = "") -> Array:
-    """A copy of `x`, or an error that names its first NaN or infinity and adds the message."""
+    """A copy of `x`, or an error that names its first NaN or infinity and adds the message.
+
+    >>> dm.check_numerics([1.0, 2])
+    array([1., 2.])
+
+    Args:
+        x: An array.
+        message: Text for the error.
+
+    Returns:
+        An array with the shape, dtype and values of `x`.
+    """
     if not isinstance(message, str):
         raise BadType(f"message is {brief(message)}, but must be a string")
     return ir.apply(CheckFinite(message), (ir.array(x, "x"),))[0]

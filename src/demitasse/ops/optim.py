@@ -20,8 +20,20 @@ from demitasse.primitives.optimizer import MOST_DECAY, OptimizerStep
 def sgd(param: Array, grad: Gradient, *, lr: float, weight_decay: float = 0) -> None:
     """`param -= lr * grad`, in place.
 
-    Here and in the other optimizers, `grad` may be `SparseRows`: then only its rows of `param`
-    and of the state change. `weight_decay * param` is first added to the gradient.
+    >>> param = np.ones(2)
+    >>> dm.optim.sgd(param, [1.0, -2], lr=0.5)
+    >>> param
+    array([0.5, 2. ])
+
+    Args:
+        param: A writable array of floats.
+        grad: Of the shape of `param`. If it is `SparseRows`, only its rows change, of `param` and
+            of any state.
+        lr: The learning rate. A positive one descends.
+        weight_decay: This multiple of `param` is first added to the gradient.
+
+    Returns:
+        None.
     """
     _descend("sgd", {"param": param}, grad, lr, weight_decay)
 
@@ -38,7 +50,18 @@ def adagrad(
 ) -> None:
     """`moment += grad**2`, then `param -= lr * grad / (sqrt(moment) + eps)`, in place.
 
-    `moment` has the shape of `param`, and starts as zeros.
+    >>> param, moment = np.ones(2), np.zeros(2)
+    >>> dm.optim.adagrad(param, [1.0, -2], moment, lr=0.5)
+    >>> param, moment
+    (array([0.5, 1.5]), array([1., 4.]))
+
+    Args:
+        moment: Of the shape of `param`, in float32 or float64. It starts as zeros.
+        eps: Keeps the divisor above 0.
+        ...: As in `sgd`.
+
+    Returns:
+        None.
     """
     targets = {"param": param, "moment": moment}
     _descend("adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
@@ -54,7 +77,20 @@ def rowwise_adagrad(
     eps: float = 1e-10,
     weight_decay: float = 0,
 ) -> None:
-    """As `adagrad`, with one `moment` for each row, which gains the row's mean of `grad**2`."""
+    """As `adagrad`, with one `moment` for each row, which gains the row's mean of `grad**2`.
+
+    >>> param, moment = np.ones((1, 2)), np.zeros(1)
+    >>> dm.optim.rowwise_adagrad(param, [[1.0, 7]], moment, lr=0.5)
+    >>> param, moment
+    (array([[0.9, 0.3]]), array([25.]))
+
+    Args:
+        moment: `[rows]`, in float32 or float64. It starts as zeros.
+        ...: As in `adagrad`.
+
+    Returns:
+        None.
+    """
     targets = {"param": param, "moment": moment}
     _descend("rowwise_adagrad", targets, grad, lr, weight_decay, bounded(eps, "eps", 0))
 
@@ -73,10 +109,24 @@ def adam(
     eps: float = 1e-8,
     weight_decay: float = 0,
 ) -> None:
-    """One step of Adam, in place. `step` counts from 1, and corrects the moments' bias.
+    """One step of Adam, in place.
 
-    The moments have the shape of `param`, and start as zeros. A sparse gradient leaves the
-    moments of other rows as they are, without decay.
+    >>> param, first, second = np.ones(2), np.zeros(2), np.zeros(2)
+    >>> dm.optim.adam(param, [1.0, -2], first, second, lr=0.5, step=1)
+    >>> param.round(3)
+    array([0.5, 1.5])
+
+    A sparse gradient leaves the moments of other rows as they are, without decay.
+
+    Args:
+        moment1, moment2: Running means of the gradient and of its square, of the shape of `param`.
+            They start as zeros, and `moment2` is float32 or float64.
+        step: Counts from 1, and corrects the moments' bias.
+        beta1, beta2: The share of each moment that a step keeps, from 0 to below 1.
+        ...: As in `adagrad`.
+
+    Returns:
+        None.
     """
     step, settings = integer(step, "step", 1), [bounded(eps, "eps", 0)]
     for name, given in ("beta1", beta1), ("beta2", beta2):

@@ -29,7 +29,13 @@ def dynamic_partition(data: ArrayLike, partitions: Indices, num_partitions: int)
     >>> dm.dynamic_partition([10, 20, 30], [1, 0, 1], 2)
     [array([20]), array([10, 30])]
 
-    `partitions` has the shape of the leading axes of `data`.
+    Args:
+        data: An array.
+        partitions: The label of each slice, in the shape of the leading axes of `data`.
+        num_partitions: At most 65,536.
+
+    Returns:
+        That many arrays in the dtype of `data`. Their first axis counts slices.
     """
     data, labels = ir.array(data, "data"), ir.integers(partitions, "partitions")
     if (count := integer(num_partitions, "num_partitions", 1)) > _MOST_PARTITIONS:
@@ -54,6 +60,13 @@ def dynamic_stitch(indices: Sequence[Indices], data: Sequence[ArrayLike]) -> Arr
     array([10, 20,  0, 30])
 
     The last write to a row wins, and a row that none reaches is 0.
+
+    Args:
+        indices: A list of arrays of row numbers.
+        data: As many arrays, whose shapes start with those of `indices` and end alike.
+
+    Returns:
+        The rows up to the largest index, in the common dtype of `data`.
     """
     places, pieces = (
         arrays_of(ir.integers, indices, "indices"),

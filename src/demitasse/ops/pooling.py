@@ -57,6 +57,10 @@ def max_pool(
         layout: As in `conv`.
         return_indices: Also give each winner's position, flat over the spatial axes.
         ties: Who gets the gradient among equals: first, split or all.
+
+    Returns:
+        Images with the channels, layout and dtype of `x`, and the spatial sizes that `Window`
+        gives. With `return_indices`, those and int64 positions of the same shape.
     """
     x, ties = ir.array(x, "x"), choice(ties, "ties", TIES)
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
@@ -81,9 +85,17 @@ def avg_pool(
     layout: Layout = "channels_first",
     count_include_pad: bool = False,
 ) -> Array:
-    """The mean of each window. The arguments are those of `max_pool`.
+    """The mean of each window.
 
-    With `count_include_pad`, padding counts as zeros. Overhang beyond it never counts.
+    >>> dm.avg_pool([[[1.0, 5, 2, 0]]], 2)
+    array([[[3., 1.]]])
+
+    Args:
+        count_include_pad: Count the padding as zeros. Overhang beyond it never counts.
+        ...: As in `max_pool`.
+
+    Returns:
+        Images of the shape that `max_pool` gives, in the dtype of `x`, or float64 for integers.
     """
     x, is_padded = ir.array(x, "x"), flag(count_include_pad, "count_include_pad")
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
@@ -104,9 +116,19 @@ def lp_pool(
     layout: Layout = "channels_first",
     p: float = 2,
 ) -> Array:
-    """`sum(abs(x)**p)**(1/p)` over each window, for real `p >= 1`, with no overflow on the way.
+    """`sum(abs(x)**p)**(1/p)` over each window, with no overflow on the way.
 
-    The other arguments are those of `max_pool`. A window of zeros has gradient 0.
+    >>> dm.lp_pool([[[3.0, 4, 0, -2]]], 2)
+    array([[[5., 2.]]])
+
+    A window of zeros has gradient 0.
+
+    Args:
+        p: Any real number from 1 up.
+        ...: As in `max_pool`.
+
+    Returns:
+        Images of the shape that `max_pool` gives, in the dtype of `x`, or float64 for integers.
     """
     x = ir.array(x, "x")
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)

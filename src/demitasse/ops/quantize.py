@@ -15,13 +15,20 @@ from demitasse.primitives.quantize import Quantize, dequantizing
 
 @op
 def quantize_rows(table: ArrayLike, bits: int = 8) -> QuantizedRows:
-    """Quantize each row of a 2-D table to codes of 8, 4 or 2 bits, giving `QuantizedRows`.
+    """Quantize each row of a table to codes of 8, 4 or 2 bits.
 
     >>> dm.quantize_rows([[0.0, 1, 2, 3]], bits=2).dequantize()
     array([[0., 1., 2., 3.]], dtype=float32)
 
     Codes are evenly spaced from the row's minimum to its maximum. Values must be finite, and
     for 4 and 2 bits the minimum and the step must fit in float16.
+
+    Args:
+        table: `[rows, width]`.
+        bits: The size of a code.
+
+    Returns:
+        `QuantizedRows` with the shape of `table`, which read as float32.
     """
     table, bits = ir.array(table, "table"), code_bits(bits)
     (packed,) = ir.apply(Quantize(bits), (table,))

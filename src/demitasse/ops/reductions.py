@@ -83,6 +83,9 @@ def segment_reduce(
         sparse_grad: Give the gradient of a gathered table as `SparseRows`.
         dtype: That of the result. By default, what NumPy gives for the same reduction.
         out: An array of the result's shape and dtype to write to.
+
+    Returns:
+        `data` with one row for each segment along `axis`, in `dtype`.
     """
     grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
     if indices is not None:
@@ -125,8 +128,16 @@ def embedding_bag(
            [6., 8.]])
 
     This is `segment_reduce` with `indices`. `reduce` has no default, as PyTorch's is mean and
-    Caffe2's is sum. Indices of shape `[batch, bag]` need no segments, and `weights` may then
-    have that shape too.
+    Caffe2's is sum.
+
+    Args:
+        table: An array, or `QuantizedRows`.
+        indices: The rows to gather. Of shape `[batch, bag]`, they need no segments, and `weights`
+            may then have that shape too.
+        ...: As in `segment_reduce`.
+
+    Returns:
+        `table` with one row for each bag along `axis`, in `dtype`.
     """
     primitive, inputs = bag_of(
         table, indices, reduce, lengths, offsets, ids, segments, num_segments, weights, axis,
@@ -197,9 +208,15 @@ def reduce_front(
     >>> dm.reduce_front([[1, 2], [3, 4], [5, 6]], lengths=[3, 1])
     array([9, 2])
 
-    `lengths` needs `num_dims=1`. It has an entry for each element of the result, and limits
-    that element to its first so many terms. The rest is as in `segment_reduce`, with the
-    reduced axes counted as one.
+    Args:
+        x: An array. Its reduced axes count as one axis of rows.
+        num_dims: From 0 to the rank of `x`.
+        lengths: Needs `num_dims=1`. It has an entry for each element of the result, and limits
+            that element to its first so many terms.
+        ...: As in `segment_reduce`.
+
+    Returns:
+        An array with the other axes of `x`, in `dtype`.
     """
     x = ir.array(x, "x")
     primitive = _over(WHOLE, 0, _span(num_dims, x), reduce, ddof, ties, fill_value, dtype)
@@ -220,10 +237,16 @@ def reduce_back(
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Array:
-    """Reduce the last `num_dims` axes. The arguments are those of `reduce_front`.
+    """Reduce the last `num_dims` axes.
 
     >>> dm.reduce_back([[1, 7, 2], [3, 4, 9]], "max", lengths=[3, 2])
     array([7, 4])
+
+    Args:
+        ...: As in `reduce_front`.
+
+    Returns:
+        An array with the other axes of `x`, in `dtype`.
     """
     x = ir.array(x, "x")
     span = _span(num_dims, x)
@@ -249,8 +272,15 @@ def reduce_padded(
     >>> dm.reduce_padded([[1.0, 3, 0], [5, 0, 0]], "mean", lengths=[2, 1])
     array([2., 5.])
 
-    What the padding holds does not matter. `weights` may also have shape `[batch, time]`. The
-    rest is as in `segment_reduce`.
+    Args:
+        x: An array. What its padding holds does not matter.
+        lengths: One for each item of the batch.
+        weights: For sum and mean. One for each step, of shape `[batch, time]`, or of the rank of
+            `x` with sizes of 1 to broadcast.
+        ...: As in `segment_reduce`.
+
+    Returns:
+        `[batch, ...]`, in `dtype`.
     """
     x, lengths = ir.array(x, "x"), ir.integers(lengths, "lengths")
     if (rank := len(x.shape)) < 2:

@@ -35,13 +35,21 @@ def segment_softmax(
     dtype: DTypeLike | None = None,
     out: Array | None = None,
 ) -> Array:
-    """The softmax of each segment's rows, column by column, in the shape of `data`.
+    """The softmax of each segment's rows, column by column.
 
     >>> dm.segment_softmax([1.0, 1, 7], ids=[0, 0, 1])
     array([0.5, 0.5, 1. ])
 
-    Segments are given as in `segment_reduce`. An ignored row, and a segment that is -inf
-    throughout, gets 0, or -inf with `log`. Entries of +inf share their segment evenly.
+    An ignored row, and a segment that is -inf throughout, gets 0, or -inf with `log`. Entries of
+    +inf share their segment evenly.
+
+    Args:
+        log: Give the logarithm.
+        dtype: That of the result. By default that of `data`, or float64 for integers.
+        ...: As in `segment_reduce`.
+
+    Returns:
+        An array with the shape of `data`, in `dtype`.
     """
     grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
     dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
@@ -72,8 +80,15 @@ def segment_broadcast(
     >>> dm.segment_broadcast([5, 6, 7], lengths=[2, 0, 1])
     array([5, 5, 7])
 
-    Segments are given as in `segment_reduce`, and `values` has a row for each. An ignored row
-    gets 0.
+    Args:
+        values: A row for each segment.
+        num_segments: If given, the number of rows of `values`.
+        ignore_id: The rows with this id get 0.
+        axis: The axis of `values` that counts segments.
+        ...: As in `segment_reduce`.
+
+    Returns:
+        `values` with each row repeated along `axis`, in its dtype.
     """
     values = ir.array(values, "values")
     axis = axis_of(integer(axis, "axis"), len(values.shape), "values")
@@ -103,8 +118,15 @@ def segment_top_k(
     >>> values.tolist(), indices.tolist()
     ([[4, 3], [1, 0]], [[1, 2], [3, -1]])
 
-    Both results have shape `[segments, k, ...]`, largest first. NaN ranks above +inf, and the
-    first of equals wins. A short segment is padded with value 0 and index -1.
+    NaN ranks above +inf, and the first of equals wins. A short segment is padded with value 0 and
+    index -1.
+
+    Args:
+        k: How many to take from each segment.
+        ...: As in `segment_reduce`.
+
+    Returns:
+        Values in the dtype of `data` and int64 indices, both `[segments, k, ...]`, largest first.
     """
     grouping, arrays = group(lengths, offsets, ids, segments, num_segments, ignore_id)
     primitive = SegmentTopK(grouping, integer(k, "k", 0))
