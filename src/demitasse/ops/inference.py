@@ -19,16 +19,21 @@ from demitasse.runtime.evaluator import EVALUATOR
 
 @dataclass(frozen=True)
 class Inference:
-    """What a call would give and cost. A figure that depends on values is `None`."""
+    """What a call would give and cost. A figure that depends on values is `None`.
+
+    Args:
+        outputs: A `Spec` for each result.
+        flops: The arithmetic operations.
+        bytes_read, bytes_written: A gathered row counts once for every time that it is gathered.
+        param_bytes: The size of the tables and weights that the call draws on.
+    """
 
     __module__ = "demitasse"
 
     outputs: list[Spec]
     flops: int | None
-    #: Each gathered row counts once for every time that it is gathered.
     bytes_read: int | None
     bytes_written: int | None
-    #: The size of the tables and weights that the call draws on.
     param_bytes: int | None
 
 

@@ -48,6 +48,7 @@ class QuantizedRows(PackedTable):
 
     @property
     def bits(self) -> int:
+        """The size of a code."""
         return self._packing.bits
 
     @property

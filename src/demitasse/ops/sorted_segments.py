@@ -94,6 +94,7 @@ class Segments(SortedSegments):
 
     @property
     def num_segments(self) -> int:
+        """Empty ones included."""
         return len(self._offsets) - 1
 
     @property

@@ -43,19 +43,23 @@ class SparseRows(SparseGradient):
 
     @property
     def indices(self) -> NumPyArray:
+        """The numbers of the rows that it holds."""
         indices: NumPyArray = self._indices
         return indices
 
     @property
     def values(self) -> NumPyArray:
+        """Those rows."""
         values: NumPyArray = self._values
         return values
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """That of the whole array."""
         return self._shape
 
     def to_dense(self) -> NumPyArray:
+        """The whole array."""
         with error_context("SparseRows.to_dense"):
             self._check()
             try:
