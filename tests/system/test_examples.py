@@ -65,7 +65,9 @@ def test_docstring(name):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_manual_runs_as_pasted(page):
-    check_session(page.read_text(encoding="utf-8").replace("```", "\n"), page.name)
+    """A block that starts with a file's name is no session: test_generated.py runs those."""
+    text = re.sub(r"```python\n# src/.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    check_session(text.replace("```", "\n"), page.name)
 
 
 @pytest.mark.parametrize("name", ["digits", "recommender", "reverser"])

@@ -34,10 +34,8 @@ def test_an_operator_is_documented(name):
     """test_examples.py runs the example."""
     described = reference.describers(name, THINGS)
     assert [parameter for parameter, describer in described.items() if describer is None] == []
-    assert {n for key in reference.entries(THINGS[name]) for n in key.split(", ")} <= {
-        *described,
-        "...",
-    }
+    listed = {each for key in reference.entries(THINGS[name]) for each in key.split(", ")}
+    assert listed <= {*described, "..."}
     assert "\n\nReturns:\n" in "\n\n".join(reference.paragraphs(THINGS[name]))
     assert re.search(rf">>> .*dm\.(optim\.)?{name}\b", THINGS[name].__doc__)
 
@@ -60,7 +58,8 @@ import sys; sys.path.append({str(ROOT)!r})
 import doctest, jax, numpy as np, torch
 import demitasse as dm, demitasse.jax as dj, demitasse.torch as dt
 from tests.support import checks
-checks.RECORDS["swiglu"], rng = RECORDS[0]._replace(reference=sys.modules[__name__]), np.random.default_rng(1)
+checks.RECORDS["swiglu"] = RECORDS[0]._replace(reference=sys.modules[__name__])
+rng = np.random.default_rng(1)
 checks.check_values("swiglu", call := draw(rng, np.dtype(float)))
 checks.check_gradients(rng, "swiglu", call)
 doctest.run_docstring_examples(dm.swiglu, globals())
@@ -93,11 +92,12 @@ ARRAYS = {"": "np.typing.NDArray[Any]", ".torch": "torch.Tensor", ".jax": "jax.A
 #: All of PyTorch and JAX, or of Demitasse, would take mypy a minute to read.
 STAND_INS = {
     "torch.pyi": "class Tensor:\n  def __dlpack_device__(self) -> object: ...\nclass dtype: ...",
-    "jax.pyi": "class Array:\n  def __dlpack_device__(self) -> object: ...\n"
-    "def __getattr__(name: str): ...",
+    "jax.pyi": "from typing import Any\n"
+    "class Array:\n  def __dlpack_device__(self) -> object: ...\n"
+    "def __getattr__(name: str) -> Any: ...",
     "mypy.ini": "[mypy]\nstrict = True\nfollow_imports = silent\n"
     "[mypy-demitasse.*.*]\nfollow_imports = skip\n"
-    "[mypy-demitasse.ops.public,demitasse.ir.geometry,demitasse.torch,demitasse.jax,"
+    "[mypy-demitasse,demitasse.ops.public,demitasse.ir.geometry,demitasse.torch,demitasse.jax,"
     "demitasse.torch.functions,demitasse.jax.functions,demitasse.torch.quantized_rows,"
     "demitasse.ops.quantized_rows]\nfollow_imports = silent",
 }
