@@ -22,7 +22,6 @@ from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import pointwise
 from demitasse.ops.reductions import over_bags
 from demitasse.ops.registry import op
-from demitasse.primitives.along import Take
 from demitasse.primitives.boxes import NonMaxSuppression, Sample
 from demitasse.primitives.segments.sorting import CheckRange
 from demitasse.primitives.top_k import TopK
@@ -55,12 +54,14 @@ def non_max_suppression(
         A vector of int64, whose size depends on the values. It has no gradient.
     """
     boxes, scores = ir.integers(boxes, "boxes"), ir.integers(scores, "scores")
-    count = _count(boxes, scores, "scores")
+    count = _own(_count(boxes, scores, "scores"))
     most = count if max_output_size is None else integer(max_output_size, "max_output_size", 0)
     if (threshold := bounded(iou_threshold, "iou_threshold", 0)) > 1:
         raise BadValue(f"iou_threshold is {threshold}, but must be from 0 to 1")
     _, order = ir.apply(TopK(count, 0, largest=True), (scores,))
-    kept, number = ir.apply(NonMaxSuppression(min(most, count), pinned(threshold)), (boxes, order))
+    kept, number = ir.apply(
+        NonMaxSuppression(ir.minimum(most, count), pinned(threshold)), (boxes, order)
+    )
     return ir.first(kept, *ir.read_sizes(number))
 
 
@@ -99,7 +100,7 @@ def crop_and_resize(
     if len(images.shape) != 4:
         raise BadValue(f"images has shape {images.shape}, but must be 4-D with channels last")
     batch, channels = images.shape[0], images.shape[3]
-    sizes = [int(size) for size in images.shape[1:3]]  # They become values, so cannot be symbolic.
+    sizes = [_own(size) for size in images.shape[1:3]]
     crop = per_axis(hashable(crop_size), "crop_size", 2, 1)
     if max(crop) > _LARGEST_CROP:
         raise BadValue(f"crop_size is {crop}, but must be at most {_LARGEST_CROP}")
@@ -111,21 +112,23 @@ def crop_and_resize(
     def constant(values: ArrayLike, *shape: int) -> Array:
         return ir.integers(np.reshape(values, shape), "crop_size")
 
+    both = ir.constant(sizes)
+    extents = [ir.narrow(both, 0, axis, axis + 1) for axis in (0, 1)]
+
     def coordinate(axis: int) -> Array:
-        terms = {}
-        for name, column in ("start", axis), ("stop", axis + 2):
-            columns = ir.integers(np.broadcast_to(column, (count, 1)), "boxes")
-            (end,) = ir.apply(Take(1, FLOAT64), (boxes, columns))
-            terms[name] = ir.reshape(end, [count, 1, 1, 1])
+        terms = {
+            name: ir.reshape(ir.narrow(boxes, 1, column, column + 1), [count, 1, 1, 1])
+            for name, column in [("start", axis), ("stop", axis + 2)]
+        }
         steps, total = (np.arange(crop[axis]), crop[axis] - 1) if crop[axis] > 1 else ([1], 2)
         terms["step"], terms["total"] = constant(steps, -1, *[1] * (2 - axis)), constant(total)
-        terms["last"] = constant(sizes[axis] - 1)
+        terms["size"] = extents[axis]
         # The division comes last, so that a point that should fall on a pixel does.
-        return pointwise(lambda a, b, i, n, last: (a * (n - i) + b * i) * last / n, terms, FLOAT64)
+        return pointwise(lambda a, b, i, n, m: (a * (n - i) + b * i) * (m - 1) / n, terms, FLOAT64)
 
     sides = np.array(list(itertools.product([0, 1][: 1 + is_linear], repeat=2)))
-    points = {"y": coordinate(0), "down": constant(sides[:, 0], -1), "height": constant(sizes[0])}
-    points |= {"x": coordinate(1), "right": constant(sides[:, 1], -1), "width": constant(sizes[1])}
+    points = {"y": coordinate(0), "down": constant(sides[:, 0], -1), "height": extents[0]}
+    points |= {"x": coordinate(1), "right": constant(sides[:, 1], -1), "width": extents[1]}
     bags, fill = [count * math.prod(crop), len(sides)], pinned(scalar(fill_value, "fill_value"))
     located = {"image": ir.reshape(which, [count, 1, 1, 1])} | points
     pixels = ir.reshape(pointwise(partial(_pixel, is_linear), located, INT64), bags)
@@ -141,6 +144,11 @@ def crop_and_resize(
         primitive = Sample(over_bags(bags[0], "max", fill, dtype))
         (samples,) = ir.apply(primitive, (table, None, None, None, None, pixels, None))
     return ir.reshape(samples, [count, *crop, channels])
+
+
+def _own(size: int) -> int:
+    """The size of another library's tracer cannot become a value, and so is pinned."""
+    return size if ir.varies(size) else int(size)
 
 
 def _first_neighbour(at: Formula, size: Formula) -> Formula:
@@ -174,4 +182,5 @@ def _count(boxes: Array, each: Array, name: str) -> int:
         raise BadValue(f"boxes has shape {boxes.shape}, but must have shape (boxes, 4)")
     if each.shape != boxes.shape[:1]:
         raise BadValue(f"{name} has shape {each.shape}, but must have shape {boxes.shape[:1]}")
-    return int(boxes.shape[0])
+    count: int = boxes.shape[0]
+    return count

@@ -56,8 +56,8 @@ def segment_softmax(
     primitive = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
     inputs: Arrays = dense_rows(data, "data"), *arrays
     if ids is not None and grouping.count is not None:
-        excess = grouping.count - 2 * math.prod(arrays[0].shape)
-        if type(excess) is int and excess > 0:  # A symbolic size has no scratch to save.
+        excess = grouping.count - math.prod(arrays[0].shape)
+        if type(excess) is int or ir.varies(excess):  # Another tracer's has no scratch to save.
             primitive, inputs = primitive.occupied(inputs)
     return ir.apply(primitive, inputs, out)[0]
 

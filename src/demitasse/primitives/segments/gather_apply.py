@@ -223,7 +223,7 @@ class SegmentFormulas:
         ):
             return self._contract(formula, ragged, None, shape, dtype)
         # The leaf is shared by a segment's rows, or broadcast over rows: so a sum is the lesser.
-        if place == SEGMENT or set(shape[span]) == {1}:
+        if place == SEGMENT or all(size == 1 for size in shape[span]):
             reducer, partial = "sum", ragged.reduced_shape
         else:
             reducer, partial = None, (*shape[: span.start], *ragged.row_shape, *shape[span.stop :])

@@ -27,7 +27,7 @@ def column_blocks(
     It needs `column_bytes` of scratch for each column. The blocks, and the result that
     joins them, bring that to four times the size of a result.
     """
-    room = 2 * max(bytes_of(result) or 0 for result in results) + _SPARE_BYTES
+    room = 2 * ir.maximum(*[bytes_of(result) or 0 for result in results]) + _SPARE_BYTES
     kind = ragged.grouping.kind
 
     def block(kept: tuple[int, ...], data: Array, grad: Array, bounds: Array) -> Array:
