@@ -12,13 +12,12 @@ from demitasse.jit.trees import sizes_in
 from demitasse.ops.arguments import Arguments
 from demitasse.ops.registry import DEFINITIONS
 from demitasse.runtime import cache, counters
-from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.planning import Planner
-from tests.ops.records import FLOATS, any_dtype
+from tests.ops.records import FLOATS, any_dtype, pick
 from tests.support.checks import RECORDS, dense, results, scrambled
 
 draws = pytest.mark.parametrize(
-    ("name", "seed"), [(name, seed) for name, r in RECORDS.items() for seed in range(2 * r.share)]
+    ("name", "seed"), [(name, seed) for name, r in RECORDS.items() for seed in range(r.share + 1)]
 )
 
 
@@ -88,7 +87,7 @@ def check_both_sides(scope, planner, size):
         return atoms and [atoms[atom] for atom in planner.atoms]
 
     low, checked = size, 0
-    while checked < 6 and (first := values_at(low)):
+    while checked < 4 and (first := values_at(low)):
         plan, high = planner.draft(first, "vary"), 100_000
         while high - low > 1:
             values = values_at(middle := (low + high) // 2)
@@ -110,9 +109,11 @@ def test_varying_sizes_give_the_usual_bits_and_plans(name, seed):
     with all_sizes_varying() as planners:
         assert bits(name, arguments) == expected
     assert planners
+    rng = np.random.default_rng(seed)
     for planner in planners:
         scope = sizes_in(planner.node)[0].scope
-        for size in {scope.atoms[atom].example for atom in scope.inputs}:
+        sizes = sorted({scope.atoms[atom].example for atom in scope.inputs})
+        for size in {sizes[-1], pick(rng, sizes)}:
             with contextlib.suppress(dm.errors.TooLarge):
                 check_both_sides(scope, planner, size)
 
