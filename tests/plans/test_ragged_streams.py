@@ -60,15 +60,15 @@ def best(rng):
 
 
 def parted(rng):
-    rows = rng.integers(100, 1000)
+    rows = rng.integers(2000, 10_000)
     labels = rng.integers(3, size=rows)
     places = dm.dynamic_partition(np.arange(rows), labels, 3)
     dm.dynamic_stitch(places, dm.dynamic_partition(ones(rows, 8), labels, 3))
 
 
 def boxes(rng):
-    corners = rng.random((rng.integers(20, 200), 4), np.float32)
-    kept = dm.non_max_suppression(corners, rng.random(len(corners)), rng.integers(5, 50))
+    corners = rng.random((rng.integers(2000, 3000), 4), np.float32)
+    kept = dm.non_max_suppression(corners, rng.random(len(corners)), rng.integers(600, 900))
     images = ones(2, *rng.integers(8, 64, 2), 8)
     dm.crop_and_resize(images, corners[kept], np.zeros(len(kept), int), 4)
 
@@ -82,22 +82,23 @@ def quantized(rng):
     dm.embedding_bag(table, indices, "sum", segments=dm.Segments.from_ids(ids))
 
 
-#: For each: a call, and the most graphs, plans and kernels that it may need.
+#: For each: a call, and the most graphs, plans and kernels that it may need. Some of the
+#: graphs and plans are those of the first call, which is traced for its own sizes.
 STREAMS = {
-    "bags": (partial(bags, "sum"), 0, 0, 0),
-    "means of bags, sparse": (partial(bags, "mean", sparse_grad=True), 0, 0, 0),
-    "molecules, 32 wide": (partial(scatter, molecules, 32), 0, 0, 0),
-    "molecules, 128 wide": (partial(scatter, molecules, 128), 0, 0, 0),
-    "molecules, gathered": (partial(scatter, molecules, 64, gathers=True), 0, 0, 0),
-    "sampled graph": (partial(scatter, sampled, 32), 0, 0, 0),
-    "sampled graph, gathered": (partial(scatter, sampled, 32, gathers=True), 0, 0, 0),
-    "softmax, 1 head": (partial(softmax, 1), 0, 0, 0),
-    "softmax, 8 heads": (partial(softmax, 8), 0, 0, 0),
-    "sparse step": (sparse_step, 0, 0, 0),
-    "top k": (best, 0, 0, 0),
-    "partitions": (parted, 0, 0, 0),
-    "boxes": (boxes, 0, 0, 0),
-    "quantized": (quantized, 0, 0, 0),
+    "bags": (partial(bags, "sum"), 8, 12, 14),
+    "means of bags, sparse": (partial(bags, "mean", sparse_grad=True), 12, 22, 15),
+    "molecules, 32 wide": (partial(scatter, molecules, 32), 6, 6, 8),
+    "molecules, 128 wide": (partial(scatter, molecules, 128), 6, 6, 8),
+    "molecules, gathered": (partial(scatter, molecules, 64, gathers=True), 6, 6, 8),
+    "sampled graph": (partial(scatter, sampled, 32), 8, 8, 11),
+    "sampled graph, gathered": (partial(scatter, sampled, 32, gathers=True), 8, 8, 11),
+    "softmax, 1 head": (partial(softmax, 1), 8, 15, 11),
+    "softmax, 8 heads": (partial(softmax, 8), 10, 17, 12),
+    "sparse step": (sparse_step, 14, 21, 16),
+    "top k": (best, 2, 2, 1),
+    "partitions": (parted, 14, 34, 15),
+    "boxes": (boxes, 10, 23, 10),
+    "quantized": (quantized, 9, 9, 9),
 }
 
 

@@ -9,6 +9,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.graph import Graph
 from demitasse.ir.nodes import Copy, Node
 from demitasse.ir.values import Value
+from demitasse.jit.sizes import stage_of
 from demitasse.primitives.movement import Transpose
 
 #: A constant of so few bytes is not worth a kernel.
@@ -75,7 +76,10 @@ def own_outputs(graph: Graph) -> None:
     inputs, taken = set(graph.inputs), set(graph.constants)
     for number, value in enumerate(graph.outputs):
         is_free = value.slot not in (taken if number in graph.aliases else taken | inputs)
-        if not (is_free and value.is_contiguous and value.size == graph.slots[value.slot].size):
+        whole = graph.slots[value.slot]
+        # The slot is allocated in the output's shape, which must be known by then.
+        is_free &= max(map(stage_of, value.shape), default=0) <= stage_of(whole.size)
+        if not (is_free and value.is_contiguous and value.size == whole.size):
             graph.outputs[number] = graph.new(value.shape, value.dtype)
             graph.nodes.append(_copy(graph, value, graph.outputs[number]))
         taken.add(graph.outputs[number].slot)

@@ -32,9 +32,12 @@ def tile_across(target: Target, type: Type, width: int, most_parts: int) -> Tile
 
 def any_tile(target: Target, type: Type, width: int, most_parts: int) -> Tile:
     """As `tile_across`, for work whose bits do not depend on it. Open widths share a few."""
-    if not is_open(width):
-        return tile_across(target, type, width, most_parts)
     lanes, parts = target.lanes(type), min(most_parts, 4)
+    if not is_open(width):
+        # The rare long row that tiles divide would gain nothing from a kernel of its own.
+        if width > 16 * lanes * most_parts:
+            return Tile(lanes, most_parts, single=False, exact=False)
+        return tile_across(target, type, width, most_parts)
     if is_multiple(width, lanes):
         parts = max(n for n in range(1, parts + 1) if is_multiple(width, n * lanes))
     elif width < 4 * lanes * parts:  # The last tile may repeat nearly all of the one before.
