@@ -16,6 +16,7 @@ from demitasse.passes import folding
 from demitasse.runtime.arena import Life, arrange
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.executable import Executable, Options
+from demitasse.runtime.requests import Request
 from tests.formats.onnx.onnx_models import (
     assert_close,
     compiled,
@@ -49,7 +50,7 @@ def after(nodes, *rewrites, outputs="float[] y"):
     final = copy.copy(graph)
     final.nodes, final.outputs = list(graph.nodes), list(graph.outputs)
     passes.own_outputs(final)
-    results = Executable(final, (), Options(is_model=True)).run((), (), [X.ctypes.data], [X])
+    results = Executable(final, (), Options(is_model=True)).run(Request([X]).describe([X]))
     for ours, theirs in zip(results, ReferenceEvaluator(model).run(None, {"x": X}), strict=True):
         assert_close(ours, theirs)
     return graph

@@ -47,6 +47,7 @@ def compiled(scope, results):
         chain.atoms = {atom: first + number for number, atom in enumerate(scope.inputs)}
         chain.guards()
         operands = [chain.operand(size) for size in results]
+    chain.finish()
 
     def run(*inputs):
         halt = machine.fit(chain).run(chain, section, inputs)

@@ -16,14 +16,16 @@ from demitasse.cuda.tensors import upload, wrap
 from demitasse.errors import BadType
 from demitasse.ops.arguments import Arguments
 from demitasse.ops.registry import Runner
-from demitasse.runtime.compiler import Compiler, Request
+from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.executable import Options
+from demitasse.runtime.requests import Request
 
 
-def request_of(arrays: Sequence[Any], sizes: Sequence[int] = (), numbers: Any = ()) -> Request:
+def request_of(arrays: Sequence[Any], request: Request | None = None) -> Request:
     """Each array is None, on a GPU, or row-major. No kernel of the CPU's reads one in place."""
-    request = Request(arrays, sizes, numbers)
+    request = request or Request(arrays)
+    request.arrays = arrays
     for array in arrays:
         if array is None:
             request.kinds.append(None)
@@ -57,7 +59,7 @@ class DeviceRunner(Runner):
             x if x is None or type(x) is DeviceArray else wrap(upload(x, self._device, name))
             for x, name in zip(arrays, [""] * (len(arrays) - len(names)) + names, strict=True)
         ]
-        return request_of(arrays, arguments.sizes, arguments.numbers)
+        return request_of(arrays, arguments)
 
     def memory(self, array: Any, name: str | None = None) -> Any:
         """NumPy works overlaps out from addresses and strides, and reads nothing."""

@@ -62,6 +62,10 @@ class Chain(Assembler):
         yield Section(8 * self.emit(Op.TAKE, first, (0, given)), pack), first
         self.emit(Op.RETURN)
 
+    def finish(self) -> None:
+        """After this, programs may be bound but no instruction added."""
+        self.start = self.address
+
     def call(self) -> int:
         """Add a site that runs one of the programs which are bound to it, and give its number."""
         self._calls.append(self.emit(Op.CALL, len(self._calls)))

@@ -80,7 +80,7 @@ class Machine:
     def run(self, chain: Chain, section: Section, words: Sequence[int]) -> Halt | None:
         """With a section whose start is -1, go on after a halt. Call `fit` first."""
         (start, pack), era = section, chain.era
-        start = 0 if start < 0 else chain.words.buffer_info()[0] + start
+        start = 0 if start < 0 else chain.start + start
         while True:
             tasks, threads, workers = chain.most_tasks, 1, 0
             if tasks > 1 and (threads := min(pool.get_num_threads(), tasks)) > 1:
@@ -116,5 +116,6 @@ class Machine:
         chain = Chain(Scope())
         with chain.section(len(words)) as (section, first):
             site = chain.call()
+        chain.finish()
         chain.bind(site, program, [(first + number, 0) for number in range(len(words))])
         return self.fit(chain).run(chain, section, words)

@@ -13,6 +13,7 @@ import numpy as np
 from demitasse.ir import LIMIT
 from demitasse.ir.containers import PackedTable, SortedSegments, SparseGradient, StandIn
 from demitasse.runtime.arrays import as_array, as_integers, check_writable
+from demitasse.runtime.requests import Request
 
 _PLAIN = frozenset([str, int, bool, type(None)])
 #: A longer list is no option of any operator.
@@ -48,16 +49,18 @@ KINDS = {
 }
 SINGLE = Kind.ARRAY, Kind.INDICES, Kind.WRITTEN, Kind.ARRAY_OR_NUMBER
 LISTED = Kind.ARRAYS, Kind.LIST_OF_INDICES
+# A global is quicker to find than an attribute, and every call looks for these.
+_NUMPY, _WRITTEN, _SIZE, _NUMBER = np.ndarray, Kind.WRITTEN, Kind.SIZE, Kind.NUMBER
 
 
 class Traced(Exception):
     """An argument stands for an array in a user's function that is being traced."""
 
 
-class Arguments:
+class Arguments(Request):
     """Each has a *part* in the key: its name if it is an array, or else a tuple that starts so."""
 
-    __slots__ = ("arrays", "given", "is_keyed", "kept", "numbers", "parts", "sizes")
+    __slots__ = ("given", "is_keyed", "kept", "parts")
 
     def __init__(
         self, kinds: Mapping[str, Kind], given: Mapping[str, Any], kept: tuple[type, ...] = ()
@@ -65,16 +68,20 @@ class Arguments:
         """Instances of the `kept` types count as arrays just as they are."""
         self.given, self.kept, self.is_keyed = given, kept, True
         self.parts: list[Any] = []
-        self.arrays: list[Any] = []
-        self.sizes: list[int] = []
-        self.numbers: list[Any] = []
+        self.arrays, self.sizes, self.numbers, self.kinds, self.addresses = [], [], [], [], []
         for name, value in given.items():
             kind, form = kinds.get(name), type(value)
-            if form is np.ndarray and kind in SINGLE:
+            if form is _NUMPY and kind in SINGLE:
                 self.arrays.append(value)
                 self.parts.append(name)
-            elif form in _PLAIN and (kind is None or value is None) and kind is not Kind.WRITTEN:
+            elif form in _PLAIN and (kind is None or value is None) and kind is not _WRITTEN:
                 self.parts.append((name, form, value))
+            elif form is int and kind is _SIZE and 0 <= value < LIMIT:
+                self.sizes.append(value)
+                self.parts.append((name, _take_size))
+            elif form is float and kind is _NUMBER and 0 < abs(value) < math.inf:
+                self.numbers.append(value)
+                self.parts.append((name, _take_number, float))
             else:
                 self.parts.append(self._part(name, kind, value))
 

@@ -26,8 +26,8 @@ from demitasse.ops.arguments import Arguments
 from demitasse.ops.quantized_rows import checked_table
 from demitasse.ops.registry import NUMPY, Definition, Runner
 from demitasse.passes import autodiff
-from demitasse.runtime.compiler import Request
 from demitasse.runtime.evaluator import EVALUATOR
+from demitasse.runtime.requests import Request
 
 
 @dataclass(slots=True)

@@ -154,5 +154,4 @@ class Recording:
                 case _:
                     each = Read(number)
             found += [each] * (slot in slots)
-        # Tables go last, since other indices make them look changed too.
-        return sorted(found, key=lambda each: each.indices is not None)
+        return found

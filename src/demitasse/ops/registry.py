@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, overload
 
 import numpy as np
@@ -18,8 +19,9 @@ from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Tracer
 from demitasse.ops.arguments import KINDS, LISTED, SINGLE, Arguments, Kind, Traced
 from demitasse.runtime.arrays import check_writable, overlaps
-from demitasse.runtime.compiler import Compiler, Request
+from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import CALLS
+from demitasse.runtime.requests import Request
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -142,7 +144,8 @@ class Runner:
         self.compiler = compiler
 
     def request(self, arrays: Sequence[Any], arguments: Arguments) -> Request:
-        return Request(arrays, arguments.sizes, arguments.numbers).describe(arrays)
+        arguments.arrays = arrays
+        return arguments.describe(arrays)
 
     def memory(self, array: Any, name: str | None = None) -> Any:
         """A NumPy array that lies where this one does, or None. One to write to has a name."""
@@ -176,6 +179,7 @@ def op(function: Any = None, /, **fields: Any) -> Any:
         return functools.partial(op, **fields)
     traits = Traits(**fields)
     definition = Definition(function, traits)
+    kinds, traced = definition.kinds, definition.traced
 
     @functools.wraps(function)
     def operator(*args: Any, **kwargs: Any) -> Any:
@@ -184,7 +188,14 @@ def op(function: Any = None, /, **fields: Any) -> Any:
         given = definition.named(args, kwargs)
         try:
             try:
-                result = definition.run(Arguments(definition.kinds, given), NUMPY)
+                arguments = Arguments(kinds, given)
+                if definition.targets or "out" in given or not arguments.is_keyed:
+                    result = definition.run(arguments, NUMPY)
+                else:  # The same, with fewer calls of Python functions.
+                    request = arguments.describe(arguments.arrays)
+                    return CALLS.call(
+                        (function, *arguments.parts), request, MethodType(traced, arguments)
+                    )
             except Traced as found:
                 return _in_a_users_trace(definition, given, found.args[0])
         except Error as error:

@@ -24,8 +24,9 @@ from demitasse.ops.registry import NUMPY, Definition, definition_of
 from demitasse.ops.sparse_rows import SparseRows
 from demitasse.passes import autodiff
 from demitasse.runtime.arrays import as_array, check_writable, overlaps
-from demitasse.runtime.compiler import Compiler, Request
+from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import CALLS, EVALUATOR
+from demitasse.runtime.requests import Request
 
 
 def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
@@ -85,6 +86,11 @@ def _kept(forward: Replayed, inputs: Sequence[tuple[str, Value]]) -> tuple[Any, 
 class _Names(list[str]):
     """Those of the arrays that a pullback holds. The compiler hands it back as it is."""
 
+    def __init__(self, names: Iterable[str]) -> None:
+        super().__init__(names)
+        #: For the gradients of some arguments, what the caller could change that they read.
+        self.watched: dict[tuple[str, ...], list[Read]] = {}
+
 
 def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Pullback]:
     """It may depend on anything, so it is traced at every call."""
@@ -122,7 +128,7 @@ class Pullback:
         name: str,
         compiler: Compiler,
         arrays: Sequence[NumPyArray],
-        names: Sequence[str],
+        names: _Names,
         recording: Recording,
         residuals: Sequence[NumPyArray],
         sizes: Sequence[int],
@@ -159,9 +165,13 @@ class Pullback:
         return result, Pullback(self._name, self._compiler, request.arrays, *more, seen=self._seen)
 
     def _watched(self, names: Iterable[str]) -> list[Read]:
-        reads = {each: None for name in names for each in self._recording.reads[name]}
-        found = [each for each in reads if self._names[each.array] not in ("", "segments")]
-        return sorted(found, key=lambda each: each.indices is not None)
+        known, key = self._names.watched, tuple(names)
+        if key not in known:
+            reads = {each: None for name in key for each in self._recording.reads[name]}
+            found = [each for each in reads if self._names[each.array] not in ("", "segments")]
+            # Tables go last, since other indices make them look changed too.
+            known[key] = sorted(found, key=lambda each: each.indices is not None)
+        return known[key]
 
     def _fingerprint(self, read: Read) -> bytes:
         indices = None if read.indices is None else self._held[read.indices]
@@ -170,7 +180,7 @@ class Pullback:
     def _backward(self, grad_out: Any, wrt: Any, again: bool = False) -> tuple[Any, Request, Any]:
         recording, held, listed = self._recording, len(self._held), self._names
         names = self._wanted(wrt)
-        wanted = [each for each in recording.arguments if _parameter(each) in names]
+        wanted = [each for each in recording.arguments if wrt is None or _parameter(each) in names]
         places, labels, grads = _seeds(recording.result, grad_out)
         for each in self._watched(wanted):
             if self._fingerprint(each) != self._seen[each.array]:

@@ -19,6 +19,7 @@ import numpy as np
 
 from demitasse.errors import TooLarge
 from demitasse.ir.dtypes import UINT8, DType, NumPyArray
+from demitasse.jit.chain import Chain
 from demitasse.jit.machine import Machine
 from demitasse.jit.program import ALIGNMENT
 from demitasse.jit.sizes import example_of
@@ -97,11 +98,12 @@ def allocate_aligned(shape: tuple[int, ...], dtype: DType) -> NumPyArray:
     return np.ndarray(shape, dtype, memory, -address_of(memory) % ALIGNMENT)
 
 
-def borrow_machine() -> Machine:
+def borrow_machine(chain: Chain | None = None) -> Machine:
     try:
-        return machines.pop()
+        machine = machines.pop()
     except IndexError:
-        return Machine(lambda size: shared.block(size))
+        machine = Machine(lambda size: shared.block(size))
+    return machine.fit(chain) if chain and len(machine.registers) < chain.registers else machine
 
 
 def give_back(machine: Machine) -> None:

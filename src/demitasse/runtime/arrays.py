@@ -107,13 +107,14 @@ class _BfloatAsBits:
         return capsule
 
 
-_word_at = ctypes.c_size_t.from_address
-_HEADER = object.__basicsize__
+#: The word after the header of the object whose address is 8 times the index.
+_first_fields = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_uint64))
 
 
 def _data_field(array: NumPyArray) -> int:
     """NumPy's C interface fixes the data pointer as the first field of an array."""
-    return _word_at(id(array) + _HEADER).value
+    address: int = _first_fields[id(array) >> 3]
+    return address
 
 
 def _ctypes_data(array: NumPyArray) -> int:

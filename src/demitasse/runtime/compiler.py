@@ -24,41 +24,13 @@ from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
 from demitasse.jit import llvm
 from demitasse.jit.sizes import LIMIT, Scope, Size, example_of, pin
-from demitasse.runtime.arrays import address_of
 from demitasse.runtime.cache import GuardedCache, Variants, counters
 from demitasse.runtime.executable import Executable, Options
+from demitasse.runtime.requests import Request
 
 #: Takes a value for each array, the sizes and the numbers. It gives a value, a size, or tuples,
 #: lists and dicts of those. Anything else among its results is handed back as it is.
 Define: TypeAlias = Callable[[list[Any], list[int], list[Any]], Any]
-
-
-class Request:
-    """The arguments of one call."""
-
-    __slots__ = ("addresses", "arrays", "kinds", "numbers", "sizes")
-
-    def __init__(self, arrays: Any, sizes: Sequence[int] = (), numbers: Sequence[Any] = ()) -> None:
-        """`arrays` need give only those that are asked for. Each must then be described in turn."""
-        self.arrays, self.sizes, self.numbers = arrays, [*sizes], numbers
-        #: For each array None; or its dtype and rank, and whether its strides follow its shape.
-        self.kinds: list[Any] = []
-        self.addresses: list[int] = []
-
-    def describe(self, arrays: Sequence[Any]) -> Request:
-        """NumPy arrays, or None."""
-        sizes, kinds, addresses = self.sizes, self.kinds, self.addresses
-        for array in arrays:
-            if array is None:
-                kinds.append(None)
-                addresses.append(0)
-                continue
-            sizes += array.shape
-            if is_strided := not array.flags.c_contiguous:
-                sizes += array.strides
-            kinds.append((array.dtype, array.ndim, is_strided))
-            addresses.append(address_of(array))
-        return self
 
 
 class Compiled(NamedTuple):
@@ -84,17 +56,17 @@ class Compiler:
 
     def call(self, key: Any, request: Request, define: Define) -> Any:
         """Functions of equal keys must trace alike. With a key of None, nothing is kept."""
-        sizes, numbers = request.sizes, request.numbers
         if (variants := self.cache.get((key, *request.kinds))) is not None:
-            given = sizes, numbers, request.addresses, request.arrays
-            if (found := variants.exact.get(words := (*numbers, *sizes))) is not None:
+            if (
+                found := variants.exact.get(words := (*request.numbers, *request.sizes))
+            ) is not None:
                 try:
-                    return found[1](found[0].run(*given))
+                    return found[1](found[0].run(request))
                 except GuardFailure:
                     variants.exact.pop(words, None)
             for place, found in enumerate(variants.general):
                 try:
-                    results = found[0].run(*given)
+                    results = found[0].run(request)
                 except GuardFailure:
                     continue
                 if place:
@@ -171,8 +143,7 @@ class Compiler:
 
 
 def _run(request: Request, compiled: Compiled) -> Any:
-    given = request.sizes, request.numbers, request.addresses, request.arrays
-    return compiled.assemble(compiled.executable.run(*given))
+    return compiled.assemble(compiled.executable.run(request))
 
 
 def _arguments(

@@ -10,8 +10,9 @@ from demitasse.ir.dtypes import NumPyArray
 from demitasse.ir.nodes import Node
 from demitasse.ir.primitive import Arrays, Primitive
 from demitasse.runtime.arrays import as_array, as_integers
-from demitasse.runtime.compiler import Compiler, Request
+from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.frames import run_on_host
+from demitasse.runtime.requests import Request
 
 
 class Evaluator:

@@ -24,13 +24,14 @@ from demitasse.jit.chain import Chain, Section
 from demitasse.jit.instructions import ZERO, Op, Operand, Resource
 from demitasse.jit.machine import Halt, Machine
 from demitasse.jit.runtime import Stop
-from demitasse.jit.sizes import LIMIT, Size, Terms, stage_of, value_of
+from demitasse.jit.sizes import LIMIT, Size, Terms, stage_of, terms_of, value_of
 from demitasse.jit.trees import map_sizes, sizes_in
 from demitasse.runtime import allocator
 from demitasse.runtime.arena import Life, arrange
 from demitasse.runtime.arrays import address_of
 from demitasse.runtime.frames import Backend, Frame
 from demitasse.runtime.planning import Planner, packed
+from demitasse.runtime.requests import Request
 
 #: Given the items of some long work and its name, yields them and shows progress.
 Tracker = Callable[[Sequence[Any], str], Iterable[Any]]
@@ -83,30 +84,60 @@ class Executable:
         self._operands: dict[Terms, Operand] = {}
         self.stages: list[Stage] = []
         builder = _Builder(self, graph, options)
-        self._sizes = list(sizes)
         self._outputs = [(x.slot, None if builder.is_as_made(x) else x) for x in graph.outputs]
-        builder.build([self._outputs, self._sizes])
+        builder.build([self._outputs, list(sizes)])
+        self._sizes = [self._operands[terms_of(size)] for size in sizes]
         self._read = [(n, slot) for n, slot in enumerate(graph.inputs) if slot in builder.seen]
         fixed = {slot: x.array() for slot, x in graph.constants.items() if slot in builder.seen}
         self._frame = options.backend(fixed) if options.backend else partial(Frame, fixed)
+        self._chain.finish()
         self._is_native = any(stage.kind != _PYTHON for stage in self.stages)
+        #: The stages of a run that Python has no part in, but to allocate the results.
+        self._head, self._lone = None, None
+        kinds, last = [x.kind for x in self.stages], self.stages[-1:]
+        is_lone = kinds in ([_KERNELS], [_SIZES, _KERNELS]) and not self._conditions
+        if is_lone and [(x[0], None) for x in last[0].fresh] == self._outputs:
+            self._head, self._lone = self.stages[0].section if kinds[1:] else None, last[0]
         examples = [atom.example for atom in graph.scope.atoms]
         for number, site in enumerate(options.track(self._sites, "Compiling")):
             self._bind(number, [examples[atom] for atom in site.planner.atoms])
 
-    def run(
-        self,
-        sizes: Sequence[int],
-        numbers: Sequence[Any],
-        addresses: Sequence[int],
-        arrays: Any,
-        after: Callable[[Stage], None] | None = None,
+    def run(self, request: Request) -> list[Any]:
+        """It may raise `GuardFailure`."""
+        if (lone := self._lone) is None:
+            return self.run_stages(request)
+        # Most calls need only this much of `run_stages`, and a tiny one would feel the rest.
+        chain, results, words = self._chain, [], [*request.addresses]
+        machine = allocator.borrow_machine(chain)
+        if self._head and machine.run(chain, self._head, request.sizes):
+            allocator.give_back(machine)
+            raise GuardFailure
+        try:
+            for _, shape, operands, dtype in lone.fresh:
+                if operands:
+                    registers = machine.registers
+                    shape = tuple([registers[r] + more for r, more in operands])
+                results.append(result := allocator.shared.allocate(shape, dtype))
+                words.append(address_of(result))
+            if halt := machine.run(chain, lone.section, words):
+                self._attend(halt, machine, lone.section, words)
+        except MemoryError as error:
+            self._fail(error, lone, machine)
+        if self._sizes:
+            results += map(machine.value, self._sizes)
+        allocator.give_back(machine)
+        return results
+
+    def run_stages(
+        self, request: Request, after: Callable[[Stage], None] | None = None
     ) -> list[Any]:
-        """It may raise `GuardFailure`. `arrays` is indexed only for those that Python reads."""
+        sizes: Sequence[int] = request.sizes
+        addresses: Sequence[int] = request.addresses
+        numbers, arrays = request.numbers, request.arrays
         for function, outcome in self._conditions:
             if function(numbers) != outcome:
                 raise GuardFailure
-        machine: Any = allocator.borrow_machine().fit(self._chain) if self._is_native else None
+        machine: Any = allocator.borrow_machine(self._chain) if self._is_native else None
         frame, chain, allocate = self._frame(), self._chain, allocator.shared.allocate
         for number, slot in self._read:
             frame[slot] = arrays[number]
@@ -146,7 +177,7 @@ class Executable:
             for slot, view in self._outputs
         ]
         if self._sizes:
-            results += self._settled(self._sizes, machine, ())
+            results += map(machine.value, self._sizes)
         if machine:
             allocator.give_back(machine)
         return results
@@ -345,6 +376,8 @@ class _Builder:
         chain, graph = self._chain, self._graph
         given = [] if self._has_inputs else graph.inputs
         taken = [slot for slot in slots if slot not in self._bases and slot not in given]
+        order = {slot: number for number, slot in enumerate(self._results)}
+        taken.sort(key=lambda slot: order.get(slot, -1))
         fresh = []
         for slot in taken:
             if slot not in self._present:

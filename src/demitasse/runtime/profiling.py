@@ -36,11 +36,8 @@ def profile(
         marks[:] = [time.perf_counter()]
         wholes.append(marks[0] - start)
         try:
-            executable.run(
-                request.sizes,
-                (),
-                request.addresses,
-                request.arrays,
+            executable.run_stages(
+                request,
                 lambda _: marks.append(time.perf_counter()),
             )
         except GuardFailure:

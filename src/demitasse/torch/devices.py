@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -27,7 +27,7 @@ from demitasse.jit.pool import caller
 from demitasse.ops.arguments import Arguments
 from demitasse.ops.calls import Call
 from demitasse.ops.sparse_rows import SparseRows
-from demitasse.runtime.compiler import Request
+from demitasse.runtime.requests import Request
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.threads import find_team
@@ -74,11 +74,8 @@ def compute(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     return [*map(adopt, results)]
 
 
-class _Arrays(NamedTuple):
-    """Those of a call, each made only if Python needs it."""
-
-    located: Sequence[Any]
-    others: Sequence[NumPyArray]
+class _Arrays(tuple[Sequence[Any], Sequence[NumPyArray]]):
+    """Those of a call's tensors, each made only if Python needs it, and then its others."""
 
     def __getitem__(self, number: Any) -> Any:
         located, others = self
@@ -86,12 +83,12 @@ class _Arrays(NamedTuple):
 
 
 def _request(located: Sequence[Any], rest: Arguments) -> Request:
-    request = Request(_Arrays(located, rest.arrays), rest.sizes, rest.numbers)
+    others, rest.arrays = rest.arrays, _Arrays((located, rest.arrays))
     for _, layout, address in located:
-        request.addresses.append(address)
-        request.kinds.append(layout and layout[0])
-        request.sizes += layout[1] if layout else ()
-    return request.describe(rest.arrays) if rest.arrays else request
+        rest.addresses.append(address)
+        rest.kinds.append(layout and layout[0])
+        rest.sizes += layout[1] if layout else ()
+    return rest.describe(others) if others else rest
 
 
 def _on_device(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -9,7 +9,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -30,8 +30,8 @@ def save(ctx: Any, call: Call, tensors: Sequence[Any], is_direct: bool) -> None:
     kept, ctx.unread = [*tensors], []
     for number in _unread(call, tensors, ctx.needs_input_grad[2:]):
         if (x := tensors[number]).is_floating_point():
-            spec = x.shape, x.dtype
-            ctx.unread.append((number, _shared_blank(*spec, x.device) if is_direct else spec))
+            blank = _nan(x.dtype, x.device).expand(x.shape) if is_direct else (x.shape, x.dtype)
+            ctx.unread.append((number, blank))
             kept[number] = None
     ctx.save_for_backward(*kept)
 
@@ -45,9 +45,10 @@ def saved(ctx: Any, grad: Tensor) -> list[Any]:
     return tensors
 
 
-@lru_cache(maxsize=1024)
-def _shared_blank(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    return torch.full([], math.nan, dtype=dtype, device=device).expand(shape)
+@cache
+def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full([], math.nan, dtype=dtype, device=device)
 
 
 def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int]:
