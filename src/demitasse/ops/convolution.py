@@ -7,17 +7,17 @@ from typing import Any, Literal, TypeAlias, get_args
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, integer
-from demitasse.ir.dtypes import DType, dtype_of, promoted, real, widened, working
+from demitasse.ir.dtypes import dtype_of, promoted, real, widened, working
 from demitasse.ir.geometry import (
     Layout,
     Padding,
     PerAxis,
     Window,
     geometry_of,
-    hashable,
     is_channels_last,
 )
 from demitasse.ir.primitive import Array, ArrayLike
+from demitasse.ir.spec import Spec
 from demitasse.ops.registry import op
 from demitasse.primitives.windows.convolve import Convolve
 
@@ -163,11 +163,11 @@ def separable_conv(
     pointwise = ir.array(pointwise_weight, "pointwise_weight")
     bias = None if bias is None else ir.array(bias, "bias")
     options = stride, padding, dilation, 0, 1, layout, weight_layout, algorithm
-    first = _operator("depthwise", "weight", *_facts(x, weight, None), *map(hashable, options))
+    first = _operator("depthwise", "weight", x, weight, None, *options)
     dtype = promoted(real(x.dtype, "x"), real(weight.dtype, "weight"))
     first = first._replace(dtype=dtype_of(working(first.dtype)))  # So that halves round once.
-    facts = first.shapes([])[0].shape, dtype, *_facts(x, pointwise, bias)[2:]
-    second = _operator("conv", "pointwise_weight", *facts, 1, "same", 1, *options[3:])
+    arrays = Spec(first.shapes([])[0].shape, dtype), pointwise, bias
+    second = _operator("conv", "pointwise_weight", *arrays, 1, "same", 1, *options[3:])
     if any(axis.kernel > 1 for axis in second.geometry.axes):
         shape = tuple(pointwise.shape)
         raise BadValue(f"pointwise_weight has shape {shape}, but its kernel axes must have size 1")
@@ -209,24 +209,16 @@ def _apply(kind: Kind, x: Array, weight: Any, bias: Any, options: Any) -> Array:
         ir.array(weight, "weight"),
         None if bias is None else ir.array(bias, "bias"),
     )
-    primitive = _operator(kind, "weight", *_facts(x, weight, bias), *map(hashable, options))
+    primitive = _operator(kind, "weight", x, weight, bias, *options)
     return ir.apply(primitive, (weight, x, bias) if kind == "transpose" else (x, weight, bias))[0]
-
-
-def _facts(x: Array, weight: Array, bias: Array) -> tuple[Any, ...]:
-    of_bias = (None, None) if bias is None else (bias.shape, bias.dtype)
-    return x.shape, x.dtype, weight.shape, weight.dtype, *of_bias
 
 
 def _operator(
     kind: Kind,
     name: str,
-    shape: tuple[int, ...],
-    dtype: DType,
-    weight: tuple[int, ...],
-    weight_dtype: DType,
-    bias: tuple[int, ...] | None,
-    bias_dtype: DType | None,
+    x: Array,
+    weights: Array,
+    bias: Array,
     stride: Any,
     padding: Any,
     dilation: Any,
@@ -237,6 +229,7 @@ def _operator(
     algorithm: Any,
 ) -> Convolve:
     """Check the shapes and options of any spelling."""
+    shape, weight = x.shape, weights.shape
     rank, transposed = len(shape) - 2, kind == "transpose"
     if weight_layout is None and is_channels_last(layout, rank, "x", shape):
         raise BadValue(f"layout is {layout}, so weight_layout must be given, such as KIO or OKI")
@@ -288,11 +281,11 @@ def _operator(
     positions = tuple([axis.count for axis in geometry.axes[: len(leading)]])
     if weight[: len(leading)] != positions:
         raise BadValue(f"{described}, but must start with the result's spatial sizes, {positions}")
-    dtype = promoted(real(dtype, "x"), real(weight_dtype, name))
-    if bias_dtype is not None:
-        if bias != (needed := (*positions, counts[0] * counts[1 if transposed else 2])):
-            raise BadValue(f"bias has shape {bias}, but {described} and so needs {needed}")
-        dtype = promoted(dtype, real(bias_dtype, "bias"))
+    dtype = promoted(real(x.dtype, "x"), real(weights.dtype, name))
+    if bias is not None:
+        if bias.shape != (needed := (*positions, counts[0] * counts[1 if transposed else 2])):
+            raise BadValue(f"bias has shape {bias.shape}, but {described} and so needs {needed}")
+        dtype = promoted(dtype, real(bias.dtype, "bias"))
     return Convolve(
         geometry,
         (batch, *counts),

@@ -15,7 +15,6 @@ from demitasse.ir.geometry import (
     PerAxis,
     Window,
     geometry_of,
-    hashable,
 )
 from demitasse.ir.numbers import pinned
 from demitasse.ir.primitive import Array, ArrayLike
@@ -62,7 +61,8 @@ def max_pool(
         Images with the channels, layout and dtype of `x`, and the spatial sizes that `Window`
         gives. With `return_indices`, those and int64 positions of the same shape.
     """
-    x, ties = ir.array(x, "x"), choice(ties, "ties", TIES)
+    x = ir.array(x, "x")
+    choice(ties, "ties", TIES)
     geometry = _geometry(x, layout, kernel, stride, padding, dilation, ceil_mode)
     if flag(return_indices, "return_indices"):
         return tuple(ir.apply(MaxPool(geometry, ties, (INT64,)), (x,)))
@@ -138,14 +138,9 @@ def lp_pool(
 
 
 def _geometry(x: Array, layout: Any, kernel: Any, stride: Any, *more: Any) -> Geometry:
-    return _checked(
-        x.shape, layout, *map(hashable, (kernel, kernel if stride is None else stride, *more))
-    )
-
-
-def _checked(shape: tuple[int, ...], layout: Any, kernel: Any, *options: Any) -> Geometry:
-    names = "stride", "padding", "dilation", "ceil_mode"
-    geometry = geometry_of(Window(kernel, **dict(zip(names, options, strict=True))), shape, layout)
+    options = dict(zip(("padding", "dilation", "ceil_mode"), more, strict=True))
+    window = Window(kernel, stride=kernel if stride is None else stride, **options)
+    geometry = geometry_of(window, shape := x.shape, layout)
     for number, axis in enumerate(geometry.axes):
         if axis.has_empty_window():
             raise BadValue(
