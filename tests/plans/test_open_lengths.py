@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from demitasse.primitives.elementwise import Elementwise
 
 from demitasse.ir.ragged import WHOLE, Grouping
 from demitasse.ir.spec import Spec
@@ -13,6 +12,7 @@ from demitasse.jit.types import F32
 from demitasse.kernels import formula as f
 from demitasse.plans.plan import Plan
 from demitasse.primitives.segments.broadcast import Gather
+from demitasse.primitives.segments.gather_apply import Elementwise
 from demitasse.primitives.segments.reduce import over_axes
 from demitasse.primitives.segments.softmax import Softmax
 from tests.support import guards
