@@ -14,7 +14,7 @@ from demitasse.passes.widening import read_halves
 
 Passes = Sequence[Callable[[Graph], None]]
 
-FOR_CALLS: Passes = fold_views, own_outputs
+FOR_CALLS: Passes = fold_views, merge_elementwise, own_outputs
 FOR_MODELS: Passes = (
     fold_views,
     read_halves,
