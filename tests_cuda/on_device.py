@@ -7,8 +7,8 @@ import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import presence
 from demitasse.cuda.tensors import wrap
-from tests.bindings.torch_calls import flat, tensor
 from tests.support.checks import assert_close, dense, results
+from tests.support.tensors import flat, tensor
 
 DEVICE = presence.device(0)
 

@@ -7,10 +7,11 @@ from on_device import assert_as_on_the_cpu, assert_gradients_as_on_the_cpu, call
 
 import demitasse as dm
 import demitasse.torch as dt
-from tests.bindings.torch_calls import CALLS, flat
 from tests.ops import records, reference
 from tests.ops.records import FLOATS, any_dtype, pick
+from tests.support.calls import OPERATORS, example
 from tests.support.checks import RECORDS, SEGMENT_ARGUMENTS, assert_close, reference_of, results
+from tests.support.tensors import flat
 
 #: The interpreter takes some 10 microseconds for each element.
 MOST_ELEMENTS = 6000
@@ -78,14 +79,14 @@ def test_the_gradient_of_each_reducer(reduce, rng):
     assert_gradients_as_on_the_cpu("segment_reduce", rng, arguments)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_every_public_operator(name, watched):
-    assert_as_on_the_cpu(name, **CALLS[name])
+    assert_as_on_the_cpu(name, **example(name))
 
 
 @pytest.mark.parametrize("name", ["embedding_bag", "segment_softmax", "conv", "matmul"])
 def test_second_derivatives(name, rng):
-    arguments, op = CALLS[name], getattr(dm, name)
+    arguments, op = example(name), getattr(dm, name)
     out, pullback = dm.vjp(op, **arguments)
     upstream = rng.normal(size=out.shape)
     grads, second = dm.vjp(pullback, upstream)

@@ -11,7 +11,7 @@ from stress import operators
 from stress.confinement import bits, confine, settled
 from stress.spoiling import NUMBERS, spoilt
 from tests.ops.records import pick
-from tests.support import guards
+from tests.support import checks, guards
 
 confine()
 _FLOAT32 = np.dtype(np.float32)
@@ -35,9 +35,9 @@ def _described(arguments):
 
 def trial(rng, log):
     record = operators.any_record(rng)
-    function, arguments = operators.function_of(record), record.draw(rng, _FLOAT32)
+    function, arguments = checks.function_of(record), record.draw(rng, _FLOAT32)
     if record.takes_out and rng.random() < 0.3:
-        shape = operators.expected_of(record, arguments).shape
+        shape = checks.expected_of(record, arguments).shape
         arguments["out"] = np.full(shape, 7, dm.infer(function, **arguments).outputs[0].dtype)
     parameters = inspect.signature(function).parameters
     name = pick(rng, [*parameters, *arguments, *arguments])
@@ -46,7 +46,7 @@ def trial(rng, log):
 
     def call():
         given = {key: _guarded(value) for key, value in arguments.items()}
-        before, written = bits(given), operators.UPDATED.get(record.name, ["out"])
+        before, written = bits(given), checks.UPDATED.get(record.name, ["out"])
         try:
             result = function(**given)
         except dm.Error as error:
@@ -62,7 +62,7 @@ def trial(rng, log):
     inferred = settled(lambda: dm.infer(function, **arguments).outputs)
     if isinstance(got, dm.Error):
         return log.count("refused")
-    if record.name not in operators.UPDATED:
+    if record.name not in checks.UPDATED:
         assert not isinstance(inferred, dm.Error), f"only infer refuses it: {inferred}"
         _pull(rng, log, function, arguments, got)
     return log.count("right" if _is_checked(record, arguments, got) else "repeatable")
@@ -71,7 +71,7 @@ def trial(rng, log):
 def _pull(rng, log, function, arguments, got):
     """Gradients may be refused, and so may a spoilt `grad_out`, but only with our error."""
     if rng.random() < 0.3:
-        grads = [np.ones_like(y) for y in operators.arrays_of(got) if y.dtype.kind not in "biu"]
+        grads = [np.ones_like(y) for y in checks.arrays_of(got) if y.dtype.kind not in "biu"]
         grad = grads if len(grads) != 1 or isinstance(got, list) else grads[0]
         grad = spoilt(rng, grad) if rng.random() < 0.5 else grad
         given = {key: _guarded(value) for key, value in arguments.items() if key != "out"}
@@ -89,7 +89,7 @@ def _is_checked(record, arguments, got):
             return value is not None and not isinstance(value, range)
         return bool(np.all(np.abs(np.asarray(value, float)) <= 1000))
 
-    results = operators.arrays_of(got)
+    results = checks.arrays_of(got)
     is_float = results and results[0].dtype.kind == "f" and record.name != "quantize_rows"
     given = {key: value for key, value in arguments.items() if key != "out"}
     try:
@@ -97,8 +97,8 @@ def _is_checked(record, arguments, got):
             return False
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            expected = operators.expected_of(record, given)
+            expected = checks.expected_of(record, given)
     except Exception:
         return False
-    operators.compare(got, expected, slack=4)
+    checks.compare(got, expected, slack=4)
     return True

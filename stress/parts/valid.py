@@ -7,15 +7,12 @@ from unittest import mock
 import numpy as np
 
 import demitasse as dm
-from demitasse.ops.registry import DEFINITIONS
 from stress import operators
 from stress.confinement import bits, guarded_allocations, settled
 from tests.ops import records, records_dense, records_windows
 from tests.ops.records import any_dtype, pick
 from tests.ops.test_operators import without_ties
 from tests.support import checks, guards
-
-assert {function.__name__ for function in DEFINITIONS} == set(operators.RECORDS)
 
 
 def _large(record, rng):
@@ -54,10 +51,10 @@ def trial(rng, log):
     is_large, layout = rng.random() < 0.25, pick(rng, guards.LAYOUTS)
     arguments = _large(record, rng) if is_large else record.draw(rng, any_dtype(rng))
     log.doing(f"{record.name}({operators.brief(arguments)})")
-    function, given = operators.function_of(record), checks.scrambled(rng, arguments)
+    function, given = checks.function_of(record), checks.scrambled(rng, arguments)
 
     def call():
-        if updated := operators.UPDATED.get(record.name):
+        if updated := checks.UPDATED.get(record.name):
             targets = {name: guards.laid_out(arguments[name], layout) for name in updated}
             function(**given | targets)
             return list(targets.values())
@@ -65,7 +62,7 @@ def trial(rng, log):
 
     if isinstance(got := settled(call), dm.Error):
         raise got
-    operators.compare(got, operators.expected_of(record, arguments), slack=10 if is_large else 1)
+    checks.compare(got, checks.expected_of(record, arguments), slack=10 if is_large else 1)
     if record.takes_out:
         out = guards.laid_out(guards.garbage(got.shape, got.dtype), layout)
         with guarded_allocations():

@@ -4,6 +4,7 @@ import array
 import gc
 import inspect
 import tracemalloc
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -15,7 +16,7 @@ from jax.test_util import check_grads
 import demitasse as dm
 import demitasse.jax as dj
 from demitasse.ir.dtypes import is_float
-from tests.support.checks import RECORDS, results
+from tests.support.calls import OPERATORS, drawn, example
 from tests.support.processes import run_python
 
 NAMES = [name for name in dj.__all__ if name != "Segments"]
@@ -36,38 +37,84 @@ def assert_same(got, expected):
         np.testing.assert_array_equal(np.asarray(ours, float), np.asarray(theirs, float))
 
 
-def drawn(name, dtype, seed):
-    """A random call whose result has a size that does not depend on values."""
-    call = RECORDS[name].draw(np.random.default_rng([seed, *name.encode()]), np.dtype(dtype))
+#: The arrays whose values decide a size, and so are not traced.
+SIZING = {
+    "dynamic_partition": ["partitions"],
+    "dynamic_stitch": ["indices"],
+    "non_max_suppression": ["boxes", "scores"],
+}
+
+
+def prepared(name, call):
+    """The operator as a function of the arrays that may be traced, and those."""
+    call = dict(call)
     if name == "segment_broadcast" and "ids" not in call:
         lengths = call.pop("lengths") if "lengths" in call else np.diff(call.pop("offsets"))
         call["ids"] = dm.Segments.from_lengths(lengths).ids
     elif "ids" in call and name != "segment_broadcast":
         given = {key: call[key] for key in ("ids", "num_segments", "ignore_id") if key in call}
         call["num_segments"] = dm.Segments.from_ids(**given).num_segments
-    return call
+    arrays = {
+        key: jax.tree.map(jnp.asarray, x)
+        for key, x in call.items()
+        if any(isinstance(y, np.ndarray) for y in jax.tree.leaves(x))
+        and key not in SIZING.get(name, ())
+    }
+    return lambda arrays: getattr(dj, name)(**call | arrays), arrays
+
+
+def floats(result):
+    return [x for x in jax.tree.leaves(result) if is_float(x.dtype)]
+
+
+def test_jax_has_every_operator():
+    assert set(NAMES) == set(OPERATORS) - {"quantize_rows"}
+    for name in NAMES:
+        assert inspect.signature(getattr(dj, name)) == inspect.signature(getattr(dm, name))
 
 
 @pytest.mark.parametrize(("seed", "dtype"), [(0, np.float32), (1, np.float64), (2, jnp.bfloat16)])
 @pytest.mark.parametrize("name", NAMES)
 def test_random_calls(name, seed, dtype, x64):
-    call, ours = drawn(name, dtype, seed), getattr(dj, name)
-    assert inspect.signature(ours) == inspect.signature(getattr(dm, name))
-    arrays = {key: jnp.asarray(x) for key, x in call.items() if isinstance(x, np.ndarray)}
+    call = drawn(name, dtype, seed)
+    ours, arrays = prepared(name, call)
     expected, pullback = dm.vjp(getattr(dm, name), **call)
-    assert_same(ours(**call | arrays), expected)
-    assert_same(jax.jit(lambda arrays: ours(**call | arrays))(arrays), expected)
-    if not is_float((first := results(expected)[0]).dtype):
+    assert_same(ours(arrays), expected)
+    assert_same(jax.jit(ours)(arrays), expected)
+    rng = np.random.default_rng(0)
+    if not (grads := [rng.normal(size=x.shape).astype(x.dtype) for x in floats(expected)]):
         return
-    grad = np.random.default_rng(0).normal(size=first.shape).astype(first.dtype)
-    slopes = pullback(grad)
+    slopes = pullback(grads if len(grads) > 1 or type(expected) is list else grads[0])
 
-    def pull(arrays, grad):
+    def pull(arrays, grads):
         leaves = {key: arrays[key] for key in slopes}
-        return jax.vjp(lambda x: results(ours(**call | arrays | x))[0], leaves)[1](grad)[0]
+        return jax.vjp(lambda x: floats(ours(arrays | x)), leaves)[1](grads)[0]
 
-    assert_same(pull(arrays, jnp.asarray(grad)), slopes)
-    assert_same(jax.jit(pull)(arrays, grad), slopes)
+    assert_same(pull(arrays, [*map(jnp.asarray, grads)]), slopes)
+    assert_same(jax.jit(pull)(arrays, grads), slopes)
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name != "non_max_suppression"])
+def test_vmap_of_every_operator_and_its_gradient(name, x64):
+    ours, arrays = prepared(name, example(name))
+    key = next(iter(arrays))
+
+    def loss(x):
+        return sum(jnp.sin(y).sum() for y in floats(ours(arrays | {key: x})))
+
+    samples = [arrays[key], jax.tree.map(lambda x: x / 2, arrays[key])]
+    function, batch = jax.value_and_grad(loss), jax.tree.map(lambda *x: jnp.stack(x), *samples)
+    expected = jax.tree.map(lambda *x: np.stack(x), *map(function, samples))
+    jax.tree.map(
+        partial(np.testing.assert_allclose, atol=1e-9), jax.vmap(function)(batch), expected
+    )
+
+
+@pytest.mark.parametrize("name", SIZING)
+def test_a_size_cannot_depend_on_a_traced_value(name, x64):
+    call = example(name)
+    with pytest.raises(ValueError, match=f"{name}: the size of the result depends on values"):
+        jax.jit(lambda given: getattr(dj, name)(**call | given))({k: call[k] for k in SIZING[name]})
 
 
 LOSSES = {
@@ -84,13 +131,13 @@ LOSSES = {
 }
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", LOSSES)
 def test_two_derivatives_against_finite_differences(name, x64):
     check_grads(lambda x: LOSSES[name](x, jnp.asarray(IDS)), [jnp.asarray(X, float)], 2, ["rev"])
 
 
 @pytest.mark.parametrize("axes", [(0, None), (0, 0)])
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", LOSSES)
 def test_vmap_of_grad_under_jit(name, axes):
     function = jax.value_and_grad(lambda x, ids: jnp.sin(LOSSES[name](x, ids)).sum())
     batches = np.stack([X, -X, X[::-1]]), np.stack([IDS, IDS[::-1], IDS // 2])

@@ -16,18 +16,9 @@ import demitasse.torch as dt
 from demitasse.jit.machine import Machine
 from demitasse.ops.registry import DEFINITIONS
 from demitasse.runtime import allocator
-from tests.bindings.torch_calls import (
-    CALLS,
-    assert_same,
-    drawn,
-    flat,
-    gradients,
-    tensor,
-    tensors,
-    upstream,
-)
 from tests.ops import test_bad_input, test_dense, test_windows
-from tests.support.checks import RECORDS
+from tests.support.calls import OPERATORS, drawn, example
+from tests.support.tensors import assert_same, flat, gradients, tensor, tensors, upstream
 
 X, IDS = torch.arange(12.0).reshape(6, 2), torch.tensor([2, 0, 2, 3, 0, 2])
 
@@ -50,7 +41,7 @@ def test_every_operator_is_bound_with_its_signature():
         bound = getattr(dt.optim if is_optimizer else dt, public.__name__)
         assert inspect.signature(bound) == inspect.signature(public)
         assert pickle.loads(pickle.dumps(bound)) is bound
-        assert is_optimizer or public.__name__ in set(CALLS) & set(dt.__all__)
+        assert is_optimizer or public.__name__ in set(OPERATORS) & set(dt.__all__)
 
 
 def check_call(name, arguments):
@@ -61,7 +52,7 @@ def check_call(name, arguments):
     if floats:
         grads = [upstream(tensor(x)).double().numpy().astype(x.dtype) for x in floats]
         pullback = dm.vjp(getattr(dm, name), **arguments)[1]
-        slopes = pullback(grads if len(grads) > 1 else grads[0])
+        slopes = pullback(grads if len(grads) > 1 or type(expected) is list else grads[0])
     given = tensors(arguments, grad=True)
     leaves = {key: given[key] for key in slopes if flat(given.get(key))}
     with Watcher() as watcher:
@@ -72,12 +63,12 @@ def check_call(name, arguments):
         assert_same(gradients(got, leaves), {key: slopes[key] for key in leaves})
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_calls(name):
-    check_call(name, CALLS[name])
+    check_call(name, example(name))
 
 
-@pytest.mark.parametrize("name", RECORDS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_random_calls(name):
     dtypes = np.float32, ml_dtypes.bfloat16, np.float16
     check_call(name, drawn(name, dtypes[len(name) % 3]))
@@ -116,18 +107,30 @@ def test_a_table_is_not_copied_to_gather_from(plain_allocations):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype"),
+    ("name", "dtype", "arrays", "options"),
     [
-        ("conv", torch.bfloat16),
-        ("conv_transpose", torch.float64),
-        ("separable_conv", torch.float64),
-        ("max_pool", torch.float64),
-        ("upsample", torch.float64),
+        (
+            "conv",
+            torch.bfloat16,
+            {"weight": (3, 2, 3, 2), "bias": 3},
+            {"stride": (2, 1), "padding": [(1, 0), (0, 1)]},
+        ),
+        ("conv_transpose", torch.float64, {"weight": (2, 3, 2, 2)}, {"padding": "same"}),
+        (
+            "separable_conv",
+            torch.float64,
+            {"weight": (2, 1, 2, 2), "pointwise_weight": (3, 2, 1, 1)},
+            {},
+        ),
+        ("max_pool", torch.float64, {}, {"kernel": 2, "return_indices": True}),
+        ("upsample", torch.float64, {}, {"factor": 2}),
     ],
 )
-def test_channels_last_stays_so(name, dtype, addresses):
-    given = tensors(CALLS[name])
-    given = {k: v.to(dtype).requires_grad_() if flat(v) else v for k, v in given.items()}
+def test_channels_last_stays_so(name, dtype, arrays, options, addresses):
+    given = {
+        k: upstream(torch.empty(shape, dtype=dtype)).requires_grad_() for k, shape in arrays.items()
+    }
+    given |= options | {"x": upstream(torch.empty(2, 2, 5, 4, dtype=dtype)).requires_grad_()}
     turned = given | {"x": given["x"].contiguous(memory_format=torch.channels_last)}
     got, expected = (flat(getattr(dt, name)(**each)) for each in (turned, given))
     assert {turned["x"].data_ptr(), got[0].data_ptr()} <= set(addresses)
@@ -137,16 +140,17 @@ def test_channels_last_stays_so(name, dtype, addresses):
 
 
 def test_convolution_agrees_with_pytorch():
-    x, weight, bias = leaves = flat(tensors(CALLS["conv"], grad=True))
+    shapes = (2, 2, 5, 4), (3, 2, 3, 2), 3
+    x, weight, bias = leaves = [upstream(torch.empty(s).double()).requires_grad_() for s in shapes]
     got, expected = (f(x, weight, bias, padding=1) for f in (dt.conv, torch.conv2d))
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(gradients(got, leaves), gradients(expected, leaves))
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_results_and_gradients_are_tensors_of_their_own(name):
     """So that writing to one changes nothing else."""
-    given = tensors(CALLS[name], grad=True)
+    given = tensors(example(name), grad=True)
     results = flat(getattr(dt, name)(**given))
     floats = [result for result in results if result.requires_grad]
     grads = [upstream(result) for result in floats]
@@ -378,10 +382,10 @@ def test_bad_python_arguments():
             call()
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_another_device_is_named(name):
-    for number in range(len(flat(CALLS[name]))):
-        given = tensors(CALLS[name])
+    for number in range(len(flat(example(name)))):
+        given = tensors(example(name))
         moved = flat(given)[number]
         torch.utils.swap_tensors(moved, moved.to("meta"))
         with pytest.raises(dm.Error, match=rf"{name}: \S+ is on meta, but must be"):

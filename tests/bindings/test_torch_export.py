@@ -9,8 +9,9 @@ from torch.export import Dim
 
 import demitasse.torch as dt
 from demitasse.torch import scatter
-from tests.bindings.torch_calls import CALLS, assert_same, gradients, split, tensors
+from tests.support.calls import OPERATORS, example
 from tests.support.processes import run_python
+from tests.support.tensors import assert_same, gradients, split, tensors
 
 SCHEMAS = Path(__file__).parents[1] / "torch_schemas.txt"
 SEGMENTS = {"segments": dt.Segments.from_ids([1, 0, 1, 0])}
@@ -31,7 +32,7 @@ def test_schemas_are_those_that_stored_programs_use():
 class Everything(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.functions = {name: split(name, tensors(CALLS[name]))[0] for name in CALLS}
+        self.functions = {name: split(name, tensors(example(name)))[0] for name in OPERATORS}
 
     def forward(self, given):
         return {name: function(given[name]) for name, function in self.functions.items()}
@@ -77,7 +78,7 @@ def test_an_exported_program_takes_other_sizes_and_trains(pairs, strict):
 
 
 def test_a_new_process_runs_saved_programs(tmp_path):
-    given = ({name: split(name, tensors(CALLS[name]))[1] for name in CALLS},)
+    given = ({name: split(name, tensors(example(name)))[1] for name in OPERATORS},)
     everything = Everything()
     cases = {
         "everything": (everything, torch.export.export(everything, given), given),
@@ -91,7 +92,7 @@ def test_a_new_process_runs_saved_programs(tmp_path):
         assert b'"use_pickle": true' not in stored
         assert b"as_custom_obj" not in stored
     targets = {str(node.target) for node in cases["everything"][1].graph.nodes}
-    assert {f"demitasse.{name}.default" for name in CALLS} <= targets
+    assert {f"demitasse.{name}.default" for name in OPERATORS} <= targets
 
     run_python(f"""
         import os, torch, demitasse.torch

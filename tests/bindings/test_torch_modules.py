@@ -8,8 +8,8 @@ import torch
 
 import demitasse as dm
 import demitasse.torch as dt
-from tests.bindings.torch_calls import assert_same, gradients, upstream
 from tests.ops import reference
+from tests.support.tensors import assert_same, gradients, upstream
 
 INDICES, STARTS = torch.tensor([1, 2, 4, 5, 4, 3, 2, 9]), torch.tensor([0, 3, 3, 7])
 OPTIONS = [

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import demitasse.torch as dt
-from tests.bindings.torch_calls import assert_same, gradients
+from tests.support.tensors import assert_same, gradients
 
 LOADER = """
 import sys

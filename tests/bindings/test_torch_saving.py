@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.torch import scatter as ts
-from tests.bindings.torch_calls import assert_same, compile_whole, gradients, upstream
+from tests.support.tensors import assert_same, compile_whole, gradients, upstream
 
 X, IDS = torch.arange(12.0).sin().reshape(6, 2), torch.tensor([2, 0, 2, 3, 0, 2])
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")

@@ -11,7 +11,7 @@ from torch import tensor
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.torch import scatter as ts
-from tests.bindings.torch_calls import assert_same, compile_whole, flat, gradients
+from tests.support.tensors import assert_same, compile_whole, flat, gradients
 
 SIGNATURES = {
     "src, index, dim=-1, out=None, dim_size=None, reduce='sum'": "scatter",

@@ -8,7 +8,8 @@ import torch
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.torch import scatter as ts
-from tests.bindings.torch_calls import CALLS, assert_same, flat, gradients, split, tensors
+from tests.support.calls import OPERATORS, example
+from tests.support.tensors import assert_same, flat, gradients, split, tensors
 
 # Any other warning is an error, as the tracer's of a frozen value must be.
 pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.(trace|script|save|load)")
@@ -99,8 +100,8 @@ def test_constants_are_traced_alike_with_gradients_and_without():
 
 
 def test_every_operator_is_traced():
-    for name in CALLS:
-        function, given = split(name, tensors(CALLS[name]))
+    for name in OPERATORS:
+        function, given = split(name, tensors(example(name)))
         leaves, tree = torch.utils._pytree.tree_flatten(given)
 
         def of_leaves(*leaves, function=function, tree=tree):

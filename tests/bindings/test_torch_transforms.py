@@ -9,8 +9,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import demitasse as dm
 import demitasse.torch as dt
-from tests.bindings.torch_calls import (
-    CALLS,
+from tests.support.calls import OPERATORS, example
+from tests.support.checks import RECORDS
+from tests.support.tensors import (
     assert_same,
     compile_whole,
     flat,
@@ -26,7 +27,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:`torch.jit.script")
 HAS_COMPILER = any(map(shutil.which, ["g++", "clang++", "cl"]))
 #: A cached graph would outlive a change to our rules.
 INDUCTOR = {"fx_graph_cache": False, "compile_threads": 1}
-SECOND_ORDER = [*list(CALLS)[:8], "conv", "conv_transpose", "depthwise_conv", "matmul"]
+SECOND_ORDER = [name for name, record in RECORDS.items() if record.has_second_derivatives]
 
 
 @pytest.fixture(autouse=True)
@@ -49,9 +50,9 @@ class Recorder(TorchDispatchMode):
 
 # PyTorch 2.14 warns of its own copies of the arguments.
 @pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor that is not a leaf")
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_opcheck(name):
-    given = tensors(CALLS[name], grad=True)
+    given = tensors(example(name), grad=True)
     with Recorder() as recorder:
         slopes = gradients(getattr(dt, name)(**given), given)
     forward, *backward = recorder.calls
@@ -72,9 +73,7 @@ def test_opcheck_of_updates(name, state):
 
 @pytest.mark.parametrize("name", SECOND_ORDER)
 def test_two_derivatives_against_finite_differences(name):
-    given = tensors(CALLS[name], grad=True)
-    if name == "segment_reduce":
-        given["fill_value"] = 0
+    given = tensors(example(name), grad=True)
     leaves = {key: x for key, x in given.items() if torch.is_tensor(x) and x.requires_grad}
 
     def function(*values):
@@ -127,10 +126,10 @@ def samples(x):
 
 
 @pytest.mark.parametrize("everything", [False, True])
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", OPERATORS)
 def test_vmap(name, everything):
     """Over the first array, along its last axis, or over all of them."""
-    function, given = split(name, tensors(CALLS[name]))
+    function, given = split(name, tensors(example(name)))
     leaves, tree = torch.utils._pytree.tree_flatten(given)
     count = len(leaves) if everything else 1
 
@@ -191,10 +190,10 @@ def test_autocast(name, dtype):
     def cast(arguments, dtype):
         return {k: v.to(dtype) if flat(v) and v.requires_grad else v for k, v in arguments.items()}
 
-    given = cast(tensors(CALLS[name], grad=True), torch.float32)
+    given = cast(tensors(example(name), grad=True), torch.float32)
     with torch.autocast("cpu"):
         got = getattr(dt, name)(**given)
-        assert getattr(dt, name)(**tensors(CALLS[name])).dtype == torch.float64
+        assert getattr(dt, name)(**tensors(example(name))).dtype == torch.float64
     expected = getattr(dt, name)(**cast(given, dtype))
     assert_same([got, gradients(got, given)], [expected, gradients(expected, given)])
 
@@ -229,7 +228,7 @@ def test_one_compiled_graph_serves_all_sizes():
 
 
 def test_every_operator_compiles():
-    calls = {name: split(name, tensors(CALLS[name], grad=True)) for name in CALLS}
+    calls = {name: split(name, tensors(example(name), grad=True)) for name in OPERATORS}
     given = {name: arrays for name, (_, arrays) in calls.items()}
 
     def net(given):

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import demitasse as dm
-from tests.ops import records, reference
+from demitasse.ops.registry import DEFINITIONS
+from tests.ops import records, records_irregular, reference
 from tests.ops.records import FLOATS, any_dtype, pick
-from tests.support import guards
+from tests.support import checks, guards
 from tests.support.checks import (
     RECORDS,
     assert_close,
@@ -43,6 +44,20 @@ def rng(request):
 def without_ties(arguments):
     """Gathering a row twice makes a tie that no step breaks, which "all" counts twice."""
     return arguments | ({"ties": "split"} if arguments.get("ties") == "all" else {})
+
+
+def test_every_public_operator_has_a_record():
+    public = {*dm.__all__, *dm.optim.__all__} & {each.name for each in DEFINITIONS.values()}
+    assert public == set(checks.ALL_RECORDS)
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("record", records_irregular.RECORDS, ids=lambda record: record.name)
+def test_values_of_the_irregular_ones(record, seed, rng):
+    arguments = record.draw(rng, any_dtype(rng))
+    expected, got = checks.expected_of(record, arguments), checks.function_of(record)(**arguments)
+    updated = [arguments[name] for name in checks.UPDATED.get(record.name, ())]
+    checks.compare(updated or got, expected)
 
 
 @draws(15)

@@ -3,25 +3,9 @@ import numpy as np
 import pytest
 
 import demitasse as dm
+from tests.ops.records_irregular import STATES, expected_step
 from tests.support import guards
 from tests.support.checks import assert_close
-
-STATES = {"sgd": 0, "adagrad": 1, "rowwise_adagrad": 1, "adam": 2}
-
-
-def expected_step(name, param, grad, *state, lr, weight_decay=0, step=None):
-    grad = grad + weight_decay * param
-    if name == "sgd":
-        return [param - lr * grad]
-    if name == "adagrad":
-        squares = state[0] + grad**2
-        return [param - lr * grad / (np.sqrt(squares) + 1e-10), squares]
-    if name == "rowwise_adagrad":
-        squares = state[0] + (grad**2).reshape(len(grad), -1).mean(1)
-        return [param - lr * (grad.T / (np.sqrt(squares) + 1e-10)).T, squares]
-    mean, squares = 0.9 * state[0] + 0.1 * grad, 0.999 * state[1] + 0.001 * grad**2
-    unbiased = np.sqrt(squares / (1 - 0.999**step))
-    return [param - lr * mean / (1 - 0.9**step) / (unbiased + 1e-8), mean, squares]
 
 
 @pytest.mark.parametrize("name", STATES)

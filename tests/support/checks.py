@@ -7,11 +7,14 @@ import numpy as np
 
 import demitasse as dm
 from demitasse.runtime import allocator
-from tests.ops import records, records_dense, records_windows
+from tests.ops import records, records_dense, records_irregular, records_windows
 from tests.ops.records import FLOATS, pick
+from tests.ops.records_irregular import UPDATED
+from tests.ops.reference import dequantize
 from tests.support import guards
 
 RECORDS = {r.name: r for m in (records, records_windows, records_dense) for r in m.RECORDS}
+ALL_RECORDS = RECORDS | {r.name: r for r in records_irregular.RECORDS}
 SEGMENT_ARGUMENTS = ("lengths", "offsets", "ids", "num_segments", "ignore_id")
 
 
@@ -36,6 +39,26 @@ def assert_close(got, expected, dtype=None, slack=1):
     np.testing.assert_allclose(
         got.astype(float), expected, rtol=rounding * slack, atol=working * scale * slack
     )
+
+
+def function_of(record):
+    return getattr(dm.optim if record.name in UPDATED else dm, record.name)
+
+
+def expected_of(record, arguments):
+    with np.errstate(all="ignore"):
+        return getattr(record.reference, record.name)(**arguments)
+
+
+def arrays_of(result):
+    if isinstance(result, dm.QuantizedRows):
+        return [dequantize(result.data, result.bits, result.shape[1]).astype(np.float32)]
+    return list(result) if isinstance(result, tuple | list) else [result]
+
+
+def compare(got, expected, slack=1):
+    for ours, theirs in zip(arrays_of(got), arrays_of(expected), strict=True):
+        assert_close(ours.astype(ours.dtype.newbyteorder("=")), theirs, slack=slack)
 
 
 def scrambled(rng, arguments):

@@ -77,7 +77,7 @@ LINES = {
     'm.conv(x, x, padding="same", stride=(np.int32(1), 2))': None,
     "m.conv(x, x, padding=[(1, 0), (0, 1)])": None,
     'm.conv(x, x, padding="sme")': "arg-type",
-    'm.max_pool(x, 2, padding="sme")': "call-overload",
+    'm.max_pool(x, 2, padding="sme")': "arg-type",
     "assert_type(m.top_k(x, k=np.int64(2)), tuple[A, A])": None,
     "m.top_k(x, k=2.5)": "arg-type",
     "assert_type(m.max_pool(x, 2), A)": None,

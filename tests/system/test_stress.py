@@ -16,7 +16,7 @@ from demitasse.runtime import allocator
 from stress import operators
 from stress.parts import valid
 
-operators.any_record = lambda rng: operators.RECORDS["add_n"]._replace(draw=draw)
+operators.any_record = lambda rng: operators.ALL_RECORDS["add_n"]._replace(draw=draw)
 draw = lambda rng, dtype: {"arrays": [np.ones(64), np.ones(64)]}
 add_n, numbers = dm.add_n, itertools.count(json.loads(sys.argv[1])[2])
 
