@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import demitasse as dm
+from demitasse.runtime import counters
 from demitasse.testing import Subject, check_gradient
 
 RNG = np.random.default_rng(0)
@@ -133,3 +134,15 @@ def test_the_cost_of_a_function_is_that_of_its_operators():
 def test_what_cannot_be_traced_is_refused(function, text):
     with pytest.raises(dm.Error, match=text):
         dm.vjp(function, X)
+
+
+def test_a_function_is_compiled_again_only_if_its_trace_differs():
+    def slopes(scale, axis):
+        before = counters.traces
+        grad = dm.vjp(lambda x: (x * scale).transpose(axis, 1 - axis)[0], X[0, :2, :2])[1]([1, 1])
+        return grad["x"].tolist(), counters.traces > before
+
+    assert slopes(7.5, 0) == ([[7.5, 7.5], [0, 0]], True)
+    assert slopes(7.5, 0) == ([[7.5, 7.5], [0, 0]], False)
+    assert slopes(8.5, 0) == ([[8.5, 8.5], [0, 0]], True)
+    assert slopes(8.5, 1) == ([[8.5, 0], [8.5, 0]], True)

@@ -6,14 +6,14 @@ pullback's own, even where one is also a result, since results belong to the cal
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from demitasse import ir
 from demitasse.errors import BadValue, Error
-from demitasse.ir.containers import arrays_in, map_arrays
+from demitasse.ir.containers import PackedTable, arrays_in, map_arrays
 from demitasse.ir.dtypes import is_float
 from demitasse.ir.graph import needed_by
 from demitasse.ir.interpreter import using
@@ -72,6 +72,22 @@ class Recording:
         return [
             size for number, size in sorted(found.items()) if atoms[number].operation == "input"
         ]
+
+    def key(self) -> Hashable:
+        """The same for recordings that compute the same. It must have no `Size`."""
+
+        def frozen(tree: Any) -> Hashable:
+            if type(tree) is Value:
+                return tree.elements, tree.dtype
+            if isinstance(tree, PackedTable):
+                return frozen(tree._bytes), tree._packing
+            if isinstance(tree, dict | list | tuple):
+                return type(tree), *map(frozen, tree.items() if isinstance(tree, dict) else tree)
+            return tree  # type: ignore[no-any-return]
+
+        nodes = [(type(x.primitive), x.primitive, frozen(x[1:])) for x in self._nodes]
+        constants = [(slot, x.shape, x.dtype, x.tobytes()) for slot, x in self._constants.items()]
+        return *nodes, *constants, frozen([self.held, self.arguments, self.result])
 
     def replay(
         self, values: Sequence[Value], sizes: Sequence[int], checks: bool = False

@@ -28,6 +28,8 @@ from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import CALLS, EVALUATOR
 from demitasse.runtime.requests import Request
 
+_FUNCTIONS = Compiler(EVALUATOR, most_keys=256)
+
 
 def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pullback]:
     """Call a function, and give its result with another that computes its gradients.
@@ -93,7 +95,7 @@ class _Names(list[str]):
 
 
 def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Pullback]:
-    """It may depend on anything, so it is traced at every call."""
+    """It may depend on anything, so it is traced at every call. Equal traces are compiled once."""
     tracer = Tracer(EVALUATOR)
     with using(tracer), autodiff.recording() as nodes:
         result, inputs, arguments = traced.call("vjp", function, args, kwargs)
@@ -105,9 +107,8 @@ def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tupl
         forward = first.replay(values, (), checks=True)
         return forward.result, *_kept(forward, list(zip(names, values, strict=True)))
 
-    compiler = Compiler(EVALUATOR)
-    result, *more = compiler.call(None, Request(arrays).describe(arrays), define)
-    return result, Pullback(getattr(function, "__name__", "vjp"), compiler, arrays, *more)
+    result, *more = _FUNCTIONS.call((first.key(), *names), Request(arrays).describe(arrays), define)
+    return result, Pullback(getattr(function, "__name__", "vjp"), _FUNCTIONS, arrays, *more)
 
 
 def _parameter(name: str) -> str:

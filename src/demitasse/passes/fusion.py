@@ -58,6 +58,9 @@ def _feeds(maker: Node, node: Node) -> bool:
 
 def merge_elementwise(graph: Graph) -> None:
     """A formula whose result only one other reads becomes part of that one."""
+    count = sum(isinstance(node.primitive, Elementwise) for node in graph.nodes)
+    if count < 2 or any(node.in_place for node in graph.nodes):
+        return
     before = None
     while before != len(graph.nodes):
         before, private, makers = len(graph.nodes), graph.private(), dict[int, Node]()
