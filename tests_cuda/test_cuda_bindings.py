@@ -55,7 +55,7 @@ def test_bad_input_has_the_cpus_words(name, arguments):
 
 
 def test_every_operator_has_a_form():
-    """But those for NumPy alone, and those that only a model's passes make."""
+    """But those for NumPy alone, those that only a model's passes make, and fused ones."""
     import inspect
     import sys
 
@@ -69,6 +69,7 @@ def test_every_operator_has_a_form():
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
         "Accumulate",
         "ScatterRows",
+        "Rowwise",
         "WithEpilogue",
         "WriteSizes",
         "CheckSparse",

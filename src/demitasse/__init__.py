@@ -24,12 +24,14 @@ __version__ = "0.1.0"
 # `make generate` writes the rest.
 __all__ = [
     "Error", "Inference", "Model", "Pullback", "QuantizedRows", "Segments", "SparseRows", "Spec",
-    "Window", "add_n", "avg_pool", "axpy", "check_numerics", "col2im", "conv", "conv_transpose",
-    "cpu_target", "crop_and_resize", "depthwise_conv", "dynamic_partition", "dynamic_stitch",
-    "embedding_bag", "fake_quantize", "gemm", "get_num_threads", "im2col", "infer", "load",
-    "local_response_norm", "locally_connected", "lp_pool", "matmul", "max_pool",
-    "non_max_suppression", "optim", "quantize_rows", "reduce_back", "reduce_front", "reduce_padded",
-    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
-    "set_num_threads", "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "vjp",
+    "Window", "add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
+    "conv_transpose", "cpu_target", "crop_and_resize", "cross_entropy", "depthwise_conv",
+    "dynamic_partition", "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu",
+    "gemm", "get_num_threads", "group_norm", "im2col", "infer", "instance_norm", "layer_norm",
+    "load", "local_response_norm", "locally_connected", "log_softmax", "lp_pool", "matmul",
+    "max_pool", "non_max_suppression", "optim", "pad", "quantize_rows", "reduce_back",
+    "reduce_front", "reduce_padded", "relu", "resize", "rms_norm", "segment_broadcast",
+    "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv", "set_num_threads",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "vjp",
     "weighted_cross_entropy",
 ]  # fmt: skip

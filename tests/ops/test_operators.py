@@ -26,6 +26,8 @@ from tests.support.checks import (
 
 #: These also write what lies between their steps.
 COMPOSED = ("separable_conv", "gemm", "local_response_norm", "crop_and_resize")
+COMPOSED += ("layer_norm", "rms_norm", "batch_norm", "instance_norm", "group_norm")
+COMPOSED += ("log_softmax", "cross_entropy", "gather", "pad", "resize")
 SEED = int(os.environ.get("DEMITASSE_TEST_SEED", "0"))
 
 

@@ -7,13 +7,15 @@ import numpy as np
 
 import demitasse as dm
 from demitasse.runtime import allocator
-from tests.ops import records, records_dense, records_irregular, records_windows
+from tests.ops import records, records_dense, records_irregular, records_layers, records_windows
 from tests.ops.records import FLOATS, pick
 from tests.ops.records_irregular import UPDATED
 from tests.ops.reference import dequantize
 from tests.support import guards
 
-RECORDS = {r.name: r for m in (records, records_windows, records_dense) for r in m.RECORDS}
+RECORDS = {
+    r.name: r for m in (records, records_windows, records_dense, records_layers) for r in m.RECORDS
+}
 ALL_RECORDS = RECORDS | {r.name: r for r in records_irregular.RECORDS}
 SEGMENT_ARGUMENTS = ("lengths", "offsets", "ids", "num_segments", "ignore_id")
 

@@ -21,6 +21,10 @@ Labels: TypeAlias = Sequence[str | tuple[str, ...]]
 PerAxis: TypeAlias = int | Sequence[int]
 #: As `PerAxis`, for the sizes of a result, which PyTorch may keep symbolic.
 Sizes: TypeAlias = int | Sequence[int]
+#: As `Sizes`, but a new value traces nothing. So too for margins, which may be nested in pairs.
+Counts: TypeAlias = int | Sequence[int]
+Margins: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]]
+Factors: TypeAlias = float | Sequence[float]
 PaddingName: TypeAlias = Literal["valid", "same", "same_lower", "same_centered", "causal"]
 Padding: TypeAlias = PaddingName | int | Sequence[int] | Sequence[Sequence[int]]
 Layout: TypeAlias = Literal[

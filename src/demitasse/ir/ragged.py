@@ -22,6 +22,8 @@ class IndexBounds(NamedTuple):
     skip: int | None
     #: What sets the bound, as in "data has {bound} {row|rows}". `{last}` is one less.
     reason: str
+    #: Those that count from the end have been made positive, so any other is too far back.
+    wrapped: bool = False
 
     @property
     def rule(self) -> str:

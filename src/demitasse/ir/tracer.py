@@ -56,6 +56,8 @@ class Tracer:
         self._unknown, self.is_abstract = unknown, unknown == "none"
         #: Sizes that are read from arrays may differ between runs.
         self.generalises = False
+        #: Its back end has kernels for fused primitives, which must otherwise be decomposed.
+        self.fuses = True
         #: A run will notice if the values that were read have changed.
         self.is_reusable = True
         #: How many functions around this point are being differentiated.

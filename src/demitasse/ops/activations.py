@@ -20,6 +20,14 @@ def elu(x: Formula, alpha: Formula) -> Formula:
     return f.where(f.greater(f.ZERO, x), f.expm1(x) * alpha, x)
 
 
+def celu(x: Formula, alpha: Formula) -> Formula:
+    return f.where(f.greater(x, 0), x, f.expm1(x / alpha) * alpha)
+
+
+def hard_swish(x: Formula) -> Formula:
+    return x * f.clip(x * (1 / 6) + 0.5, 0, 1)
+
+
 def hard_sigmoid(x: Formula, alpha: Formula, beta: Formula) -> Formula:
     return f.clip(x * alpha + beta, 0, 1)
 

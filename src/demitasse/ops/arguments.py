@@ -30,6 +30,7 @@ class Kind(Enum):
     ARRAYS = auto()
     LIST_OF_INDICES = auto()
     SIZE = auto()
+    SIZES = auto()
     NUMBER = auto()
     ORDINAL = auto()
 
@@ -44,6 +45,8 @@ KINDS = {
     "Sequence[ArrayLike]": Kind.ARRAYS,
     "Sequence[Indices]": Kind.LIST_OF_INDICES,
     "Count": Kind.SIZE,
+    "Counts": Kind.SIZES,
+    "Margins": Kind.SIZES,
     "float": Kind.NUMBER,
     "Ordinal": Kind.ORDINAL,
 }
@@ -92,6 +95,9 @@ class Arguments(Request):
         if kind is Kind.SIZE and (size := _size(value)) is not None:
             self.sizes.append(size)
             return name, _take_size
+        if kind is Kind.SIZES and (form := _form(value, sizes := list[int]())) is not None:
+            self.sizes += sizes
+            return name, _take_sizes, form
         if is_number and kind in (Kind.NUMBER, Kind.ORDINAL, Kind.ARRAY_OR_NUMBER):
             # 0.0 equals -0.0 and NaN nothing, so no guard could tell them.
             if value and abs(value) < math.inf:
@@ -180,6 +186,21 @@ def _size(value: Any) -> int | None:
     return value if 0 <= value < LIMIT else None
 
 
+def _form(value: Any, sizes: list[int], depth: int = 0) -> Any:
+    """How some sizes are nested, as tuples with 0 for each. None if any is not a size."""
+    if type(value) in (tuple, list) and depth < 2 and not value[_LONGEST:]:
+        forms = tuple([_form(each, sizes, depth + 1) for each in value])
+        return None if None in forms else forms
+    if (size := _size(value)) is None:
+        return None
+    sizes.append(size)
+    return 0
+
+
+def _take_sizes(arrays: Any, sizes: Iterator[Any], numbers: Any, form: Any) -> Any:
+    return next(sizes) if form == 0 else [_take_sizes(arrays, sizes, numbers, x) for x in form]
+
+
 def _take_size(arrays: Iterator[Any], sizes: Iterator[Any], numbers: Iterator[Any]) -> Any:
     return next(sizes)
 
@@ -208,5 +229,6 @@ def _take_segments(arrays: Any, sizes: Any, numbers: Any, count: int, ignored: b
 
 
 _TAKERS: set[Callable[..., Any]] = {
-    *(_take_size, _take_number, _take_list, _take_table, _take_rows, _take_segments)
+    _take_sizes,
+    *(_take_size, _take_number, _take_list, _take_table, _take_rows, _take_segments),
 }

@@ -6,26 +6,76 @@ import functools
 import math
 import operator
 from collections.abc import Sequence
+from typing import Literal
 
 from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import arrays_of, axis_of, bounded, flag, integer
+from demitasse.ir.arguments import arrays_of, choice, flag, integer
 from demitasse.ir.dtypes import dtype_of, floating, inexact, is_float, real, widened, working
-from demitasse.ir.geometry import Axis, Geometry
 from demitasse.ir.numbers import kind_of
 from demitasse.ir.primitive import Array, ArrayLike, ArrayOrNumber
 from demitasse.ir.ragged import Grouping
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.elementwise import broadcast_shapes, common_dtype, parameter, pointwise
+from demitasse.ops import activations
+from demitasse.ops.elementwise import (
+    broadcast_shapes,
+    common_dtype,
+    evaluated,
+    parameter,
+    pointwise,
+)
 from demitasse.ops.registry import op
 from demitasse.primitives.movement import CheckFinite
 from demitasse.primitives.segments.gather_apply import sum_over
 from demitasse.primitives.segments.softmax import Softmax
-from demitasse.primitives.windows.resample import Resample
 
 #: How many arrays one kernel adds.
 _ADDENDS = 8
+
+
+@op
+def relu(x: ArrayLike) -> Array:
+    """`max(x, 0)`. NaN passes through, and the gradient at 0 is 0.
+
+    >>> dm.relu([-2, 0, 3])
+    array([0, 0, 3])
+
+    Args:
+        x: Any array.
+
+    Returns:
+        An array with the shape and dtype of `x`.
+    """
+
+    def formula(x: Formula) -> Formula:
+        return f.straight_through(activations.relu(x), f.where(f.greater(x, 0), x, 0))
+
+    return evaluated(formula, x=ir.array(x, "x"))
+
+
+@op
+def gelu(x: ArrayLike, *, approximate: Literal["none", "tanh"] = "none") -> Array:
+    """`x` times the normal distribution function of `x`.
+
+    >>> dm.gelu([-np.inf, -1, 0, 1]).round(4).tolist()
+    [0.0, -0.1587, 0.0, 0.8413]
+
+    Args:
+        x: Any array.
+        approximate: With tanh, the approximation that BERT and GPT-2 were trained with.
+
+    Returns:
+        An array with the shape and dtype of `x`, or in float64 if `x` holds integers.
+    """
+    arrays = {"x": ir.array(x, "x")}
+    is_exact = choice(approximate, "approximate", ("none", "tanh")) == "none"
+
+    def formula(x: Formula) -> Formula:
+        y = activations.gelu(x) if is_exact else activations.gelu_by_tanh(x)
+        return f.straight_through(y, f.where(f.greater(x, 100), x, y))  # Or else inf * 0.
+
+    return pointwise(formula, arrays, inexact(common_dtype(arrays)))
 
 
 @op(batching="axis")
@@ -133,38 +183,6 @@ def add_n(arrays: Sequence[ArrayLike]) -> Array:
     return pointwise(add, dict(pending), dtype)
 
 
-@op(autocast="float32")
-def weighted_cross_entropy(
-    logits: ArrayLike, targets: ArrayLike, pos_weight: ArrayOrNumber = 1
-) -> Array:
-    """The binary cross-entropy of each logit, with positive targets weighted by `pos_weight`.
-
-    >>> dm.weighted_cross_entropy([0.0, 0], [0, 1], pos_weight=2).round(3)
-    array([0.693, 1.386])
-
-    That is `(1 - z) * softplus(x) + w * z * softplus(-x)`. All three broadcast.
-
-    Args:
-        logits: The `x` above.
-        targets: The `z`, from 0 to 1.
-        pos_weight: The `w`: an array, or a Python number, which has no gradient.
-
-    Returns:
-        An array of the broadcast shape, in the dtype of `logits`, or float64 for integers.
-    """
-    arrays = {"logits": ir.array(logits, "logits"), "targets": ir.array(targets, "targets")}
-    dtype = inexact(real(arrays["logits"].dtype, "logits"))
-    arrays["pos_weight"] = parameter(pos_weight, "pos_weight", dtype_of(working(dtype)))
-
-    def share(factor: Formula, x: Formula) -> Formula:
-        """A certain logit that is right costs 0, not 0 times infinity."""
-        return factor * f.softplus(
-            f.where(f.same(x, math.inf), f.where(f.same(factor, 0), -x, x), x)
-        )
-
-    return pointwise(lambda x, z, w: share(f.ONE - z, x) + share(w * z, -x), arrays, dtype)
-
-
 @op
 def fake_quantize(
     x: ArrayLike,
@@ -212,64 +230,3 @@ def fake_quantize(
         return f.straight_through((level - zero) * step, surrogate)
 
     return pointwise(quantize, {"x": x} | ends, dtype)
-
-
-@op(batching="axis")
-def local_response_norm(
-    x: ArrayLike,
-    depth: int,
-    *,
-    bias: float = 1,
-    alpha: float = 1,
-    beta: float = 0.5,
-    axis: int = -1,
-) -> Array:
-    """`x / (bias + alpha * sum(x**2))**beta`, summing over `depth` channels either side.
-
-    >>> dm.local_response_norm([3.0, 4], 1, bias=0)
-    array([0.6, 0.8])
-
-    Caffe2, PyTorch and ONNX divide `alpha` by the size of the window, `2 * depth + 1`.
-
-    Args:
-        x: An array.
-        depth: How far the window reaches on each side.
-        bias, alpha: Numbers that are not negative.
-        beta: The exponent.
-        axis: That of the channels.
-
-    Returns:
-        An array with the shape of `x`, in its dtype, or float64 for integers.
-    """
-    x = ir.array(x, "x")
-    shape, dtype = tuple(x.shape), inexact(real(x.dtype, "x"))
-    axis, depth = axis_of(integer(axis, "axis"), len(shape), "x"), integer(depth, "depth", 0)
-    offset, scale, power = (
-        bounded(bias, "bias", 0),
-        bounded(alpha, "alpha", 0),
-        bounded(beta, "beta"),
-    )
-    arrays, exact = (
-        {"x": x, "sums": nearby_squares(x, axis, depth)},
-        dtype_of(working(dtype)),
-    )
-    for name, number in ("bias", offset), ("alpha", scale), ("beta", power):
-        arrays[name] = parameter(number, name, exact)
-
-    def normalized(
-        x: Formula, sums: Formula, bias: Formula, alpha: Formula, beta: Formula
-    ) -> Formula:
-        return x / (sums * alpha + bias) ** f.exponent(power, beta)
-
-    return pointwise(normalized, arrays, dtype)
-
-
-def nearby_squares(x: Array, axis: int, depth: int) -> Array:
-    """The sum of the squares within `depth` places along an axis."""
-    shape, exact = tuple(x.shape), dtype_of(working(inexact(real(x.dtype, "x"))))
-    depth, channels = min(depth, shape[axis]), shape[axis]
-    squares = pointwise(lambda x: x * x, {"x": x}, exact)
-    lines = math.prod(shape[:axis]), channels, math.prod(shape[axis + 1 :])
-    window = Geometry((Axis(channels, channels, 2 * depth + 1, 1, 1, depth, depth),), True)
-    (sums,) = ir.apply(Resample(window, "sum", False, exact), (ir.reshape(squares, lines),))
-    return ir.reshape(sums, shape)

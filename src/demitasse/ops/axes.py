@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from demitasse import ir
@@ -12,30 +10,16 @@ from demitasse.ir.dtypes import DType, dtype_of, working
 from demitasse.ir.primitive import Array
 from demitasse.ir.ragged import Grouping
 from demitasse.kernels.formula import Formula
-from demitasse.ops.elementwise import broadcast_shapes, of_rank, pointwise
-from demitasse.primitives.segments.gather_apply import sum_over
+from demitasse.ops.elementwise import broadcast_shapes, of_rank
+from demitasse.primitives.segments.gather_apply import reduce_over, runs_of
+from demitasse.primitives.segments.gather_apply import without_axes as without_axes
 from demitasse.primitives.segments.reduce import over_axes
 from demitasse.primitives.segments.softmax import Softmax
 
 
-def without_axes(shape: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
-    """The shape that a reduction leaves."""
-    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
-
-
-def _runs(shape: Sequence[int], axes: Collection[int]) -> list[range]:
-    """Ranges of neighbouring axes to reduce together, the one that shrinks the array most first."""
-    sized = [axis for axis, size in enumerate(shape) if size != 1]
-    groups = [
-        list(g) for is_reduced, g in itertools.groupby(sized, axes.__contains__) if is_reduced
-    ]
-    runs = [range(group[0], group[-1] + 1) for group in groups]
-    return sorted(runs, key=lambda run: -math.prod(shape[run.start : run.stop]))
-
-
 def reduce_axes(x: Array, reduce: str, axes: Collection[int]) -> Array:
     """The sum, mean, max or min, in the dtype of `x`."""
-    runs, dtype = _runs(x.shape, axes), x.dtype
+    runs, dtype = runs_of(x.shape, axes), x.dtype
     for run in runs:
         op = over_axes(
             reduce, run.start, len(run), "all", dtype if run == runs[-1] else _exact(dtype)
@@ -71,13 +55,5 @@ def summed(
     if broadcast_shapes(shapes | {"the result": tuple(shape)}) != full:
         raise BadValue(f"an array of shape {full} cannot be summed to shape {tuple(shape)}")
     ranked = (1,) * (len(full) - len(shape)) + tuple(shape)
-    runs = _runs(full, [axis for axis, size in enumerate(ranked) if size == 1])
-    if not runs:
-        return ir.reshape(pointwise(function, arrays, dtype), shape)
-    terms = of_rank(arrays, len(full))
-    for run in runs:
-        kind = dtype if run == runs[-1] else _exact(dtype)
-        total = sum_over(function, terms, full, run.start, len(run), kind)
-        full, function = without_axes(full, run), lambda x: x
-        terms = [ir.reshape(total, full)]
-    return ir.reshape(terms[0], shape)
+    axes = [axis for axis, size in enumerate(ranked) if size == 1]
+    return ir.reshape(reduce_over(function, of_rank(arrays, len(full)), full, axes, dtype), shape)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,11 +11,13 @@ import numpy as np
 from demitasse import ir
 from demitasse.errors import BadValue, brief
 from demitasse.ir import varies
-from demitasse.ir.dtypes import DType, common, dtype_of, real, working
+from demitasse.ir.dtypes import DType, common, dtype_of, inexact, real, working
 from demitasse.ir.numbers import kind_of
 from demitasse.ir.primitive import Array
-from demitasse.ir.spec import Spec
+from demitasse.ir.spec import Spec, Symbolic
+from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
+from demitasse.ops.series import arange
 from demitasse.primitives.segments.gather_apply import elementwise
 
 
@@ -57,6 +60,11 @@ def broadcast_shapes(shapes: Mapping[str, tuple[int, ...]]) -> tuple[int, ...]:
     return tuple([options[0] for options in sizes])
 
 
+def exact_dtype(x: Array, name: str = "x") -> DType:
+    """The dtype of floats to compute with."""
+    return dtype_of(working(inexact(real(x.dtype, name))))
+
+
 def common_dtype(arrays: Mapping[str, Array]) -> DType:
     return common(*(real(array.dtype, name) for name, array in arrays.items()))
 
@@ -73,7 +81,9 @@ def parameter(value: Any, name: str, dtype: DType) -> Array:
 
     As an array, a number can change from call to call without a new kernel.
     """
-    if not (kind_of(value) in (int, float) or varies(value)):
+    if isinstance(value, Symbolic):
+        return ir.reshape(arange(1, value, dtype=dtype), ())  # type: ignore[arg-type]
+    if kind_of(value) not in (int, float):
         return ir.array(value, name)
 
     def converted(number: float) -> Any:
@@ -83,8 +93,38 @@ def parameter(value: Any, name: str, dtype: DType) -> Array:
         except OverflowError:
             raise BadValue(f"{name} is {brief(number)}, which {dtype} cannot hold") from None
 
-    if varies(value):
-        return ir.constant(value, dtype)
     if type(value) in (int, float):
         return ir.constant(converted(value))
     return ir.host(converted, [], (), dtype, sizes=[value])
+
+
+def rounded(x: Formula) -> Formula:
+    """To the nearest whole number, and of two to the even one."""
+    low = f.floor(x)
+    odd = low - f.floor(low * 0.5) * 2
+    return f.where(f.greater(f.where(f.same(x - low, 0.5), odd, x - low), 0.5), ceil(x), low)
+
+
+def ceil(x: Formula) -> Formula:
+    return -f.floor(-x)
+
+
+def erf(x: Formula) -> Formula:
+    """Near 0 the distribution function would lose digits, so there it is a series."""
+    series = f.ZERO
+    for n in reversed(range(7)):
+        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (
+            2 * n + 1
+        )
+    return f.where(f.greater(abs(x), 0.125), f.normal_cdf(x * math.sqrt(2)) * 2 - 1, series * x)
+
+
+def sinh(x: Formula) -> Formula:
+    root = f.exp(abs(x) * 0.5)  # Its square may overflow where half of that does not.
+    small = (f.expm1(x) - f.expm1(-x)) * 0.5
+    return f.where(f.greater(abs(x), 20), f.sign(x) * (root * 0.5) * root, small)
+
+
+def cosh(x: Formula) -> Formula:
+    root = f.exp(abs(x) * 0.5)
+    return root * 0.5 * root + 0.5 / (root * root)

@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, per_axis
-from demitasse.ir.dtypes import DType, dtype_of, inexact, real, widened, working
+from demitasse.ir.dtypes import DType, inexact, real, widened
 from demitasse.ir.geometry import (
     Axis,
     Geometry,
@@ -25,7 +22,6 @@ from demitasse.ir.geometry import (
     is_channels_last,
 )
 from demitasse.ir.primitive import Array, ArrayLike
-from demitasse.ops.reductions import embedding_bag
 from demitasse.ops.registry import op
 from demitasse.primitives.windows.columns import Columns
 from demitasse.primitives.windows.resample import Resample
@@ -138,14 +134,3 @@ def col2im(
         raise BadValue(f"columns has shape {shape}, but output_size {size} needs {wanted}")
     primitive = Columns(Geometry(axes, last), True, widened(real(columns.dtype, "columns")))
     return ir.apply(primitive, (columns,))[0]
-
-
-def interpolate(x: Array, axis: int, places: NDArray[Any]) -> Array:
-    """The values of `x` at fractional places along an axis, none of them beyond its ends."""
-    below = np.floor(places).astype(np.int64)
-    above = places - below
-    # A place that is whole has no second neighbour, whose infinity would spoil it.
-    indices = np.stack([below, np.where(above > 0, below + 1, -1)], 1)
-    weights = np.stack([1 - above, above], 1).astype(dtype_of(working(x.dtype)))
-    fixed = ir.integers(weights, "weights")
-    return embedding_bag(x, indices, "sum", weights=fixed, axis=axis, padding_idx=-1)

@@ -2,37 +2,118 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
 from demitasse import ir
 from demitasse.errors import BadType, BadValue, brief
-from demitasse.ir.arguments import axis_of, integer
-from demitasse.ir.dtypes import FLOAT32, real, require_integers
-from demitasse.ir.primitive import Array, ArrayLike
+from demitasse.ir.arguments import axis_of, choice, integer, plural
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float, real, require_integers
+from demitasse.ir.geometry import Margins
+from demitasse.ir.numbers import kind_of, pinned
+from demitasse.ir.primitive import Array, ArrayLike, ArrayOrNumber, Indices
 from demitasse.ir.ragged import Grouping, IndexBounds
 from demitasse.ir.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.elementwise import parameter, pointwise
 from demitasse.ops.halves import FEW, is_rounded, twin
 from demitasse.ops.registry import op
 from demitasse.ops.series import arange
-from demitasse.primitives.along import Put
+from demitasse.primitives.along import Put, Take
 from demitasse.primitives.movement import CheckFinite, Transpose
 from demitasse.primitives.pieces import Concatenate
 from demitasse.primitives.segments.broadcast import Gather
 from demitasse.primitives.segments.sorting import CheckRange
 from demitasse.runtime.allocator import room_for
 
+PadMode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 
-def gather(data: Array, indices: Array, axis: int = 0, skip: int | None = None) -> Array:
-    """As NumPy's `take`, but a negative index is an error, and one equal to `skip` gives zeros."""
+
+@op
+def gather(data: ArrayLike, indices: Indices, axis: int = 0) -> Array:
+    """The slices of `data` that some indices name along an axis, as NumPy's `take` gives them.
+
+    >>> dm.gather([[1, 2], [3, 4], [5, 6]], [2, 0, -1]).tolist()
+    [[5, 6], [1, 2], [5, 6]]
+
+    Args:
+        data: An array with at least one axis.
+        indices: Integers in any shape. Negative ones count from the end.
+        axis: The axis that they index.
+
+    Returns:
+        An array with the dtype of `data`, and its shape with that of `indices` in place of `axis`.
+    """
+    data, indices = ir.array(data, "data"), ir.integers(indices, "indices")
+    axis = axis_of(integer(axis, "axis"), data.ndim, "data")
+    real(data.dtype, "data")
     require_integers(indices.dtype, "indices")
-    primitive = Gather(Grouping("ids", data.shape[axis], skip), axis)
-    flat = ir.reshape(indices, [math.prod(indices.shape)])
-    (rows,) = ir.apply(primitive, (data, flat, None, None))
-    return ir.reshape(rows, (*data.shape[:axis], *indices.shape, *data.shape[axis + 1 :]))
+    if indices.dtype.kind == "i":
+        size = parameter(data.shape[axis], "size", INT64)
+        indices = pointwise(wrapped_index, {"indices": indices, "size": size}, INT64)
+    return take(data, indices, axis, wrapped=True)
+
+
+def wrapped_index(index: Formula, size: Formula) -> Formula:
+    """One that is out of range stays as it is, to be reported."""
+    return f.where(
+        f.greater(f.ZERO, index), f.where(f.greater(-size, index), index, index + size), index
+    )
+
+
+@op
+def pad(
+    x: ArrayLike,
+    padding: Margins,
+    mode: PadMode = "constant",
+    *,
+    fill_value: ArrayOrNumber = 0,
+) -> Array:
+    """Add places before and after each axis, as NumPy's `pad` does.
+
+    >>> dm.pad([1, 2, 3], (2, 1), "reflect")
+    array([3, 2, 1, 2, 3, 2])
+    >>> dm.pad([[1, 2]], [(0, 1), (1, 0)], fill_value=9).tolist()
+    [[9, 1, 2], [9, 9, 9]]
+
+    Args:
+        x: Any array.
+        padding: One count for all ends, one pair `(before, after)` for all axes, or a pair for
+            each axis from the first on. PyTorch starts from the last.
+        mode: constant fills with `fill_value`, edge repeats the ends, reflect mirrors the axis
+            about its ends, and wrap continues from the other end.
+        fill_value: A number, or an array of shape `()`, that the dtype of `x` can hold.
+
+    Returns:
+        An array with the dtype and the rank of `x`.
+    """
+    x, pairs = ir.array(x, "x"), padding if isinstance(padding, tuple | list) else (padding,) * 2
+    if pairs and not isinstance(pairs[0], tuple | list):
+        pairs = [pairs] * x.ndim
+    if len(pairs) != x.ndim or not all(isinstance(y, tuple | list) and len(y) == 2 for y in pairs):
+        rule = f"must be a count, a pair, or a pair for each of {plural(x.ndim, 'axis', 'axes')}"
+        raise BadValue(f"padding is {brief(padding)}, but {rule}")
+    margins = [[integer(count, "padding", 0) for count in pair] for pair in pairs]  # type: ignore[union-attr]
+    if not is_float(dtype := real(x.dtype, "x")) and kind_of(fill_value) in (int, float):
+        number = pinned(fill_value)
+        low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if not (low <= number <= high and number == int(number)):
+            raise BadValue(f"fill_value is {brief(number)}, which {dtype} cannot hold")
+    if (fill := parameter(fill_value, "fill_value", dtype)).shape:
+        raise BadValue(f"fill_value has shape {fill.shape}, but must be one number")
+    x, fill = (
+        y if y.dtype == dtype else pointwise(lambda y: y, {name: y}, dtype)
+        for name, y in [("x", x), ("fill_value", fill)]
+    )
+    return padded(x, dict(enumerate(margins)), choice(mode, "mode", get_args(PadMode)), fill)
+
+
+def take_along(x: Array, places: Array, axis: int) -> Array:
+    """Single elements, at places that the caller has checked."""
+    return ir.apply(Take(axis, real(x.dtype, "x")), [x, places])[0]
 
 
 def check_range(
@@ -97,19 +178,24 @@ def resized(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])
 
 
-def take(data: Value, indices: Value, axis: int = 0, skip: int | None = None) -> Value:
-    """`gather`, for strings too. A skipped string is empty."""
+def take(
+    data: Value, indices: Value, axis: int = 0, skip: int | None = None, wrapped: bool = False
+) -> Value:
+    """As `gather`, for strings too. A negative index is an error, and `skip` gives 0 or no text."""
+    require_integers(indices.dtype, "indices")
+    shape = resized(data.shape, axis, *indices.shape)
     if not data.dtype.hasobject:
         real(data.dtype, "data")
-        rows: Value = gather(data, indices, axis, skip)
-        return rows
-    numbers = arange(data.shape[axis], 1)
-    shape = resized(data.shape, axis, *indices.shape)
+        primitive = Gather(Grouping("ids", data.shape[axis], skip), axis, wrapped)
+        (rows,) = ir.apply(primitive, (data, ir.reshape(indices, [indices.size]), None, None))
+        return ir.reshape(rows, shape)  # type: ignore[no-any-return]
 
     def pick(strings: Any, places: Any) -> Any:
         return np.insert(strings, 0, b"", axis).take(places, axis)
 
-    return ir.host(pick, [data, gather(numbers, indices, 0, skip)], shape, data.dtype)
+    return ir.host(
+        pick, [data, take(arange(data.shape[axis], 1), indices, 0, skip)], shape, data.dtype
+    )
 
 
 def full(value: Value, shape: Sequence[int]) -> Value:
@@ -124,7 +210,7 @@ def tile(x: Value, axis: int, count: int) -> Value:
     return ir.reshape(repeated, resized(x.shape, axis, count * size))
 
 
-def pad(x: Value, margins: Mapping[int, Sequence[int]], mode: str, fill: Value) -> Value:
+def padded(x: Value, margins: Mapping[int, Sequence[int]], mode: str, fill: Value) -> Value:
     """Add places before and after some axes. The mode is constant, edge, reflect or wrap."""
     for axis, (before, after) in reversed(list(margins.items())):
         if before or after:
@@ -146,10 +232,16 @@ def _pad_axis(x: Value, axis: int, before: int, after: int, mode: Any, fill: Val
             end.broadcast(resized(x.shape, axis, count))
             for end, count in zip(ends, (before, after), strict=True)
         )
-    elif max(before, after) >= size:
-        shape, margins = [before + size + after], (before, after)
-        places = ir.host(lambda: np.pad(np.arange(size), margins, mode), [], shape, "int64")
-        return take(x, places, axis)
+    elif ir.maximum(before, after) >= size:
+
+        def source(place: Formula, period: Formula) -> Formula:
+            rest = place - f.floor(place / period) * period
+            return rest if mode == "wrap" else f.minimum(rest, period - rest)
+
+        period = size if mode == "wrap" else ir.maximum(2 * size - 2, 1)
+        arrays = {"places": arange(before + size + after, -before)}
+        arrays["period"] = parameter(period, "period", FLOAT64)
+        return take(x, pointwise(source, arrays, INT64), axis)
     elif mode == "wrap":
         first, last = x.narrowed(axis, size - before, size), x.narrowed(axis, 0, after)
     else:
@@ -170,7 +262,7 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
             given = f"arrays of shapes {first.shape} and {x.shape}"
             raise BadValue(f"{given} cannot be joined along axis {axis}")
     is_slight = all(ir.is_fixed(x) and x.size <= FEW for x in pieces)  # Sizes and the like.
-    if not (is_slight or first.dtype.hasobject):
+    if not ((is_slight and not ir.tracer().differentiating) or first.dtype.hasobject):
         joined: Value = ir.apply(Concatenate(first.dtype, axis), pieces)[0]
         return joined
     shape = resized(first.shape, axis, size)

@@ -19,8 +19,14 @@ _avg_pool_layout: TypeAlias = Literal["channels_first", "channels_last", "NCW", 
 _conv_weight_layout: TypeAlias = Literal["OIK", "OKI", "IOK", "IKO", "KIO", "KOI"]
 _conv_algorithm: TypeAlias = Literal["auto", "direct"]
 _crop_and_resize_mode: TypeAlias = Literal["linear", "nearest"]
+_cross_entropy_reduction: TypeAlias = Literal["mean", "sum", "none"]
 _embedding_bag_reduce: TypeAlias = Literal["sum", "mean", "max", "min", "prod", "logsumexp", "logmeanexp", "var", "std", "argmax", "argmin", "count"]
 _embedding_bag_ties: TypeAlias = Literal["first", "split", "all"]
+_gelu_approximate: TypeAlias = Literal["none", "tanh"]
+_pad_mode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
+_resize_mode: TypeAlias = Literal["nearest", "linear", "cubic"]
+_resize_coordinates: TypeAlias = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
+_resize_rounding: TypeAlias = Literal["round_prefer_ceil", "round_prefer_floor", "floor", "ceil"]
 _upsample_mode: TypeAlias = Literal["nearest", "linear"]
 
 def add_n(arrays: Sequence[_ArrayLike]) -> npt.NDArray[Any]: ...
@@ -29,6 +35,9 @@ def avg_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
     ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
     count_include_pad: bool | np.bool_ = False) -> npt.NDArray[Any]: ...
 def axpy(alpha: _ArrayLike, x: _ArrayLike, y: _ArrayLike) -> npt.NDArray[Any]: ...
+def batch_norm(x: _ArrayLike, scale: _ArrayLike | None = None, bias: _ArrayLike | None = None, *,
+    mean: _ArrayLike | None = None, variance: _ArrayLike | None = None, eps: SupportsFloat = 1e-05,
+    layout: _avg_pool_layout = "channels_first") -> npt.NDArray[Any]: ...
 def check_numerics(x: _ArrayLike, message: str = "") -> npt.NDArray[Any]: ...
 def col2im(columns: _ArrayLike, output_size: _PerAxis, *, kernel: _PerAxis | None = None,
     stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
@@ -46,6 +55,10 @@ def conv_transpose(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = 
 def crop_and_resize(images: _ArrayLike, boxes: _ArrayLike, box_indices: _ArrayLike,
     crop_size: _PerAxis, *, mode: _crop_and_resize_mode = "linear",
     fill_value: SupportsFloat = 0) -> npt.NDArray[Any]: ...
+def cross_entropy(logits: _ArrayLike, targets: _ArrayLike, weights: _ArrayLike | None = None, *,
+    axis: SupportsIndex | None = None, ignore_index: SupportsIndex | None = None,
+    label_smoothing: SupportsFloat = 0,
+    reduction: _cross_entropy_reduction = "mean") -> npt.NDArray[Any]: ...
 def depthwise_conv(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None = None, *,
     stride: _PerAxis = 1, padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid",
     dilation: _PerAxis = 1, layout: _avg_pool_layout = "channels_first",
@@ -67,12 +80,22 @@ def embedding_bag(table: _ArrayLike | QuantizedRows, indices: _ArrayLike,
     out: npt.NDArray[Any] | None = None) -> npt.NDArray[Any]: ...
 def fake_quantize(x: _ArrayLike, low: _ArrayLike, high: _ArrayLike, *, bits: SupportsIndex = 8,
     narrow_range: bool | np.bool_ = False) -> npt.NDArray[Any]: ...
+def gather(data: _ArrayLike, indices: _ArrayLike, axis: SupportsIndex = 0) -> npt.NDArray[Any]: ...
+def gelu(x: _ArrayLike, *, approximate: _gelu_approximate = "none") -> npt.NDArray[Any]: ...
 def gemm(a: _ArrayLike, b: _ArrayLike, c: _ArrayLike | None = None, *, alpha: SupportsFloat = 1,
     beta: SupportsFloat = 1, trans_a: bool | np.bool_ = False,
     trans_b: bool | np.bool_ = False) -> npt.NDArray[Any]: ...
+def group_norm(x: _ArrayLike, groups: SupportsIndex, scale: _ArrayLike | None = None,
+    bias: _ArrayLike | None = None, *, eps: SupportsFloat = 1e-05,
+    layout: _avg_pool_layout = "channels_first") -> npt.NDArray[Any]: ...
 def im2col(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis = 1,
     padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
     layout: _avg_pool_layout = "channels_first") -> npt.NDArray[Any]: ...
+def instance_norm(x: _ArrayLike, scale: _ArrayLike | None = None, bias: _ArrayLike | None = None, *,
+    eps: SupportsFloat = 1e-05,
+    layout: _avg_pool_layout = "channels_first") -> npt.NDArray[Any]: ...
+def layer_norm(x: _ArrayLike, scale: _ArrayLike | None = None, bias: _ArrayLike | None = None, *,
+    axis: SupportsIndex = -1, eps: SupportsFloat = 1e-05) -> npt.NDArray[Any]: ...
 def local_response_norm(x: _ArrayLike, depth: SupportsIndex, *, bias: SupportsFloat = 1,
     alpha: SupportsFloat = 1, beta: SupportsFloat = 0.5,
     axis: SupportsIndex = -1) -> npt.NDArray[Any]: ...
@@ -81,6 +104,7 @@ def locally_connected(x: _ArrayLike, weight: _ArrayLike, bias: _ArrayLike | None
     dilation: _PerAxis = 1, groups: SupportsIndex = 1, layout: _avg_pool_layout = "channels_first",
     weight_layout: _conv_weight_layout | None = None,
     algorithm: _conv_algorithm = "auto") -> npt.NDArray[Any]: ...
+def log_softmax(x: _ArrayLike, axis: SupportsIndex = -1) -> npt.NDArray[Any]: ...
 def lp_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
     padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
     ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
@@ -107,6 +131,8 @@ def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
 def non_max_suppression(boxes: _ArrayLike, scores: _ArrayLike,
     max_output_size: SupportsIndex | None = None, *,
     iou_threshold: SupportsFloat = 0.5) -> npt.NDArray[Any]: ...
+def pad(x: _ArrayLike, padding: Margins, mode: _pad_mode = "constant", *,
+    fill_value: _ArrayLike = 0) -> npt.NDArray[Any]: ...
 def quantize_rows(table: _ArrayLike, bits: SupportsIndex = 8) -> QuantizedRows: ...
 def reduce_back(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *,
     num_dims: SupportsIndex = 1, lengths: _ArrayLike | None = None,
@@ -125,6 +151,14 @@ def reduce_padded(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *, lengt
     ddof: SupportsFloat = 0, ties: _embedding_bag_ties = "first",
     dtype: npt.DTypeLike | None = None,
     out: npt.NDArray[Any] | None = None) -> npt.NDArray[Any]: ...
+def relu(x: _ArrayLike) -> npt.NDArray[Any]: ...
+def resize(x: _ArrayLike, size: Counts | None = None, *, factor: Factors | None = None,
+    mode: _resize_mode = "nearest", coordinates: _resize_coordinates = "half_pixel",
+    rounding: _resize_rounding = "round_prefer_ceil", antialias: bool | np.bool_ = False,
+    exclude_outside: bool | np.bool_ = False, cubic_coefficient: SupportsFloat = -0.75,
+    layout: _avg_pool_layout = "channels_first") -> npt.NDArray[Any]: ...
+def rms_norm(x: _ArrayLike, scale: _ArrayLike | None = None, *, axis: SupportsIndex = -1,
+    eps: SupportsFloat = 1e-05) -> npt.NDArray[Any]: ...
 def segment_broadcast(values: _ArrayLike, *, lengths: _ArrayLike | None = None,
     offsets: _ArrayLike | None = None, ids: _ArrayLike | None = None,
     segments: Segments | None = None, num_segments: SupportsIndex | None = None,
@@ -167,10 +201,11 @@ def upsample(x: _ArrayLike, factor: _PerAxis, *, layout: _avg_pool_layout = "cha
 def weighted_cross_entropy(logits: _ArrayLike, targets: _ArrayLike,
     pos_weight: _ArrayLike = 1) -> npt.NDArray[Any]: ...
 
-__all__ = ["add_n", "avg_pool", "axpy", "check_numerics", "col2im", "conv", "conv_transpose",
-    "crop_and_resize", "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag",
-    "fake_quantize", "gemm", "im2col", "local_response_norm", "locally_connected", "lp_pool",
-    "matmul", "max_pool", "non_max_suppression", "quantize_rows", "reduce_back", "reduce_front",
-    "reduce_padded", "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k",
-    "separable_conv", "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample",
-    "weighted_cross_entropy"]
+__all__ = ["add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
+    "conv_transpose", "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition",
+    "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm",
+    "im2col", "instance_norm", "layer_norm", "local_response_norm", "locally_connected",
+    "log_softmax", "lp_pool", "matmul", "max_pool", "non_max_suppression", "pad", "quantize_rows",
+    "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
+    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy"]

@@ -36,9 +36,11 @@ def adam(
     return [scaled(mean * unbias1, squares * unbias2, eps), mean, squares]
 
 
-def momentum(step: Formula, velocity: Formula, keep: Formula, nesterov: bool) -> list[Formula]:
-    """`step` and the direction include the learning rate."""
-    new = keep * velocity + step
+def momentum(
+    step: Formula, velocity: Formula, keep: Formula, nesterov: bool, take: Term = 1
+) -> list[Formula]:
+    """If `step` includes the learning rate, so does the direction."""
+    new = keep * velocity + step * take
     return [keep * new + step if nesterov else new, new]
 
 

@@ -10,6 +10,7 @@ from demitasse.ir.nodes import Node
 from demitasse.ir.values import Value, alike, is_half
 from demitasse.kernels import formula as f
 from demitasse.primitives.einsum import Einsum
+from demitasse.primitives.rows import Rowwise
 from demitasse.primitives.segments.gather_apply import Elementwise, GatherApplyReduce
 from demitasse.primitives.segments.reduce import Reduce
 from demitasse.primitives.segments.softmax import Softmax
@@ -39,6 +40,6 @@ def _of_any_floats(op: Any, outputs: Any) -> Any:
         return op._replace(dtype=FLOAT32) if outputs[0].dtype == FLOAT32 else None
     return (
         op
-        if isinstance(op, GatherApplyReduce | Convolve | Einsum | Elementwise | Resample)
+        if isinstance(op, GatherApplyReduce | Convolve | Einsum | Elementwise | Resample | Rowwise)
         else None
     )

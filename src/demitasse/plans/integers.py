@@ -69,7 +69,7 @@ class Linked(NamedTuple):
         name, value = entry(link.name, self.tensor, position, read)
         if value == link.skip or 0 <= value < link.bound:
             return None
-        rule = f"{link.name} cannot be negative" if value < 0 else link.rule
+        rule = f"{link.name} cannot be negative" if value < 0 and not link.wrapped else link.rule
         return BadIndex(f"{name} is {value}, but {rule}")
 
     def first_fault(self, position: int, read: Reader) -> Error | None:

@@ -131,7 +131,7 @@ class Compiler:
         counters.traces += 1
         options = self._options._replace(apart=apart)
         tracer = Tracer(self._evaluator, Scope(), self._store)
-        tracer.generalises = groups is not None
+        tracer.generalises, tracer.fuses = groups is not None, options.backend is None
         with using(tracer):
             result = define(*_arguments(tracer, request, groups))
         graph, sizes = tracer.graph, list[Any]()

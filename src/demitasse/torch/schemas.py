@@ -77,6 +77,10 @@ def _per_axis(value: Any, name: str) -> list[Any]:
     return [_integer(each, name) for each in (value if isinstance(value, _LISTS) else [value])]
 
 
+def _factors(value: Any, name: str) -> list[float]:
+    return [float(scalar(each, name)) for each in (value if isinstance(value, _LISTS) else [value])]
+
+
 def _axes(value: Any, name: str) -> list[Any]:
     if len(value[: _MOST_AXES + 1]) > _MOST_AXES:
         raise BadValue(f"{name} has more entries than an array can have axes")
@@ -132,6 +136,9 @@ _KINDS = {
     "Count": _Kind("SymInt", _integer),
     "Ordinal": _Kind("SymInt", _integer),
     "Sizes": _PER_AXIS._replace(type="SymInt[]"),
+    "Counts": _PER_AXIS._replace(type="SymInt[]"),
+    "Factors": _PER_AXIS._replace(type="float[]", encode=_factors),
+    "Margins": _Kind("str", _padding, _from_padding),
     "float": _Kind("Scalar", _scalar, _from_scalar),
     "bool": _Kind("bool", flag),
     "str": _Kind("str", _text),

@@ -160,12 +160,14 @@ def _dropout_gradient(backward: Backward) -> None:
 def _dropout(x: Value, *, site: NodeContext, ratio: float = 0.5, is_test: bool = False) -> Any:
     """Zero a random share of `x`, and scale up the rest. In tests, `x` itself."""
     if is_test:
-        return x, ir.host(lambda: np.ones(x.shape, bool), [], x.shape, bool)
+        return x, ir.constant(True).broadcast(x.shape)
     if site.outputs < 2:
         raise BadValue("in training it needs a second output, for the mask")
-    mask = ir.host(
-        lambda: site.random.random(x.shape, np.float32) >= ratio, [], x.shape, bool, is_random=True
-    )
+
+    def draw(shape: tuple[int, ...]) -> Any:
+        return site.random.random(shape, np.float32) >= ratio
+
+    mask = ir.host(draw, [], x.shape, bool, is_random=True, sizes=[x.shape])
     return _kept(x, mask, ratio), mask
 
 

@@ -5,6 +5,7 @@ Resizing, padding and reordering batches of images.
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import NodeContext, operator, register
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, choice, integer
-from demitasse.ir.dtypes import FLOAT32, UINT8, floating
+from demitasse.ir.dtypes import FLOAT32, INT64, UINT8, floating
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
-from demitasse.ops.elementwise import pointwise
-from demitasse.ops.images import interpolate, upsample
-from demitasse.ops.movement import gather, pad
-from demitasse.ops.reductions import segment_reduce
+from demitasse.ops.elementwise import parameter, pointwise
+from demitasse.ops.images import upsample
+from demitasse.ops.movement import padded, take
+from demitasse.ops.resize import Line, Method, resample, scaled_size
+from demitasse.ops.series import arange
 
 
 def _spatial(x: Value, order: str) -> range:
@@ -33,28 +35,28 @@ def _spatial(x: Value, order: str) -> range:
 
 def _resized(size: int, scale: float) -> int:
     """In float32, as Caffe2 reckons it."""
-    if not 0 < scale < 2**31 / max(size, 1):
+    if not (0 < scale < 2**31 and (count := scaled_size(size, scale)) < 2**31):
         raise BadValue(f"a scale is {scale}, but must be above 0 and leave a size below 2**31")
-    return int(np.float32(size) * np.float32(scale))
+    return count
 
 
 def _nearest(x: Value, scales: list[float], order: str) -> Any:
-    sizes = {
-        axis: _resized(x.shape[axis], s) for axis, s in zip(_spatial(x, order), scales, strict=True)
-    }
+    pairs = zip(_spatial(x, order), scales, strict=True)
+    axes = [(axis, scale, _resized(x.shape[axis], scale)) for axis, scale in pairs]
     if all(scale == int(scale) for scale in scales):
-        return upsample(x, list(map(int, scales)), layout=order.upper())
-    for (axis, size), scale in reversed(list(zip(sizes.items(), scales, strict=True))):
-        places = np.minimum(np.arange(size, dtype=FLOAT32) / np.float32(scale), x.shape[axis] - 1)
-        x = gather(x, ir.integers(places.astype(np.int64), "places"), axis)
+        return upsample(x, list(map(int, scales)), layout="NHWC" if is_nhwc(order) else "NCHW")
+    for axis, scale, count in reversed(axes):  # Its places round in float32, unlike `resize`'s.
+        terms = {"at": arange(count, dtype=FLOAT32), "scale": ir.constant(scale, FLOAT32)}
+        terms["last"] = parameter(x.shape[axis] - 1, "size", FLOAT32)
+        places = pointwise(lambda at, scale, last: f.minimum(at / scale, last), terms, INT64)
+        x = take(x, places, axis)
     return x
 
 
 def _bilinear(x: Value, scales: list[float], order: str) -> Any:
-    for axis, scale in reversed(list(zip(_spatial(x, order), scales, strict=True))):
-        size = x.shape[axis]
-        x = interpolate(x, axis, np.linspace(0, size - 1, _resized(size, scale)))
-    return x
+    pairs = zip(_spatial(x, order), scales, strict=True)
+    lines = {axis: Line.to(x.shape[axis], _resized(x.shape[axis], s)) for axis, s in pairs}
+    return resample(x, lines, Method("linear", "align_corners"))
 
 
 def _register_resize(name: str, function: Any, doc: str) -> None:
@@ -106,19 +108,22 @@ def _pad(x: Value, *, window: Window, mode: str = "constant", value: float = 0.0
     margins = _margins(x, window, mode)
     for axis, pair in margins.items():
         _require_room(x.shape[axis], pair, mode)
-    return pad(x, margins, mode, ir.constant(in_dtype(value, floating(x.dtype, "x"), "value")))
+    return padded(x, margins, mode, ir.constant(in_dtype(value, floating(x.dtype, "x"), "value")))
 
 
 @operator("PadImageGradient", "dx")
 def _pad_gradient(dy: Value, *, window: Window, mode: str = "constant") -> Value:
-    for axis, pads in _margins(dy, window, mode).items():
-        _require_room(size := dy.shape[axis] - sum(pads), pads, mode)
-        if mode == "constant" or not any(pads):
-            dy = ir.narrow(dy, axis, pads[0], pads[0] + size)
-        else:
-            ids = np.pad(np.arange(size), pads, "edge" if mode == "edge" else "reflect")
-            dy = segment_reduce(dy, ids=ids, num_segments=size, axis=axis)
-    return dy
+    shape, margins = list(dy.shape), _margins(dy, window, mode)
+    for axis, pads in margins.items():
+        shape[axis] -= sum(pads)
+        _require_room(shape[axis], pads, mode)
+        if mode == "constant":
+            dy = ir.narrow(dy, axis, pads[0], pads[0] + shape[axis])
+    if mode == "constant":
+        return dy
+    return pullback(partial(_pad, window=window, mode=mode), dy, x=ir.placeholder(shape, dy.dtype))[
+        0
+    ]
 
 
 def _shuffled(x: Value, group: int, order: str, is_inverse: bool) -> Value:

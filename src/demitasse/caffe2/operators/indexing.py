@@ -27,7 +27,7 @@ from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import pointwise
-from demitasse.ops.movement import check_range, pad, put_along, take
+from demitasse.ops.movement import check_range, padded, put_along, take
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.selection import top_k
 from demitasse.ops.series import arange
@@ -120,7 +120,7 @@ def _top_k(x: Value, count: Value | None = None, *, k: int = -1, axis: int = -1)
     size, inner = x.shape[axis], math.prod(x.shape[axis + 1 :])
     found = top_k(x, ir.minimum(k, size), axis=axis)
     values, places = (
-        pad(x, {axis: (0, ir.maximum(k - size, 0))}, "constant", ir.constant(fill, x.dtype))
+        padded(x, {axis: (0, ir.maximum(k - size, 0))}, "constant", ir.constant(fill, x.dtype))
         for x, fill in zip(found, (0, -1), strict=True)
     )
     lines = math.prod(x.shape[:axis])

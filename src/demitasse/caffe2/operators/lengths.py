@@ -20,7 +20,7 @@ from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import evaluated, pointwise
 from demitasse.ops.lengths import first_rows, row_labels, total_length
-from demitasse.ops.movement import check_range, gather, put_along, take
+from demitasse.ops.movement import check_range, put_along, take
 from demitasse.ops.segments import segment_broadcast, segment_top_k
 
 
@@ -138,7 +138,7 @@ def _gather(data: Value, lengths: Value, indices: Value) -> Value:
     """The rows of the segments that `indices` names, one segment after the other."""
     with_rank(data, "data", 1)
     indices = ir.reshape(indices, [indices.size])
-    starts, kept = (gather(x, indices) for x in (first_rows(lengths, data.shape[0]), lengths))
+    starts, kept = (take(x, indices) for x in (first_rows(lengths, data.shape[0]), lengths))
     firsts = segment_broadcast(starts, lengths=kept)
     places = row_labels(kept, firsts.size, within=True)
     return take(data, pointwise(f.Formula.__add__, {"a": firsts, "b": places}, INT64))

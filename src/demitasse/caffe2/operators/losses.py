@@ -13,16 +13,15 @@ from demitasse.caffe2.runtime.backward import Backward, by_name, stops
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import FLOAT32, floating, real
-from demitasse.ir.ragged import IndexBounds
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arithmetic import softmax
 from demitasse.ops.axes import summed
-from demitasse.ops.elementwise import evaluated
+from demitasse.ops.elementwise import evaluated, exact_dtype
+from demitasse.ops.losses import class_loss, logistic_loss
+from demitasse.ops.movement import check_range, put_along, take_along
 from demitasse.ops.reductions import reduce_back
-from demitasse.primitives.along import Put, Take
-from demitasse.primitives.segments.sorting import CheckRange
 
 #: A probability below this counts as this, so that its logarithm is finite.
 _LEAST = 1e-20
@@ -52,14 +51,13 @@ def _rows(x: Value) -> Value:
 
 def _labels(rows: Value, labels: Value) -> Value:
     count, classes = rows.shape
-    reason = "x has {bound} {class|classes}"
-    ir.apply(CheckRange(IndexBounds("labels", classes, None, reason)), [labels])
+    check_range(labels, "labels", classes, "x has {bound} {class|classes}")
     return holding(labels, (count, 1), "labels")
 
 
 def _label_entropy(x: Value, labels: Value) -> Any:
     rows = _rows(x)
-    (chosen,) = ir.apply(Take(1, x.dtype), [rows, _labels(rows, labels)])
+    chosen = take_along(rows, _labels(rows, labels), 1)
     return ir.reshape(evaluated(_surprise, p=chosen), rows.shape[:1])
 
 
@@ -121,21 +119,21 @@ class Softmaxed(NamedTuple):
     scale: float = 1.0
     average_by_batch_size: bool = False
 
-    def shares(self, rows: Value, weights: Value | None) -> Value:
+    def shares(self, rows: Value, weights: Value | None) -> Any:
         """What each row's loss counts for. If the weights add up to 0, nothing does."""
         count = rows.shape[0]
         if weights is None:
-            return ir.constant(self.scale / max(count, 1), rows.dtype)
+            scale = ir.constant(self.scale, exact_dtype(rows))
+            return evaluated(Formula.__truediv__, scale=scale, n=ir.maximum(count, 1))
         weights = holding(weights, (count, 1), "weights")
         total = summed(lambda w: w, {"weights": weights}, (), rows.dtype)
-        result: Value = evaluated(
+        return evaluated(
             lambda total, w, n, scale: f.where(f.same(total, 0), 0, w * scale / n),
             total=total,
             w=weights,
-            n=float(count) if self.average_by_batch_size else total,
+            n=count if self.average_by_batch_size else total,
             scale=self.scale,
         )
-        return result
 
 
 def _softmax_rule(backward: Backward) -> None:
@@ -199,10 +197,11 @@ def _softmax_loss(
         arrays = {"p": p, "q": holding(labels, rows.shape, "labels"), "w": shares}
         loss = summed(lambda p, q, w: _surprise(p) * q * w, arrays, (), dtype)
     else:  # From the logits, as a probability may have underflowed.
-        (chosen,) = ir.apply(Take(1, dtype), [rows, _labels(rows, labels)])
-        totals = ir.reshape(reduce_back(rows, "logsumexp"), chosen.shape)
-        arrays = {"total": totals, "chosen": chosen, "w": shares}
-        loss = summed(lambda total, chosen, w: (total - chosen) * w, arrays, (), dtype)
+        each = class_loss(
+            rows, ir.reshape(_labels(rows, labels), rows.shape[:1]), None, 1, None, "none"
+        )
+        arrays = {"losses": ir.reshape(each, (rows.shape[0], 1)), "w": shares}
+        loss = summed(Formula.__mul__, arrays, (), dtype)
     return ir.reshape(p, x.shape), loss
 
 
@@ -215,8 +214,8 @@ def _softmax_loss_gradient(x: Value, labels: Value, *more: Value, options: Softm
         q = holding(labels, p.shape, "labels")
         mass = summed(lambda q: q, {"labels": q}, (p.shape[0], 1), dtype)
     else:
-        mass = ir.constant(np.ones((p.shape[0], 1), dtype))
-        (q,) = ir.apply(Put(1, p.shape[1], dtype), [mass, _labels(p, labels)])
+        mass = ir.constant(1, dtype).broadcast((p.shape[0], 1))
+        q = put_along(mass, _labels(p, labels), 1, p.shape[1])
     factors = {
         "w": options.shares(p, weights[0] if weights else None),
         "g": holding(dloss, (), "dloss"),
@@ -225,15 +224,11 @@ def _softmax_loss_gradient(x: Value, labels: Value, *more: Value, options: Softm
     return ir.reshape(dx, x.shape)
 
 
-def _logistic(x: Formula, z: Formula) -> Formula:
-    return (f.ONE - z) * f.softplus(x) + z * f.softplus(-x)
-
-
 def _mean_of_last(formula: Callable[..., Formula], **arrays: Value) -> Any:
     alike(**arrays)
     shape, dtype = arrays["x"].shape, floating(arrays["x"].dtype, "x")
     total = summed(formula, arrays, (*shape[:-1], 1) if shape else (), dtype)
-    mean = evaluated(Formula.__truediv__, total=total, n=float(max(*shape[-1:], 1, 1)))
+    mean = evaluated(Formula.__truediv__, total=total, n=ir.maximum(*shape[-1:], 1))
     return ir.reshape(mean, shape[:-1])
 
 
@@ -246,7 +241,7 @@ class Logistic(NamedTuple):
             raise BadValue("log_D_trick and unjoined_lr_loss cannot both be set")
         if self.unjoined_lr_loss:
             return (f.ONE - z) * f.softplus(x) - z * x
-        return (z * 2 - 1) * f.softplus(-x) if self.log_D_trick else _logistic(x, z)
+        return (z * 2 - 1) * f.softplus(-x) if self.log_D_trick else logistic_loss(x, z)
 
 
 def _sigmoid_rule(backward: Backward) -> None:
@@ -287,7 +282,7 @@ def _sigmoid_gradient(dy: Value, x: Value, targets: Value, *, kind: Logistic) ->
 def _weighted_loss(x: Value, targets: Value, weights: Value) -> Any:
     """`SigmoidCrossEntropyWithLogits`, with a weight for each element."""
     arrays = {"x": x, "targets": targets, "weights": weights}
-    return _mean_of_last(lambda x, z, w: _logistic(x, z) * w, **arrays)
+    return _mean_of_last(lambda x, z, w: logistic_loss(x, z) * w, **arrays)
 
 
 @operator("WeightedSigmoidCrossEntropyWithLogitsGradient", "dx")

@@ -5,24 +5,33 @@ from __future__ import annotations
 from typing import Any
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import alike, cut_at, holding, is_nhwc, pullback, with_rank
+from demitasse.caffe2.operators.common import (
+    alike,
+    cut_at,
+    holding,
+    is_nhwc,
+    matrix,
+    pullback,
+    with_rank,
+)
 from demitasse.caffe2.runtime.backward import Backward
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import integer
 from demitasse.ir.dtypes import floating
 from demitasse.ir.values import Value
-from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arithmetic import nearby_squares
 from demitasse.ops.axes import summed, without_axes
-from demitasse.ops.elementwise import evaluated
+from demitasse.ops.elementwise import evaluated, exact_dtype
 from demitasse.ops.normalization import (
+    Standardized,
     affine_gradients,
+    by_neighbours,
+    by_rows,
     input_gradient,
     inverse_deviation,
-    moments,
     normalize,
+    standardize,
 )
 
 
@@ -33,6 +42,11 @@ def _by_channel(x: Value, order: str, **arrays: Value) -> list[Value]:
     axis = x.ndim - 1 if is_nhwc(order) else 1
     shape = without_axes(x.shape, set(range(x.ndim)) - {axis})
     return [holding(array, shape, name) for name, array in arrays.items()]
+
+
+def _others(x: Value, order: str, first: int) -> set[int]:
+    """The axes from `first` on, but for the channels."""
+    return {*range(first, x.ndim)} - {x.ndim - 1 if is_nhwc(order) else 1}
 
 
 def _flat(*arrays: Value) -> list[Value]:
@@ -87,30 +101,30 @@ def _batch_norm(
     """
     scale, bias, mean, var = _by_channel(x, order, scale=scale, bias=bias, mean=mean, var=var)
     if is_test:
-        return [normalize(x, mean, inverse_deviation(var, epsilon), scale, bias)]
-    count = x.size // max(mean.size, 1) * integer(num_batches, "num_batches", 1)
+        return [normalize(x, mean, var, scale, bias, epsilon)]
+    count = x.size // ir.maximum(mean.size, 1) * integer(num_batches, "num_batches", 1)
     if count == 0:
         zeros = ir.placeholder([mean.size], mean.dtype)
         return [x, *_flat(mean, var), zeros, zeros]
     if num_batches == 1:
-        center, spread = moments(x, mean.shape)
+        y, center, spread, inverse = standardize(x, _others(x, order, 0), scale, bias, epsilon)
     elif sums is None or squares is None:
         raise BadValue(f"num_batches is {num_batches}, which needs seven inputs")
     else:
         sums, squares = _by_channel(x, order, sums=sums, squares=squares)
-        center = evaluated(Formula.__truediv__, sums=sums, count=float(count))
-        spread = evaluated(lambda s, n, m: s / n - m * m, s=squares, n=float(count), m=center)
-    inverse = inverse_deviation(spread, epsilon)
+        center = evaluated(Formula.__truediv__, sums=sums, count=count)
+        spread = evaluated(lambda s, n, m: s / n - m * m, s=squares, n=count, m=center)
+        inverse = inverse_deviation(spread, epsilon, exact_dtype(spread))
+        y = normalize(x, center, spread, scale, bias, epsilon)
 
-    def running(old: Value, new: Value, factor: float) -> Any:
-        shares = {"keep": momentum, "take": (1 - momentum) * factor}
-        return evaluated(lambda a, b, keep, take: a * keep + b * take, a=old, b=new, **shares)
+    def running(old: Value, new: Value, count: int, freedom: int) -> Any:
+        terms = {"keep": momentum, "take": 1 - momentum, "n": count, "m": freedom}
+        return evaluated(
+            lambda a, b, keep, take, n, m: a * keep + b * (take * n / m), a=old, b=new, **terms
+        )
 
-    updated = running(mean, center, 1), running(var, spread, count / max(count - 1, 1))
-    return [
-        normalize(x, center, inverse, scale, bias),
-        *_flat(*updated, center, inverse),
-    ]
+    updated = running(mean, center, 1, 1), running(var, spread, count, ir.maximum(count - 1, 1))
+    return [y, *_flat(*updated, center, inverse)]
 
 
 @operator("SpatialBNGradient", "dx dscale dbias")
@@ -132,7 +146,7 @@ def _batch_norm_gradient(
     alike(x=x, dy=dy)
     scale, mean, inverse = _by_channel(x, order, scale=scale, mean=mean, std=inverse_std)
     if is_test:
-        inverse = inverse_deviation(inverse, epsilon)
+        inverse = inverse_deviation(inverse, epsilon, exact_dtype(inverse))
     if integer(num_batches, "num_batches", 1) == 1 or not x.size:
         sums = affine_gradients(dy, x, mean, inverse, mean.shape)
     elif scale_sums is None or bias_sums is None:
@@ -144,15 +158,14 @@ def _batch_norm_gradient(
     if is_test:
         dx = evaluated(lambda g, scale, r: g * (scale * r), dy=dy, scale=scale, r=inverse)
     else:
-        dx = input_gradient(dy, x, mean, inverse, scale, sums)
+        dx = input_gradient(dy, x, _others(x, order, 0), mean, inverse, scale, sums)
     return [dx, *_flat(*sums)]
 
 
-def _instance_moments(x: Value, order: str, epsilon: float) -> tuple[Value, Value]:
+def _by_image(x: Value, scale: Value, bias: Value, order: str, epsilon: float) -> Standardized:
     with_rank(x, "x", 3)
-    shape = without_axes(x.shape, range(1, x.ndim - 1) if is_nhwc(order) else range(2, x.ndim))
-    mean, variance = moments(x, shape)
-    return mean, inverse_deviation(variance, epsilon)
+    scale, bias = _by_channel(x, order, scale=scale, bias=bias)
+    return standardize(x, _others(x, order, 1), scale, bias, epsilon)
 
 
 @operator("InstanceNorm", "y mean? inverse_std?")
@@ -160,9 +173,8 @@ def _instance_norm(
     x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5, order: str = "NCHW"
 ) -> list[Value]:
     """Normalize each channel of each image."""
-    statistics = _instance_moments(x, order, epsilon)
-    y = normalize(x, *statistics, *_by_channel(x, order, scale=scale, bias=bias))
-    return [y, *(ir.reshape(each, (x.shape[0], scale.size)) for each in statistics)]
+    y, mean, _, inverse = _by_image(x, scale, bias, order, epsilon)
+    return [y, *(ir.reshape(each, (x.shape[0], scale.size)) for each in (mean, inverse))]
 
 
 @operator("InstanceNormGradient", "dx dscale dbias")
@@ -178,13 +190,16 @@ def _instance_norm_gradient(
     order: str = "NCHW",
 ) -> list[Value]:
     alike(x=x, dy=dy)
-    center, inverse = _instance_moments(x, order, epsilon)
+    _, center, _, inverse = _by_image(x, scale, scale, order, epsilon)
     center = holding(mean or center, center.shape, "mean")
     inverse = holding(inverse_std or inverse, center.shape, "inverse_std")
     (scale,) = _by_channel(x, order, scale=scale)
     sums = affine_gradients(dy, x, center, inverse, center.shape)
     totals = [summed(lambda s: s, {"sums": each}, scale.shape, x.dtype) for each in sums]
-    return [input_gradient(dy, x, center, inverse, scale, sums), *_flat(*totals)]
+    return [
+        input_gradient(dy, x, _others(x, order, 1), center, inverse, scale, sums),
+        *_flat(*totals),
+    ]
 
 
 def _layer_gradient(backward: Backward) -> None:
@@ -223,14 +238,12 @@ def _layer_norm(
     axis = cut_at(x, axis)
     if (scale is None) != (bias is None) or elementwise_affine != (scale is not None):
         raise BadValue("scale and bias must be given exactly if elementwise_affine is set")
-    mean, variance = moments(x, without_axes(x.shape, range(axis, x.ndim)))
-    inverse = inverse_deviation(variance, epsilon)
-    factors = [
-        ir.constant(plain, mean.dtype) if given is None else holding(given, x.shape[axis:], name)
-        for name, given, plain in [("scale", scale, 1), ("bias", bias, 0)]
-    ]
+    floating(x.dtype, "x")
+    scale, bias = (
+        y and holding(y, x.shape[axis:], n) for n, y in [("scale", scale), ("bias", bias)]
+    )
+    y, mean, _, inverse = by_rows(x, axis, scale, bias, epsilon)
     statistics = mean, evaluated(lambda r: 1 / r, inverse=inverse)
-    y = normalize(x, mean, inverse, *factors)
     return [y, *(ir.reshape(each, (*x.shape[:axis], 1)) for each in statistics)]
 
 
@@ -247,14 +260,15 @@ def _layer_norm_gradient(
 ) -> list[Value]:
     alike(x=x, dy=dy)
     floating(std.dtype, "std")
-    axis = cut_at(x, axis)
-    shape, inner = without_axes(x.shape, range(axis, x.ndim)), x.shape[axis:]
-    mean = holding(mean, shape, "mean")
-    inverse = evaluated(lambda std: 1 / std, std=holding(std, shape, "std"))
+    floating(x.dtype, "x")
+    rows, dy = matrix(x, axis), matrix(dy, axis)
+    (count, width), factors = rows.shape, scale and holding(scale, rows.shape[1:], "scale")
+    mean = holding(mean, (count, 1), "mean")
+    inverse = evaluated(lambda std: 1 / std, std=holding(std, (count, 1), "std"))
+    dx = ir.reshape(input_gradient(dy, rows, [1], mean, inverse, factors), x.shape)
     if scale is None:
-        return [input_gradient(dy, x, mean, inverse, ir.constant(1, x.dtype))]
-    dx = input_gradient(dy, x, mean, inverse, holding(scale, inner, "scale"))
-    sums = affine_gradients(dy, x, mean, inverse, inner)
+        return [dx]
+    sums = affine_gradients(dy, rows, mean, inverse, [width])
     return [dx, *(ir.reshape(each, scale.shape) for each in sums)]
 
 
@@ -273,10 +287,8 @@ def _response_norm(
     if size < 1 or size % 2 == 0:
         raise BadValue(f"size is {size}, but must be positive and odd")
     floating(x.dtype, "x")
-    sums = nearby_squares(x, x.ndim - 1 if is_nhwc(order) else 1, size // 2)
-    base = evaluated(lambda s, a, b: s * a + b, sums=sums, alpha=alpha / size, bias=bias)
-    y = evaluated(lambda x, b, p: x * b ** f.exponent(-beta, p), x=x, base=base, power=-beta)
-    return [y, base]
+    axis = x.ndim - 1 if is_nhwc(order) else 1
+    return [*by_neighbours(x, axis, (size // 2, size // 2), bias, alpha / size, beta)]
 
 
 @operator("LRNGradient", "dx")

@@ -20,7 +20,7 @@ from demitasse.ir.dtypes import FLOAT32
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 from demitasse.ops.lengths import count_runs, row_labels, total_length
-from demitasse.ops.movement import gather
+from demitasse.ops.movement import take
 from demitasse.ops.reductions import segment_reduce
 
 
@@ -194,5 +194,5 @@ for (_prefix, _family), _is_sparse in itertools.product(_FAMILIES.items(), [Fals
 def _positional(data: Value, weights: Value, indices: Value, lengths: Value) -> Value:
     """As `SparseLengthsWeightedSum`, with a weight for each place within a segment."""
     places = row_labels(lengths, indices.size, within=True, subject="indices")
-    each = gather(holding(weights, [weights.size], "weights"), places)
+    each = take(holding(weights, [weights.size], "weights"), places)
     return reduce_segments("sum", data, weights=each, indices=indices, lengths=lengths)

@@ -31,7 +31,7 @@ from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT32, INT64
 from demitasse.ir.values import Value
 from demitasse.ops.axes import reduce_axes
-from demitasse.ops.movement import concatenate, pad, tile
+from demitasse.ops.movement import concatenate, padded, tile
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -231,7 +231,7 @@ def _slice_gradient(x: Value, *more: Value, starts: Ints = (), ends: Ints = ()) 
     ranges = _ranges(x, more[:-1], starts, ends)
     dy = holding(more[-1], _sliced(x, ranges).shape, "dy")
     margins = {axis: (start, x.shape[axis] - stop) for axis, (start, stop) in enumerate(ranges)}
-    return pad(dy, margins, "constant", ir.constant(b"" if dy.dtype.hasobject else 0, dy.dtype))
+    return padded(dy, margins, "constant", ir.constant(b"" if dy.dtype.hasobject else 0, dy.dtype))
 
 
 def _tiling(x: Value, inputs: Sequence[Value], *given: int | None) -> list[int]:

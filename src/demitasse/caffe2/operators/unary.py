@@ -15,12 +15,12 @@ from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadType, BadValue
-from demitasse.ir.dtypes import NumPyArray, floating, is_float
+from demitasse.ir.dtypes import INT32, NumPyArray, floating, is_float
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.primitives.movement import CheckFinite
+from demitasse.ops.movement import check_numerics
 
 Function = Callable[..., Formula]
 _LARGEST = float(np.finfo(np.float32).max)
@@ -138,17 +138,17 @@ def _cube_root(x: Value) -> Value:
 
 
 @operator("Not", gradient=stops)
-def _not(x: Value) -> Value:
+def _not(x: Value) -> Any:
     """`not x`."""
     if x.dtype != bool:
         raise BadType(f"x has dtype {x.dtype}, but must be bool")
-    return ir.host(np.logical_not, [x], x.shape, bool, x.size)
+    return evaluated(lambda x: f.ONE - x, x=x)
 
 
 @operator("NanCheck", inputs="x others...?", gradient=through("NanCheck", "dy"))
-def _nan_check(x: Value, *others: Value) -> Value:
+def _nan_check(x: Value, *others: Value) -> Any:
     """`x`, or an error that names its first NaN or infinity."""
-    return ir.apply(CheckFinite(), [x])[0]
+    return check_numerics(x)
 
 
 def _cast_gradient(backward: Backward) -> None:
@@ -176,6 +176,8 @@ def _cast(x: Value, *, to: Any = 1, from_type: Any = None) -> Any:
         return x
     if x.dtype.hasobject:
         raise BadType(f"x holds strings, which cannot be cast to {dtype}")
-    if is_float(dtype) and is_float(x.dtype):
-        return pointwise(lambda x: x, {"x": x}, dtype)
-    return ir.host(_as_text if dtype.hasobject else lambda x: x.astype(dtype), [x], x.shape, dtype)
+    if dtype.hasobject:
+        return ir.host(_as_text, [x], x.shape, dtype)
+    if is_float(x.dtype) and dtype.kind in "iu" and dtype.itemsize < 4:  # It wraps, as in C.
+        x = pointwise(lambda x: x, {"x": x}, INT32)
+    return pointwise(lambda x: x, {"x": x}, dtype)

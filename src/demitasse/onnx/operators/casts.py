@@ -21,9 +21,9 @@ from demitasse.onnx.operators.common import (
     mapped,
     shaped,
 )
-from demitasse.onnx.operators.unary import rounded
 from demitasse.onnx.registry import operator
 from demitasse.onnx.tensors import dtype_from
+from demitasse.ops.elementwise import rounded
 from demitasse.ops.movement import resized, take
 
 

@@ -17,7 +17,7 @@ from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import broadcast_shapes, pointwise
-from demitasse.ops.movement import concatenate, resized
+from demitasse.ops.movement import concatenate, resized, wrapped_index
 from demitasse.ops.series import arange
 
 #: An input, or the attribute that older opsets had in its place.
@@ -151,10 +151,7 @@ def converted(x: Value, dtype: DType) -> Value:
 def from_the_start(indices: Value, size: int) -> Value:
     """Indices that count from the end made positive. Any out of range are left to be reported."""
 
-    def formula(i: Formula, size: Formula) -> Formula:
-        return f.where(f.greater(f.ZERO, i), f.where(f.greater(-size, i), i, i + size), i)
-
     def function(i: Any, size: Any) -> Any:
         return np.where((-size <= i) & (i < 0), i + size, i)
 
-    return mapped(formula, function, [indices, ir.constant(size, INT64)], INT64)
+    return mapped(wrapped_index, function, [indices, ir.constant(size, INT64)], INT64)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-from demitasse import ir
-from demitasse.ir.arguments import choice
+from typing import Any
+
 from demitasse.ir.values import Value
-from demitasse.kernels import formula as f
-from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped
-from demitasse.onnx.operators.reductions import log_softmax
+from demitasse.onnx.operators.common import at_least
 from demitasse.onnx.registry import operator
-from demitasse.ops.axes import summed
-from demitasse.ops.movement import resized, take
-from demitasse.primitives.along import Take
+from demitasse.ops.losses import class_loss, log_shares
 
 
 @operator("NegativeLogLikelihoodLoss")
@@ -22,22 +18,8 @@ def _likelihood(
     *,
     reduction: str,
     ignore_index: int | None = None,
-) -> Value:
-    choice(reduction, "reduction", ("none", "sum", "mean"))
-    classes = at_least(x, 2).shape[1:2]
-    shaped(target, resized(x.shape, 1), "the target")
-    weight = shaped(weight or ir.constant(1, x.dtype).broadcast(classes), classes, "weight")
-    # This checks the targets, and gives the ignored ones a weight of 0.
-    shares = take(weight, target, 0, ignore_index)
-    (chosen,) = ir.apply(Take(1, x.dtype), [x, ir.reshape(target, resized(x.shape, 1, 1))])
-    terms = [ir.reshape(chosen, target.shape), shares]
-    losses = mapped(lambda x, w: f.where(f.same(w, 0), 0, -x * w), None, terms, exact(x))
-    if reduction == "none":
-        return converted(losses, x.dtype)
-    total, count = (summed(lambda x: x, {"x": each}, (), exact(x)) for each in (losses, shares))
-    if reduction == "sum":
-        return converted(total, x.dtype)
-    return mapped(lambda total, count: total / count, None, [total, count], x.dtype)
+) -> Any:
+    return class_loss(at_least(x, 2), target, weight, 1, ignore_index, reduction, are_logs=True)
 
 
 @operator("SoftmaxCrossEntropyLoss")
@@ -49,6 +31,5 @@ def _cross_entropy(
     reduction: str,
     ignore_index: int | None = None,
 ) -> list[Value]:
-    logs = log_softmax(at_least(scores, 2), 1)
-    loss = _likelihood(logs, labels, weights, reduction=reduction, ignore_index=ignore_index)
-    return [loss, logs]
+    loss = class_loss(at_least(scores, 2), labels, weights, 1, ignore_index, reduction)
+    return [loss, log_shares(scores, 1, masks=False)]

@@ -101,8 +101,8 @@ def _momentum(
         x: Formula, grad: Formula, speed: Formula, rate: Formula, share: Formula
     ) -> list[Formula]:
         grad += x * norm_coefficient
-        speed = speed * alpha + grad * share
-        return [x - rate * (grad + speed * alpha if looks_ahead else speed), speed]
+        direction, speed = update_rules.momentum(grad, speed, f.term(alpha), looks_ahead, share)
+        return [x - rate * direction, speed]
 
     share = _scheduled(lambda _, step: beta if step > 0 else 1, rate, step)
     return _updated(rule, arrays, 3, single(rate, "R"), share)

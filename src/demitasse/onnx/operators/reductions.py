@@ -31,6 +31,7 @@ from demitasse.onnx.operators.common import (
 )
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.axes import find_extreme, reduce_axes, softmax_along, summed, without_axes
+from demitasse.ops.losses import log_shares
 from demitasse.ops.movement import concatenate, resized
 from demitasse.ops.series import accumulate
 
@@ -121,22 +122,6 @@ operator("ArgMax")(partial(_position, "argmax"))
 operator("ArgMin")(partial(_position, "argmin"))
 
 
-def log_softmax(x: Value, axis: int) -> Value:
-    """The largest element's 1 stays out of the sum, so that a log near 0 keeps its digits."""
-    if not x.size:
-        return x
-    arrays = {"x": x, "peak": (peak := reduced("max", x, [axis]))}
-    rest, ties = (
-        summed(term, arrays, peak.shape, exact(x))
-        for term in (
-            lambda x, peak: f.where(f.same(x, peak), 0, f.exp(x - peak)),
-            lambda x, peak: f.where(f.same(x, peak), 1, 0),
-        )
-    )
-    logs = mapped(lambda rest, ties: f.log1p(ties - 1 + rest), None, [rest, ties])
-    return mapped(lambda x, peak, log: x - peak - log, None, [x, peak, logs])
-
-
 def _hardmax(x: Value, axis: int) -> Value:
     if not x.size:
         return x
@@ -156,7 +141,7 @@ def _normalized(how: Callable[..., Value], x: Value, *, axis: int, site: NodeCon
 
 
 operator("Softmax")(partial(_normalized, softmax_along))
-operator("LogSoftmax")(partial(_normalized, log_softmax))
+operator("LogSoftmax")(partial(_normalized, partial(log_shares, masks=False)))
 operator("Hardmax")(partial(_normalized, _hardmax))
 
 

@@ -15,7 +15,7 @@ from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import Integers, axes_among, axis_in, numbers, single, sizes
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import broadcast_shapes
-from demitasse.ops.movement import concatenate, pad, tile
+from demitasse.ops.movement import concatenate, padded, tile
 
 
 @operator("Identity")
@@ -176,7 +176,7 @@ def _pad(
             x = x.sliced(axis, slice(ir.maximum(-before, 0), stop))
             before = ir.minimum(ir.maximum(before, 0), total)
         margins[axis] = before, total - before - x.shape[axis]
-    return pad(x, margins, mode, single(value, "the value"))
+    return padded(x, margins, mode, single(value, "the value"))
 
 
 def _blocks(x: Value, blocksize: int, mode: str) -> tuple[int, list[int]]:

@@ -18,40 +18,8 @@ from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, exact, mapped, single
 from demitasse.onnx.registry import operator
 from demitasse.ops import activations
+from demitasse.ops.elementwise import ceil, cosh, erf, rounded, sinh
 from demitasse.ops.halves import before_casts
-
-
-def rounded(x: Formula) -> Formula:
-    """To the nearest whole number, and of two to the even one."""
-    low = f.floor(x)
-    odd = low - f.floor(low * 0.5) * 2
-    return f.where(f.greater(f.where(f.same(x - low, 0.5), odd, x - low), 0.5), _ceil(x), low)
-
-
-def _ceil(x: Formula) -> Formula:
-    return -f.floor(-x)
-
-
-def _erf(x: Formula) -> Formula:
-    """Near 0 the distribution function would lose digits, so there it is a series."""
-    series = f.ZERO
-    for n in reversed(range(7)):
-        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (
-            2 * n + 1
-        )
-    return f.where(f.greater(abs(x), 0.125), f.normal_cdf(x * math.sqrt(2)) * 2 - 1, series * x)
-
-
-def _sinh(x: Formula) -> Formula:
-    root = f.exp(abs(x) * 0.5)  # Its square may overflow where half of that does not.
-    small = (f.expm1(x) - f.expm1(-x)) * 0.5
-    return f.where(f.greater(abs(x), 20), f.sign(x) * (root * 0.5) * root, small)
-
-
-def _cosh(x: Formula) -> Formula:
-    root = f.exp(abs(x) * 0.5)
-    return root * 0.5 * root + 0.5 / (root * root)
-
 
 _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None]] = {
     "Abs": (abs, np.abs),
@@ -62,14 +30,14 @@ _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None
     "Atan": (None, np.arctan),
     "Atanh": (None, np.arctanh),
     "BitwiseNot": (None, np.invert),
-    "Ceil": (_ceil, np.ceil),
+    "Ceil": (ceil, np.ceil),
     "Cos": (f.cos, np.cos),
-    "Cosh": (_cosh, np.cosh),
-    "Erf": (_erf, None),
+    "Cosh": (cosh, np.cosh),
+    "Erf": (erf, None),
     "Exp": (f.exp, np.exp),
     "Expm1": (f.expm1, np.expm1),
     "Floor": (f.floor, np.floor),
-    "HardSwish": (lambda x: x * f.clip(x * (1 / 6) + 0.5, 0, 1), None),
+    "HardSwish": (activations.hard_swish, None),
     "Log": (f.log, np.log),
     "Log1p": (f.log1p, np.log1p),
     "Mish": (activations.mish, None),
@@ -81,7 +49,7 @@ _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None
     "Sigmoid": (f.sigmoid, None),
     "Sign": (lambda x: f.where(f.is_nan(x), x, f.sign(x)), np.sign),
     "Sin": (f.sin, np.sin),
-    "Sinh": (_sinh, np.sinh),
+    "Sinh": (sinh, np.sinh),
     "Softplus": (f.softplus, None),
     "Softsign": (activations.softsign, None),
     "Sqrt": (f.sqrt, np.sqrt),
@@ -122,7 +90,7 @@ def _selu(x: Value, *, alpha: float, gamma: float) -> Value:
 
 @operator("Celu")
 def _celu(x: Value, *, alpha: float) -> Value:
-    return _tuned(lambda x, a: f.where(f.greater(x, 0), x, f.expm1(x / a) * a), x, alpha)
+    return _tuned(activations.celu, x, alpha)
 
 
 @operator("ThresholdedRelu")

@@ -19,7 +19,7 @@ from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops import convolution as functions
 from demitasse.ops import images as columns
 from demitasse.ops import pooling as pools
-from demitasse.ops.movement import pad
+from demitasse.ops.movement import padded
 
 _AUTO_PADS = {"NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -94,7 +94,7 @@ def _conv_transpose(
         return functions.conv_transpose(x, weight, bias, output_padding=beyond, **options)
     y = functions.conv_transpose(x, weight, **options)
     margins = {axis: (0, more) for axis, more in enumerate(beyond, 2)}
-    y = pad(y, margins, "constant", ir.constant(0, y.dtype))
+    y = padded(y, margins, "constant", ir.constant(0, y.dtype))
     return mapped(lambda a, b: a + b, None, [y, along(bias, 1, y.ndim)]) if bias else y
 
 

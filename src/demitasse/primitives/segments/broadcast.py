@@ -54,6 +54,9 @@ class Broadcast(Movement):
 
 @dataclass(frozen=True)
 class Gather(Broadcast):
+    #: As in `IndexBounds`.
+    wrapped: bool = False
+
     def cost(self, inputs: Arrays) -> Cost:
         moved = bytes_of(*self.shapes(inputs))
         return Cost(0, total(moved, bytes_of(inputs[1])), moved, bytes_of(inputs[0]))
@@ -61,5 +64,5 @@ class Gather(Broadcast):
     def ragged(self, inputs: Arrays) -> Ragged:
         rows = inputs[0].shape[self.axis]
         reason = "data" + HAS_ROWS + (f" on axis {self.axis}" * (self.axis > 0))
-        link = IndexBounds("indices", rows, self.grouping.ignore_id, reason)
+        link = IndexBounds("indices", rows, self.grouping.ignore_id, reason, self.wrapped)
         return super().ragged(inputs)._replace(ids_as=link)

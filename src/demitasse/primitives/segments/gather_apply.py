@@ -6,7 +6,9 @@ contraction. `SegmentFormulas` is the notation that gradient rules are written i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+import math
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -328,11 +330,46 @@ def sum_over(
     axis: int,
     span: int,
     dtype: DType,
+    reducer: str = "sum",
 ) -> Array:
     """A formula of arrays that broadcast to `shape`, summed over `span` axes from `axis` on."""
     terms = _over_axes(shape, axis, span, working(dtype, *(a.dtype for a in arrays)))
     formula, ragged = function(*(terms.at(array, POSITION) for array in arrays)), terms._ragged
-    return terms._contract(formula, ragged, "sum", ragged.kept, dtype)
+    return terms._contract(formula, ragged, reducer, ragged.kept, dtype)
+
+
+def without_axes(shape: Sequence[int], axes: Collection[int]) -> tuple[int, ...]:
+    """The shape that a reduction leaves."""
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def runs_of(shape: Sequence[int], axes: Collection[int]) -> list[range]:
+    """Ranges of neighbouring axes to reduce together, the one that shrinks the array most first."""
+    sized = [axis for axis, size in enumerate(shape) if size != 1]
+    groups = [
+        list(g) for is_reduced, g in itertools.groupby(sized, axes.__contains__) if is_reduced
+    ]
+    runs = [range(group[0], group[-1] + 1) for group in groups]
+    return sorted(runs, key=lambda run: -math.prod(shape[run.start : run.stop]))
+
+
+def reduce_over(
+    function: Callable[..., Formula],
+    arrays: Arrays,
+    shape: Sequence[int],
+    axes: Collection[int],
+    dtype: DType,
+    reducer: str = "sum",
+) -> Array:
+    """As `sum_over`, for any axes, which stay with size 1."""
+    if not (runs := runs_of(shape, axes)):
+        return elementwise(function, arrays, Spec(shape, dtype))
+    for run in runs:
+        kind = dtype if run == runs[-1] else dtype_of(working(dtype))
+        total = sum_over(function, arrays, shape, run.start, len(run), kind, reducer)
+        shape, function = without_axes(shape, run), lambda x: x
+        arrays = [ir.reshape(total, shape)]
+    return arrays[0]
 
 
 def sum_to(array: Array, shape: tuple[int, ...], dtype: DType) -> Array:
