@@ -108,7 +108,8 @@ def pad(
         y if y.dtype == dtype else pointwise(lambda y: y, {name: y}, dtype)
         for name, y in [("x", x), ("fill_value", fill)]
     )
-    return padded(x, dict(enumerate(margins)), choice(mode, "mode", get_args(PadMode)), fill)
+    y = padded(x, dict(enumerate(margins)), choice(mode, "mode", get_args(PadMode)), fill)
+    return transpose(x, range(x.ndim)) if y is x else y
 
 
 def take_along(x: Array, places: Array, axis: int) -> Array:

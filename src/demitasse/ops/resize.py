@@ -18,7 +18,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import ceil, exact_dtype, parameter, pointwise, rounded
 from demitasse.ops.images import upsample
-from demitasse.ops.movement import take
+from demitasse.ops.movement import take, transpose
 from demitasse.ops.reductions import embedding_bag
 from demitasse.ops.registry import op
 from demitasse.ops.series import arange
@@ -105,7 +105,8 @@ def resize(
         flag(exclude_outside, "exclude_outside"),
         bounded(cubic_coefficient, "cubic_coefficient"),
     )
-    return resample(x, dict(enumerate(lines, first)), method)
+    y = resample(x, dict(enumerate(lines, first)), method)
+    return transpose(x, range(x.ndim)) if y is x else y
 
 
 def _by_factor(size: int, factor: Any) -> Line:
@@ -148,7 +149,7 @@ class Line(NamedTuple):
         return (self.count, self.over, self.start, self.end) == (self.size, self.under, 0, 1)
 
     def places(self, rule: str, taps: int = 1) -> tuple[Rows, Formula, Formula, Formula]:
-        """A row for each result. Also gives its place in the input, the last place and the scale."""
+        """A row for each result, its place in the input, the last place and the scale."""
         rows = Rows((self.count, taps), [1], working(FLOAT64))
         at = rows.at(ir.reshape(arange(self.count, dtype=FLOAT64), (self.count, 1)))
         size, count, over, under, start, end = (
