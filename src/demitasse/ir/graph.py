@@ -55,7 +55,7 @@ class Graph:
 
     def varies(self, tree: Any) -> bool:
         """Whether it holds a `Size`."""
-        return bool(self.scope.inputs and sizes_in(tree))
+        return bool(self.scope.atoms and sizes_in(tree))
 
     def is_whole(self, value: Value) -> bool:
         whole = self.slots[value.slot]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from demitasse.errors import BadValue, TooLarge
 from demitasse.ir.nodes import Node
 from demitasse.ir.values import Value
+from demitasse.jit.sizes import maximum
 
 MOST_AXES, MOST_STEPS, MOST_NESTING = 32, 100_000, 16
 #: For the arrays that follow from a file alone, beyond a few times the bytes that it holds.
@@ -19,6 +20,7 @@ class Budget:
     """What is left to one trace of a model."""
 
     def __init__(self, held_bytes: int, fed_bytes: int) -> None:
+        self.held_bytes, self.fed_bytes = held_bytes, fed_bytes
         self._room, self._steps = MOST_DECLARED_BYTES + 4 * held_bytes, 0
         self._largest = MOST_DECLARED_BYTES + _MOST_GROWTH * (held_bytes + fed_bytes)
         self._flops = MOST_CONSTANT_FLOPS + 1000 * held_bytes
@@ -36,13 +38,16 @@ class Budget:
                 f"its constants would take {size:,} bytes more, past the limit of {limit}"
             )
 
+    def check_size(self, size: int) -> None:
+        if size > self._largest:
+            text, limit = f"{size:,} bytes", f"{MOST_DECLARED_BYTES >> 30} GiB"
+            raise TooLarge(f"a result of {text} from so little is past the limit of {limit}")
+
     def charge(self, node: Node, is_fixed: bool) -> None:
         self.count_work()
         for output in node.outputs:
             check_axes(output)
-            if output.nbytes > self._largest:
-                size, limit = f"{output.nbytes:,} bytes", f"{MOST_DECLARED_BYTES >> 30} GiB"
-                raise TooLarge(f"a result of {size} from so little is past the limit of {limit}")
+            self.check_size(output.nbytes)
             if is_fixed:
                 self.declare(output.nbytes)
         self._flops -= (node.cost().flops or 0) if is_fixed else 0
@@ -50,6 +55,11 @@ class Budget:
             raise TooLarge(
                 f"its constants take more than the limit of {MOST_CONSTANT_FLOPS:,} FLOPs"
             )
+
+
+def most_turns(budget: Budget | None) -> int:
+    """Of one loop. So the size of an input can ask for any number."""
+    return maximum(MOST_STEPS, budget.fed_bytes if budget else 0)
 
 
 def check_axes(value: object) -> None:

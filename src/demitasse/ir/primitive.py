@@ -38,6 +38,9 @@ class Primitive(Protocol):
     If a small array would spare its gradient from reading a large input, it may have a method
     `with_residual(inputs, out)`. That gives the outputs and then this array, or else None. Autodiff
     calls it in place of `apply`, and hands the residual to `vjp` as a last input.
+
+    A fused one has `decompose(*inputs)`, its meaning in simpler primitives. That is what gets
+    differentiated, and what another back end runs.
     """
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:

@@ -8,7 +8,8 @@ no generator. Elsewhere, each operator keeps one generator.
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -41,11 +42,25 @@ class _Draw(NamedTuple):
     #: How many steps that may draw come before it: of all nodes, and of its own.
     place: int
     turn: int
+    #: What tells it from the same step in other turns of the loops around it.
+    path: tuple[int, ...]
     generators: dict[Source, Any]
 
 
 _run: ContextVar[Run | None] = ContextVar("run", default=None)
 _draw: ContextVar[_Draw | None] = ContextVar("draw", default=None)
+_path: ContextVar[tuple[int, ...]] = ContextVar("path", default=())
+
+
+@contextmanager
+def nested(site: int, turn: int) -> Iterator[None]:
+    """Within a step that runs a body: the draws of one turn. `site` tells the step from others."""
+    draw = _draw.get()
+    token = _path.set((*_path.get(), site, draw.turn if draw else 0, turn + 1))
+    try:
+        yield
+    finally:
+        _path.reset(token)
 
 
 def repeatable(function: Callable[..., Any], place: int, turn: int) -> Callable[..., Any]:
@@ -53,7 +68,7 @@ def repeatable(function: Callable[..., Any], place: int, turn: int) -> Callable[
 
     def call(*arrays: Any) -> Any:
         run = _run.get()
-        token = _draw.set(_Draw(run, place, turn, {}) if run else None)
+        token = _draw.set(_Draw(run, place, turn, _path.get(), {}) if run else None)
         try:
             return function(*arrays)
         finally:
@@ -72,12 +87,12 @@ class Source:
     def generator(self) -> Any:
         """Ask for it at each draw."""
         if draw := _draw.get():
-            run, place, turn, made = draw
+            run, place, turn, path, made = draw
             if self not in made:
                 if self._seed is None:
-                    made[self] = np.random.default_rng([place, len(made), run.entropy])
-                elif run.number or turn:
-                    made[self] = np.random.default_rng([self._seed, turn, run.number])
+                    made[self] = np.random.default_rng([place, len(made), run.entropy, *path])
+                elif run.number or turn or path:
+                    made[self] = np.random.default_rng([self._seed, turn, run.number, *path])
                 else:
                     made[self] = self._started()
             return made[self]

@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from types import FunctionType
 from typing import Any, Literal, TypeVar
@@ -62,6 +64,8 @@ class Tracer:
         self.is_reusable = True
         #: How many functions around this point are being differentiated.
         self.differentiating = 0
+        #: How many bodies of loops and branches are around it. In those, only constants are read.
+        self._nesting = 0
         #: For a model, its limits and the source nodes that are being traced.
         self.budget: Budget | None = None
         self.within: list[Any] = []
@@ -79,6 +83,21 @@ class Tracer:
         if kind not in self._memos:
             self._memos[kind] = kind()
         return self._memos[kind]  # type: ignore[no-any-return]
+
+    @contextmanager
+    def apart(self) -> Iterator[list[Node]]:
+        """Gives a list that will hold the nodes of the block, which the graph then forgets."""
+        nodes, found = self.graph.nodes, list[Node]()
+        before = self._memos, self._turns, self.differentiating
+        self._memos = {kind: copy(memo) for kind, memo in self._memos.items()}
+        self.graph.nodes, self._turns, self.differentiating = found, self._turns.copy(), 0
+        self._nesting += 1
+        try:
+            yield found
+        finally:
+            self._nesting -= 1
+            self._memos, self._turns, self.differentiating = before
+            self.graph.nodes = nodes
 
     # Values
 
@@ -138,7 +157,8 @@ class Tracer:
     # Nodes
 
     def add(self, node: Node) -> Sequence[Value]:
-        node = node._replace(origin=node.origin or tuple(self.within[:1]))
+        inner = [x._replace(define=None) for x in self.within[-1:]] if self._nesting else ()
+        node = node._replace(origin=node.origin or tuple(inner or self.within[:1]))
         is_fixed = all(x is None or x.slot in self._fixed for x in node.inputs)
         is_fixed = is_fixed and not sizes_in((node.primitive, node.values), (Size, Number))
         if self.budget is not None:
@@ -219,6 +239,8 @@ class Tracer:
 
     def compute(self, value: Value) -> NumPyArray:
         """The values for the call at hand, by running its nodes one by one. It adds no guard."""
+        if self._nesting and not self.is_fixed(value):
+            raise Unknown
         pending, slots = [value.slot], self._examples
         while pending:
             if (slot := pending[-1]) in slots:
@@ -296,6 +318,8 @@ class Tracer:
     def foreign(
         self, function: Callable[..., Sequence[Any]], inputs: Sequence[Value]
     ) -> list[Value]:
+        if self._nesting:
+            raise Unknown
         function, arrays = self._callable(function, True), [*map(self._whole, inputs)]
         with using(None):
             results = [np.asarray(x, order="C") for x in function(*arrays)]

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from demitasse.ir.control import Cond, Scan
 from demitasse.ir.graph import Graph
 from demitasse.passes.bags import gather_in_reductions
 from demitasse.passes.batches import split_batches
+from demitasse.passes.control import inline_bodies
 from demitasse.passes.folding import drop_dead, fold_constants, fold_scales, write_sizes
 from demitasse.passes.fusion import fuse_loads, fuse_stores, merge_elementwise
 from demitasse.passes.joins import share_joins
@@ -32,9 +34,12 @@ FOR_MODELS: Passes = (
 )
 
 
-def optimize(graph: Graph, passes: Passes) -> None:
-    """A pass may leave behind the nodes that it has made needless."""
+def optimize(graph: Graph, passes: Passes, inlines: bool = True) -> None:
+    """A pass may leave behind needless nodes. A back end runs loops that are not inlined."""
     drop_dead(graph)
     for rewrite in passes:
         rewrite(graph)
+        drop_dead(graph)
+    if inlines and any(isinstance(node.primitive, Scan | Cond) for node in graph.nodes):
+        inline_bodies(graph, lambda body: optimize(body, passes))
         drop_dead(graph)

@@ -5,17 +5,22 @@ So a gradient is optimized and planned like anything else, and can be differenti
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.containers import Sparse
+from demitasse.ir.control import Scan
 from demitasse.ir.dtypes import is_float, real
 from demitasse.ir.nodes import Copy, Node
+from demitasse.ir.primitive import Arrays
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import ZERO, Formula
+from demitasse.passes.scans import reversed_scan
 from demitasse.primitives.movement import Unslice, cast
 from demitasse.primitives.segments.gather_apply import elementwise, sum_to
 
@@ -48,6 +53,25 @@ def vjp(
     return gradients(nodes, [(result, seed(result))], [x for x in own if x])
 
 
+def pull(
+    function: Callable[..., Sequence[Value]], inputs: Arrays, grads: Arrays, wanted: Sequence[bool]
+) -> Arrays:
+    """As a primitive's `vjp`, for a function of several results."""
+    pairs = list(zip(inputs, wanted, strict=True))
+    own = [ir.apply(Copy(is_lazy=True), [x])[0] if want else x for x, want in pairs]
+    with recording(checks=False) as nodes:
+        results = function(*own)
+    seeds = [(y, grad) for y, grad in zip(results, grads, strict=True) if grad is not None]
+    found = iter(gradients(nodes, seeds, [*itertools.compress(own, wanted)]))
+    return [next(found) if want else None for want in wanted]
+
+
+def _rule(primitive: Any) -> Any:
+    if type(primitive) is Scan:
+        return partial(reversed_scan, primitive, pull)
+    return partial(pull, primitive.decompose) if hasattr(primitive, "decompose") else primitive.vjp
+
+
 def gradients(
     nodes: Sequence[Node], seeds: Iterable[tuple[Value, Value]], wanted: Sequence[Value]
 ) -> list[Any]:
@@ -76,7 +100,7 @@ def gradients(
         given = [grads.pop(x.slot, None) for x in node.outputs]
         wants = [x is not None and x.slot in needed for x in node.inputs]
         if any(wants) and any(grad is not None for grad in given):
-            found = node.primitive.vjp([*node.inputs, *node.residuals], given, wants)
+            found = _rule(node.primitive)([*node.inputs, *node.residuals], given, wants)
             for value, want, grad in zip(node.inputs, wants, found, strict=False):
                 if want and grad is not None:
                     add(value, grad)

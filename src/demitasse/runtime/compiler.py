@@ -48,11 +48,12 @@ class Compiler:
         options: Options | None = None,
         most_keys: int = 1024,
         most_variants: int = 32,
+        store: Store | None = None,
     ) -> None:
         self._evaluator, self._options = evaluator, options or Options()
         self.cache: GuardedCache[Compiled] = GuardedCache(most_keys, most_variants)
         #: A model's executables share their constants.
-        self._store = Store() if self._options.is_model else None
+        self._store = store or (Store() if self._options.is_model else None)
 
     def call(self, key: Any, request: Request, define: Define) -> Any:
         """Functions of equal keys must trace alike. With a key of None, nothing is kept."""
@@ -138,7 +139,8 @@ class Compiler:
         assemble = _flatten(result, graph.outputs, sizes)
         leaves = [*graph.outputs, *sizes]
         with using(None):
-            passes.optimize(graph, passes.FOR_MODELS if options.is_model else passes.FOR_CALLS)
+            chosen = passes.FOR_MODELS if options.is_model else passes.FOR_CALLS
+            passes.optimize(graph, chosen, inlines=options.backend is None)
             return tracer, Compiled(Executable(graph, sizes, options), assemble), leaves
 
 

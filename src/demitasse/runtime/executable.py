@@ -8,11 +8,12 @@ lie in an arena, where they take turns.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from demitasse.errors import Error
+from demitasse.ir.control import Enter, Leave
 from demitasse.ir.dtypes import NumPyArray
 from demitasse.ir.graph import Graph
 from demitasse.ir.nodes import Empty, GuardFailure, Node, Require
@@ -348,10 +349,13 @@ class _Builder:
         self._made.stages.append(Stage(_SIZES, [], section, [], [], []))
 
     def _epoch(self, epoch: range, offsets: dict[int, int], total: int) -> None:
+        depth = outermost = 0
+
         def group(number: int) -> int:
-            return (
-                -1 if self._is_kernel(self._nodes[number]) and not self._options.apart else number
-            )
+            nonlocal depth, outermost
+            node, outermost = self._nodes[number], outermost if depth else number
+            depth += isinstance(node.primitive, Enter) - isinstance(node.primitive, Leave)
+            return -1 if self._is_kernel(node) and not self._options.apart else outermost
 
         arena = self._chain.register()
         self._bases |= {slot: (arena, offset) for slot, offset in offsets.items()}
@@ -392,9 +396,21 @@ class _Builder:
             self._bases |= {x: (register, 0) for register, x in numbered if x is not None}
             if arena:
                 chain.emit(Op.REQUIRE, arena[0], chain.operand(arena[1]), (0, Resource.ARENA))
-            for node in nodes:
-                self._call(node)
+            self._block(iter(nodes))
         return Stage(_KERNELS, nodes, section, fresh, taken, [])
+
+    def _block(self, nodes: Iterator[Node]) -> None:
+        """Take nodes up to the end of the block that they are in."""
+        chain = self._chain
+        for node in itertools.takewhile(lambda x: not isinstance(x.primitive, Leave), nodes):
+            if not isinstance(enter := node.primitive, Enter):
+                self._call(node)
+                continue
+            counter = chain.atoms[enter.counter.atom] = chain.register()
+            with chain.loop(counter, chain.operand(enter.count)):
+                if enter.wanted is not None:
+                    chain.leave_if(self._address(node.inputs[0]), not enter.wanted)
+                self._block(nodes)
 
     def _call(self, node: Node) -> None:
         chain, graph, is_model = self._chain, self._graph, self._options.is_model

@@ -47,7 +47,7 @@ def profile(
     for stage, times in zip(executable.stages, zip(*parts, strict=True), strict=True):
         if not stage.nodes:
             continue
-        (step,) = stage.nodes
+        step = stage.nodes[0]  # A block is one stage, and its first node has its cost.
         known = timings.get(key := tuple(map(id, step.origin)), Timing(step.origin, 0, 0))
         flops, seconds = step.cost().flops or 0, statistics.median(times)
         timings[key] = Timing(step.origin, known.flops + flops, known.seconds + seconds)

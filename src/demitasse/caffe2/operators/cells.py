@@ -19,6 +19,7 @@ from demitasse.ir.dtypes import floating, require_integers
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
+from demitasse.ops import recurrent
 from demitasse.ops.updates import revise
 
 
@@ -82,18 +83,12 @@ def _gradient(backward: Backward) -> None:
     backward.emit(f"{op.type}Gradient", read, map(backward.input_gradient, range(count + 1)))
 
 
-def _lstm_gates(bias: Formula, gates: Sequence[Formula]) -> list[Formula]:
-    return [f.sigmoid(gates[0]), f.sigmoid(gates[1] + bias), f.sigmoid(gates[2]), f.tanh(gates[3])]
-
-
 @operator("LSTMUnit", "new_hidden new_cell", gradient=_gradient)
 def _lstm(hidden: Value, cell: Value, gates: Value, *clock: Value, settings: Cell) -> list[Value]:
     """The gates are input, forget, output and candidate. `clock` is lengths and timestep."""
 
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
-        admit, keep, show, candidate = _lstm_gates(bias, x)
-        cell = keep * x[5] + admit * candidate
-        return [show * f.tanh(cell), cell]
+        return [*recurrent.Cell().lstm([x[0], x[1] + bias, x[3], x[2]], x[5])]
 
     states = {"hidden": hidden, "cell": cell}
     return _fused(settings, gates, 4, clock, states, rule, list(states))
@@ -104,8 +99,9 @@ def _lstm_slopes(
     hidden: Value, cell: Value, gates: Value, *rest: Value, settings: Cell
 ) -> list[Value]:
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
-        (admit, keep, show, candidate), (old, new, dh, dc) = _lstm_gates(bias, x), x[4:]
-        shown = f.tanh(new)
+        admit, keep, show = map(f.sigmoid, (x[0], x[1] + bias, x[2]))
+        old, new, dh, dc = x[4:]
+        candidate, shown = f.tanh(x[3]), f.tanh(new)
         dc += dh * show * (f.ONE - shown * shown)
         pairs = (dc * candidate, admit), (dc * old, keep), (dh * shown, show)
         slopes = [grad * gate * (f.ONE - gate) for grad, gate in pairs]
@@ -120,8 +116,7 @@ def _gru(hidden: Value, gates: Value, *clock: Value, settings: Cell) -> list[Val
     """The gates are reset (applied already), update and candidate. `clock` is as in `LSTMUnit`."""
 
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
-        keep = f.sigmoid(x[1])
-        return [keep * x[3] + (f.ONE - keep) * f.tanh(x[2])]
+        return [recurrent.Cell().gru(*x[1:4])]
 
     return _fused(settings, gates, 3, clock, {"hidden": hidden}, rule, ["hidden"])
 

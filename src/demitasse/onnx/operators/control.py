@@ -1,38 +1,203 @@
-"""Branches and loops. They are unrolled, and a run that takes another path is planned again."""
+"""Branches and loops.
+
+A body is traced once, and runs natively if it can. If it needs Python, or its shapes change, Python
+runs it at each turn. One that has to do with a sequence is unrolled, as a trace knows its length.
+"""
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from demitasse import ir
-from demitasse.errors import BadType, BadValue, TooLarge
+from demitasse.errors import BadType, BadValue, Error, TooLarge
 from demitasse.ir.arguments import axis_of
-from demitasse.ir.dtypes import INT64
-from demitasse.ir.limits import MOST_STEPS
-from demitasse.ir.values import Value
+from demitasse.ir.control import Scan, While, cond, flipped, scan
+from demitasse.ir.dtypes import FLOAT32, INT64
+from demitasse.ir.limits import MOST_STEPS, Budget, most_turns
+from demitasse.ir.primitive import Arrays
+from demitasse.ir.tracer import Unknown
+from demitasse.ir.values import Value, is_half
 from demitasse.onnx.bodies import Closure
 from demitasse.onnx.operators.bags import as_bags
-from demitasse.onnx.operators.common import axis_in, number, stacked
+from demitasse.onnx.operators.common import (
+    BOOL,
+    axis_in,
+    converted,
+    mapped,
+    number,
+    one_size,
+    single,
+    stacked,
+)
 from demitasse.onnx.registry import NodeContext, operator
+from demitasse.ops.bodies import CompiledBody
+from demitasse.ops.halves import twin
+
+#: Takes a body, the carries and the slices. It gives the next carries, and then what to stack.
+_Step: TypeAlias = Callable[..., Sequence[Any]]
+
+
+def _wide(values: Arrays) -> list[Any]:
+    """Halves pass in and out of a native body as they pass between nodes."""
+    return [twin(x, FLOAT32) if is_half(x) else x for x in values]
+
+
+def _narrow(values: Arrays, likes: Arrays) -> list[Value]:
+    return [twin(x, y.dtype) if is_half(y) else x for x, y in zip(values, likes, strict=True)]
+
+
+def _is_known(x: Value) -> bool:
+    return ir.is_fixed(x) or ir.tracer().known_sizes(x) is not None
+
+
+def _has_sequences(body: Closure, carried: Arrays = ()) -> bool:
+    return not all(isinstance(x, Value) for x in (*body.outer.values(), *carried))
+
+
+def _compiled(body: Closure, step: _Step) -> CompiledBody:
+    inner, names = body.body, body.body.captures
+
+    def function(captured: Arrays, *inputs: Value) -> Sequence[Any]:
+        return step(Closure(inner, dict(zip(names, captured, strict=True))), *inputs)
+
+    return CompiledBody(function, [body.outer[name] for name in names])
 
 
 @operator("If")
 def _if(condition: Value, *, then_branch: Closure, else_branch: Closure) -> Any:
+    condition, branches = single(condition, "the condition"), (then_branch, else_branch)
+    results: list[Arrays] = []
+
+    def traced(branch: Closure) -> Arrays:
+        results.append(branch())
+        return _wide(results[-1])
+
+    if not _is_known(condition):
+        with suppress(Unknown, Error):
+            return _narrow(cond(condition, *[partial(traced, x) for x in branches]), results[0])
+        if not _has_sequences(then_branch):
+            yes, no = (_compiled(branch, Closure.__call__) for branch in branches)
+            inputs = [condition, *yes.varying, *no.varying]
+            with suppress(Unknown):
+                return ir.foreign(partial(_choose, yes, no, len(yes.varying)), inputs)
     return (then_branch if number(condition, "the condition") else else_branch)()
 
 
-def _gathered(steps: Sequence[Any], spec: Any, axis: int = 0) -> Value:
-    """The results of all steps, on a new axis."""
-    if not steps:
-        if spec is None:
-            raise BadValue("it takes no steps, and its body does not declare its outputs")
-        steps = [ir.constant(0, spec.dtype).broadcast([size or 0 for size in spec.shape])]
-        return _gathered(steps, spec, axis).narrowed(axis, 0, 0)
-    if not all(isinstance(x, Value) and x.dtype == steps[0].dtype for x in steps):
+def _choose(yes: CompiledBody, no: CompiledBody, split: int, condition: Any, *arrays: Any) -> Any:
+    return yes(0, *arrays[:split]) if condition else no(1, *arrays[split:])
+
+
+@dataclass
+class _Loop:
+    body: Closure
+    step: _Step
+    carried: Arrays
+    scanned: Arrays
+    #: The spec of each thing that is stacked, or None.
+    specs: Sequence[Any]
+    #: It ends once its first carry is false.
+    stops: bool = False
+
+    def native(self, count: int) -> list[Value]:
+        kept, results = len(self.carried), list[Value]()
+
+        def step(state: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
+            given = _narrow([*state, *slices], [*self.carried, *self.scanned])
+            results.extend(self.step(self.body, *given))
+            if _has_sequences(self.body, results):
+                raise Unknown
+            self.specs = results[kept:]
+            if self.stops and self.specs and not (_is_known(x := results[0]) and number(x, "")):
+                raise Unknown
+            return _wide(results[:kept]), _wide(results[kept:])
+
+        if self.stops and self.specs:  # It will take all its turns or none.
+            count *= one_size(converted(self.carried[0], INT64), "the condition")
+        kind = While if self.stops and not self.specs else Scan
+        lasts, stacks = scan(step, _wide(self.carried), _wide(self.scanned), count, kind)
+        return _narrow([*lasts, *stacks], results)
+
+    def nothing(self) -> list[Any]:
+        """What no turns stack."""
+        shapes = [[ir.example_of(n) or 0 for n in x.shape] if x else [] for x in self.specs]
+        pairs = zip(shapes, self.specs, strict=True)
+        return [np.empty((0, *shape), x.dtype if x else FLOAT32) for shape, x in pairs]
+
+    def in_python(self, count: int) -> list[Value]:
+        body = _compiled(self.body, self.step)
+        counts = len(self.carried), len(self.scanned)
+        function = partial(_run_turns, body, counts, self.stops, self.nothing())
+        inputs = [ir.constant(count, INT64), *self.carried, *self.scanned, *body.varying]
+        return ir.foreign(function, inputs)
+
+    def unrolled(self, count: int) -> list[Any]:
+        state, steps = self.carried, []
+        for turn in range(ir.pin(count)):
+            if self.stops and not number(state[0], "the condition"):
+                break
+            results = self.step(self.body, *state, *(x.picked(0, turn) for x in self.scanned))
+            state = results[: len(state)]
+            steps.append(results[len(state) :])
+        stacks = [stacked(_alike(pieces), 0) for pieces in zip(*steps, strict=True)]
+        return [*state, *(stacks if steps else map(ir.constant, self.nothing()))]
+
+    def run(self, count: int) -> list[Any]:
+        if _has_sequences(self.body, self.carried):
+            return self.unrolled(count)
+        try:
+            return self.native(count)
+        except TooLarge:
+            raise
+        except (Unknown, Error):  # It may have no turns, or fail only for the first shapes.
+            pass
+        with suppress(Unknown):
+            return self.in_python(count)
+        return self.unrolled(count)
+
+
+def _alike(pieces: Arrays) -> Arrays:
+    if not all(hasattr(x, "dtype") and x.dtype == pieces[0].dtype for x in pieces):
         raise BadType("what each step gives out must be a tensor of the same dtype")
-    return stacked(steps, axis_of(axis, steps[0].ndim + 1, "an output"))
+    return pieces
+
+
+def _run_turns(
+    body: CompiledBody, counts: Any, stops: bool, nothing: Arrays, count: Any, *arrays: Any
+) -> list[Any]:
+    kept, end = counts[0], sum(counts)
+    state, steps, budget = arrays[:kept], [], Budget(0, sum(x.nbytes for x in arrays))
+    stacked_bytes = 0
+    for turn in range(count):
+        if stops and not state[0]:
+            break
+        results = body(turn, *arrays[end:], *state, *[x[turn, ...] for x in arrays[kept:end]])
+        state = (*results[:kept],)
+        steps.append(results[kept:])
+        stacked_bytes += sum([x.nbytes for x in steps[-1]])
+        budget.check_size(max([stacked_bytes, *[x.nbytes for x in state]]))
+    stacks = [np.stack(_alike(pieces)) for pieces in zip(*steps, strict=True)]
+    return [*state, *(stacks if steps else [x.copy() for x in nothing])]
+
+
+def _within_limit(turns: Any, most: int) -> Any:
+    if turns > most:
+        raise TooLarge(
+            f"the loop takes more than the limit of {MOST_STEPS:,} steps, "
+            "and more than one for each byte of the inputs"
+        )
+    return turns
+
+
+def _loop_step(is_watched: bool, body: Closure, going: Value, turn: Value, *carried: Any) -> Any:
+    still, *results = body(turn, ir.constant(True), *carried)
+    going = converted(single(still, "the condition"), BOOL) if is_watched else going
+    return [going, mapped(lambda x: x + 1, lambda x: x + 1, [turn]), *results]
 
 
 @operator("Loop")
@@ -41,20 +206,19 @@ def _loop(
 ) -> Sequence[Any]:
     if bags := as_bags(count, going, carried, body):
         return bags
-    most = number(count, "the trip count") if count else None
-    if going is None and (most is None or most > MOST_STEPS):
-        raise TooLarge(f"the loop takes more than the limit of {MOST_STEPS:,} steps")
     if len(body.body.outputs) <= (kept := len(carried)):
         raise BadValue("its body gives too few outputs")
-    is_watched, going, steps = going is not None, going or ir.constant(True), []
-    for turn in itertools.count() if most is None else range(most):
-        if is_watched and not number(going, "the condition"):
-            break
-        going, *results = body(ir.constant(turn, INT64), going, *carried)
-        carried = tuple(results[:kept])
-        steps.append(results[kept:])
-    specs = enumerate(body.body.declared[1 + kept :])
-    return [*carried, *(_gathered([step[n] for step in steps], spec) for n, spec in specs)]
+    most, is_watched = most_turns(ir.tracer().budget), going is not None
+    turns = ir.maximum(one_size(count, "the trip count"), 0) if count else most + 1
+    if not is_watched:
+        _within_limit(turns, most)
+    first = single(going, "the condition") if is_watched else ir.constant(True)
+    state, specs = [first, ir.constant(0, INT64), *carried], body.body.declared[1 + kept :]
+    loop = _Loop(body, partial(_loop_step, is_watched), state, (), specs, is_watched)
+    _, taken, *results = loop.run(most + 1 if (is_open := turns > most) else turns)
+    if is_open:
+        ir.require(ir.host(_within_limit, [taken], (), INT64, sizes=[most]))
+    return results
 
 
 @operator("Scan")
@@ -70,28 +234,27 @@ def _scan(
 ) -> Sequence[Any]:
     if site.version < 9 or not 0 < num_scan_inputs <= len(inputs):
         raise BadValue("it needs opset 9 or later, and inputs to scan")
-    kept = len(inputs) - num_scan_inputs
-    states, scanned, specs = inputs[:kept], inputs[kept:], body.body.declared[kept:]
-    axes = [
-        axis_in(*pair) for pair in zip(scanned, scan_input_axes or [0] * len(scanned), strict=True)
-    ]
-    walks = list(zip(scanned, axes, scan_input_directions or [0] * len(scanned), strict=True))
-    if len(lengths := {x.shape[axis] for x, axis, _ in walks}) > 1:
+    if len(body.body.outputs) < (kept := len(inputs) - num_scan_inputs):
+        raise BadValue("its body gives too few outputs")
+
+    def ways(arrays: Arrays, axes: Sequence[int], directions: Sequence[int]) -> Any:
+        return zip(arrays, axes or [0] * len(arrays), directions or [0] * len(arrays), strict=True)
+
+    scanned = []
+    for x, axis, back in ways(inputs[kept:], scan_input_axes, scan_input_directions):
+        x = x.permuted(sorted(range(x.ndim), key=axis_in(x, axis).__ne__))
+        scanned.append(flipped(x) if back else x)
+    count, *others = lengths = [x.shape[0] for x in scanned]
+    if any(length != count for length in others):
         raise BadValue(f"the scanned inputs differ in length: {sorted(lengths)}")
-    steps = []
-    for turn in range(lengths.pop()):
-        slices = [x.picked(axis, -1 - turn if back else turn) for x, axis, back in walks]
-        results = body(*states, *slices)
-        states = tuple(results[:kept])
-        steps.append(results[kept:])
-    zeros = [0] * len(specs)
-    ways = enumerate(
-        zip(specs, scan_output_axes or zeros, scan_output_directions or zeros, strict=True)
-    )
-    return [
-        *states,
-        *(
-            _gathered([step[n] for step in steps[:: -1 if back else 1]], spec, axis)
-            for n, (spec, axis, back) in ways
-        ),
-    ]
+    if not any(x.size for x in scanned):
+        _within_limit(count, most_turns(ir.tracer().budget))
+    specs = body.body.declared[kept:]
+    results = _Loop(body, Closure.__call__, inputs[:kept], scanned, specs).run(count)
+    for n, (y, axis, back) in enumerate(
+        ways(results[kept:], scan_output_axes, scan_output_directions), kept
+    ):
+        order = list(range(1, y.ndim))
+        order.insert(axis_of(axis, y.ndim, "an output"), 0)
+        results[n] = (flipped(y) if back else y).permuted(order)
+    return results
