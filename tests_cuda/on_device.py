@@ -7,7 +7,7 @@ import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import presence
 from demitasse.cuda.tensors import wrap
-from tests.support.checks import assert_close, dense, results
+from tests.support.checks import assert_close, dense, results, seeded
 from tests.support.tensors import flat, tensor
 
 DEVICE = presence.device(0)
@@ -53,11 +53,11 @@ def assert_as_on_the_cpu(name, slack=2, **arguments):
 
 def assert_gradients_as_on_the_cpu(name, rng, arguments, slack=4):
     out, pullback = dm.vjp(getattr(dm, name), **arguments)
-    out = results(out)[0]
+    every, out = out, results(out)[0]
     upstream = np.asarray(rng.normal(size=out.shape)).astype(out.dtype)
     given = placed(arguments, rng, grad=True)
     found = flat(getattr(dt, name)(**given))[0]
-    expected = pullback(upstream)
+    expected = pullback(seeded(every, upstream))
     if not found.requires_grad:
         assert not any(dense(grad).any() for grad in expected.values())
         return

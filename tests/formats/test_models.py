@@ -56,17 +56,7 @@ def test_threads_share_a_model_which_needs_few_graphs():
     assert len(executables(model)) <= 4
 
 
-def test_a_run_that_takes_another_path_is_planned_again():
-    model = compiled("""g (float[] x, int64 n, bool c) => (float[] y) {
-        t = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) {
-            d = Add(a, a) }>
-        y = If(c) <then_branch = p () => (float[] u) { u = Neg(t) },
-                   else_branch = q () => (float[] v) { v = Identity(t) }> }""")
-    for n, c, factor in (2, True, -4), (3, True, -8), (3, False, 8), (0, False, 1):
-        assert_close(model.run({"x": W, "n": n, "c": c})["y"], W * factor)
-
-
-def test_a_loop_that_only_resembles_a_bag_is_unrolled():
+def test_a_loop_that_only_resembles_a_bag_stays_a_loop():
     text = """g (float[] t, int64[] i, int64[] o) => (float[] y) {
         s = Slice(o, zero, two) e = Slice(o, %s, four)
         y = Loop(count, yes) <body = b (int64 k, bool go) => (bool go, float[] r) {

@@ -10,7 +10,7 @@ import demitasse as dm
 from demitasse.ir.dtypes import is_float
 from demitasse.runtime import cache, counters
 from demitasse.runtime.cache import GuardedCache
-from tests.support.checks import RECORDS
+from tests.support.checks import RECORDS, results, seeded
 
 X = np.arange(8.0).reshape(4, 2)
 
@@ -38,7 +38,7 @@ def test_other_values_in_other_memory(name):
             for key, x in options.items()
         }
         out, pullback = dm.vjp(getattr(dm, name), **given)
-        return pickle.dumps([out, pullback(out[0] if isinstance(out, tuple) else out)])
+        return pickle.dumps([out, pullback(seeded(out, results(out)[0]))])
 
     both_ways(1)
     repeated, count = traces(both_ways, -1)

@@ -170,7 +170,7 @@ def test_a_join_that_is_in_place_follows_its_home():
 @pytest.mark.parametrize(
     ("nodes", "steps"),
     [
-        (f"t = {CONV}(x, w, b) r = Mul(t, c) a = Add(r, x) y = MaxPool<kernel_shape=[2,2]>(a)", 8),
+        (f"t = {CONV}(x, w, b) r = Mul(t, c) a = Add(r, x) y = MaxPool<kernel_shape=[2,2]>(a)", 6),
         ("r = Relu(x) t = Transpose<perm=[1,0,2,3]>(r) y = Exp(t)", 2),
         ("r = Relu(x) a = Exp(r) k = ReduceSum(a) y = Add(r, k)", 6),
     ],

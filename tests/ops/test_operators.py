@@ -22,12 +22,13 @@ from tests.support.checks import (
     dense,
     results,
     scrambled,
+    seeded,
 )
 
 #: These also write what lies between their steps.
 COMPOSED = ("separable_conv", "gemm", "local_response_norm", "crop_and_resize")
 COMPOSED += ("layer_norm", "rms_norm", "batch_norm", "instance_norm", "group_norm")
-COMPOSED += ("log_softmax", "cross_entropy", "gather", "pad", "resize")
+COMPOSED += ("log_softmax", "cross_entropy", "gather", "pad", "resize", "lstm", "gru")
 SEED = int(os.environ.get("DEMITASSE_TEST_SEED", "0"))
 
 
@@ -126,7 +127,7 @@ def test_narrow_gradients_round_the_float64_ones(record, seed, rng):
     op, dtype = getattr(dm, record.name), pick(rng, [FLOATS[0], *FLOATS[2:]])
     arguments = record.draw(rng, dtype)
     out, pullback = dm.vjp(op, **arguments)
-    upstream = rng.normal(size=results(out)[0].shape).astype(dtype)
+    upstream = seeded(out, rng.normal(size=results(out)[0].shape).astype(dtype))
     wide = {k: v.astype(float) for k, v in arguments.items() if getattr(v, "dtype", 0) in FLOATS}
     expected = dm.vjp(op, **arguments | wide)[1](upstream)
     for key, grad in pullback(upstream).items():

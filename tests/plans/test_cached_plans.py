@@ -14,7 +14,7 @@ from demitasse.ops.registry import DEFINITIONS
 from demitasse.runtime import cache, counters
 from demitasse.runtime.planning import Planner
 from tests.ops.records import FLOATS, any_dtype, pick
-from tests.support.checks import RECORDS, dense, results, scrambled
+from tests.support.checks import RECORDS, dense, results, scrambled, seeded
 
 draws = pytest.mark.parametrize(
     ("name", "seed"), [(name, seed) for name, r in RECORDS.items() for seed in range(r.share + 1)]
@@ -35,7 +35,7 @@ def bits(name, arguments):
     found = [*results(op(**arguments))]
     if found[0].dtype in FLOATS:
         upstream = np.random.default_rng(0).normal(size=found[0].shape).astype(found[0].dtype)
-        found += map(dense, dm.vjp(op, **arguments)[1](upstream).values())
+        found += map(dense, dm.vjp(op, **arguments)[1](seeded((*found,), upstream)).values())
     return [(x.shape, x.dtype, x.tobytes()) for x in found]
 
 

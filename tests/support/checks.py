@@ -7,15 +7,21 @@ import numpy as np
 
 import demitasse as dm
 from demitasse.runtime import allocator
-from tests.ops import records, records_dense, records_irregular, records_layers, records_windows
+from tests.ops import (
+    records,
+    records_dense,
+    records_irregular,
+    records_layers,
+    records_recurrent,
+    records_windows,
+)
 from tests.ops.records import FLOATS, pick
 from tests.ops.records_irregular import UPDATED
 from tests.ops.reference import dequantize
 from tests.support import guards
 
-RECORDS = {
-    r.name: r for m in (records, records_windows, records_dense, records_layers) for r in m.RECORDS
-}
+_FAMILIES = records, records_windows, records_dense, records_layers, records_recurrent
+RECORDS = {r.name: r for family in _FAMILIES for r in family.RECORDS}
 ALL_RECORDS = RECORDS | {r.name: r for r in records_irregular.RECORDS}
 SEGMENT_ARGUMENTS = ("lengths", "offsets", "ids", "num_segments", "ignore_id")
 
@@ -126,11 +132,17 @@ def dense(grad):
     return grad.to_dense() if isinstance(grad, dm.SparseRows) else grad
 
 
+def seeded(out, first):
+    """What a pullback takes, if only the first result has a gradient that is not 0."""
+    others = [np.zeros_like(x) for x in results(out)[1:] if x.dtype in FLOATS]
+    return [first, *others] if others else first
+
+
 def check_gradients(rng, name, arguments, given=None):
     """For float64 arguments, with a random upstream gradient, along a random direction."""
     out, pullback = dm.vjp(getattr(dm, name), **(given or arguments))
     upstream = rng.normal(size=results(out)[0].shape)
-    grads = pullback(guards.laid_out(upstream, pick(rng, guards.LAYOUTS)))
+    grads = pullback(seeded(out, guards.laid_out(upstream, pick(rng, guards.LAYOUTS))))
 
     def loss(moved):
         return (_finite(results(reference_of(name)(**moved))[0]) * upstream).sum()
@@ -150,17 +162,18 @@ def check_second_derivatives(rng, name, arguments):
     op = getattr(dm, name)
     out, pullback = dm.vjp(op, **arguments)
     upstream = rng.normal(size=results(out)[0].shape)
-    grads, second = dm.vjp(pullback, upstream)
+    grads, second = dm.vjp(pullback, seeded(out, upstream))
     probes = {key: rng.normal(size=grad.shape) for key, grad in grads.items()}
 
     def loss(moved):
         moved = dict(moved)
-        grad_out = moved.pop("grad_out")
+        grad_out = seeded(out, moved.pop("grad_out"))
         return sum((g * probes[k]).sum() for k, g in dm.vjp(op, **moved)[1](grad_out).items())
 
     found = second(probes)
     assert set(found) == {*grads, "grad_out"}
     for key, grad in found.items():
+        grad = grad[0] if isinstance(grad, list) else grad
         direction = rng.normal(size=grad.shape)
         terms = grad * direction
         expected = slope(loss, {**arguments, "grad_out": upstream}, key, direction)

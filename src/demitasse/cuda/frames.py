@@ -12,6 +12,7 @@ from demitasse.cuda import execution
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.cuda.placement import runs_on_host
 from demitasse.cuda.tensors import TO_TORCH, bits, upload, wrap
+from demitasse.ir.control import Scan
 from demitasse.ir.nodes import Copy, Empty, Node, Require
 from demitasse.ir.values import Value
 from demitasse.runtime.evaluator import EVALUATOR
@@ -84,6 +85,8 @@ class DeviceFrame(Frame):
                 outputs = [inputs[0].copy()]
         elif isinstance(node.primitive, Empty):
             outputs = [zeros(y.shape, y.dtype, self._device) for y in node.outputs]
+        elif type(node.primitive) is Scan:
+            outputs = self._scan(node.primitive, inputs)
         else:
             outputs = execution.run(node.primitive, inputs, self._device)
         for number, value in enumerate(node.outputs):
@@ -94,6 +97,25 @@ class DeviceFrame(Frame):
                 self[value.slot].notes.clear()
                 self._views.pop(value.slot, None)
         return ()
+
+    def _scan(self, scan: Scan, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:
+        """Each turn has a frame of its own."""
+        inputs = [x if x.tensor.is_contiguous() else x.copy() for x in inputs]
+        (state, scanned, captured), body = scan.parts(inputs), scan.body
+        specs: Sequence[Any] = scan.shapes(inputs)[scan.carried :]
+        stacks = [zeros(spec.shape, spec.dtype, self._device) for spec in specs]
+        for turn in range(scan.count):
+            frame, given = DeviceFrame(self._device, {}, {}), [x[turn] for x in scanned]
+            frame.update(
+                zip([x.slot for x in body.inputs], [*state, *given, *captured], strict=True)
+            )
+            for node in body.nodes:
+                frame.run(node)
+            results = list(map(frame._view, body.outputs))
+            state = [x if x.tensor.is_contiguous() else x.copy() for x in results[: scan.carried]]
+            for stack, result in zip(stacks, results[scan.carried :], strict=True):
+                stack[turn] = result
+        return [*(x.copy() for x in state), *stacks]
 
     def _run_on_host(self, node: Node) -> Sequence[int]:
         slots, inputs = {}, list[Any]()

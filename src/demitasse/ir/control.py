@@ -110,8 +110,8 @@ class Enter(Movement):
     counter: Any
     count: int
     #: Unless it is None, a turn starts only if the first input, which is one bool, equals it.
-    wanted: bool | None = None
-    work: Cost = Cost(None, None, None)
+    wanted: bool | None
+    work: Cost
 
     def cost(self, inputs: Arrays) -> Cost:
         return self.work
@@ -123,7 +123,7 @@ class Leave(Movement):
 
 
 def traced(function: Callable[..., Arrays], specs: Sequence[Any]) -> tuple[Body, list[Value]]:
-    """A body, and the values that it takes after its own. It raises `Unknown` if it needs Python."""
+    """A body, and the values that it takes after its own. If it needs Python, `Unknown`."""
     tracer = ir.tracer()
     with tracer.apart() as found:
         inputs = [tracer.new(x.shape, x.dtype) for x in specs]

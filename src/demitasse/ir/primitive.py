@@ -39,8 +39,8 @@ class Primitive(Protocol):
     `with_residual(inputs, out)`. That gives the outputs and then this array, or else None. Autodiff
     calls it in place of `apply`, and hands the residual to `vjp` as a last input.
 
-    A fused one has `decompose(*inputs)`, its meaning in simpler primitives. That is what gets
-    differentiated, and what another back end runs.
+    A fused one has `decompose(inputs)`, its meaning in simpler primitives. Another back end runs
+    that, and it is differentiated if the primitive has no `vjp` of its own.
     """
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:

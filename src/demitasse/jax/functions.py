@@ -23,6 +23,7 @@ gather = bind(public.gather)
 gelu = bind(public.gelu)
 gemm = bind(public.gemm)
 group_norm = bind(public.group_norm)
+gru = bind(public.gru)
 im2col = bind(public.im2col)
 instance_norm = bind(public.instance_norm)
 layer_norm = bind(public.layer_norm)
@@ -30,6 +31,7 @@ local_response_norm = bind(public.local_response_norm)
 locally_connected = bind(public.locally_connected)
 log_softmax = bind(public.log_softmax)
 lp_pool = bind(public.lp_pool)
+lstm = bind(public.lstm)
 matmul = bind(public.matmul)
 max_pool = bind(public.max_pool)
 non_max_suppression = bind(public.non_max_suppression)
@@ -56,10 +58,10 @@ weighted_cross_entropy = bind(public.weighted_cross_entropy)
 __all__ = [
     "add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv", "conv_transpose",
     "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition", "dynamic_stitch",
-    "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm", "im2col",
+    "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm", "gru", "im2col",
     "instance_norm", "layer_norm", "local_response_norm", "locally_connected", "log_softmax",
-    "lp_pool", "matmul", "max_pool", "non_max_suppression", "pad", "reduce_back", "reduce_front",
-    "reduce_padded", "relu", "resize", "rms_norm", "segment_broadcast", "segment_reduce",
-    "segment_softmax", "segment_top_k", "separable_conv", "sincos", "softmax", "sum_squares",
-    "top_k", "transpose", "upsample", "weighted_cross_entropy",
+    "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad", "reduce_back",
+    "reduce_front", "reduce_padded", "relu", "resize", "rms_norm", "segment_broadcast",
+    "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv", "sincos", "softmax",
+    "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
 ]  # fmt: skip

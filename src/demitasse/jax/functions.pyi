@@ -24,6 +24,7 @@ _cross_entropy_reduction: TypeAlias = Literal["mean", "sum", "none"]
 _embedding_bag_reduce: TypeAlias = Literal["sum", "mean", "max", "min", "prod", "logsumexp", "logmeanexp", "var", "std", "argmax", "argmin", "count"]
 _embedding_bag_ties: TypeAlias = Literal["first", "split", "all"]
 _gelu_approximate: TypeAlias = Literal["none", "tanh"]
+_gru_direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 _pad_mode: TypeAlias = Literal["constant", "edge", "reflect", "wrap"]
 _resize_mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 _resize_coordinates: TypeAlias = Literal["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners", "asymmetric"]
@@ -87,6 +88,10 @@ def gemm(a: _ArrayLike, b: _ArrayLike, c: _ArrayLike | None = None, *, alpha: Su
 def group_norm(x: _ArrayLike, groups: SupportsIndex, scale: _ArrayLike | None = None,
     bias: _ArrayLike | None = None, *, eps: SupportsFloat = 1e-05,
     layout: _avg_pool_layout = "channels_first") -> jax.Array: ...
+def gru(x: _ArrayLike, weight_ih: _ArrayLike, weight_hh: _ArrayLike,
+    bias_ih: _ArrayLike | None = None, bias_hh: _ArrayLike | None = None,
+    h0: _ArrayLike | None = None, *, lengths: _ArrayLike | None = None,
+    direction: _gru_direction = "forward") -> tuple[jax.Array, jax.Array]: ...
 def im2col(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis = 1,
     padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
     layout: _avg_pool_layout = "channels_first") -> jax.Array: ...
@@ -106,6 +111,11 @@ def lp_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
     padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
     ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
     p: SupportsFloat = 2) -> jax.Array: ...
+def lstm(x: _ArrayLike, weight_ih: _ArrayLike, weight_hh: _ArrayLike,
+    bias: _ArrayLike | None = None, h0: _ArrayLike | None = None, c0: _ArrayLike | None = None, *,
+    lengths: _ArrayLike | None = None, peepholes: _ArrayLike | None = None,
+    direction: _gru_direction = "forward",
+    cell_clip: SupportsFloat | None = None) -> tuple[jax.Array, jax.Array, jax.Array]: ...
 def matmul(a: _ArrayLike, b: _ArrayLike) -> jax.Array: ...
 @overload
 def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
@@ -193,8 +203,8 @@ def weighted_cross_entropy(logits: _ArrayLike, targets: _ArrayLike,
 __all__ = ["add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
     "conv_transpose", "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition",
     "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm",
-    "im2col", "instance_norm", "layer_norm", "local_response_norm", "locally_connected",
-    "log_softmax", "lp_pool", "matmul", "max_pool", "non_max_suppression", "pad", "reduce_back",
-    "reduce_front", "reduce_padded", "relu", "resize", "rms_norm", "segment_broadcast",
-    "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv", "sincos", "softmax",
-    "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy"]
+    "gru", "im2col", "instance_norm", "layer_norm", "local_response_norm", "locally_connected",
+    "log_softmax", "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad",
+    "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
+    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy"]

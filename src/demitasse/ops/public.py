@@ -34,6 +34,7 @@ from demitasse.ops.normalization import (
 from demitasse.ops.partition import dynamic_partition, dynamic_stitch
 from demitasse.ops.pooling import avg_pool, lp_pool, max_pool
 from demitasse.ops.quantize import quantize_rows
+from demitasse.ops.recurrent import gru, lstm
 from demitasse.ops.reductions import (
     embedding_bag,
     reduce_back,
@@ -48,10 +49,10 @@ from demitasse.ops.selection import top_k
 __all__ = [
     "add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv", "conv_transpose",
     "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition", "dynamic_stitch",
-    "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm", "im2col",
+    "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm", "gru", "im2col",
     "instance_norm", "layer_norm", "local_response_norm", "locally_connected", "log_softmax",
-    "lp_pool", "matmul", "max_pool", "non_max_suppression", "pad", "quantize_rows", "reduce_back",
-    "reduce_front", "reduce_padded", "relu", "resize", "rms_norm", "segment_broadcast",
-    "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv", "sincos", "softmax",
-    "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
+    "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad", "quantize_rows",
+    "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
+    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
 ]  # fmt: skip

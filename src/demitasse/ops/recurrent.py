@@ -22,7 +22,7 @@ from demitasse.ops.registry import op
 from demitasse.ops.series import arange
 from demitasse.primitives.einsum import Einsum
 from demitasse.primitives.movement import cast
-from demitasse.primitives.recurrence import Recurrence, gates_of, joined, over_time, product
+from demitasse.primitives.recurrence import Recurrence, chosen, gates_of, joined, over_time, product
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Callable[[Formula], Formula]
@@ -78,8 +78,8 @@ class Layer(NamedTuple):
         x = list(map(f.operand, range(2 * gates + len(inputs) - 3)))
         formulas = tuple(rule(x[:gates], x[gates : 2 * gates], *x[2 * gates :]))
         primitive = Recurrence(formulas, gates, self.forward, self.shares.dtype)
-        if self.weights.shape[1] * self.weights.shape[2] > _MOST_FUSED:
-            return primitive.decompose(*inputs)
+        if not ir.tracer().fuses or self.weights.shape[1] * self.weights.shape[2] > _MOST_FUSED:
+            return primitive.decompose(inputs)
         return ir.apply(primitive, inputs)
 
     def gru(self, cell: Cell, reset: int, bias: Value | None) -> Sequence[Value]:
@@ -184,7 +184,7 @@ def _checked(
     active = active_steps(lengths, steps, "lengths")
     # Padding may hold anything, and 0 times a NaN would spoil the gradient of the weights.
     terms = {"active": ir.reshape(active, (steps, items, 1)), "x": x}
-    arrays["x"] = pointwise(lambda on, x: f.where(on, x, 0), terms, dtype)
+    arrays["x"] = pointwise(chosen, terms, dtype)
     return arrays, active, dtype
 
 
@@ -217,7 +217,7 @@ def lstm(
     ([[0.75, 0.75], [0.96, 0.0], [0.99, 0.0]], [[2.98], [0.99]])
 
     The gates are input, forget, candidate and output, each of `H` units. If the layer is
-    bidirectional, all arrays but `x` and `lengths` have a further first axis: forward, then reverse.
+    bidirectional, all arrays but `x` and `lengths` have a further first axis: forward and reverse.
 
     Args:
         x: Of shape `(steps, batch, inputs)`.
@@ -304,5 +304,5 @@ def gru_biases(ih: Value | None, hh: Value | None, dtype: DType) -> tuple[Any, V
         "hh": ir.reshape(hh, (hh.shape[0], 3, size)),
     }
     terms |= {"ih": ir.reshape(ih, terms["hh"].shape)} if ih else {}
-    total = pointwise(lambda on, hh, ih=f.ZERO: f.where(on, hh, 0) + ih, terms, dtype)
+    total = pointwise(lambda on, hh, ih=f.ZERO: chosen(on, hh) + ih, terms, dtype)
     return total, hh.narrowed(1, 2 * size, 3 * size)

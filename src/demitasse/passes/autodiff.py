@@ -17,7 +17,7 @@ from demitasse.ir.containers import Sparse
 from demitasse.ir.control import Scan
 from demitasse.ir.dtypes import is_float, real
 from demitasse.ir.nodes import Copy, Node
-from demitasse.ir.primitive import Arrays
+from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import ZERO, Formula
 from demitasse.passes.scans import reversed_scan
@@ -69,7 +69,9 @@ def pull(
 def _rule(primitive: Any) -> Any:
     if type(primitive) is Scan:
         return partial(reversed_scan, primitive, pull)
-    return partial(pull, primitive.decompose) if hasattr(primitive, "decompose") else primitive.vjp
+    if type(primitive).vjp is Movement.vjp and hasattr(primitive, "decompose"):
+        return partial(pull, lambda *inputs: primitive.decompose(inputs))
+    return primitive.vjp
 
 
 def gradients(

@@ -72,7 +72,7 @@ class _Inliner:
         op, (condition, *captured), nodes = node.primitive, node.inputs, []
         targets, split = [x.slot in self._read and x for x in node.outputs], len(op.yes.inputs)
         for body, inputs in (op.yes, captured[:split]), (op.no, captured[split:]):
-            enter = Enter(self._graph.scope.counter(), 1, body is op.yes)
+            enter = Enter(self._graph.scope.counter(), 1, body is op.yes, node.cost())
             nodes += self._block(enter, body, inputs, targets, node.origin, [condition])
         return nodes
 

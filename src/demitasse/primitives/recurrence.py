@@ -33,7 +33,9 @@ class Recurrence(Movement):
 
     With T steps, N items, D directions, G gates and H units, the shapes are (T, N, D, G * H),
     (D, G * H, H), (T, N) or absent, (D, N, H) and (D, H). At a step that is not active, the output
-    is 0 and the states stay. Outputs: the first state at each step, as (T, N, D, H); the last states.
+    is 0 and the states stay.
+
+    Outputs: the first state at each step, (T, N, D, H), and the last ones.
     """
 
     #: The next states. Their operands are the product of the first state and the weights for each
@@ -92,10 +94,11 @@ class Recurrence(Movement):
             sequences(Strided.of(outputs[0], [*"tndu"], sizes)),
             plan.private(type, cut.each * -(-units // form.size) * panel.size),
         )
-        cell = kernels.Cell(self.formulas, range(self.gates), form, tile)
+        cell = kernels.Cell(self.formulas, self.gates, form, tile)
         plan.launch(kernels.recur, directions * cut.tasks, cell, layer)
 
-    def decompose(self, shares: Value, weights: Value, active: Any, *rest: Value) -> list[Value]:
+    def decompose(self, inputs: Arrays) -> list[Value]:
+        shares, weights, active, *rest = inputs
         firsts, vectors = rest[: len(self.formulas)], rest[len(self.formulas) :]
 
         def step(direction: int, state: Arrays, shares: Arrays) -> Arrays:
@@ -117,6 +120,10 @@ def _packed(plan: Plan, tile: RegisterTile, width: int, sizes: Any, weights: Str
         copy(plan, tiled, Strided.zeros(plan), last)
         copy(plan, tiled | {"u": rest}, weights.at({"panel": whole}), last, "u")
     return packed.buffer
+
+
+def chosen(is_on: Formula, on: Formula, off: Formula = f.ZERO) -> Formula:
+    return f.where(f.greater(is_on, 0), on, off)
 
 
 def product(state: Value, weights: Value) -> Value:
@@ -168,8 +175,8 @@ def over_time(
         new = step(direction, old, slices[:gates])
         if not masks:
             return new, new[:1]
-        kept = [elementwise(f.where, [slices[-1], *x], x[0]) for x in zip(new, old, strict=True)]
-        return kept, [elementwise(lambda on, x: f.where(on, x, 0), [slices[-1], new[0]], new[0])]
+        kept = [elementwise(chosen, [slices[-1], *x], x[0]) for x in zip(new, old, strict=True)]
+        return kept, [elementwise(chosen, [slices[-1], new[0]], new[0])]
 
     results = []
     for n in range(directions):

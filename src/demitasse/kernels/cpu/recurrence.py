@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
@@ -30,11 +30,12 @@ class Sequences(NamedTuple):
         return self.pointer.bytes_on(offset)
 
 
-class Cell(NamedTuple):
+@dataclass(frozen=True)
+class Cell:
     """As in `Recurrence`. A panel of the weights has each gate's share for the units of `form`."""
 
     formulas: tuple[Formula, ...]
-    gates: range
+    gates: int
     form: VectorShape
     tile: RegisterTile
 
@@ -101,11 +102,11 @@ def _step(
     products: Pointer,
     mask: KernelValue | None,
 ) -> None:
-    form, type = cell.form, cell.tile.type
+    form, type, gates = cell.form, cell.tile.type, range(cell.gates)
     states = [x.at(*place) + first for x in layer.states]
-    pointers = [layer.shares.at(*place) + (gate * layer.units + first) for gate in cell.gates]
+    pointers = [layer.shares.at(*place) + (gate * layer.units + first) for gate in gates]
     pointers += states + [x.at(*place) + first for x in layer.vectors]
-    operands = [(products + gate * form.size).load(form) for gate in cell.gates]
+    operands = [(products + gate * form.size).load(form) for gate in gates]
     operands += [pointer.load(form, mask) for pointer in pointers]
     known: dict[Formula, KernelValue] = {}
     out = layer.out.at(*place) + first
