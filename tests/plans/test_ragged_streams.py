@@ -122,3 +122,13 @@ def test_nothing_is_made_after_a_warm_up(name, monkeypatch, plain_allocations):
     warm = made(WARM_UP) - before
     assert (made(40) - before).tolist() == warm.tolist()
     assert (warm <= [*most, 0]).all(), warm
+
+
+def test_a_fault_names_the_sizes_of_its_own_call():
+    cache.clear()
+    for rows, words in (5, "5 rows"), (9, "9 rows"), (14, "14 rows"), (1, "1 row"):
+        with pytest.raises(IndexError, match=f"is {rows}, but table has {words}$"):
+            dm.embedding_bag(ones(rows, 8), [0, rows], "sum", lengths=[2])
+        there = "are" if rows > 1 else "is"
+        with pytest.raises(IndexError, match=f"is {rows}, but there {there} {rows} segments?$"):
+            dm.segment_reduce(ones(2, 8), ids=[0, rows], num_segments=rows)
