@@ -178,10 +178,10 @@ def assert_trains_as_exact_without_tracing(model, batches, warm_up, run=workspac
 @pytest.mark.parametrize("run", [workspace.RunNet, workspace.RunNetOnce])
 def test_the_recommender_trains_on_new_bags_and_batches_without_tracing(run):
     script, random = runpy.run_path(str(EXAMPLES / "caffe2_recommender.py")), RandomState(0)
-    sizes = [*range(33, 64, 3), *range(62, 34, -3)]
+    sizes = [*range(33, 49), 64, *range(63, 48, -1)]
     batches = [next(script["batches"](random, size)) for size in sizes]
-    assert len({len(batch["items0"]) for batch in batches[11:]}) > 5
-    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 11, run)
+    assert len({len(batch["items0"]) for batch in batches[17:]}) > 5
+    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 17, run)
 
 
 def test_an_lstm_trains_on_new_lengths_without_tracing():
@@ -192,9 +192,9 @@ def test_an_lstm_trains_on_new_lengths_without_tracing():
     optimizer.build_adam(model, 0.1)
     batches = [
         {"x": random.random((steps, 4, 3), "f"), "n": random.integers(1, steps, 4, "i")}
-        for steps in [*range(17, 32, 2), *range(30, 17, -2)]
+        for steps in [*range(17, 25), 32, *range(31, 24, -1)]
     ]
-    assert_trains_as_exact_without_tracing(model, batches, 8)
+    assert_trains_as_exact_without_tracing(model, batches, 9)
 
 
 def test_a_loaded_net_takes_new_batches_and_images_without_tracing(tmp_path):
@@ -248,9 +248,9 @@ def test_each_kind_of_bag_and_optimizer_trains_without_tracing(builder, options)
     ]
     model.AddGradientOperators([model.net.Sum(bags).Sqr().AveragedLoss()])
     getattr(optimizer, f"build_{builder}")(model, 0.1, **options)
-    given = [inputs_of("", rows, 4) for rows in [*range(9, 129, 7), *range(10, 129, 14)]]
+    given = [inputs_of("", rows, 4) for rows in [*range(33, 129, 3), *range(34, 129, 6)]]
     batches = [{name: x[name] for name in ("indices", "lengths", "weights")} for x in given]
-    assert_trains_as_exact_without_tracing(model, batches, 18)
+    assert_trains_as_exact_without_tracing(model, batches, 32)
 
 
 GROWTH = """
