@@ -53,7 +53,7 @@ def row(names, schema, groups, marked):
 
 def on_the_cpu():
     """The operators of which a GPU would leave work to the CPU, found by tracing sample calls."""
-    found = set()
+    found = {"Unique"}  # For anything but ids, which its sample has.
 
     def note(op, blobs):
         """Gives the outputs. Strings are left out, as they are always the CPU's."""

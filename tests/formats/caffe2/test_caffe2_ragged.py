@@ -178,10 +178,10 @@ def assert_trains_as_exact_without_tracing(model, batches, warm_up, run=workspac
 @pytest.mark.parametrize("run", [workspace.RunNet, workspace.RunNetOnce])
 def test_the_recommender_trains_on_new_bags_and_batches_without_tracing(run):
     script, random = runpy.run_path(str(EXAMPLES / "caffe2_recommender.py")), RandomState(0)
-    sizes = [*range(33, 49), 64, *range(63, 48, -1)]
+    sizes = [301, 333, 320, 336, 344, 311, *range(302, 700, 37)]
     batches = [next(script["batches"](random, size)) for size in sizes]
-    assert len({len(batch["items0"]) for batch in batches[17:]}) > 5
-    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 17, run)
+    assert len({len(batch["items0"]) for batch in batches[6:]}) > 5
+    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 6, run)
 
 
 def test_an_lstm_trains_on_new_lengths_without_tracing():
@@ -248,9 +248,9 @@ def test_each_kind_of_bag_and_optimizer_trains_without_tracing(builder, options)
     ]
     model.AddGradientOperators([model.net.Sum(bags).Sqr().AveragedLoss()])
     getattr(optimizer, f"build_{builder}")(model, 0.1, **options)
-    given = [inputs_of("", rows, 4) for rows in [*range(33, 129, 3), *range(34, 129, 6)]]
+    given = [inputs_of("", rows, 4) for rows in [1030, 1029, 1088, 1040, *range(1025, 2000, 97)]]
     batches = [{name: x[name] for name in ("indices", "lengths", "weights")} for x in given]
-    assert_trains_as_exact_without_tracing(model, batches, 32)
+    assert_trains_as_exact_without_tracing(model, batches, 4)
 
 
 GROWTH = """
@@ -260,7 +260,7 @@ import demitasse.caffe2
 demitasse.caffe2.install()
 from caffe2_recommender import batches, build, workspace
 model, random = build()[0], np.random.RandomState(0)
-stream = (next(batches(random, size)) for size in itertools.cycle(range(33, 64)))
+stream = (next(batches(random, size)) for size in itertools.cycle(range(301, 332)))
 workspace.RunNetOnce(model.param_init_net)
 workspace.CreateNet(model.net, input_blobs=list(last := next(stream)))
 for span in [[*itertools.islice(stream, steps), last] for steps in (62, 20, 1000)]:

@@ -63,7 +63,7 @@ def assert_is_general(op, arrays):
 
     def general(arrays):
         given = Request(arrays := [np.array(x) for x in arrays]).describe(arrays)
-        return compiled.assemble(compiled.executable.run(given.sizes, (), given.addresses, arrays))
+        return compiled.assemble(compiled.executable.run(given))
 
     assert bits(general(arrays)) == bits(exact(op, arrays))
     for larger in doubled(arrays) if op.type != "Dropout" else ():  # Its generator has moved on.
@@ -165,3 +165,16 @@ def test_random_operators_that_run_once_have_their_own_generators():
     options = [core.DeviceOption(0, random_seed=seed) for seed in (1, 2, 1)]
     a, b, c = (once("GaussianFill", [], "y", shape=[4], device_option=x) for x in options)
     assert a == c != b
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_unique_takes_any_integers(dtype):
+    random, limits = np.random.default_rng(0), np.iinfo(dtype)
+    for low, high in (0, 1), (0, 50), (-50, 50), (0, 2**29), (0, limits.max >> 6), (0, limits.max):
+        for count in 0, 1, 70, 5000:
+            workspace.FeedBlob(
+                "x", x := random.choice(random.integers(low, high, 90, dtype), count)
+            )
+            workspace.RunOperatorOnce(core.CreateOperator("Unique", "x", ["y", "places"]))
+            values, places = np.unique(x, return_inverse=True)
+            assert bits(workspace.FetchBlobs(["y", "places"])) == bits([values, places.astype("i")])

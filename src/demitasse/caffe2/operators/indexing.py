@@ -26,7 +26,8 @@ from demitasse.ir.dtypes import INT32, INT64, NumPyArray, floating, real, requir
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.elementwise import pointwise
+from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.ops.lengths import largest_id, ranks_of
 from demitasse.ops.movement import check_range, padded, put_along, take
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.selection import top_k
@@ -147,6 +148,15 @@ def _unique(x: Value) -> list[Value]:
     """The distinct values in order, and the place of each element of `x` among them."""
     with_rank(x, "x", 1, 1)
     dtype = INT32 if x.size < 2**31 else INT64
+    if x.dtype.kind == "i" and x.dtype.itemsize >= 4 and x.size:
+        # Ids, which the sort of segments can take. Any other value gives the limit.
+        limit = 1 << 30 if x.dtype.itemsize == 4 else 1 << 58
+        ids = evaluated(lambda x: f.where(f.greater(f.ZERO, x), limit, f.minimum(x, limit)), x=x)
+        if (largest := largest_id(ids)) < limit:
+            places = ranks_of(x, largest + 1)
+            if places.dtype != dtype:
+                places = pointwise(lambda x: x, {"places": places}, dtype)
+            return [segment_reduce(x, "max", ids=places), places]
 
     def distinct(array: NumPyArray) -> list[NumPyArray]:
         values, places = np.unique(array, return_inverse=True)
