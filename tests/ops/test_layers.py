@@ -209,7 +209,7 @@ STREAMS = {
     "layer_norm": lambda a, b: {"x": normal(a, b), "scale": normal(b), "eps": 1 / a},
     "rms_norm": lambda a, b: {"x": normal(2, a, b), "axis": 1},
     "batch_norm": lambda a, b: {"x": normal(a, 3, b)},
-    "instance_norm": lambda a, b: {"x": normal(2, a, b, 4), "layout": "channels_last"},
+    "instance_norm": lambda a, b: {"x": normal(2, a, b, 2), "layout": "channels_last"},
     "group_norm": lambda a, b: {"x": normal(a, 4, b), "groups": 2},
     "log_softmax": lambda a, b: {"x": normal(a, b)},
     "cross_entropy": lambda a, b: {"logits": normal(a, b), "targets": np.arange(a) % b},

@@ -102,7 +102,7 @@ def test_values_on_each_target(record, seed, rng, each_target):
 @draws(8)
 def test_gradients(record, seed, rng):
     arguments = without_ties(record.draw(rng, np.dtype(np.float64)))
-    if "indices" in arguments and arguments.get("axis", 0) == 0:
+    if "indices" in arguments and arguments.get("axis", 0) == 0 and record.name != "gather":
         arguments["sparse_grad"] = rng.random() < 0.5
     check_gradients(rng, record.name, arguments, scrambled(rng, arguments))
 

@@ -96,7 +96,7 @@ def pad(
     if len(pairs) != x.ndim or not all(isinstance(y, tuple | list) and len(y) == 2 for y in pairs):
         rule = f"must be a count, a pair, or a pair for each of {plural(x.ndim, 'axis', 'axes')}"
         raise BadValue(f"padding is {brief(padding)}, but {rule}")
-    margins = [[integer(count, "padding", 0) for count in pair] for pair in pairs]  # type: ignore[union-attr]
+    margins = [[integer(count, "padding", 0) for count in pair] for pair in pairs]
     if not is_float(dtype := real(x.dtype, "x")) and kind_of(fill_value) in (int, float):
         number = pinned(fill_value)
         low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)

@@ -103,10 +103,11 @@ def batch_norm(
     axis = _channel_axis(x, layout, 2)
     if (mean is None) != (variance is None):
         raise BadValue("only one of mean and variance is given, but they must go together")
-    arrays = _by_channel(x, axis, mean=mean, variance=variance, scale=scale, bias=bias)
+    mean, variance = _by_channel(x, axis, mean=mean, variance=variance)
+    scale, bias = _by_channel(x, axis, scale=scale, bias=bias)
     if mean is None:
-        return standardize(x, {*range(x.ndim)} - {axis}, *arrays[2:], eps).y
-    return normalize(x, *arrays, eps)
+        return standardize(x, {*range(x.ndim)} - {axis}, scale, bias, eps).y
+    return normalize(x, mean, variance, scale, bias, eps)
 
 
 @op(batching="first", keeps_format=True)
@@ -160,7 +161,8 @@ def group_norm(
     """
     x, eps = ir.array(x, "x"), bounded(eps, "eps", 0)
     axis = _channel_axis(x, layout, 2)
-    return by_groups(x, axis, groups, *_by_channel(x, axis, scale=scale, bias=bias), eps)
+    scale, bias = _by_channel(x, axis, scale=scale, bias=bias)
+    return by_groups(x, axis, groups, scale, bias, eps)
 
 
 @op(batching="axis")

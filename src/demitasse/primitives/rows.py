@@ -15,6 +15,7 @@ from demitasse.ir.dtypes import DType, dtype_of, real
 from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
 from demitasse.ir.strides import collapse, contiguous_strides
+from demitasse.ir.values import is_half
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, Operand
@@ -22,7 +23,7 @@ from demitasse.kernels.cpu.rows import Step, along_rows
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.formula import ZERO, Formula
 from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
-from demitasse.primitives.movement import copy_permuted
+from demitasse.primitives.movement import cast, copy_permuted
 from demitasse.primitives.segments.gather_apply import reduce_over, sum_to, without_axes
 
 #: A longer row would not stay in cache, and should be shared between threads.
@@ -82,7 +83,10 @@ class Rowwise(NamedTuple):
         narrow, exact = without_axes(self.shape, self.axes), dtype_of(self.type)
         for step in self.steps:
             if step.kind == "input":
-                arrays.append(next(given))
+                x = next(given)
+                if is_half(x) and ir.tracer().differentiating:  # Its gradients add up unrounded.
+                    x = cast(x, Spec(x.shape, exact))
+                arrays.append(x)
             elif step.kind == "let":
                 arrays.append(_array(step.formula, arrays, narrow, (), exact))
             else:

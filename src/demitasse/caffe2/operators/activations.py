@@ -131,14 +131,14 @@ def _prelu_gradient(y: Value, dy: Value, x: Value, slope: Value, *, order: str =
 
 
 @operator("Softmax")
-def _softmax(x: Value, *, axis: int = 1) -> Value:
+def _softmax(x: Value, *, axis: int = 1) -> Any:
     """The softmax over all the axes from `axis` on."""
     floating(x.dtype, "x")
     return ir.reshape(softmax(matrix(x, axis)), x.shape)
 
 
 @operator("SoftmaxGradient", "dx")
-def _softmax_gradient(y: Value, dy: Value, *, axis: int = 1) -> Value:
+def _softmax_gradient(y: Value, dy: Value, *, axis: int = 1) -> Any:
     alike(y=y, dy=dy)
     rows = {"y": matrix(y, axis), "dy": matrix(dy, axis)}
     dots = summed(Formula.__mul__, rows, (rows["y"].shape[0], 1), floating(y.dtype, "y"))

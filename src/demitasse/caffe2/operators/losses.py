@@ -206,7 +206,7 @@ def _softmax_loss(
 
 
 @operator("SoftmaxWithLossGradient", "dx", inputs="x labels weights? y dloss")
-def _softmax_loss_gradient(x: Value, labels: Value, *more: Value, options: Softmaxed) -> Value:
+def _softmax_loss_gradient(x: Value, labels: Value, *more: Value, options: Softmaxed) -> Any:
     *weights, y, dloss = more
     alike(x=x, y=y)
     dtype, p = floating(y.dtype, "y"), matrix(y, options.axis)
