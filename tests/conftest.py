@@ -81,3 +81,13 @@ def empty_workspace():
 
     workspace.SwitchWorkspace("default")
     workspace.ResetWorkspace()
+
+
+@pytest.fixture(autouse=True)
+def no_size_leaks(monkeypatch):
+    """A leak only makes a program slow, so nothing else would notice it."""
+    leaks = []
+    monkeypatch.setattr(type(cache.counters), "leak", lambda _, error: leaks.append(error))
+    yield
+    if leaks:
+        raise AssertionError("a size has leaked") from leaks[0]

@@ -15,8 +15,9 @@ from demitasse.onnx.lowering import lower
 from demitasse.passes import folding
 from demitasse.runtime.arena import Life, arrange
 from demitasse.runtime.evaluator import EVALUATOR
-from demitasse.runtime.executable import Executable, Options
+from demitasse.runtime.executable import Executable
 from demitasse.runtime.requests import Request
+from demitasse.runtime.staging import Options
 from tests.formats.onnx.onnx_models import (
     assert_close,
     compiled,

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress
 
 from demitasse.ir.spec import Spec
-from demitasse.runtime.executable import Tracker
+from demitasse.runtime.staging import Tracker
 
 
 def plain(text: str) -> str:

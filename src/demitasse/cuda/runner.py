@@ -18,8 +18,8 @@ from demitasse.ops.arguments import Arguments
 from demitasse.ops.registry import Runner
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
-from demitasse.runtime.executable import Options
 from demitasse.runtime.requests import Request
+from demitasse.runtime.staging import Options
 
 
 def request_of(arrays: Sequence[Any], request: Request | None = None) -> Request:

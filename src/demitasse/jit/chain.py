@@ -118,6 +118,6 @@ class Chain(Assembler):
 
     def leave_if(self, address: Operand, is_true: bool) -> None:
         """Leave the innermost loop, depending on a byte."""
-        self.emit(Op.IS_TRUE, value := self.register(), address)
+        self.emit(Op.LOAD, value := self.register(), address, (0, 1))
         pair = ((value, 0), (0, 1)) if is_true else (ZERO, (value, 0))
         self._exits.append(self.emit(Op.JUMP, INSTRUCTION, *pair))

@@ -31,8 +31,8 @@ class Op(IntEnum):
     MAXIMUM = auto()
     BIT_LENGTH = auto()
     ISQRT = auto()
-    #: 1 unless the byte at address `a` is 0.
-    IS_TRUE = auto()
+    #: The integer of `b` bytes at address `a`. A single byte has no sign.
+    LOAD = auto()
     #: Guards: `b <= a <= target`, and `a != b`.
     WITHIN = auto()
     DIFFERS = auto()

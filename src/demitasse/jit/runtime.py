@@ -21,7 +21,7 @@ from demitasse.jit.instructions import INSTRUCTION, Entry, Launch, Local, Op, Re
 from demitasse.jit.memory import Pointer
 from demitasse.jit.sizes import LIMIT
 from demitasse.jit.target import Target, host
-from demitasse.jit.types import BOOL, F64, I64
+from demitasse.jit.types import F64, I32, I64, U8
 from demitasse.jit.values import Int, KernelValue, bit_length, call, where
 
 NO_FAILURE = (1 << 63) - 1
@@ -173,6 +173,13 @@ class _Interpreter:
             near -= (near * near > a).to(I64)
             return where(a < 0, invalid, near + ((near + 1) * (near + 1) <= a).to(I64))
 
+        def loaded() -> KernelValue:
+            word = f.var(0)
+            for type in U8, I32, I64:
+                with f.when(b == type.size):
+                    word.value = f.pointer(a, type).load().to(I64)
+            return word.value
+
         rules: dict[Op, Callable[[], KernelValue]] = {
             Op.ADD: lambda: a + b,
             Op.SUBTRACT: lambda: a - b,
@@ -184,7 +191,7 @@ class _Interpreter:
             Op.MAXIMUM: lambda: f.max(a, b),
             Op.BIT_LENGTH: lambda: bit_length(abs(a)),
             Op.ISQRT: root,
-            Op.IS_TRUE: lambda: f.pointer(a, BOOL).load().to(I64),
+            Op.LOAD: loaded,
             Op.WITHIN: lambda: where((b <= a) & (a <= target), f.value(0), invalid),
             Op.DIFFERS: lambda: where(a != b, f.value(0), invalid),
         }
@@ -193,7 +200,7 @@ class _Interpreter:
                 with case(number):
                     result.value = rule()
         registers[where(op < Op.WITHIN, target, 0)] = where(op < Op.WITHIN, result.value, 0)
-        return abs(result.value) <= LIMIT
+        return (result.value >= -LIMIT) & (result.value <= LIMIT)
 
     def has(self, resource: Int, amount: KernelValue) -> KernelValue:
         is_enough = amount <= self.state[State.AMOUNTS + resource]

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable
+import operator
+from collections.abc import Callable, Hashable, Sequence
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
@@ -21,30 +22,43 @@ def _fields(kind: Any) -> tuple[str, ...]:
     )
 
 
+def _parts(tree: Any) -> Sequence[Any]:
+    if isinstance(tree, tuple | list):
+        return tree
+    return (
+        [*tree.values()] if type(tree) is dict else [getattr(tree, x) for x in _fields(type(tree))]
+    )
+
+
+def _rebuilt(tree: Any, parts: list[Any]) -> Any:
+    kind: Any = type(tree)
+    if isinstance(tree, tuple):
+        return tuple.__new__(kind, parts)
+    if isinstance(tree, list | dict):
+        return dict(zip(tree, parts, strict=True)) if kind is dict else parts
+    copy = object.__new__(kind)
+    for name, part in zip(_fields(kind), parts, strict=True):
+        object.__setattr__(copy, name, part)
+    return copy
+
+
 def map_sizes(function: Callable[[Any], Any], tree: T, kinds: tuple[type, ...] = (Size,)) -> T:
     """The same tree, with the function's result for each `Size`. Parts with none are not copied."""
-    node: Any = tree
-    kind: Any = type(node)
-    if kind in kinds:
-        return function(node)  # type: ignore[no-any-return]
-    if isinstance(node, tuple | list):
-        old = node
-    elif kind is dict:
-        old = list(node.values())
-    elif not (old := [getattr(node, name) for name in _fields(kind)]):
-        return tree
+    if type(tree) in kinds:
+        return function(tree)  # type: ignore[no-any-return]
+    old = _parts(tree)
     new = [x if type(x) in _LEAVES else map_sizes(function, x, kinds) for x in old]
-    if all([a is b for a, b in zip(old, new, strict=True)]):  # noqa: C419
-        return tree
-    if isinstance(node, tuple):
-        node = tuple.__new__(kind, new)
-    elif kind is list or kind is dict:
-        node = new if kind is list else dict(zip(node, new, strict=True))
-    else:
-        node = object.__new__(kind)
-        for name, value in zip(_fields(kind), new, strict=True):
-            object.__setattr__(node, name, value)
-    return node  # type: ignore[no-any-return]
+    return tree if all(map(operator.is_, old, new)) else _rebuilt(tree, new)
+
+
+def substitution(of: Callable[[Any], Any], tree: Any, kinds: tuple[type, ...]) -> Any:
+    """`map_sizes`, to be done often. `of` gives a leaf's function, and this the tree's, or None."""
+    if type(tree) in kinds:
+        return of(tree)
+    pairs = [(part, substitution(of, part, kinds)) for part in _parts(tree)]
+    if all(make is None for _, make in pairs):
+        return None
+    return lambda *given: _rebuilt(tree, [make(*given) if make else x for x, make in pairs])
 
 
 def sizes_in(tree: Any, kinds: tuple[type, ...] = (Size,)) -> list[Size]:

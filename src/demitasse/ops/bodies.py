@@ -14,7 +14,7 @@ from demitasse.ir.randomness import nested
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 from demitasse.runtime.compiler import Compiler, Request
-from demitasse.runtime.executable import Options
+from demitasse.runtime.staging import Options
 
 
 class CompiledBody:

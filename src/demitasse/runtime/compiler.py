@@ -25,8 +25,9 @@ from demitasse.ir.values import Value
 from demitasse.jit import llvm
 from demitasse.jit.sizes import LIMIT, Scope, Size, example_of, pin
 from demitasse.runtime.cache import GuardedCache, Variants, counters
-from demitasse.runtime.executable import Executable, Options
+from demitasse.runtime.executable import Executable
 from demitasse.runtime.requests import Request
+from demitasse.runtime.staging import Options
 
 #: Takes a value for each array, the sizes and the numbers. It gives a value, a size, or tuples,
 #: lists and dicts of those. Anything else among its results is handed back as it is.

@@ -16,8 +16,8 @@ from demitasse.ir.spec import Spec
 from demitasse.runtime.arrays import as_array
 from demitasse.runtime.compiler import Compiler, Define
 from demitasse.runtime.evaluator import EVALUATOR
-from demitasse.runtime.executable import Options, Tracker, silently
 from demitasse.runtime.requests import Request
+from demitasse.runtime.staging import Options, Tracker, silently
 
 #: How many sets of inputs and outputs a model stays compiled for, and how many graphs of each.
 MOST_GRAPHS = 16

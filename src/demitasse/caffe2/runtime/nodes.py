@@ -26,8 +26,8 @@ from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
-from demitasse.runtime.executable import Options
 from demitasse.runtime.requests import Request
+from demitasse.runtime.staging import Options
 
 #: How many kinds of input a node stays compiled for, and how many graphs of each.
 _MOST_GRAPHS = 16
