@@ -178,10 +178,10 @@ def assert_trains_as_exact_without_tracing(model, batches, warm_up, run=workspac
 @pytest.mark.parametrize("run", [workspace.RunNet, workspace.RunNetOnce])
 def test_the_recommender_trains_on_new_bags_and_batches_without_tracing(run):
     script, random = runpy.run_path(str(EXAMPLES / "caffe2_recommender.py")), RandomState(0)
-    sizes = [301, 333, 320, 336, 344, 311, *range(302, 700, 37)]
+    sizes = [301, 333, 320, 336, 344, 701, 704, *range(302, 700, 37)]
     batches = [next(script["batches"](random, size)) for size in sizes]
-    assert len({len(batch["items0"]) for batch in batches[6:]}) > 5
-    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 6, run)
+    assert len({len(batch["items0"]) for batch in batches[7:]}) > 5
+    assert_trains_as_exact_without_tracing(script["build"]()[0], batches, 7, run)
 
 
 def test_an_lstm_trains_on_new_lengths_without_tracing():
