@@ -69,13 +69,6 @@ def common_dtype(arrays: Mapping[str, Array]) -> DType:
     return common(*(real(array.dtype, name) for name, array in arrays.items()))
 
 
-def of_sizes(function: Callable[..., float], *sizes: int, dtype: DType) -> Array:
-    """A number that follows from sizes, such as `1 / count`, as an array with no axes."""
-    if any(map(varies, sizes)):
-        return ir.host(function, [], (), dtype, sizes=sizes)
-    return ir.constant(function(*sizes), dtype)
-
-
 def parameter(value: Any, name: str, dtype: DType) -> Array:
     """An array, or a Python number as one that has no gradient and widens nothing.
 

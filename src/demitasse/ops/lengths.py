@@ -49,6 +49,6 @@ def row_labels(lengths: Value, rows: int, *, within: bool = False, subject: str 
 
 def first_rows(lengths: Value, rows: int) -> Value:
     """Where each segment starts."""
-    offsets: Value
-    (offsets,) = ir.apply(MakeOffsets(Ragged.checked((rows,), 0, 1, LENGTHS, lengths)), [lengths])
+    ragged = Ragged.checked((rows,), 0, 1, LENGTHS, lengths)
+    offsets: Value = ir.apply(MakeOffsets(ragged), [lengths])[0]
     return ir.narrow(offsets, 0, 0, lengths.size)

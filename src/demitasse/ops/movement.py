@@ -124,9 +124,10 @@ def check_range(
     ir.apply(CheckRange(IndexBounds(name, bound, skip, reason)), [indices])
 
 
-def put_along(values: Array, places: Array, axis: int, size: int) -> Array:
+def put_along(values: Array, places: Array, axis: int, size: int) -> Value:
     """Zeros, with values at distinct places that the caller has checked. One of -1 is left out."""
-    return ir.apply(Put(axis, size, real(values.dtype, "values")), [values, places])[0]
+    y: Value = ir.apply(Put(axis, size, real(values.dtype, "values")), [values, places])[0]
+    return y
 
 
 @op

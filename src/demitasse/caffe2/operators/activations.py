@@ -134,7 +134,8 @@ def _prelu_gradient(y: Value, dy: Value, x: Value, slope: Value, *, order: str =
 def _softmax(x: Value, *, axis: int = 1) -> Any:
     """The softmax over all the axes from `axis` on."""
     floating(x.dtype, "x")
-    return ir.reshape(softmax(matrix(x, axis)), x.shape)
+    y: Value = softmax(matrix(x, axis))
+    return ir.reshape(y, x.shape)
 
 
 @operator("SoftmaxGradient", "dx")
@@ -142,7 +143,8 @@ def _softmax_gradient(y: Value, dy: Value, *, axis: int = 1) -> Any:
     alike(y=y, dy=dy)
     rows = {"y": matrix(y, axis), "dy": matrix(dy, axis)}
     dots = summed(Formula.__mul__, rows, (rows["y"].shape[0], 1), floating(y.dtype, "y"))
-    return ir.reshape(evaluated(lambda y, g, dot: y * (g - dot), **rows, dot=dots), y.shape)
+    dx: Value = evaluated(lambda y, g, dot: y * (g - dot), **rows, dot=dots)
+    return ir.reshape(dx, y.shape)
 
 
 def _kept(x: Value, mask: Value, ratio: float) -> Any:

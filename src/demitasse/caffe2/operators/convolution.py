@@ -145,7 +145,8 @@ def _columns(x: Value, window: Window) -> tuple[tuple[int, ...], dict[str, Any],
 def _im2col(x: Value, *, window: Window) -> Value:
     """The elements of each window, as its channels."""
     kernel, options, order = _columns(x, window.axis_by_axis())
-    columns, rank = im2col(x, kernel, **options), len(kernel)
+    columns: Value = im2col(x, kernel, **options)
+    rank = len(kernel)
     batch, depth, places = x.shape[0], math.prod(columns.shape[1 : 2 + rank]), columns.shape[-rank:]
     if is_nhwc(window.order):
         return ir.reshape(columns.permuted(order), (batch, *places, depth))

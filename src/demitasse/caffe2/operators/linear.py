@@ -31,8 +31,10 @@ def _register_fc(name: str, is_transposed: bool) -> None:
     def backward(x: Value, w: Value, dy: Value, *, axis: int = 1, axis_w: int = 1) -> list[Value]:
         width = matrix(w, axis_w, "w").shape[is_transposed]
         dy = holding(dy, (*x.shape[: cut_at(x, axis)], width), "dy")
-        b, axes = ir.placeholder([width], w.dtype), {"axis": axis, "axis_w": axis_w}
-        return pullback(lambda w, b, x: forward(x, w, b, **axes), dy, w=w, b=b, x=x)
+        b = ir.placeholder([width], w.dtype)
+        return pullback(
+            lambda w, b, x: forward(x, w, b, axis=axis, axis_w=axis_w), dy, w=w, b=b, x=x
+        )
 
     doc = f"`x @ w{'' if is_transposed else '.T'} + b`, with both cut into matrices."
     register(name, forward, doc=doc)

@@ -220,7 +220,7 @@ def _softmax_loss_gradient(x: Value, labels: Value, *more: Value, options: Softm
         "w": options.shares(p, weights[0] if weights else None),
         "g": holding(dloss, (), "dloss"),
     }
-    dx = evaluated(lambda p, q, m, w, g: (p * m - q) * (w * g), p=p, q=q, m=mass, **factors)
+    dx: Value = evaluated(lambda p, q, m, w, g: (p * m - q) * (w * g), p=p, q=q, m=mass, **factors)
     return ir.reshape(dx, x.shape)
 
 

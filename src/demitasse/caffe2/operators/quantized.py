@@ -61,7 +61,8 @@ def _packing(rows: Value, bits: int, is_compact: bool = False) -> Packing:
 
 def _dequantize(data: Value, bits: int, is_compact: bool, dtype: DType) -> Value:
     packing, rows = _packing(data, bits, is_compact), matrix(data, -1)
-    return ir.reshape(unfuse_rows(rows, packing, dtype), (*data.shape[:-1], packing.width))
+    y: Value = unfuse_rows(rows, packing, dtype)
+    return ir.reshape(y, (*data.shape[:-1], packing.width))
 
 
 def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
@@ -70,7 +71,7 @@ def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) 
         if x.shape[-1] * bits % 8:
             raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")
         searches = bits < 8 and site.proto.engine == "GREEDY"
-        rows = fuse_rows(matrix(x, -1), bits, is_compact, searches)
+        rows: Value = fuse_rows(matrix(x, -1), bits, is_compact, searches)
         return ir.reshape(rows, (*x.shape[:-1], rows.shape[1]))
 
     def dequantize(data: Value) -> Value:

@@ -23,13 +23,13 @@ from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.axes import find_extreme, reduce_axes, summed, without_axes
-from demitasse.ops.elementwise import evaluated, of_sizes, pointwise
+from demitasse.ops.elementwise import evaluated, parameter, pointwise
 from demitasse.ops.reductions import reduce_back, reduce_front
 
 # The first or the last axes
 
 
-def _end(end: str, reduce: str, x: Value, count: int, **more: Any) -> Value:
+def _end(end: str, reduce: Any, x: Value, count: int, **more: Any) -> Value:
     function = reduce_front if end == "Front" else reduce_back
     result: Value = function(x, reduce, num_dims=count, ties="all", dtype=x.dtype, **more)
     return result
@@ -129,7 +129,7 @@ def _axes(x: Value, axes: Ints) -> set[int]:
 def _over(reducer: str, x: Value, axes: set[int], keepdims: bool) -> Value:
     shape, dtype = without_axes(x.shape, axes), real(x.dtype, "x")
     if reducer == "L1":
-        y = summed(abs, {"x": x}, shape, dtype)
+        y: Value = summed(abs, {"x": x}, shape, dtype)
     elif reducer == "L2":  # In float64, where the squares of float32 cannot overflow.
         squares = summed(lambda x: x * x, {"x": x}, shape, FLOAT64)
         y = pointwise(f.sqrt, {"squares": squares}, floating(dtype, "x"))
@@ -142,8 +142,12 @@ def _slope(reducer: str, dy: Value, x: Value, y: Value, axes: set[int]) -> Any:
     shape = without_axes(x.shape, axes)
     dy, y = fitted(dy, shape, "dy"), fitted(y, shape, "y")
     dtype = dtype_of(working(floating(dy.dtype, "dy")))
-    counts = (math.prod(shape), x.size) if reducer == "Mean" else (1, 1)
-    share = of_sizes(lambda results, terms: results / max(terms, 1), *counts, dtype=dtype)
+    a, b = (math.prod(shape), ir.maximum(x.size, 1)) if reducer == "Mean" else (1, 1)
+    if ir.varies(a) or ir.varies(b):
+        counts = {name: parameter(n, name, FLOAT64) for name, n in [("a", a), ("b", b)]}
+        share = pointwise(Formula.__truediv__, counts, dtype)
+    else:
+        share = a / b
     return evaluated(_SLOPES[reducer], dy=dy, x=x, y=y, share=share)
 
 
@@ -175,7 +179,7 @@ def _register_matrix_max(name: str, axis: int) -> None:
 def _register_place(name: str) -> None:
     def forward(x: Value, *, axis: int = -1, keepdims: bool = True) -> Value:
         axis = axis_of(axis, x.ndim, "x")
-        places = find_extreme(x, name.lower(), axis)
+        places: Value = find_extreme(x, name.lower(), axis)
         return ir.reshape(places, without_axes(x.shape, [axis])) if keepdims else places
 
     doc = f"The first place of the {name[3:].lower()} along an axis."
@@ -223,4 +227,5 @@ def _sum_squares(x: Value, *, average: bool = False) -> Any:
 def _sum_like(a: Value, b: Value, *, rule: Broadcasting) -> Value:
     """`a`, summed down to the shape of `b` as `broadcast=1` would line that up with it."""
     shape = aligned(a, b, rule._replace(broadcast=True)).shape
-    return ir.reshape(summed(lambda x: x, {"a": a}, shape, real(a.dtype, "a")), b.shape)
+    total: Value = summed(lambda x: x, {"a": a}, shape, real(a.dtype, "a"))
+    return ir.reshape(total, b.shape)

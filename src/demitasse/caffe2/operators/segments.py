@@ -66,7 +66,7 @@ def _reduce_name(reducer: str) -> str:
     return reducer.removeprefix("Weighted").lower()
 
 
-def reduce_segments(reduce: str, data: Any, **named: Any) -> Value:
+def reduce_segments(reduce: Any, data: Any, **named: Any) -> Value:
     """As Caffe2 has it: half precision gives float32, and there is one weight for each row."""
     table = data._bytes if isinstance(data, PackedTable) else data
     with_rank(table, "data", 1)

@@ -256,7 +256,8 @@ def _tile_gradient(
 ) -> Value:
     count, along = _tiling(dy, more, tiles, axis)
     size = dy.shape[along] // integer(count, "tiles", 1)
-    total = reduce_axes(holding(dy, _with(dy.shape, along, count, size), "dy"), "sum", [along])
+    tiled = holding(dy, _with(dy.shape, along, count, size), "dy")
+    total: Value = reduce_axes(tiled, "sum", [along])
     return ir.reshape(total, _with(dy.shape, along, size))
 
 

@@ -1,8 +1,8 @@
 """What the runtime knows of each operator, and the registry of them all.
 
-An operator is a function of a `Trace`. Its positional parameters are the inputs, its keyword
+An operator is a function of values. Its positional parameters are the inputs, its keyword
 parameters the arguments, and its docstring the documentation. Tracing it gives the shapes, the
-cost and the steps to run.
+cost and the graph to run.
 """
 
 from __future__ import annotations
