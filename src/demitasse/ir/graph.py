@@ -48,6 +48,11 @@ class Graph:
         self.slots.append(Value.filling(len(self.slots), shape, dtype))
         return self.slots[-1]
 
+    def constant(self, array: NumPyArray) -> Value:
+        value = self.new(array.shape, array.dtype)
+        self.constants[value.slot] = self.store.given(array)
+        return value
+
     def node(self, primitive: Primitive, inputs: Arrays, origin: tuple[Any, ...] = ()) -> Node:
         """One that fills new slots. It is not yet among the nodes."""
         outputs = [self.new(spec.shape, spec.dtype) for spec in primitive.shapes(inputs)]

@@ -214,6 +214,16 @@ def normal_cdf(x: Formula) -> Formula:
     return Formula("normal_cdf", x)
 
 
+def erf(x: Formula) -> Formula:
+    """Near 0 the distribution function would lose digits, so there it is a series."""
+    series = ZERO
+    for n in reversed(range(7)):
+        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (
+            2 * n + 1
+        )
+    return where(greater(abs(x), 0.125), normal_cdf(x * math.sqrt(2)) * 2 - 1, series * x)
+
+
 def maximum(a: Formula, b: Term) -> Formula:
     """NaN on either side wins."""
     return where(greater(a, b), a, where(is_nan(a), a, b))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -100,16 +99,6 @@ def rounded(x: Formula) -> Formula:
 
 def ceil(x: Formula) -> Formula:
     return -f.floor(-x)
-
-
-def erf(x: Formula) -> Formula:
-    """Near 0 the distribution function would lose digits, so there it is a series."""
-    series = f.ZERO
-    for n in reversed(range(7)):
-        series = series * (x * x) + 2 / math.sqrt(math.pi) * (-1) ** n / math.factorial(n) / (
-            2 * n + 1
-        )
-    return f.where(f.greater(abs(x), 0.125), f.normal_cdf(x * math.sqrt(2)) * 2 - 1, series * x)
 
 
 def sinh(x: Formula) -> Formula:

@@ -7,10 +7,11 @@ from demitasse.ir.graph import Graph
 from demitasse.passes.bags import gather_in_reductions
 from demitasse.passes.batches import split_batches
 from demitasse.passes.control import inline_bodies
-from demitasse.passes.folding import drop_dead, fold_constants, fold_scales, write_sizes
-from demitasse.passes.fusion import fuse_loads, fuse_stores, merge_elementwise
+from demitasse.passes.folding import drop_dead, fold_constants, fold_erf, fold_scales, write_sizes
+from demitasse.passes.fusion import follow_products, fuse_loads, fuse_stores, merge_elementwise
 from demitasse.passes.joins import share_joins
 from demitasse.passes.layout import channels_last
+from demitasse.passes.rows import fuse_rows
 from demitasse.passes.views import fold_views, own_outputs
 from demitasse.passes.widening import read_halves
 
@@ -22,12 +23,15 @@ FOR_MODELS: Passes = (
     read_halves,
     fold_constants,
     write_sizes,
+    fold_erf,
     fold_scales,
     gather_in_reductions,
     merge_elementwise,
     channels_last,
+    follow_products,
     fuse_stores,
     fuse_loads,
+    fuse_rows,
     own_outputs,
     share_joins,
     split_batches,

@@ -7,6 +7,7 @@ from demitasse.ir.graph import Graph, together
 from demitasse.ir.nodes import Node
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
+from demitasse.passes.folding import is_ones
 from demitasse.primitives.segments.broadcast import Gather
 from demitasse.primitives.segments.gather_apply import Elementwise
 from demitasse.primitives.segments.reduce import Reduce
@@ -44,7 +45,7 @@ def _rows_and_weights(graph: Graph, node: Node) -> tuple[Value, Value | None] | 
         is_alike and rows.shape == y.shape and (weights.size,) == weights.shape[:1] == y.shape[:1]
     ):
         return None
-    if graph.is_constant(weights) and (graph.array(weights) == 1).all():
+    if is_ones(graph, weights):
         return rows, None
     return rows, weights.reshaped((weights.size,))
 

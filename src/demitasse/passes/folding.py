@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -69,6 +70,27 @@ def write_sizes(graph: Graph) -> None:
     for number, node in enumerate(graph.nodes):
         if type(op := node.primitive) is SizeArray:
             graph.nodes[number] = node._replace(primitive=WriteSizes(op.sizes, op.specs[0]))
+
+
+def fold_erf(graph: Graph) -> None:
+    """`1 + erf(x)`, as in a GELU that is written out, needs no series near 0."""
+    x, arguments = f.operand(0), dict[int, Node]()
+    erf, add = f.erf(x), x + f.operand(1)
+    for number, node in enumerate(graph.nodes):
+        if not isinstance(op := node.primitive, Elementwise):
+            continue
+        if op.formula == erf and type_of(op.out.dtype) is op.type:
+            arguments[node.outputs[0].slot] = node
+        for a, b in (node.inputs, node.inputs[::-1]) if op.formula == add else ():
+            maker = arguments.get(a.slot)
+            if maker and maker.primitive.out == op.out and graph.is_whole(a) and is_ones(graph, b):
+                twice = replace(maker.primitive, formula=f.normal_cdf(x * math.sqrt(2)) * 2)
+                graph.nodes[number] = Node(twice, maker.inputs, node.outputs, together(maker, node))
+
+
+def is_ones(graph: Graph, x: Value) -> bool:
+    """Whether it is any view of a constant that holds nothing else."""
+    return x.slot in graph.constants and bool((graph.constants[x.slot].array() == 1).all())
 
 
 def fold_scales(graph: Graph) -> None:
@@ -157,7 +179,7 @@ def _scaled(graph: Graph, convolution: Node, node: Node, is_shifted: bool) -> No
     inputs, labels = list(convolution.inputs), ("g", "o") if op.result == "y" else ("i",)
     if labels not in op.weight_labels:
         return None
-    zeros = _zeros(graph, [channels], y)
+    zeros = graph.constant(np.zeros(channels, y.dtype))
     inputs[2] = constant(after.formula, inputs[2] or zeros, 0)
     if not np.isfinite(graph.array(inputs[2])).all():
         return None
@@ -185,9 +207,3 @@ def _extremes(array: NumPyArray) -> tuple[float, float]:
     sizes = np.abs(array)
     least = sizes.min(initial=np.inf) or sizes.min(initial=np.inf, where=sizes > 0)
     return float(least), float(sizes.max(initial=0))
-
-
-def _zeros(graph: Graph, shape: Sequence[int], like: Value) -> Value:
-    value = graph.new(shape, like.dtype)
-    graph.constants[value.slot] = graph.store.given(np.zeros(shape, like.dtype))
-    return value

@@ -11,11 +11,13 @@ from demitasse.ir.graph import Graph, together
 from demitasse.ir.nodes import Node
 from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
+from demitasse.jit.sizes import is_same
 from demitasse.jit.types import type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.formula import Formula
 from demitasse.passes.folding import drop_dead
+from demitasse.passes.views import Homes
 from demitasse.primitives.einsum import Einsum
 from demitasse.primitives.epilogues import WithEpilogue
 from demitasse.primitives.segments.gather_apply import Elementwise, GatherApplyReduce, Source
@@ -89,10 +91,7 @@ def _merged(maker: Node, node: Node) -> Node | None:
 
 
 def fuse_loads(graph: Graph) -> None:
-    """A sum or a mean computes its own terms, and a cheap formula is computed by all who read it.
-
-    So a layer norm that is written out stores nothing but its statistics and its result.
-    """
+    """A sum or a mean computes its own terms, and each reader of a cheap formula computes that."""
     nodes, readers = graph.nodes, defaultdict[int, set[int]](set)
     given_out = {value.slot for value in graph.outputs}
     for number, maker in reversed(list(enumerate(nodes))):
@@ -118,23 +117,60 @@ def _is_cheap(node: Node) -> bool:
     return is_brief and is_uncast and sum(x.shape == op.out.shape for x in node.inputs) <= 1
 
 
-def _absorbed(graph: Graph, maker: Node, node: Node) -> Node | None:
-    op, (result,) = node.primitive, maker.outputs
-    if not all(graph.is_whole(x) for x in node.inputs if x and x.slot == result.slot):
-        return None
-    if isinstance(op, Reduce) and op.options.reduce in ("sum", "mean") and op.fill is None:
-        (out,), is_plain = op.shapes(node.inputs), op.grouping.is_whole and not any(node.inputs[1:])
-        if not (is_plain and out.dtype == result.dtype and out.dtype in (FLOAT32, FLOAT64)):
-            return None
-        how = op.ragged(node.inputs), working(out.dtype), op.options.reduce, out
-        op = GatherApplyReduce(f.operand(0), (Source(POSITION),), *how)
-    elif isinstance(op, GatherApplyReduce):
+def as_sum(node: Node) -> GatherApplyReduce | None:
+    """Its primitive as a formula's sum or mean over some axes, if it is one."""
+    op = node.primitive
+    if isinstance(op, GatherApplyReduce):
         is_plain = op.ragged.grouping.is_whole and not any(node.inputs[len(op.sources) :])
-        if not (is_plain and op.reducer in ("sum", "mean") and {*op.sources} == {Source(POSITION)}):
-            return None
-    elif not isinstance(op, Elementwise):
+        is_plain = is_plain and {*op.sources} == {Source(POSITION)}
+        return op if is_plain and op.reducer in ("sum", "mean") else None
+    if not (isinstance(op, Reduce) and op.options.reduce in ("sum", "mean") and op.fill is None):
         return None
-    return _merged(maker, node._replace(primitive=op))
+    (out,), is_plain = op.shapes(node.inputs), op.grouping.is_whole and not any(node.inputs[1:])
+    if not (is_plain and out.dtype == node.inputs[0].dtype and out.dtype in (FLOAT32, FLOAT64)):
+        return None
+    how = op.ragged(node.inputs), working(out.dtype), op.options.reduce, out
+    return GatherApplyReduce(f.operand(0), (Source(POSITION),), *how)
+
+
+def _absorbed(graph: Graph, maker: Node, node: Node) -> Node | None:
+    if not all(graph.is_whole(x) for x in node.inputs if x and x.slot == maker.outputs[0].slot):
+        return None
+    op = node.primitive if isinstance(node.primitive, Elementwise) else as_sum(node)
+    return None if op is None else _merged(maker, node._replace(primitive=op))
+
+
+def follow_products(graph: Graph) -> None:
+    """A formula of a matrix product that was reshaped takes the product's shape, to join it."""
+    homes, products = Homes(graph), dict[int, Value]()
+    for node in graph.nodes:
+        node = node._replace(inputs=list(map(homes.find, node.inputs)))
+        if isinstance(node.primitive, Einsum):
+            products[node.outputs[0].slot] = node.outputs[0]
+        elif isinstance(op := node.primitive, Elementwise):
+            for slot in sorted(products.keys() & {value.slot for value in node.inputs})[-1:]:
+                (old,), shape = node.outputs, products[slot].shape
+                if inputs := _in_shape(graph, node, products[slot]):
+                    node = graph.node(replace(op, out=Spec(shape, old.dtype)), inputs, node.origin)
+                    homes.moved[old.slot] = replace(old, slot=node.outputs[0].slot, is_view=True)
+        homes.nodes.append(node)
+    graph.outputs = list(map(homes.find, graph.outputs))
+    graph.nodes = homes.nodes
+
+
+def _in_shape(graph: Graph, node: Node, product: Value) -> list[Value]:
+    """The operands in the shape of a product that is among them, or none if that needs a copy."""
+    shape, found = node.outputs[0].shape, []
+    for x in node.inputs:
+        is_reshaped = x.shape == shape and x.is_contiguous and is_same(x.size, product.size)
+        if x.slot == product.slot and (graph.is_whole(x) or not (is_reshaped and x.size)):
+            return []
+    for x in node.inputs:
+        if (view := x.broadcast(shape).reshaped(product.shape)) is None:
+            return []
+        sizes = [size if step else 1 for size, step in zip(view.shape, view.strides, strict=True)]
+        found.append(product if x.slot == product.slot else replace(view, shape=tuple(sizes)))
+    return found
 
 
 def fuse_stores(graph: Graph) -> None:

@@ -27,7 +27,7 @@ from demitasse.primitives.movement import cast, copy_permuted
 from demitasse.primitives.segments.gather_apply import reduce_over, sum_to, without_axes
 
 #: A longer row would not stay in cache, and should be shared between threads.
-_WIDEST = 1 << 18
+WIDEST = 1 << 18
 #: What a row costs apart from its columns, in columns.
 _ROW_OVERHEAD = 64
 
@@ -204,6 +204,6 @@ class Rows:
         primitive = Rowwise(self.shape, self.axes, self.type, tuple(steps), tuple(wanted))
         inputs = [self.inputs[number] for number in kept if number in self.inputs]
         fuses = tracer.fuses and self.axes == (len(self.shape) - 1,)
-        if fuses and (tracer.is_abstract or self.shape[-1] <= _WIDEST):
+        if fuses and (tracer.is_abstract or self.shape[-1] <= WIDEST):
             return ir.apply(primitive, inputs)
         return primitive.decompose(inputs)

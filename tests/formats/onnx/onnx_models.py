@@ -5,6 +5,7 @@ import onnx
 from onnx import numpy_helper
 
 import demitasse as dm
+from demitasse.ir.randomness import Run
 from demitasse.onnx.lowering import lower
 
 
@@ -40,6 +41,15 @@ def steps_of(model):
     """The kinds of node in the last of those."""
     stages = executables(model)[-1].stages
     return [type(node.primitive).__name__ for stage in stages for node in stage.nodes]
+
+
+def with_open_sizes(model, inputs):
+    """The results and the graph, if every size of every input varies by itself."""
+    _, request, define = model._call(inputs, None)
+    tracer, made, _ = model._compiler.build(request, define, range(len(request.sizes)))
+    with Run(0):
+        results = made.executable.run(request.sizes, (), request.addresses, request.arrays)
+    return made.assemble(results), tracer.graph
 
 
 def assert_close(ours, theirs, tolerance=1e-5):

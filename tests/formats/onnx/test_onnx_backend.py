@@ -14,7 +14,8 @@ from onnx import helper, numpy_helper
 import demitasse as dm
 from demitasse.onnx import backend
 from demitasse.onnx.operators import OPERATORS
-from tests.formats.onnx.onnx_models import floats, parsed
+from demitasse.runtime import counters
+from tests.formats.onnx.onnx_models import floats, parsed, with_open_sizes
 
 MANUAL = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
 #: These must fail, so that the list cannot outlive its reasons.
@@ -23,6 +24,11 @@ KNOWN = {
     r"logsoftmax_small_.*float(32|64).*_expanded(_ver18)?": "the expansion loses their digits",
     r"attention_4d_causal_fp16_expanded": "it is off by one float16 place",
     r"averagepool_3d_.*pad_is_1_ceil_mode_is_True": "it counts places beyond the padding",
+}
+#: The cases in which a size of the first input can have only one value.
+PINNED = {
+    "constantofshape": "it is the rank of the result",
+    "nonmaxsuppression": "a box has four numbers",
 }
 UNTESTED_BY_ONNX = {"ConcatFromSequence", "GlobalLpPool", "SplitToSequence"}
 UNTESTED_BY_ONNX |= {x for x in OPERATORS if x.startswith(("Random", "Sequence"))}
@@ -69,10 +75,10 @@ def as_array(x):
     return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
 
 
-def check(case):
+def check(case, run=lambda model, arrays: model.run(arrays)):
     model = backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
-        results = model.run(list(map(as_array, inputs)))
+        results = run(model, list(map(as_array, inputs)))
         for ours, theirs in zip(results, map(as_array, outputs), strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), case.name
             if theirs.dtype.hasobject:
@@ -94,6 +100,28 @@ def test_operator(cases, kind):
     for case in cases[kind]:
         if not is_known(case):
             check(case)
+
+
+@pytest.mark.parametrize("kind", sorted(OPERATORS.keys() - UNTESTED_BY_ONNX))
+def test_operator_with_open_sizes(cases, kind):
+    """No size leaks, and none of the first input must keep its value, unless that is 0 or 1."""
+    leaks, pinned = counters.leaks, set()
+
+    def run(prepared, arrays):
+        feeds = dict(zip(prepared._model.inputs, arrays, strict=True))
+        results, graph = with_open_sizes(prepared._model, feeds)
+        for name in list(feeds)[:1]:
+            shape = graph.slots[graph.inputs[sorted(feeds).index(name)]].shape
+            guards = filter(None, [graph.scope.guards.get(size.terms) for size in shape])
+            if any(guard.low == guard.high > 1 for guard in guards):
+                pinned.add(case.name)
+        return [results[name] for name in prepared._outputs]
+
+    for case in cases[kind]:
+        if not is_known(case):
+            check(case, run)
+    assert counters.leaks == leaks
+    assert not [name for name in pinned if not re.match(f"test_({'|'.join(PINNED)})", name)]
 
 
 def test_the_manual_counts_the_cases_and_lists_the_operators(cases):

@@ -61,8 +61,11 @@ def _exported(counts_first: bool) -> Sequence[Pattern]:
     start, end = (
         node("Slice", outer("offsets"), *pair) for pair in ((place, after), (after, beyond))
     )
-    rows, rest = (node("Slice", outer("rows"), start, stop) for stop in (end, outer("size")))
-    is_last, left = node("Equal", bag, outer("last")), node("Sub", outer("size"), start)
+    # What follows from sizes that the file leaves open is computed within the body.
+    size = either(outer("size"), node("Shape", outer("indices"), start=0, end=1))
+    last = either(outer("last"), node("Sub", outer("count"), number(1)))
+    rows, rest = (node("Slice", outer("rows"), start, stop) for stop in (end, size))
+    is_last, left = node("Equal", bag, last), node("Sub", size, start)
     total = _on_axis("ReduceSum", rows, 0, keepdims=1)
     count = either(*(node("Cast", left, to=code) for code in FLOAT_CODES))
     last_mean = branch(node("Greater", left, number(0)), node("Div", total, count), total)
@@ -128,6 +131,8 @@ def _from_export(carried: Sequence[Any], body: Closure) -> Sequence[Any]:
         return []
     wanted = {"last": count - 1, "size": rows.shape[0]}
     if not all(holds(found[name], n) for name, n in wanted.items() if name in found):
+        return []
+    if found.get("indices", rows).shape[:1] != rows.shape[:1]:
         return []
     bags = segment_reduce(rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
     results = Rows(bags), ir.constant(count, INT64)

@@ -144,9 +144,9 @@ def _typical(exponent: Any) -> float:
 
 @operator("Pow")
 def _pow(x: Value, exponent: Value) -> Value:
-    if is_float(x.dtype) and exponent.ndim <= x.ndim and ir.is_same(exponent.size, 1):
-        if kind := number(ir.host(_typical, [exponent], (), FLOAT64), "Y"):
-            return mapped(functools.partial(_power, kind), None, [x, converted(exponent, exact(x))])
+    is_one = is_float(x.dtype) and exponent.ndim <= x.ndim and ir.is_same(exponent.size, 1)
+    if is_one and (kind := number(ir.host(_typical, [exponent], (), FLOAT64), "Y")):
+        return mapped(functools.partial(_power, kind), None, [x, converted(exponent, exact(x))])
     return mapped(None, _any_power, [x, exponent])
 
 

@@ -18,7 +18,7 @@ from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import BOOL, exact, mapped, single
 from demitasse.onnx.registry import operator
 from demitasse.ops import activations
-from demitasse.ops.elementwise import ceil, cosh, erf, rounded, sinh
+from demitasse.ops.elementwise import ceil, cosh, rounded, sinh
 from demitasse.ops.halves import before_casts
 
 _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None]] = {
@@ -33,7 +33,7 @@ _PLAIN: dict[str, tuple[Callable[..., Formula] | None, Callable[..., Any] | None
     "Ceil": (ceil, np.ceil),
     "Cos": (f.cos, np.cos),
     "Cosh": (cosh, np.cosh),
-    "Erf": (erf, None),
+    "Erf": (f.erf, None),
     "Exp": (f.exp, np.exp),
     "Expm1": (f.expm1, np.expm1),
     "Floor": (f.floor, np.floor),
