@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from demitasse.errors import BadIndex, BadValue
 from demitasse.ir.dtypes import DType, NumPyArray, is_float
 from demitasse.ir.strides import collapse, contiguous_strides
-from demitasse.jit.sizes import maximum, minimum, varies
+from demitasse.jit.sizes import Size, maximum, minimum, varies
 from demitasse.jit.trees import key_of
 
 
@@ -58,7 +58,8 @@ class Value:
         """The same for views of the same elements in the same places. It adds no guard."""
         pairs = zip(self.shape, self.strides, strict=True)
         strides = [step if varies(size) or size > 1 else 0 for size, step in pairs]
-        return key_of((self.slot, self.offset, self.shape, tuple(strides)))
+        sizes: Any = self.offset, *self.shape, *strides
+        return self.slot, *[size.terms if type(size) is Size else size for size in sizes]
 
     def among(self, slots: Any) -> NumPyArray:
         array: NumPyArray = slots[self.slot]

@@ -9,7 +9,13 @@ import numpy as np
 import pytest
 
 import demitasse as dm
-from tests.formats.onnx.onnx_models import assert_close, executables, floats, steps_of
+from tests.formats.onnx.onnx_models import (
+    assert_close,
+    executables,
+    floats,
+    steps_of,
+    with_open_sizes,
+)
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -43,10 +49,11 @@ def exported(tmp_path):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_architecture_runs_with_no_python_between_kernels(exported, name):
-    model = exported(SMALL[name], {"x": floats(2, 3, 64, 64)})
+    model = exported(SMALL[name], inputs := {"x": floats(2, 3, 64, 64)})
     (plan,) = executables(model)
     assert len(plan.stages) == 1
     assert steps_of(model).count("Transpose") <= (name == "U-Net")
+    assert with_open_sizes(model, inputs)[0]["y"].tobytes() == model.run(inputs)["y"].tobytes()
 
 
 @pytest.mark.parametrize("opset", [9, 11, 13, 17])
@@ -78,6 +85,27 @@ def test_dlrm_has_one_kernel_for_each_table_whatever_the_bags(exported, options)
     assert list(executables(model)) == [plan]
     with pytest.raises(IndexError, match="50 rows"):
         model.run(inputs | {"indices": inputs["indices"] + 40})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dynamic_axes": {"dense": {0: "b"}, "indices": {1: "n"}, "offsets": {1: "b"}}},
+        {"dynamo": True, "verbose": False, "dynamic_shapes": ({0: "b"}, {1: "n"}, {1: "b"})},
+    ],
+)
+def test_dlrm_has_one_graph_for_all_batches_of_ragged_bags(exported, options):
+    def request(bags, count):
+        indices, starts = np.arange(3 * count).reshape(3, -1) * 7 % 50, np.arange(bags) ** 2 // bags
+        return {"dense": floats(bags, 13), "indices": indices, "offsets": np.array([starts] * 3)}
+
+    build = functools.partial(nets.DLRM, ("sum", "mean", "max"), 50, 8)
+    model, net = exported(build, request(4, 9), **options), nets.settled(build, request(4, 9))
+    for inputs in request(3, 11), request(9, 40), request(6, 6):
+        expected = net(*map(torch.from_numpy, inputs.values())).detach().numpy()
+        assert_close(model.run(inputs)["y"], expected, 1e-4)
+    assert len(executables(model)) == 2
+    assert [steps_of(model).count(x) for x in ("Reduce", "HostCall", "ReadSize")] == [3, 0, 0]
 
 
 @pytest.mark.parametrize("dynamo", [False, True])
