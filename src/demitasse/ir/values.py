@@ -59,7 +59,8 @@ class Value:
         pairs = zip(self.shape, self.strides, strict=True)
         strides = [step if varies(size) or size > 1 else 0 for size, step in pairs]
         sizes: Any = self.offset, *self.shape, *strides
-        return self.slot, *[size.terms if type(size) is Size else size for size in sizes]
+        offset, *keys = [size.terms if type(size) is Size else size for size in sizes]
+        return self.slot, offset, tuple(keys[: len(strides)]), tuple(keys[len(strides) :])
 
     def among(self, slots: Any) -> NumPyArray:
         array: NumPyArray = slots[self.slot]

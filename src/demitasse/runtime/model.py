@@ -55,7 +55,7 @@ class Model:
     def run(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
     ) -> dict[str, NumPyArray]:
-        """New arrays, by name. The first run compiles, and so does the first with other sizes.
+        """New arrays, by name. The first run compiles, and so does the first in which a size changes.
 
         Args:
             inputs: An array for each input that the outputs need. One for a weight overrides it.

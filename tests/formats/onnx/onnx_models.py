@@ -48,7 +48,7 @@ def with_open_sizes(model, inputs):
     _, request, define = model._call(inputs, None)
     tracer, made, _ = model._compiler.build(request, define, range(len(request.sizes)))
     with Run(0):
-        results = made.executable.run(request.sizes, (), request.addresses, request.arrays)
+        results = made.executable.run(request)
     return made.assemble(results), tracer.graph
 
 

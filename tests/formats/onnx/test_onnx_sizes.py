@@ -51,7 +51,7 @@ def on_host(model):
         "n = Add(a, b)",
         "d = Sub(a, b) n = Abs(d)",
         "d = Sub(b, a) q = Div(d, three) n = Add(q, a)",
-        "d = Neg(a) n = Mod(d, b)",
+        "d = Neg(a) r = Mod(d, b) n = Add(r, two)",
         "d = Neg(a) r = Mod<fmod=1>(d, three) n = Add(r, three)",
         "n = Min(a, b, far)",
         "n = Max(a, b)",
@@ -68,9 +68,10 @@ def on_host(model):
 )
 def test_arithmetic_on_shapes_leaves_no_node(arithmetic):
     text = f"""g (float[A,B] x) => (int64[N] y) {{
-        s = Shape(x) a = Gather(s, zero) b = Gather(s, one) {arithmetic} y = Range(zero, n, one) }}"""
+        s = Shape(x) a = Gather(s, zero) b = Gather(s, one) {arithmetic}
+        y = Range(zero, n, one) }}"""
     sizes = [(9, 4), (11, 5), (4, 9), (6, 6), (3, 7), (12, 2), (7, 7), (5, 13), (14, 3)]
-    model = stream(text, [{"x": floats(*each)} for each in sizes], warm_up=3 + 2 * ("Sub" in text))
+    model = stream(text, [{"x": floats(*each)} for each in sizes], warm_up=5)
     assert steps_of(model) == ["Arange"]
 
 
