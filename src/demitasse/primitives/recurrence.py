@@ -165,7 +165,7 @@ def over_time(
     forward: int,
 ) -> list[Value]:
     """A `Recurrence` as scans, with any `step(direction, states, shares)`."""
-    steps, items, directions, _ = shares.shape
+    steps, items, directions = *shares.shape[:2], ir.pin(shares.shape[2])
     pieces = gates_of(
         ir.reshape(shares, (steps, items, directions * shares.shape[3])), directions * gates
     )
