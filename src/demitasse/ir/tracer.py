@@ -51,8 +51,8 @@ class Tracer:
     ) -> None:
         """`unknown` says what becomes of a size that depends on values which are not at hand.
 
-        With none, the graph is *abstract*: it has no strides, and asks as little as it can of
-        sizes, which may be those of another library's tracer.
+        With none, the graph is *abstract*: only constants have true strides, and it asks as little
+        as it can of sizes, which may be those of another library's tracer.
         """
         self.graph = Graph(evaluator, scope or Scope(), store or Store())
         self._unknown, self.is_abstract = unknown, unknown == "none"
@@ -103,7 +103,7 @@ class Tracer:
 
     def new(self, shape: Sequence[Any], dtype: DType) -> Value:
         slots = self.graph.slots
-        if self.is_abstract:
+        if self.is_abstract and not _are_plain(shape):
             slots.append(Value(len(slots), tuple(shape), dtype, (0,) * len(shape)))
             return slots[-1]
         if any([size is None for size in shape]):  # noqa: C419
@@ -145,7 +145,7 @@ class Tracer:
         return value.slot in self._fixed and not self.graph.varies(value)
 
     def reshape(self, x: Value, shape: tuple[int, ...]) -> Value:
-        if self.is_abstract:
+        if self.is_abstract and not (x.slot in self._fixed and _are_plain((*x.shape, *shape))):
             return Value(x.slot, shape, x.dtype, (0,) * len(shape), 0, True)
         if math.prod(shape) != x.size or any(size < 0 for size in shape):
             raise BadValue(f"an array of shape {x.shape} cannot take the shape {shape}")
@@ -333,6 +333,10 @@ class Tracer:
 
 def _leaves(nested: Any) -> list[Any]:
     return [x for y in nested for x in _leaves(y)] if isinstance(nested, list | tuple) else [nested]
+
+
+def _are_plain(sizes: Sequence[Any]) -> bool:
+    return all(type(size) is int for size in sizes)
 
 
 def _examples_in(tree: T) -> T:
