@@ -27,13 +27,16 @@ LIBRARIES = {
 TYPES = {
     **dict.fromkeys(["ArrayLike", "Indices", "ArrayOrNumber"], "_ArrayLike"),
     **dict.fromkeys(["int", "Count", "Ordinal"], "SupportsIndex"),
-    **dict.fromkeys(["PerAxis", "Sizes"], "_PerAxis"),
+    **dict.fromkeys(["PerAxis", "Sizes", "Counts"], "_PerAxis"),
     "Table": "_ArrayLike | QuantizedRows",
     "Gradient": "_ArrayLike | SparseRows",
     "SortedSegments": "Segments",
     "Padding": "PaddingName | _PerAxis | Sequence[_PerAxis]",
+    "Margins": "_PerAxis | Sequence[_PerAxis]",
+    "Factors": "SupportsFloat | Sequence[SupportsFloat]",
     "float": "SupportsFloat",
     "bool": "bool | np.bool_",
+    **{word: word for word in ["None", "QuantizedRows", "Sequence", "list", "str", "tuple"]},
 }
 HEAD = """# `make generate` writes this file.
 from collections.abc import Sequence
@@ -77,15 +80,16 @@ def stub(library, definitions):
     types, aliases, lines = TYPES | own, {}, []
 
     def translated(text):
-        return re.sub(r"\w+", lambda word: types.get(word[0], word[0]), text)
+        return re.sub(r"\w+", lambda word: types[word[0]], text)
 
     for each in definitions:
         parameters = {}
         for name, parameter in each.signature.parameters.items():
-            text = translated(parameter.annotation)
             if choices := each.choices(name):
                 alias = aliases.setdefault(literal(choices), f"_{each.name}_{name}")
                 text = alias + " | None" * parameter.annotation.endswith(" | None")
+            else:
+                text = translated(parameter.annotation)
             if parameter.kind is parameter.KEYWORD_ONLY:
                 parameters["*"] = "*"
             default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"

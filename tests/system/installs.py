@@ -18,6 +18,8 @@ ROOT = Path(__file__).resolve().parents[2]
 README = f"""
 import doctest, sys, pathlib, demitasse
 assert pathlib.Path(demitasse.__file__).is_relative_to(sys.prefix)
+for name in "py.typed", "ops/public.pyi", "torch/functions.pyi", "jax/functions.pyi":
+    assert (pathlib.Path(demitasse.__file__).parent / name).exists()
 text = pathlib.Path({str(ROOT / "README.md")!r}).read_text(encoding="utf-8").replace("```", "\\n")
 test = doctest.DocTestParser().get_doctest(text, {{}}, "README", "", 0)
 found = doctest.DocTestRunner().run(test)

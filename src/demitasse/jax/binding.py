@@ -139,7 +139,7 @@ def _saved(call: Call, values: Sequence[Any], wanted: Sequence[bool]) -> list[An
     for number, value in enumerate(values):
         if value is None or isinstance(value, Unread):
             continue
-        if number in unread:
+        if number in unread and is_float(value.dtype):  # Integers may decide a result's size.
             saved[number] = Unread.of(value)
         elif not isinstance(value, jax.Array):
             saved[number] = jax.numpy.array(value)

@@ -141,7 +141,7 @@ def max_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
 def non_max_suppression(boxes: _ArrayLike, scores: _ArrayLike,
     max_output_size: SupportsIndex | None = None, *,
     iou_threshold: SupportsFloat = 0.5) -> npt.NDArray[Any]: ...
-def pad(x: _ArrayLike, padding: Margins, mode: _pad_mode = "constant", *,
+def pad(x: _ArrayLike, padding: _PerAxis | Sequence[_PerAxis], mode: _pad_mode = "constant", *,
     fill_value: _ArrayLike = 0) -> npt.NDArray[Any]: ...
 def quantize_rows(table: _ArrayLike, bits: SupportsIndex = 8) -> QuantizedRows: ...
 def reduce_back(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *,
@@ -162,8 +162,9 @@ def reduce_padded(x: _ArrayLike, reduce: _embedding_bag_reduce = "sum", *, lengt
     dtype: npt.DTypeLike | None = None,
     out: npt.NDArray[Any] | None = None) -> npt.NDArray[Any]: ...
 def relu(x: _ArrayLike) -> npt.NDArray[Any]: ...
-def resize(x: _ArrayLike, size: Counts | None = None, *, factor: Factors | None = None,
-    mode: _resize_mode = "nearest", coordinates: _resize_coordinates = "half_pixel",
+def resize(x: _ArrayLike, size: _PerAxis | None = None, *,
+    factor: SupportsFloat | Sequence[SupportsFloat] | None = None, mode: _resize_mode = "nearest",
+    coordinates: _resize_coordinates = "half_pixel",
     rounding: _resize_rounding = "round_prefer_ceil", antialias: bool | np.bool_ = False,
     exclude_outside: bool | np.bool_ = False, cubic_coefficient: SupportsFloat = -0.75,
     layout: _avg_pool_layout = "channels_first") -> npt.NDArray[Any]: ...

@@ -37,10 +37,10 @@ class Groups(NamedTuple):
     #: That shape has one more group at each end, for the elements that are in no other.
     is_padded: bool = False
 
-    def reduce(self, reduce: str, **options: Any) -> Tensor:
+    def reduce(self, reduce: Any, **options: Any) -> Tensor:
         return self._shaped(segment_reduce(self.rows, reduce, **self.segments, **options))
 
-    def extreme(self, reduce: str, with_winners: bool) -> tuple[Tensor, Any]:
+    def extreme(self, reduce: Any, with_winners: bool) -> tuple[Tensor, Any]:
         """Each group's min or max. If asked, its position along `dim` too, or one past the end."""
         rows, size = self.rows, self.src.shape[self.dim]
         # A tracer or a transform is shown the plain reduction, whose gradient reads the rows again.
