@@ -9,7 +9,8 @@ import pytest
 
 import demitasse as dm
 from demitasse import passes
-from demitasse.runtime import counters
+from demitasse.ir import limits
+from demitasse.runtime import counters, planning
 from tests.formats.onnx.onnx_models import assert_close, compiled, floats, parsed, steps_of
 
 X, W = floats(3, 4), floats(4, 4) / 2
@@ -44,8 +45,9 @@ def is_native(model):
 
 
 def test_a_counted_loop_and_a_branch_are_native():
-    nodes = f"""t = Loop(n, "", x) <body = b (int64 i, bool go, float[] a)
-        => (bool go, float[] d) {{ d = Add(a, a) }}> y = If(c) {branches("u = Neg(t)", "v = Identity(t)")}"""
+    nodes = """t = Loop(n, "", x) <body = b (int64 i, bool go, float[] a)
+        => (bool go, float[] d) { d = Add(a, a) }> y = If(c) """
+    nodes += branches("u = Neg(t)", "v = Identity(t)")
     model = model_of("float[] x, int64 n, bool c", nodes)
     cases = (2, True, -4), (3, True, -8), (3, False, 8), (0, False, 1), (-1, True, -1)
     settles(model, [({"x": X, "n": n, "c": c}, X * factor) for n, c, factor in cases])
@@ -99,6 +101,42 @@ def test_python_stacks_turns_whose_number_is_not_known():
     settles(model_of("float x", nodes), [({"x": x}, np.float32(y)) for x, y in cases.items()])
 
 
+def test_a_condition_on_sizes_leaves_no_branch():
+    nodes = "s = Shape<end=1>(x) c = Greater(s, three) y = If(c) "
+    model = model_of("float[] x", nodes + branches("u = Neg(x)", "v = Abs(x)"), three=[3])
+    settles(model, [({"x": (x := floats(n, 4))}, -x if n > 3 else abs(x)) for n in (2, 3, 5, 9)])
+    assert steps_of(model) == ["Elementwise"]
+
+
+def test_sequences_are_unrolled():
+    nodes = """e = SequenceEmpty() s = Loop(n, yes, e) <body = b (int64 i, bool go, seq(float[]) a)
+        => (bool go, seq(float[]) d) { r = Gather(x, i) d = SequenceInsert(a, r) }>
+        t = If(c) <then_branch = p () => (seq(float[]) u) { u = SequenceErase(s) },
+                   else_branch = q () => (seq(float[]) v) { v = Identity(s) }>
+        y = ConcatFromSequence<axis=0, new_axis=1>(t)"""
+    calls = [({"x": X, "n": n, "c": c}, X[: n - c]) for n in (2, 3) for c in (True, False)]
+    settles(model_of("float[] x, int64 n, bool c", nodes), calls)
+
+
+def test_python_packs_no_weights_at_each_turn(monkeypatch):
+    nodes = """y = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) {
+        p = MatMul(a, big) q = Slice(p, zero, one) d = Concat<axis=0>(a, q) }>"""
+    model = model_of("float[] x, int64 n", nodes, big=floats(200, 200) / 20, one=[1])
+    packings, pack = [], planning._run
+    monkeypatch.setattr(planning, "_run", lambda *given: packings.append(1) or pack(*given))
+    for n in 20, 30:
+        assert len(model.run({"x": floats(2, 200), "n": n})["y"]) == n + 2
+    assert len(packings) == 1
+
+
+def test_a_carry_cannot_grow_without_limit(monkeypatch):
+    monkeypatch.setattr(limits, "MOST_DECLARED_BYTES", 1 << 10)
+    nodes = """y = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) {
+        d = Concat<axis=0>(a, a) }>"""
+    with pytest.raises(dm.Error, match="from so little"):
+        model_of("float[] x, int64 n", nodes).run({"x": X, "n": 20})
+
+
 def test_branches_may_differ_in_shape():
     nodes = "y = If(c) " + branches("u = Concat<axis=0>(x, x)", "v = Neg(x)")
     calls = [({"x": X, "c": True}, np.tile(X, (2, 1))), ({"x": X, "c": False}, -X)]
@@ -126,7 +164,9 @@ def test_an_error_in_a_native_body_names_its_node():
 @pytest.mark.parametrize("inner", ["r = Relu(x)", "r = RandomNormalLike(x)"])
 def test_a_loop_of_no_turns_needs_no_declared_shape(inner):
     nodes = f"y = Loop(n, yes) <body = b (int64 i, bool go) => (bool go, float[] r) {{ {inner} }}>"
-    assert model_of("float[] x, int64 n", nodes).run({"x": X, "n": 0})["y"].shape == (0, 3, 4)
+    model = model_of("float[] x, int64 n", nodes)
+    for rows in 2, 3, 5:
+        assert model.run({"x": floats(rows, 4), "n": 0})["y"].shape == (0, rows, 4)
 
 
 def test_the_size_of_an_input_allows_more_turns_than_the_limit():
@@ -234,3 +274,12 @@ def test_a_batch_of_any_size_goes_in_parts(monkeypatch):
     assert "Enter" not in steps_of(single)
     fresh = compiled(IMAGES, w=w).run({"x": x})["y"]
     assert model.run({"x": x})["y"].tobytes() == fresh.tobytes()
+
+
+def test_one_image_of_any_size_is_not_guarded_for_parts(monkeypatch):
+    monkeypatch.setattr(passes.batches, "_CACHES", 1)
+    model = compiled(IMAGES, w=floats(4, 4, 3, 3))
+    for side in 8, 12, 600:
+        before = counters.traces
+        model.run({"x": floats(1, 4, side, side)})
+    assert counters.traces == before

@@ -13,7 +13,8 @@ from demitasse.ir.limits import Budget
 from demitasse.ir.randomness import nested
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
-from demitasse.runtime.compiler import Compiler, Request
+from demitasse.runtime.compiler import Compiler
+from demitasse.runtime.requests import Request
 from demitasse.runtime.staging import Options
 
 

@@ -82,14 +82,14 @@ class Layer(NamedTuple):
             return primitive.decompose(inputs)
         return ir.apply(primitive, inputs)
 
-    def gru(self, cell: Cell, reset: int, bias: Value | None) -> Sequence[Value]:
-        """`reset` is the place of that gate, 0 or 1. The candidate's product has its own bias."""
+    def gru(self, cell: Cell, reset: int, biases: Arrays) -> Sequence[Value]:
+        """`reset` is the place of that gate, 0 or 1. The candidate's product may have a bias."""
 
         def rule(p: Any, s: Any, h: Formula, bias: Formula = f.ZERO) -> list[Formula]:
             candidate = s[2] + cell.gate(p[reset] + s[reset]) * (p[2] + bias)
             return [cell.gru(p[1 - reset] + s[1 - reset], candidate, h)]
 
-        return self.run(rule, [bias] if bias else [])
+        return self.run(rule, biases)
 
     def gru_that_resets_first(self, cell: Cell, reset: int) -> Sequence[Value]:
         """The state is reset before the candidate's product, so each step has two products."""
@@ -294,10 +294,10 @@ def gru(
     return _results(made.gru(Cell(), 0, own), dtype)  # type: ignore[no-any-return]
 
 
-def gru_biases(ih: Value | None, hh: Value | None, dtype: DType) -> tuple[Any, Value | None]:
-    """The bias of the shares, and that which the reset gate scales."""
+def gru_biases(ih: Value | None, hh: Value | None, dtype: DType) -> tuple[Any, list[Value]]:
+    """The bias of the shares, and any that the reset gate scales."""
     if hh is None:
-        return ih, None
+        return ih, []
     size = hh.shape[1] // 3
     terms = {
         "gate": ir.constant([[1], [1], [0]], bool),
@@ -305,4 +305,4 @@ def gru_biases(ih: Value | None, hh: Value | None, dtype: DType) -> tuple[Any, V
     }
     terms |= {"ih": ir.reshape(ih, terms["hh"].shape)} if ih else {}
     total = pointwise(lambda on, hh, ih=f.ZERO: chosen(on, hh) + ih, terms, dtype)
-    return total, hh.narrowed(1, 2 * size, 3 * size)
+    return total, [hh.narrowed(1, 2 * size, 3 * size)]

@@ -36,6 +36,8 @@ FOR_MODELS: Passes = (
     share_joins,
     split_batches,
 )
+#: Each node must be timed on its own.
+FOR_PROFILES: Passes = [each for each in FOR_MODELS if each is not split_batches]
 
 
 def optimize(graph: Graph, passes: Passes, inlines: bool = True) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from demitasse.ir.nodes import Node
 from demitasse.ir.spec import Cost, Spec, total
 from demitasse.ir.values import Value
 from demitasse.jit import target
-from demitasse.jit.sizes import exceeds, is_same, maximum, minimum
+from demitasse.jit.sizes import exceeds, is_same, maximum, minimum, terms_of
 from demitasse.passes.control import block
 from demitasse.primitives.epilogues import WithEpilogue
 from demitasse.primitives.segments.gather_apply import Elementwise
@@ -55,6 +55,14 @@ def _bytes(node: Node) -> int:
     return sum(arrays[n].nbytes for n in _batched(node))
 
 
+def _largest(sizes: Iterable[int]) -> int:
+    """By halves, since a long chain of expressions would be too deep to compile."""
+    distinct = list({terms_of(size): size for size in sizes}.values())
+    return maximum(
+        *distinct if len(distinct) < 3 else map(_largest, (distinct[::2], distinct[1::2]))
+    )
+
+
 def _is_by_item(graph: Graph, x: Value) -> bool:
     """Each item of the view lies within the same item of its slot."""
     whole = graph.slots[x.slot]
@@ -90,7 +98,7 @@ def split_batches(graph: Graph) -> None:
         minimum(node.outputs[0].shape[0] - 1, sum(x.nbytes for x in node.values) - room)
         for node in {id(node): node for pair in pairs for node in pair}.values()
     ]
-    if maximum(0, *excesses) <= 0:
+    if _largest([0, *excesses]) <= 0:
         return
     written = {x.slot for node in graph.nodes for x in node.outputs}
     users: dict[int, set[int]] = defaultdict(set, {x.slot: {0} for x in graph.outputs})
@@ -101,7 +109,7 @@ def split_batches(graph: Graph) -> None:
         graph.nodes, lambda x: _items_to_split(graph, x, written, room)
     ):
         run = list(group)
-        if len(run) < 2 or items <= 1 or (most := maximum(*map(_bytes, run))) <= room:
+        if len(run) < 2 or items <= 1 or (most := _largest(map(_bytes, run))) <= room:
             nodes += run
             continue
         each = maximum(items * room // most, -(-items // _MOST_PARTS))

@@ -105,9 +105,9 @@ class _Inliner:
             if isinstance(node.primitive, Einsum) and node.inputs[1].slot < first:
                 node = self._with_rows(node, before)
             if isinstance(node.primitive, Copy):  # A small one, which Python would make.
-                node = copying(*node.values, node.origin)
-            arrays = [list(map(placed, each)) for each in (node.inputs, node.outputs)]
-            nodes.append(Node(node.primitive, *arrays, (*origin, *node.origin)))  # type: ignore[call-arg]
+                node = copying(node.inputs[0], node.outputs[0], node.origin)
+            read, written = (list(map(placed, each)) for each in (node.inputs, node.outputs))
+            nodes.append(Node(node.primitive, read, written, (*origin, *node.origin)))
         own = set(range(first, len(graph.slots))) - {x.outputs[0].slot for x in before}
         return before + block(enter, nodes, own, origin, condition)
 

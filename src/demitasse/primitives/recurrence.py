@@ -15,6 +15,7 @@ from demitasse.ir.spec import Cost, Spec, bytes_of, elements
 from demitasse.ir.values import Value
 from demitasse.jit.sizes import maximum, minimum
 from demitasse.jit.types import VectorShape, type_of
+from demitasse.jit.values import known
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu import recurrence as kernels
 from demitasse.kernels.cpu.register_tile import RegisterTile
@@ -92,7 +93,7 @@ class Recurrence(Movement):
             tuple([readable(x, [*"du"]) for x in rest[len(states) :]]),
             tuple(map(sequences, states)),
             sequences(Strided.of(outputs[0], [*"tndu"], sizes)),
-            plan.private(type, cut.each * -(-units // form.size) * panel.size),
+            plan.private(type, known(cut.each) * -(-units // form.size) * panel.size),
         )
         cell = kernels.Cell(self.formulas, self.gates, form, tile)
         plan.launch(kernels.recur, directions * cut.tasks, cell, layer)
@@ -141,17 +142,17 @@ def gates_of(x: Value, count: int) -> Sequence[Value]:
 
 def _staged(formulas: Sequence[Formula], arrays: list[Value], like: Value) -> list[Value]:
     """Each costly function is a node of its own, so that no gradient computes it many times."""
-    known: dict[Formula, Formula] = {}
+    done: dict[Formula, Formula] = {}
 
     def stored(formula: Formula) -> Formula:
         arrays.append(elementwise(lambda *_: formula, arrays, like))
         return f.operand(len(arrays) - 1)
 
     def staged(x: Formula) -> Formula:
-        if x not in known and x.is_costly:
+        if x not in done and x.is_costly:
             inner = Formula(x.operation, *map(staged, x.arguments))
-            known[x] = stored(inner) if inner.is_costly or x in formulas else inner
-        return known.get(x, x)
+            done[x] = stored(inner) if inner.is_costly or x in formulas else inner
+        return done.get(x, x)
 
     return [arrays[int((staged(x) if x.is_costly else stored(x)).number)] for x in formulas]
 

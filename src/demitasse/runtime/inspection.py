@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from demitasse.ir.interpreter import using
 from demitasse.ir.source import SourceGraph, SourceNode, begin, blaming, follow
-from demitasse.ir.spec import Spec
+from demitasse.ir.spec import Spec, total
 from demitasse.ir.tracer import Tracer, Unknown
 from demitasse.ir.values import Value
 from demitasse.runtime.evaluator import EVALUATOR
@@ -36,13 +36,13 @@ def inspect(graph: SourceGraph, inputs: Mapping[str, Spec]) -> list[Facts]:
 def _facts(graph: SourceGraph, tracer: Tracer, values: dict[str, Any]) -> list[Facts]:
     found, nodes = [], tracer.graph.nodes
     for node in graph.nodes:
-        before, flops = len(nodes), None
+        before, flops, is_traced = len(nodes), None, False
         if node.define and all(name in values for name in node.inputs if name):
             with blaming(lambda: graph.source), suppress(Unknown):
                 follow([node], values)
                 added = [x for x in nodes[before:] if not all(map(tracer.is_fixed, x.outputs))]
-                flops = sum(each.cost().flops or 0 for each in added)
-        for name in node.outputs if flops is None else ():
+                flops, is_traced = total(*[each.cost().flops for each in added]), True
+        for name in () if is_traced else node.outputs:
             values.pop(name, None)
         outputs = [values.get(name) for name in node.outputs]
         specs = [Spec(x.shape, x.dtype) if isinstance(x, Value) else None for x in outputs]

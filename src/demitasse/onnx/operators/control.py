@@ -6,6 +6,7 @@ runs it at each turn. One that has to do with a sequence is unrolled, as a trace
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -21,6 +22,7 @@ from demitasse.ir.control import Scan, While, cond, flipped, scan
 from demitasse.ir.dtypes import FLOAT32, INT64
 from demitasse.ir.limits import MOST_STEPS, Budget, most_turns
 from demitasse.ir.primitive import Arrays
+from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value, is_half
 from demitasse.onnx.bodies import Closure
@@ -123,18 +125,17 @@ class _Loop:
         lasts, stacks = scan(step, _wide(self.carried), _wide(self.scanned), count, kind)
         return _narrow([*lasts, *stacks], results)
 
-    def nothing(self) -> list[Any]:
+    def nothing(self) -> list[Value]:
         """What no turns stack."""
-        shapes = [[ir.example_of(n) or 0 for n in x.shape] if x else [] for x in self.specs]
-        pairs = zip(shapes, self.specs, strict=True)
-        return [np.empty((0, *shape), x.dtype if x else FLOAT32) for shape, x in pairs]
+        specs = [x or Spec((), FLOAT32) for x in self.specs]
+        shapes = [[0 if size is None else size for size in (0, *x.shape)] for x in specs]
+        return [ir.constant(0, x.dtype).broadcast(n) for x, n in zip(specs, shapes, strict=True)]
 
     def in_python(self, count: int) -> list[Value]:
         body = _compiled(self.body, self.step)
-        counts = len(self.carried), len(self.scanned)
-        function = partial(_run_turns, body, counts, self.stops, self.nothing())
-        inputs = [ir.constant(count, INT64), *self.carried, *self.scanned, *body.varying]
-        return ir.foreign(function, inputs)
+        groups = self.carried, self.scanned, body.varying, self.nothing()
+        function = partial(_run_turns, body, [*map(len, groups)], self.stops)
+        return ir.foreign(function, [ir.constant(count, INT64), *itertools.chain(*groups)])
 
     def unrolled(self, count: int) -> list[Any]:
         state, steps = self.carried, []
@@ -145,7 +146,7 @@ class _Loop:
             state = results[: len(state)]
             steps.append(results[len(state) :])
         stacks = [stacked(_alike(pieces), 0) for pieces in zip(*steps, strict=True)]
-        return [*state, *(stacks if steps else map(ir.constant, self.nothing()))]
+        return [*state, *(stacks if steps else self.nothing())]
 
     def run(self, count: int) -> list[Any]:
         if _has_sequences(self.body, self.carried):
@@ -167,22 +168,20 @@ def _alike(pieces: Arrays) -> Arrays:
     return pieces
 
 
-def _run_turns(
-    body: CompiledBody, counts: Any, stops: bool, nothing: Arrays, count: Any, *arrays: Any
-) -> list[Any]:
-    kept, end = counts[0], sum(counts)
-    state, steps, budget = arrays[:kept], [], Budget(0, sum(x.nbytes for x in arrays))
-    stacked_bytes = 0
+def _run_turns(body: CompiledBody, counts: Any, stops: bool, count: Any, *arrays: Any) -> list[Any]:
+    given, steps, stacked_bytes = iter(arrays), [], 0
+    state, scanned, captured, nothing = ([*itertools.islice(given, n)] for n in counts)
+    budget = Budget(0, sum(x.nbytes for x in arrays))
     for turn in range(count):
         if stops and not state[0]:
             break
-        results = body(turn, *arrays[end:], *state, *[x[turn, ...] for x in arrays[kept:end]])
-        state = (*results[:kept],)
-        steps.append(results[kept:])
+        results = body(turn, *captured, *state, *[x[turn, ...] for x in scanned])
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
         stacked_bytes += sum([x.nbytes for x in steps[-1]])
         budget.check_size(max([stacked_bytes, *[x.nbytes for x in state]]))
     stacks = [np.stack(_alike(pieces)) for pieces in zip(*steps, strict=True)]
-    return [*state, *(stacks if steps else [x.copy() for x in nothing])]
+    return [*state, *(stacks if steps else nothing)]
 
 
 def _within_limit(turns: Any, most: int) -> Any:

@@ -87,7 +87,7 @@ def _recurrent(
     active = lengths and active_steps(
         shaped(lengths, [batch], "sequence_lens"), steps, "sequence_lens"
     )
-    vectors = []
+    vectors: Sequence[Value] = []
     if peepholes:  # ONNX has the output gate second.
         holes = ir.reshape(shaped(peepholes, (count, 3 * size), "P"), (count, 3, size))
         vectors = [holes.picked(1, n) for n in (0, 2, 1)]
@@ -95,7 +95,7 @@ def _recurrent(
         both = ir.reshape(shaped(bias, (count, 2 * gates * size), "B"), (count, 2, gates * size))
         biases = [both.picked(1, n) for n in range(2)]
         if linear_before_reset:
-            bias, *vectors = gru_biases(biases[0], biases[1], dtype)
+            bias, vectors = gru_biases(biases[0], biases[1], dtype)
         else:
             bias = mapped(Formula.__add__, None, biases)
 
@@ -116,7 +116,7 @@ def _recurrent(
                 lstm if gates == 4 else lambda p, s, h: [cell.gate(p[0] + s[0])], parts
             )
         if linear_before_reset:
-            return layer.gru(cell, 1, parts[0] if parts else None)
+            return layer.gru(cell, 1, parts)
         return layer.gru_that_resets_first(cell, 1)
 
     whole = layer(x, (w, r), bias, active, firsts, direction, dtype)
