@@ -263,8 +263,9 @@ def concatenate(pieces: Sequence[Value], axis: int) -> Value:
         if others[0] != others[1]:
             given = f"arrays of shapes {first.shape} and {x.shape}"
             raise BadValue(f"{given} cannot be joined along axis {axis}")
-    is_slight = all(ir.is_fixed(x) and x.size <= FEW for x in pieces)  # Sizes and the like.
-    if not ((is_slight and not ir.tracer().differentiating) or first.dtype.hasobject):
+    is_fixed = all(map(ir.is_fixed, pieces)) and not ir.tracer().differentiating
+    is_slight = is_fixed and all(x.size <= FEW for x in pieces)  # Sizes and the like.
+    if not (is_slight or first.dtype.hasobject):
         joined: Value = ir.apply(Concatenate(first.dtype, axis), pieces)[0]
         return joined
     shape = resized(first.shape, axis, size)

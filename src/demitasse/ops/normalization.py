@@ -300,13 +300,12 @@ def by_rows(
 
 def by_groups(x: Array, axis: int, groups: int, scale: Array, bias: Array, eps: float) -> Array:
     """The scale and the bias have an entry for each channel, or for each group."""
-    each, rest = divmod(x.shape[axis], groups := integer(groups, "groups", 1))
-    if rest:
+    if x.shape[axis] % (groups := integer(groups, "groups", 1)):
         channels = plural(x.shape[axis], "channel")
         raise BadValue(f"groups is {groups}, but must divide the {channels} of x")
     before, after = math.prod(x.shape[1:axis]), math.prod(x.shape[axis + 1 :])
     scale, bias = (y and ir.reshape(y, (groups, y.size // groups, 1)) for y in (scale, bias))
-    apart = ir.reshape(x, (x.shape[0], before, groups, each, after))
+    apart = ir.reshape(x, (x.shape[0], before, groups, x.shape[axis] // groups, after))
     return ir.reshape(standardize(apart, (1, 3, 4), scale, bias, eps).y, x.shape)
 
 

@@ -14,6 +14,7 @@ from demitasse.ir.arguments import bounded, choice, flag, per_axis, plural
 from demitasse.ir.dtypes import FLOAT64, INT64, DType, inexact, is_float, real, working
 from demitasse.ir.geometry import Counts, Factors, Layout, is_channels_last
 from demitasse.ir.primitive import Array, ArrayLike
+from demitasse.ir.spec import Symbolic
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import ceil, exact_dtype, parameter, pointwise, rounded
@@ -251,6 +252,8 @@ def resample(x: Array, lines: Mapping[int, Line], method: Method) -> Array:
         return ir.placeholder(shape, dtype)
     if 0 in x.shape:
         raise BadValue(f"x has shape {x.shape}, and an empty axis cannot be resized to {(*shape,)}")
+    if any(isinstance(size, Symbolic) and not ir.varies(size) for size in (*shape, *x.shape)):
+        return ir.placeholder(shape, dtype)  # Another library's tracer asks only for the shape.
     ir.declare(64 * sum(shape))
     changed = [axis for axis, line in enumerate(every) if not line.is_kept]
     if is_float(x.dtype) and 3 <= x.ndim <= 5 and changed and 0 not in changed:
