@@ -1,4 +1,7 @@
-"""Jobs through every interface that keeps state. Small integers make their answers exact."""
+"""Jobs through every interface that keeps state, at new sizes in each call.
+
+Small integers make their answers exact.
+"""
 
 import numpy as np
 from caffe2.python import core, workspace
@@ -14,49 +17,63 @@ def small(rng, *shape):
     return rng.integers(-3, 4, shape).astype(np.float32)
 
 
+def upto(most):
+    """A size for one call. Threads and forked children each draw their own."""
+    return int(np.random.default_rng().integers(most // 8, most)) + 1
+
+
 def _bags(rng, width):
     table, indices = small(rng, 500, width), rng.integers(0, 500, (400, 30))
+    indices[7, 3] = 499
     sums, peaks = table[indices].sum(1), table[indices].max(1)
 
     def job():
-        assert_array_equal(dm.embedding_bag(table, indices, "sum"), sums)
-        assert_array_equal(dm.embedding_bag(table, indices, "max"), peaks)
+        some = indices[: upto(400)]
+        assert_array_equal(dm.embedding_bag(table, some, "sum"), sums[: len(some)])
+        assert_array_equal(dm.embedding_bag(table, some, "max"), peaks[: len(some)])
         try:
-            message = repr(dm.embedding_bag(table, indices + 1, "sum"))
+            message = repr(dm.embedding_bag(table, some + 1, "sum"))
         except IndexError as error:
             message = str(error)
-        assert f"indices{np.argwhere(indices == 499)[0].tolist()} is 500" in message
+        assert f"indices{np.argwhere(some == 499)[0].tolist()} is 500" in message
 
     return job
 
 
 def _gradient(rng, width):
     table, indices = small(rng, 5000, width), rng.integers(0, 5000, (400, 30))
-    upstream, expected = small(rng, 400, width), table.copy()
-    np.subtract.at(expected, indices, upstream[:, None])
+    upstream = small(rng, 400, width)
 
     def job():
-        pullback = dm.vjp(dm.embedding_bag, table, indices, "sum", sparse_grad=True)[1]
-        dm.optim.sgd(moved := table.copy(), pullback(upstream)["table"], lr=1)
+        some, expected = indices[: upto(400)], table.copy()
+        np.subtract.at(expected, some, upstream[: len(some), None])
+        pullback = dm.vjp(dm.embedding_bag, table, some, "sum", sparse_grad=True)[1]
+        dm.optim.sgd(moved := table.copy(), pullback(upstream[: len(some)])["table"], lr=1)
         assert_array_equal(moved, expected)
 
     return job
 
 
 def _convolution(rng, width):
-    x, weight = small(rng, 2, width, 20, 20), small(rng, 8, width, 2, 3)
+    x, weight = small(rng, 2, width, 24, 24), small(rng, 8, width, 2, 3)
     expected = reference_windows.conv(x, weight)
-    return lambda: assert_array_equal(dm.conv(x, weight), expected)
+
+    def job():
+        rows, columns = upto(24), upto(24)
+        found = dm.conv(x[..., :rows, :columns], weight)
+        assert_array_equal(found, expected[..., : rows - 1, : columns - 2])
+
+    return job
 
 
 def _model(rng, width):
-    """One model for all callers, with more batch sizes than it keeps plans for."""
+    """One model for all callers."""
     x, w = small(rng, 600, 64), small(rng, 64, width)
     model = compiled("g (float[N,64] x) => (float[] y) { t = MatMul(x, w) y = Relu(t) }", w=w)
     expected = np.maximum(x @ w, 0)
 
     def job():
-        rows = 600 - 12 * int(np.random.default_rng().integers(20))
+        rows = upto(600)
         assert_array_equal(model.run({"x": x[:rows]})["y"], expected[:rows])
 
     return job
@@ -76,9 +93,10 @@ def _net(rng, width):
             place.feed_blob("w", w)
             created = place.create_net(net)
         try:
+            place.feed_blob("x", x[: (rows := upto(1000))])
             place.feed_blob("y", 0)
             created.run()
-            assert_array_equal(place.fetch_blob("y"), expected)
+            assert_array_equal(place.fetch_blob("y"), expected[:rows])
         finally:
             idle.append((place, created))
 
@@ -94,7 +112,8 @@ def _predictor(rng, width):
 
     def job():
         Workspace().run_net(init)
-        assert_array_equal(predictor.run([x])[0], expected)
+        rows = upto(2000)
+        assert_array_equal(predictor.run([x[:rows]])[0], expected[:rows])
 
     return job
 

@@ -1,4 +1,4 @@
-"""Calls whose shapes keep changing. Once the bounded caches are full, memory must stay level."""
+"""Calls whose shapes keep changing. Once their plans are made, memory must stay level."""
 
 import gc
 import resource
@@ -62,9 +62,6 @@ def _calls(rng):
         bags.run()
         return place.fetch_blob("y")[0], sums[n - 1]
 
-    for n in range(1, _ROWS):  # Their shares alone would be slow to fill their caches.
-        run_model(n, 0)
-        gradient(n, 0)
     shares = {lengths: 12, unsorted: 3, refused: 3, run_net: 6, gradient: 1}
     shares |= {matrices: 1, pool: 1, run_model: 1}
     return [call for call, share in shares.items() for _ in range(share)]

@@ -55,7 +55,7 @@ def test_second_derivatives_of_views(name):
 def test_a_convolution_a_transpose_a_slice_and_a_norm():
     def function(x, w):
         y = dm.conv(x, w, padding=1).transpose(0, 2, 3, 1)[:, 1:, ::2]
-        return dm.local_response_norm(y, 1)
+        return dm.layer_norm(y)
 
     inputs = RNG.normal(size=(2, 3, 5, 6)), RNG.normal(size=(4, 3, 3, 3))
     for wrt in 0, 1:

@@ -34,8 +34,10 @@ from demitasse.jit.sizes import (
     minimum,
     pin,
     stage_of,
+    value_of,
     varies,
 )
+from demitasse.jit.trees import map_sizes, sizes_in
 
 __all__ = [
     "LIMIT",
@@ -54,6 +56,7 @@ __all__ = [
     "integers",
     "is_fixed",
     "is_same",
+    "map_sizes",
     "maximum",
     "minimum",
     "narrow",
@@ -63,8 +66,10 @@ __all__ = [
     "read_sizes",
     "require",
     "reshape",
+    "sizes_in",
     "stage_of",
     "tracer",
     "update",
+    "value_of",
     "varies",
 ]

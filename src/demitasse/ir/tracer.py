@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 
 import numpy as np
 
-from demitasse.errors import BadValue
+from demitasse.errors import BadValue, Error
 from demitasse.ir.constants import Store
 from demitasse.ir.dtypes import DType, NumPyArray
 from demitasse.ir.graph import Evaluates, Graph
@@ -254,9 +254,23 @@ class Tracer:
             ]:
                 pending += missing
             else:
-                with using(None):
-                    self.graph.evaluator.run(_examples_in(node._replace(origin=())), slots)
+                try:
+                    self._run(node)
+                except Error:
+                    self._check_before(node)
+                    raise
         return _examples_in(value).among(slots)
+
+    def _run(self, node: Node) -> None:
+        with using(None):
+            self.graph.evaluator.run(_examples_in(node._replace(origin=())), self._examples)
+
+    def _check_before(self, failed: Node) -> None:
+        """Raise what a run would have met first: a check that the trace had no need to make."""
+        for node in itertools.takewhile(lambda node: node is not failed, self.graph.nodes):
+            slots = [self._examples.get(x.slot, callable) for x in node.inputs if x]
+            if node.has_kernel and not node.outputs and not any(map(callable, slots)):
+                self._run(node)
 
     def _whole(self, value: Value) -> NumPyArray:
         """For code that may copy it, and so spell out a broadcast."""

@@ -20,8 +20,6 @@ from demitasse.ir.interpreter import using
 from demitasse.ir.nodes import HostCall, Node
 from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
-from demitasse.jit.sizes import value_of
-from demitasse.jit.trees import map_sizes, sizes_in
 from demitasse.passes import autodiff
 from demitasse.primitives.segments.reduce import Reduce
 
@@ -64,11 +62,11 @@ class Recording:
 
     def _symbols(self, tree: Any) -> list[Any]:
         atoms, found = self._scope.atoms, dict[int, Any]()
-        pending = sizes_in(tree) if atoms else []
+        pending = ir.sizes_in(tree) if atoms else []
         while pending:
             for number in {n for monomial, _ in pending.pop().terms for n in monomial} - {*found}:
                 found[number] = self._scope.size_of(number)
-                pending += sizes_in([atoms[number].a, atoms[number].b])
+                pending += ir.sizes_in([atoms[number].a, atoms[number].b])
         return [
             size for number, size in sorted(found.items()) if atoms[number].operation == "input"
         ]
@@ -101,7 +99,7 @@ class Recording:
         tracer, scope = ir.tracer(), self._scope
         given = {symbol.atom: x for symbol, x in zip(self.symbols, sizes, strict=True)}
         atoms = scope.values([given.get(n, scope.atoms[n].example) for n in scope.inputs])
-        resize: Callable[[Any], Any] = partial(map_sizes, partial(value_of, atoms=atoms))
+        resize: Callable[[Any], Any] = partial(ir.map_sizes, partial(ir.value_of, atoms=atoms))
         homes = dict(zip(self.held, values, strict=True))
         if any(x.shape != resize(self._slots[slot].shape) for slot, x in homes.items()):
             raise BadValue("an argument has changed its shape since the call")
@@ -127,7 +125,7 @@ class Recording:
 
     def keep_residuals(self) -> list[Value]:
         """Find what the gradients read, by tracing them for the example. Gives what to hold too."""
-        graph, examples = ir.tracer().graph, partial(map_sizes, lambda size: size.example)
+        graph, examples = ir.tracer().graph, partial(ir.map_sizes, lambda size: size.example)
         with using(Tracer(graph.evaluator, unknown="guess")) as tracer:
             given = [tracer.input(examples(x.shape), x.dtype) for x in self._wholes(self.held)]
             (nodes, arguments, result), homes = self._replay(given, examples(self.symbols))

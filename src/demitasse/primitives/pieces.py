@@ -10,10 +10,8 @@ from demitasse import ir
 from demitasse.ir.dtypes import DType, real
 from demitasse.ir.primitive import Array, Arrays, Movement
 from demitasse.ir.spec import Spec
-from demitasse.kernels.formula import ZERO
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.strided import Strided, copy
-from demitasse.primitives.segments.gather_apply import elementwise
 
 
 def _resized(array: Array, axis: int, size: int | None, dtype: DType) -> Spec:
@@ -65,7 +63,7 @@ class Split(Movement):
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         pieces = [
-            elementwise(lambda: ZERO, [], spec) if grad is None else grad
+            ir.constant(0, spec.dtype).broadcast(spec.shape) if grad is None else grad
             for grad, spec in zip(grads, self.shapes(inputs), strict=True)
         ]
         return ir.apply(Concatenate(real(inputs[0].dtype, "an argument"), self.axis), pieces)
