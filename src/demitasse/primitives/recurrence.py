@@ -63,8 +63,11 @@ class Recurrence(Movement):
         (shares, weights, active, *rest), type = inputs, type_of(self.dtype)
         steps, items, directions, units = outputs[0].shape
         form = VectorShape(plan.target.lanes(type), max(4 // self.gates, 1))
-        panel = VectorShape(form.lanes, form.parts * self.gates)
-        tile = RegisterTile(type, plan.target.registers * 3 // 4 // panel.parts, panel, None, True)
+        columns = form.size * self.gates
+        # With 16 registers, a tile of 4 vectors would spill, so a panel takes two.
+        parts, registers = form.parts * self.gates, plan.target.registers
+        across = VectorShape(form.lanes, 2 if (parts, registers) == (4, 16) else parts)
+        tile = RegisterTile(type, registers * 3 // 4 // across.parts, across, None, True)
         sizes = {"t": steps, "n": items, "d": directions, "g": self.gates, "u": units, "k": units}
 
         def sequences(x: Strided) -> kernels.Sequences:
@@ -93,7 +96,7 @@ class Recurrence(Movement):
             tuple([readable(x, [*"du"]) for x in rest[len(states) :]]),
             tuple(map(sequences, states)),
             sequences(Strided.of(outputs[0], [*"tndu"], sizes)),
-            plan.private(type, known(cut.each) * -(-units // form.size) * panel.size),
+            plan.private(type, known(cut.each) * -(-units // form.size) * columns),
         )
         cell = kernels.Cell(self.formulas, self.gates, form, tile)
         plan.launch(kernels.recur, directions * cut.tasks, cell, layer)

@@ -60,19 +60,23 @@ class Layer(NamedTuple):
 def recur(k: Kernel, cell: Cell, layer: Layer) -> None:
     units, tile, width = layer.units, cell.tile, cell.form.size
     panels, products = (units + width - 1) // width, layer.products.mine(k)
+    columns = width * cell.gates
+    single = replace(tile, rows=1, form=VectorShape(tile.form.lanes, columns // tile.form.lanes))
     with k.tasks() as task:
         direction = task // layer.items.shares
         start, stop = layer.items.share(k, task % layer.items.shares)
 
         def product(item: Int, panel: Int) -> Pointer:
-            return products + ((item - start) * panels + panel) * tile.form.size
+            return products + ((item - start) * panels + panel) * columns
 
         def multiply(tile: RegisterTile, first: Int, panel: KernelValue) -> None:
             items = [k.min(first + i, stop - 1) for i in range(tile.rows)]
-            b = layer.weights + (direction * panels + panel) * units * tile.form.size
-            a, totals = [layer.states[0].at(0, x, direction) for x in items], Accumulators(k, tile)
-            totals.add(a, "next", b, Fixed(tile.form.size * tile.type.size), units)
-            totals.store([product(item, panel) for item in items])
+            a = [layer.states[0].at(0, item, direction) for item in items]
+            b = layer.weights + (direction * panels + panel) * units * columns
+            with k.range(0, columns, tile.form.size) as column:
+                totals = Accumulators(k, tile)
+                totals.add(a, "next", b + column, Fixed(columns * tile.type.size), units)
+                totals.store([product(item, panel) + column for item in items])
 
         with k.range(0, layer.steps) as turn:
             time = where(direction < layer.forward, turn, layer.steps - 1 - turn)
@@ -80,8 +84,8 @@ def recur(k: Kernel, cell: Cell, layer: Layer) -> None:
                 # To and fro, so that each step starts with what is still in the nearest cache.
                 panel = where((turn & 1) == 0, number, panels - 1 - number)
                 with k.range(start, stop, tile.rows) as first:
-                    with k.when(first + 1 == stop):
-                        multiply(replace(tile, rows=1), first, panel)
+                    with k.when(stop - first <= tile.rows // 3), k.range(first, stop) as item:
+                        multiply(single, item, panel)
                     with k.otherwise():
                         multiply(tile, first, panel)
             with k.range(start, stop) as item, k.range(0, panels) as panel:
