@@ -27,7 +27,7 @@ LIBRARIES = {
 TYPES = {
     **dict.fromkeys(["ArrayLike", "Indices", "ArrayOrNumber"], "_ArrayLike"),
     **dict.fromkeys(["int", "Count", "Ordinal"], "SupportsIndex"),
-    **dict.fromkeys(["PerAxis", "Sizes", "Counts"], "_PerAxis"),
+    **dict.fromkeys(["PerAxis", "Counts"], "_PerAxis"),
     "Table": "_ArrayLike | QuantizedRows",
     "Gradient": "_ArrayLike | SparseRows",
     "SortedSegments": "Segments",

@@ -19,9 +19,7 @@ from demitasse.jit.sizes import exceeds, maximum, pin
 Labels: TypeAlias = Sequence[str | tuple[str, ...]]
 
 PerAxis: TypeAlias = int | Sequence[int]
-#: As `PerAxis`, for the sizes of a result, which PyTorch may keep symbolic.
-Sizes: TypeAlias = int | Sequence[int]
-#: As `Sizes`, but a new value traces nothing. So too for margins, which may be nested in pairs.
+#: The sizes of a result, and margins, which may be nested in pairs. A new value traces nothing.
 Counts: TypeAlias = int | Sequence[int]
 Margins: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]]
 Factors: TypeAlias = float | Sequence[float]

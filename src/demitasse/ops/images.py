@@ -10,11 +10,11 @@ from demitasse.ir.arguments import choice, per_axis
 from demitasse.ir.dtypes import DType, inexact, real, widened
 from demitasse.ir.geometry import (
     Axis,
+    Counts,
     Geometry,
     Layout,
     Padding,
     PerAxis,
-    Sizes,
     Window,
     axes_of,
     geometry_of,
@@ -97,7 +97,7 @@ def im2col(
 @op(batching="first")
 def col2im(
     columns: ArrayLike,
-    output_size: Sizes,
+    output_size: Counts,
     *,
     kernel: PerAxis | None = None,
     stride: PerAxis = 1,

@@ -135,7 +135,6 @@ _KINDS = {
     "int": _Kind("int", _integer),
     "Count": _Kind("SymInt", _integer),
     "Ordinal": _Kind("SymInt", _integer),
-    "Sizes": _PER_AXIS._replace(type="SymInt[]"),
     "Counts": _PER_AXIS._replace(type="SymInt[]"),
     "Factors": _PER_AXIS._replace(type="float[]", encode=_factors),
     "Margins": _Kind("str", _padding, _from_padding),
