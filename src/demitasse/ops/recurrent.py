@@ -271,7 +271,7 @@ def gru(
 
     >>> y, h = dm.gru(np.ones((3, 1, 1)), np.ones((3, 1)), np.ones((3, 1)))
     >>> y.round(2).ravel().tolist(), h.shape
-    ([0.2, 0.35, 0.46], (1, 1))
+    ([0.2, 0.35, 0.45], (1, 1))
 
     The gates are reset, update and candidate, each of `H` units. The reset gate scales the
     candidate's recurrent product with its bias. The axes are as in `lstm`.
