@@ -27,6 +27,7 @@ KNOWN = {
 }
 #: The cases in which a size of the first input can have only one value.
 PINNED = {
+    "affine_grid": "theta is multiplied by coordinates with a fixed number of entries",
     "constantofshape": "it is the rank of the result",
     "nonmaxsuppression": "a box has four numbers",
 }

@@ -132,7 +132,7 @@ def _from_export(carried: Sequence[Any], body: Closure) -> Sequence[Any]:
     wanted = {"last": count - 1, "size": rows.shape[0]}
     if not all(holds(found[name], n) for name, n in wanted.items() if name in found):
         return []
-    if found.get("indices", rows).shape[:1] != rows.shape[:1]:
+    if "indices" in found and found["indices"].shape[:1] != rows.shape[:1]:
         return []
     bags = segment_reduce(rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
     results = Rows(bags), ir.constant(count, INT64)

@@ -13,10 +13,10 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import is_float
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import at_least
+from demitasse.onnx.operators.common import at_least, converted
 from demitasse.onnx.operators.reductions import reduced
 from demitasse.onnx.registry import NodeContext, operator
-from demitasse.ops.elementwise import broadcast_shapes, pointwise
+from demitasse.ops.elementwise import broadcast_shapes
 from demitasse.ops.linear import contract, gemm, matmul
 
 _Labelled: TypeAlias = tuple[Value, Sequence[str]]
@@ -53,7 +53,7 @@ def _gemm(
         result: Value = contract(a, b, labels, c)
         return result
     result = gemm(a, b, c, alpha=scales[0], beta=scales[1], **turned)
-    return result if result.dtype == a.dtype else pointwise(lambda x: x, {"y": result}, a.dtype)
+    return converted(result, a.dtype)
 
 
 def _labels(term: str, rank: int | None, dots: int) -> list[str]:

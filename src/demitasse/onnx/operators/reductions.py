@@ -112,7 +112,7 @@ def _position(
     if not (size := x.shape[axis := axis_in(x, axis)]):
         raise BadValue(f"axis {axis} is empty")
     source = flipped(x, axis) if select_last_index else x
-    found = find_extreme(source, reduce, axis)
+    found: Value = find_extreme(source, reduce, axis)
     if select_last_index:
         found = mapped(Formula.__sub__, None, [ir.constant(size - 1, INT64), found])
     return ir.reshape(found, resized(x.shape, axis, *[1] * bool(keepdims)))
