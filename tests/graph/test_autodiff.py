@@ -1,5 +1,7 @@
 """`dm.vjp` and `dm.infer` of functions that are built from operators and views."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 
@@ -79,18 +81,84 @@ def test_lists_of_parameters_integers_and_several_results():
 def test_a_result_is_the_callers_but_what_a_gradient_reads_is_watched():
     weights = W.copy()
 
-    def function(x):
+    def function(x, weights):
         y = x @ weights
         return y, y * y
 
-    (y, _), pullback = dm.vjp(function, X)
+    (y, _), pullback = dm.vjp(function, X, weights)
     y[...] = 0
     grads = [np.zeros_like(y), np.ones_like(y)]
     np.testing.assert_allclose(pullback(grads)["x"], 2 * X @ W @ W.T)
     weights += 1
     with pytest.raises(dm.Error, match="has changed since the call"):
         pullback(grads)
-    np.testing.assert_allclose(dm.vjp(function, X)[0][0], X @ (W + 1))
+    np.testing.assert_allclose(dm.vjp(function, X, weights)[0][0], X @ (W + 1))
+
+
+def test_a_function_may_refill_what_it_closes_over():
+    mask, ids = np.zeros(3), np.array([0, 1])
+
+    def function(x):
+        total = x * 0
+        for place in range(3):
+            mask[:] = np.eye(3)[place] * (place + 1)
+            total += x * mask
+        picked = dm.gather(x, ids)
+        ids[:] += 1
+        return total, picked
+
+    (total, picked), pullback = dm.vjp(function, [1.0, 2, 3])
+    mask[:] = 9
+    assert (total.tolist(), picked.tolist()) == ([1, 4, 9], [1, 2])
+    assert pullback([np.ones(3), np.ones(2)])["x"].tolist() == [2, 3, 3]
+
+
+def test_a_large_array_is_not_copied_and_so_must_not_be_refilled():
+    large = np.ones(1 << 22)
+
+    def function(x, refills):
+        total = dm.sum_squares(x * large)
+        large[5] += refills
+        return total
+
+    out, pullback = dm.vjp(function, np.ones(1), 0)
+    assert (out, pullback(1.0)["x"].tolist()) == (1 << 22, [1 << 23])
+    with pytest.raises(dm.Error, match=r"changes an array of shape \(4194304,\)"):
+        dm.vjp(function, np.ones(1), 1)
+    with pytest.raises(dm.Error, match="has changed since the call"):
+        pullback(1.0)
+
+
+def test_an_update_in_place_shows_under_every_name():
+    def function(x):
+        same = y = x * 1
+        y += 1
+        y *= W[:, 0]
+        return same
+
+    np.testing.assert_allclose(dm.vjp(function, X)[0], function(X))
+
+
+def test_arguments_and_results_may_be_nested():
+    Pair = namedtuple("Pair", "ids table")
+
+    def function(layers, named, pair):
+        h = dm.embedding_bag(pair.table, pair.ids, "sum", sparse_grad=True)
+        for weight, bias in layers:
+            h = h * weight + bias
+        return h, {"state": (h * named["scale"], dm.top_k(h, 1)), "alone": (h,)}
+
+    one, layers = np.ones((1, 2)), [(np.full(2, 2.0), np.zeros(2)), (np.full(2, 3.0), np.zeros(2))]
+    named, pair = {"steps": 3, "scale": np.array(5.0)}, Pair(np.array([[1]]), np.eye(2))
+    pullback = dm.vjp(function, layers, named, pair)[1]
+    grads = pullback((one, {"state": (one, np.zeros((1, 1))), "alone": (one,)}))
+    assert np.array(grads["layers"]).tolist() == [[[0, 21], [21, 21]], [[0, 14], [7, 7]]]
+    assert grads["named"] == {"steps": None, "scale": 6}
+    assert (grads["pair"].ids, grads["pair"].table.values.tolist()) == (None, [[42, 42]])
+
+
+def test_a_function_may_infer():
+    assert dm.vjp(lambda x: x * dm.infer(dm.relu, x).outputs[0].shape[0], W)[0][0, 0] == 5 * W[0, 0]
 
 
 def test_a_sparse_gradient_passes_through_a_function():
@@ -129,6 +197,12 @@ def test_the_cost_of_a_function_is_that_of_its_operators():
         (lambda x: dm.optim.sgd(x, x, lr=1), "cannot write"),
         (lambda x: 3, "must give arrays"),
         (lambda x: dm.vjp(lambda y: x * y, X)[0], "another call"),
+        (lambda x: dm.vjp(lambda y: y, x)[0], "vjp is nested"),
+        (lambda x: dm.vjp(dm.relu, x)[0], "vjp is nested"),
+        (lambda x: x.__iadd__(1), "cannot be changed"),
+        (lambda x: (x * 2)[0].__imul__(3), "cannot be changed"),
+        (lambda x: (x[0] * 2).__iadd__(x), "cannot hold"),
+        (lambda x: x.reshape(), "cannot take the shape"),
     ],
 )
 def test_what_cannot_be_traced_is_refused(function, text):

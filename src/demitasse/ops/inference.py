@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from demitasse.errors import error_context
-from demitasse.ir.containers import arrays_in
+from demitasse.ir.containers import StandIn, arrays_in
 from demitasse.ir.interpreter import using
 from demitasse.ir.spec import Cost, Spec, total
 from demitasse.ir.tracer import Tracer
@@ -49,10 +49,12 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
     """
     with using(Tracer(EVALUATOR, unknown="none")) as tracer:
         if (definition := definition_of(op, "infer")) is None:
-            result = traced.call("infer", op, args, kwargs)[0]
+            result = traced.call("infer", op, args, kwargs).result
         else:
             with error_context(definition.name):
-                arguments = Arguments(definition.kinds, definition.named(args, kwargs), (Spec,))
+                arguments = Arguments(
+                    definition.kinds, definition.named(args, kwargs), (Spec, StandIn)
+                )
                 values = list(map(traced.input_for, arguments.arrays, arguments.names()))
                 given = arguments.joined(values, arguments.sizes, arguments.numbers)
                 result = definition.function(**given)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -21,13 +21,39 @@ from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import common_dtype, parameter, pointwise
+from demitasse.ops.fingerprints import fingerprint
 from demitasse.ops.linear import matmul
 from demitasse.ops.registry import op
 from demitasse.runtime.arrays import as_array
 
+OTHER_TRACE = (
+    "a traced array belongs to another call, as when one is kept or vjp is nested: "
+    "for second derivatives, use vjp(pullback, grad_out)"
+)
+#: An array that is no argument is copied where it is used, unless it has more bytes than this.
+_MOST_COPIED = 1 << 24
 
-class _Inputs(dict[int, tuple[str, Value, Any]]):
-    """Of one trace, by the identity of the array: its name, its value and itself."""
+
+class Input(NamedTuple):
+    name: str
+    value: Value
+    #: What a run reads.
+    array: Any
+
+
+class Trace(NamedTuple):
+    """Of a user's function."""
+
+    result: Any
+    inputs: list[Input]
+    #: The inputs that have gradients.
+    arguments: dict[str, Value]
+    #: Each parameter as it was given, with the names of those inputs and None for all else.
+    forms: dict[str, Any]
+
+
+class _Inputs(dict[Any, tuple[Input, Any]]):
+    """Of one trace. Each has the user's own array beside it, so that no other gets its `id`."""
 
 
 def input_for(array: Any, name: str) -> Value:
@@ -41,10 +67,24 @@ def input_for(array: Any, name: str) -> Value:
 
 
 def _taken(array: Any, name: str) -> Value:
-    inputs = ir.tracer().memo(_Inputs)
-    if id(array) not in inputs:
-        inputs[id(array)] = name, input_for(array, name), array
-    return inputs[id(array)][1]
+    """The function may go on to refill the array, though nothing reads it until that returns."""
+    tracer = ir.tracer()
+    inputs, is_read = tracer.memo(_Inputs), not tracer.is_abstract and isinstance(array, np.ndarray)
+    with using(None):
+        key = id(array), is_read and fingerprint(array)
+    if key not in inputs:
+        kept = array.copy() if is_read and array.nbytes <= _MOST_COPIED else array
+        inputs[key] = Input(name, input_for(kept, name), kept), array
+    return inputs[key][0].value
+
+
+def _check_unchanged(inputs: _Inputs) -> None:
+    for (_, before), ((name, _, kept), array) in inputs.items():
+        if before and kept is array and fingerprint(array) != before:
+            raise BadValue(
+                f"the function changes an array of shape {array.shape} after using it as {name}, "
+                "but one so large is not copied: use a new array"
+            )
 
 
 _ARITHMETIC = {
@@ -57,11 +97,11 @@ _SIGNS = {np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.ma
 
 
 @op(public=False)
-def _arithmetic(sign: str, a: ArrayOrNumber, b: ArrayOrNumber) -> Array:
-    given = {"the left operand": a, "the right operand": b}
+def _arithmetic(sign: str, left: ArrayOrNumber, right: ArrayOrNumber) -> Array:
+    given = {"the left operand": left, "the right operand": right}
     arrays = {name: x for name, x in given.items() if kind_of(x) not in (int, float)}
     dtype = common_dtype(arrays)
-    dtype = inexact(dtype) if sign == "/" or float in map(kind_of, (a, b)) else dtype
+    dtype = inexact(dtype) if sign == "/" or float in map(kind_of, (left, right)) else dtype
     exact = dtype_of(working(dtype))
     operands = {name: parameter(x, name, exact) for name, x in given.items()}
     return pointwise(_ARITHMETIC[sign], operands, dtype)
@@ -75,20 +115,34 @@ def _converted(x: ArrayLike, dtype: DType) -> Array:
 class TracedArray(StandIn):
     """It has a shape and a dtype, but no values yet. Operators take it as they take an array."""
 
-    __slots__ = ()
+    __slots__ = ("_is_shared",)
+
+    def shared(self) -> TracedArray:
+        """Note that in NumPy, a write to it would show in another array."""
+        self._is_shared = True
+        return self
+
+    def _assign(self, result: TracedArray) -> TracedArray:
+        if hasattr(self, "_is_shared"):
+            rule = "write x = x + y, not x += y"
+            raise BadValue(f"an argument, a view or an array with views cannot be changed: {rule}")
+        if result.shape != self.shape or not np.can_cast(result.dtype, self.dtype, "same_kind"):
+            raise BadValue(f"{self!r} cannot hold {result!r}")
+        self._value = (result if result.dtype == self.dtype else result.astype(self.dtype))._value
+        return self
 
     def _value_of(self, array: Any, name: str) -> Value:
         if not isinstance(array, StandIn):
             with using(self._tracer):
                 return _taken(array, name)
         if array._tracer is not self._tracer or self._tracer.graph.scope.is_closed:
-            raise BadValue(f"{name} has been kept from the trace of another call")
+            raise BadValue(OTHER_TRACE)
         value: Value = array._value
         return value
 
     def _viewed(self, view: Callable[[Value], Value]) -> TracedArray:
         with using(self._tracer):
-            return TracedArray(self._tracer, view(self._value_of(self, "the array")))
+            return TracedArray(self._tracer, view(self._value_of(self.shared(), "it"))).shared()
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -151,6 +205,21 @@ class TracedArray(StandIn):
     def __rtruediv__(self, other: Any) -> Any:
         return _arithmetic("/", other, self)
 
+    def __iadd__(self, other: Any) -> Any:
+        return self._assign(self + other)
+
+    def __isub__(self, other: Any) -> Any:
+        return self._assign(self - other)
+
+    def __imul__(self, other: Any) -> Any:
+        return self._assign(self * other)
+
+    def __itruediv__(self, other: Any) -> Any:
+        return self._assign(self / other)
+
+    def __imatmul__(self, other: Any) -> Any:
+        return self._assign(self @ other)
+
     def __neg__(self) -> Any:
         return self * -1
 
@@ -164,7 +233,8 @@ class TracedArray(StandIn):
         return _converted(self, result_dtype(dtype))
 
     def reshape(self, *shape: Any) -> TracedArray:
-        sizes = [integer(n, "a size", -1) for n in (shape[0] if np.iterable(shape[0]) else shape)]
+        given = shape[0] if len(shape) == 1 and np.iterable(shape[0]) else shape
+        sizes = [integer(n, "a size", -1) for n in given]
         if sizes.count(-1) == 1 and (known := -math.prod(sizes)):
             sizes[sizes.index(-1)] = self.size // known
         if math.prod(sizes) != self.size or -1 in sizes:
@@ -208,11 +278,11 @@ def _indexed(x: Value, key: Sequence[Any]) -> Value:
 
 def call(
     caller: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Any, list[tuple[str, Value, Any]], dict[str, Value]]:
-    """Trace a user's function: its result, the arrays that it used, and those with gradients.
+) -> Trace:
+    """Trace a user's function.
 
-    Arrays of floats among its arguments are traced, and so are lists of them. Others stay as they
-    are, and become inputs when an operator takes them, as do the arrays that it closes over.
+    Arrays of floats among its arguments are traced, also in lists, tuples and dicts. Others stay as
+    they are, and become inputs when an operator takes them, as do the arrays that it closes over.
     """
     try:
         return _call(function, args, kwargs)
@@ -221,43 +291,80 @@ def call(
         raise
 
 
-def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    tracer, arguments = ir.tracer(), dict[str, Value]()
+def _call(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Trace:
+    tracer, arguments, forms = ir.tracer(), dict[str, Value](), dict[str, Any]()
+    inputs = tracer.memo(_Inputs)
 
-    def stand_in(name: str, given: Any) -> Any:
-        if isinstance(given, list | tuple) and given and all(map(_is_array, given)):
-            return [stand_in(f"{name}[{number}]", each) for number, each in enumerate(given)]
-        if not (_is_array(given) or isinstance(given, list)):
-            return given
-        array = given if isinstance(given, Spec) else as_array(given, name).view()
-        if not (is_float(array.dtype) or isinstance(array, Spec)):
-            return given
+    def stand_in(name: str, given: Any) -> tuple[Any, Any]:
+        if isinstance(given, dict | list | tuple) and not _is_array(given) and _has_array(given):
+            keys = list(given) if isinstance(given, dict) else range(len(given))
+            parts, names = zip(*[stand_in(f"{name}[{k!r}]", given[k]) for k in keys], strict=True)
+            if not any(names):
+                return given, None
+            return like(given, parts), like(given, names)
+        if not (_is_array(given) or (isinstance(given, list) and _has_float(given))):
+            return given, None
+        if isinstance(given, StandIn) and not tracer.is_abstract:
+            raise BadValue(OTHER_TRACE)
+        is_abstract = isinstance(given, Spec | StandIn)
+        array = given if is_abstract else as_array(given, name).view()
+        if not (is_float(array.dtype) or is_abstract):
+            return given, None
         arguments[name] = value = input_for(array, name)
-        tracer.memo(_Inputs)[value.slot] = name, value, array
-        return TracedArray(tracer, value)
+        inputs[name, None] = Input(name, value, array), array
+        return TracedArray(tracer, value).shared(), name
+
+    def argument(name: str, given: Any) -> Any:
+        traced, forms[name] = stand_in(name, given)
+        return traced
 
     bound = inspect.signature(function).bind(*args, **kwargs)
     for name, given in bound.arguments.items():
         kind = bound.signature.parameters[name].kind
         if kind is inspect.Parameter.VAR_KEYWORD:
-            bound.arguments[name] = {key: stand_in(key, each) for key, each in given.items()}
+            bound.arguments[name] = {key: argument(key, each) for key, each in given.items()}
         elif kind is inspect.Parameter.VAR_POSITIONAL:
-            bound.arguments[name] = [stand_in(f"{name}[{n}]", x) for n, x in enumerate(given)]
+            pairs = [stand_in(f"{name}[{n}]", x) for n, x in enumerate(given)]
+            bound.arguments[name], forms[name] = [x for x, _ in pairs], [x for _, x in pairs]
         else:
-            bound.arguments[name] = stand_in(name, given)
+            bound.arguments[name] = argument(name, given)
     with using(None):
         result = function(*bound.args, **bound.kwargs)
-    like = TracedArray(tracer, None)
+    any_array = TracedArray(tracer, None)
 
     def unwrapped(part: Any) -> Value:
         if not isinstance(part, StandIn | np.ndarray):
             raise BadType(f"the function gives {brief(part)}, but must give arrays")
-        return like._value_of(part, "the result")
+        return any_array._value_of(part, "the result")
 
     result = map_arrays(unwrapped, result, object)
     tracer.graph.scope.is_closed = True
-    return result, list(tracer.memo(_Inputs).values()), arguments
+    with using(None):
+        _check_unchanged(inputs)
+    return Trace(result, [each for each, _ in inputs.values()], arguments, forms)
+
+
+def like(container: Any, parts: Sequence[Any]) -> Any:
+    if isinstance(container, dict):
+        return dict(zip(container, parts, strict=True))
+    return container._make(parts) if hasattr(container, "_make") else list(parts)
+
+
+def _leaves(given: Any) -> Iterator[Any]:
+    if isinstance(given, dict | list | tuple) and not _is_array(given):
+        for part in given.values() if isinstance(given, dict) else given:
+            yield from _leaves(part)
+    else:
+        yield given
+
+
+def _has_array(given: Any) -> bool:
+    return any(map(_is_array, _leaves(given)))
+
+
+def _has_float(given: Any) -> bool:
+    return any(isinstance(leaf, float | np.floating) for leaf in _leaves(given))
 
 
 def _is_array(given: Any) -> bool:
-    return isinstance(given, np.ndarray | Spec) or hasattr(given, "__dlpack__")
+    return isinstance(given, np.ndarray | Spec | StandIn) or hasattr(given, "__dlpack__")

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from demitasse.errors import BadType, BadValue, brief, error_context
-from demitasse.ir.containers import PackedTable, Sparse, arrays_in
+from demitasse.ir.containers import PackedTable, Sparse, arrays_in, map_arrays
 from demitasse.ir.dtypes import NumPyArray, is_float
 from demitasse.ir.interpreter import using
 from demitasse.ir.nodes import Node
@@ -16,7 +16,7 @@ from demitasse.ir.primitive import ArrayLike
 from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
 from demitasse.ops import traced
-from demitasse.ops.arguments import Arguments
+from demitasse.ops.arguments import Arguments, Traced
 from demitasse.ops.calls import seed
 from demitasse.ops.fingerprints import fingerprint
 from demitasse.ops.recordings import Read, Recording, Replayed
@@ -52,7 +52,10 @@ def vjp(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> tuple[Any, Pull
     if (definition := definition_of(op, "vjp")) is None:
         return _of_a_function(op, args, kwargs)
     with error_context(definition.name):
-        arguments = Arguments(definition.kinds, definition.named(args, kwargs))
+        try:
+            arguments = Arguments(definition.kinds, definition.named(args, kwargs))
+        except Traced:
+            raise BadValue(traced.OTHER_TRACE) from None
         arrays, out = arguments.arrays, arguments.given.get("out")
         if out is not None:
             others = [x for x, name in zip(arrays, arguments.names(), strict=True) if name != "out"]
@@ -78,37 +81,50 @@ def _forward(definition: Definition, arguments: Arguments, *sorts: Sequence[Any]
     return None if len(inputs) < len(named) else result, *kept
 
 
-def _kept(forward: Replayed, inputs: Sequence[tuple[str, Value]]) -> tuple[Any, ...]:
+def _kept(
+    forward: Replayed, inputs: Sequence[tuple[str, Value]], forms: Mapping[str, Any] = {}
+) -> tuple[Any, ...]:
     """What a pullback needs: the names of the inputs, a recording, the residuals and the sizes."""
     recording = Recording(forward.nodes, [x for _, x in inputs], forward.arguments, forward.result)
-    names = _Names(name for name, _ in inputs)
+    names = _Names([name for name, _ in inputs], forms)
     return names, recording, recording.keep_residuals(), recording.symbols
 
 
 class _Names(list[str]):
     """Those of the arrays that a pullback holds. The compiler hands it back as it is."""
 
-    def __init__(self, names: Iterable[str]) -> None:
+    def __init__(self, names: Iterable[str], forms: Mapping[str, Any]) -> None:
         super().__init__(names)
+        self.forms = forms
         #: For the gradients of some arguments, what the caller could change that they read.
         self.watched: dict[tuple[str, ...], list[Read]] = {}
+
+    def nested(self, parameter: str, grads: Mapping[str, Any]) -> Any:
+        """The gradients of its arrays, in lists and dicts as those were given."""
+        if parameter in grads:
+            return grads[parameter]
+        form = self.forms.get(parameter)
+        form = form or [x for x in dict.fromkeys(self) if _parameter(x) == parameter]
+        return map_arrays(grads.get, form, str)
 
 
 def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Pullback]:
     """It may depend on anything, so it is traced at every call. Equal traces are compiled once."""
     tracer = Tracer(EVALUATOR)
     with using(tracer), autodiff.recording() as nodes:
-        result, inputs, arguments = traced.call("vjp", function, args, kwargs)
+        result, inputs, arguments, forms = traced.call("vjp", function, args, kwargs)
     names, values, arrays = zip(*inputs, strict=True) if inputs else ((), (), ())
     with using(tracer):
         first = Recording(nodes, values, arguments, result)
 
     def define(values: Sequence[Value], *_: Any) -> Any:
         forward = first.replay(values, (), checks=True)
-        return forward.result, *_kept(forward, list(zip(names, values, strict=True)))
+        return forward.result, *_kept(forward, list(zip(names, values, strict=True)), forms)
 
-    result, *more = _FUNCTIONS.call((first.key(), *names), Request(arrays).describe(arrays), define)
-    return result, Pullback(getattr(function, "__name__", "vjp"), _FUNCTIONS, arrays, *more)
+    key, name = (first.key(), *names, repr(forms)), getattr(function, "__name__", "vjp")
+    with error_context(name):
+        result, *more = _FUNCTIONS.call(key, Request(arrays).describe(arrays), define)
+    return result, Pullback(name, _FUNCTIONS, arrays, *more)
 
 
 def _parameter(name: str) -> str:
@@ -151,7 +167,7 @@ class Pullback:
         with error_context(self._name):
             key, request, define = self._backward(grad_out, wrt)
             grads = self._compiler.call(key, request, lambda *sorts: define(*sorts).result)
-        return {name: SparseRows._of(*x) if type(x) is Sparse else x for name, x in grads.items()}
+        return {name: _with_sparse_rows(grad) for name, grad in grads.items()}
 
     def _differentiated(self, grad_out: Any, wrt: Any = None) -> tuple[Any, Pullback]:
         with error_context(self._name):
@@ -160,7 +176,8 @@ class Pullback:
 
             def define(values: Sequence[Value], *sorts: Any) -> Any:
                 forward = backward(values, *sorts)
-                return forward.result, *_kept(forward, list(zip(names, values, strict=True)))
+                inputs = list(zip(names, values, strict=True))
+                return forward.result, *_kept(forward, inputs, self._names.forms)
 
             result, *more = self._compiler.call((vjp, key), request, define)
         return result, Pullback(self._name, self._compiler, request.arrays, *more, seen=self._seen)
@@ -200,12 +217,7 @@ class Pullback:
             with autodiff.recording() if again else nullcontext(list[Node]()) as more:
                 found = autodiff.gradients(nodes, seeds, [arguments[name] for name in wanted])
             by_name = dict(zip(wanted, found, strict=True))
-            result = {
-                name: by_name[name]
-                if name in by_name
-                else [by_name.get(x) for x in dict.fromkeys(listed) if _parameter(x) == name]
-                for name in names
-            }
+            result = {name: listed.nested(name, by_name) for name in names}
             arguments |= {n: x for n, x in zip(labels, given, strict=True) if is_float(x.dtype)}
             return Replayed([*nodes, *more], arguments, result)
 
@@ -229,23 +241,22 @@ class Pullback:
         return names
 
 
+def _with_sparse_rows(grad: Any) -> Any:
+    if type(grad) is Sparse:
+        return SparseRows._of(*grad)
+    if isinstance(grad, dict):
+        return {name: _with_sparse_rows(part) for name, part in grad.items()}
+    if isinstance(grad, list | tuple):
+        return traced.like(grad, [*map(_with_sparse_rows, grad)])
+    return grad
+
+
 def _seeds(result: Any, grad_out: Any) -> tuple[Sequence[int], Sequence[str], Sequence[Any]]:
     """For each gradient that is given: its result's number, its name and its array."""
     if type(result) is Value:
         return (0,), ("grad_out",), (as_array(grad_out, "grad_out"),)
-    everything = arrays_in(result)
-    if isinstance(result, dict):
-        if not isinstance(grad_out, Mapping) or not set(grad_out) <= set(result):
-            raise BadType(f"grad_out must be a dict with keys among: {', '.join(result)}")
-        given = [x for k, g in grad_out.items() for x in _pairs(result[k], g, f"grad_out[{k!r}]")]
-    elif isinstance(result, PackedTable):
-        raise BadValue("quantized rows have no gradient")
-    else:
-        if isinstance(result, tuple):
-            result = [each for each in result if is_float(each.dtype)] or [result[0]]
-            result = result if len(result) > 1 else result[0]
-        given = _pairs(result, grad_out, "grad_out")
-    numbers = {id(x): number for number, x in enumerate(everything)}
+    numbers = {id(x): number for number, x in enumerate(arrays_in(result))}
+    given = _pairs(result, grad_out, "grad_out")
     return (
         [numbers[id(x)] for x, _, _ in given],
         [name for _, _, name in given],
@@ -254,6 +265,16 @@ def _seeds(result: Any, grad_out: Any) -> tuple[Sequence[int], Sequence[str], Se
 
 
 def _pairs(result: Any, grad: Any, name: str) -> list[tuple[Value, Any, str]]:
+    """The gradient of a tuple leaves its integers out, and is bare if that leaves one array."""
+    if isinstance(result, PackedTable):
+        raise BadValue("quantized rows have no gradient")
+    if isinstance(result, dict):
+        if not isinstance(grad, Mapping) or not set(grad) <= set(result):
+            raise BadType(f"{name} must be a dict with keys among: {', '.join(map(str, result))}")
+        return [x for k, g in grad.items() for x in _pairs(result[k], g, f"{name}[{k!r}]")]
+    if isinstance(result, tuple):
+        floats = [x for x in result if type(x) is not Value or is_float(x.dtype)] or [*result[:1]]
+        return _pairs(floats[0] if len(result) > len(floats) == 1 else floats, grad, name)
     if isinstance(result, list):
         if not isinstance(grad, tuple | list) or len(grad) != len(result):
             raise BadValue(f"{name} must be a list of {len(result)} arrays, one for each result")
