@@ -29,7 +29,7 @@ def wrap(tensor: Tensor) -> DeviceArray:
 
 def from_numpy(array: NumPyArray) -> Tensor:
     """On the same memory."""
-    if array.dtype == _BFLOAT16:
+    if array.dtype.type is _BFLOAT16.type:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
 

@@ -77,6 +77,12 @@ class Machine:
             self.provide(Resource.REGISTERS, 8 * chain.registers)
         return self
 
+    def accepts(self, chain: Chain, section: Section, sizes: Sequence[int]) -> bool:
+        """Run a section that only works sizes out, and tell whether its guards hold."""
+        return not self._execute(
+            self._address, section[1](chain.start + section[0], 0, 1, 1, *sizes)
+        )
+
     def run(self, chain: Chain, section: Section, words: Sequence[int]) -> Halt | None:
         """With a section whose start is -1, go on after a halt. Call `fit` first."""
         (start, pack), era = section, chain.era

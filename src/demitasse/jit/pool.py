@@ -59,16 +59,19 @@ class Team:
     """Another library's OpenMP threads, given the address of its `GOMP_parallel`."""
 
     def __init__(self, entry: int, size: Callable[[], int]) -> None:
-        self._words, self._size, self._process = _words(), size, os.getpid()
+        self._words, self._size, self._forks = _words(), size, _forks
         self._words[Pool.TEAM] = entry
+        self._address, self._told = ctypes.addressof(self._words), 0
         llvm.keep_forever(self._words)
 
     def ready(self, threads: int) -> int:
         """The address of its pool, or 0 if it is too small or has been lost in a fork."""
-        if (size := self._size()) < threads or self._process != os.getpid():
+        if (size := self._size()) < threads or self._forks != _forks:
             return 0
-        self._words[Pool.MEMBER], self._words[Pool.TEAM_SIZE] = runtime.load().member, size
-        return ctypes.addressof(self._words)
+        if size != self._told:
+            self._words[Pool.MEMBER], self._words[Pool.TEAM_SIZE] = runtime.load().member, size
+            self._told = size
+        return self._address
 
 
 class _Caller(threading.local):
@@ -108,11 +111,13 @@ _workers: _Workers | None = None
 #: The number that was chosen for this library, and the one to use where none was.
 _threads: int | None = None
 _default = 0
+#: How many forks lie between the process that imported this and the present one.
+_forks = 0
 
 
 def _forget_workers() -> None:
-    global _workers
-    _workers = None
+    global _workers, _forks
+    _workers, _forks = None, _forks + 1
 
 
 if sys.platform != "win32":

@@ -7,14 +7,14 @@ call like any other, which they can trace, batch and differentiate again.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 from demitasse import ir
-from demitasse.errors import BadValue, Error, error_context
+from demitasse.errors import BadValue, error_context
 from demitasse.ir.containers import PackedTable, Packing, arrays_in
 from demitasse.ir.dtypes import is_float, real
 from demitasse.ir.graph import needed_by
@@ -42,6 +42,8 @@ class Call:
     #: For each order of derivative, the arrays whose gradients are its results. The `grads` are
     #: those of each order's results in turn, from the function's own on. Any may be None.
     wrt: tuple[tuple[str, ...], ...] = ()
+    #: The options, once a run has sorted them. Its derivatives need not do so again.
+    rest: Arguments | None = field(default=None, init=False, compare=False)
 
     def derivative(self, results: int, wanted: Iterable[bool]) -> Call:
         """The call that takes these arrays, then a gradient for each result."""
@@ -50,7 +52,9 @@ class Call:
         known = len(names) - names.index("grads[0]") if self.wrt else 0
         for number in range(known, known + results):
             names.append(f"grads[{number}]")
-        return Call(self.definition, self.options, names, self.packing, (*self.wrt, wrt))
+        call = Call(self.definition, self.options, names, self.packing, (*self.wrt, wrt))
+        call.rest = self.rest
+        return call
 
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
         arguments = dict(self.options)
@@ -67,31 +71,22 @@ class Call:
 
     def results(self, arrays: Arrays, runner: Runner = NUMPY, kept: Any = ()) -> Sequence[Any]:
         """Of the runner's own arrays, which are of the `kept` types if they are not NumPy's."""
-        if not self.writes:
-            return self.described(
-                lambda rest: runner.request([*arrays, *rest.arrays], rest), runner, kept
-            )
         with error_context(self.definition.name):
+            if not self.writes:
+                rest = Arguments(self.definition.kinds, self.options, kept)
+                return self.run(rest, runner.request([*arrays, *rest.arrays], rest), runner)
             given = self.arguments(arrays)
             if self.packing:
                 given[self.names[0]] = checked_table(arrays[0], self.packing)
             self.definition.run(Arguments(self.definition.kinds, given, kept), runner)
         return ()
 
-    def described(
-        self, describe: Callable[[Arguments], Request], runner: Runner = NUMPY, kept: Any = ()
-    ) -> Sequence[Any]:
-        """Of a call that only reads. Its request has these arrays, then those among the options."""
-        try:
-            rest = Arguments(self.definition.kinds, self.options, kept)
-            key = self.definition, self.packing, self.wrt, *self.names, None, *rest.parts
-            define = partial(self._traced, rest)
-            found: Sequence[Any] = runner.compiler.call(
-                key if rest.is_keyed else None, describe(rest), define
-            )
-        except Error as error:
-            error.operator = self.definition.name
-            raise
+    def run(self, rest: Arguments, request: Request, runner: Runner = NUMPY) -> Sequence[Any]:
+        """A call that only reads. Its request has these arrays, then those among the options."""
+        key = self.definition, self.packing, self.wrt, *self.names, None, *rest.parts
+        found: Sequence[Any] = runner.compiler.call(
+            key if rest.is_keyed else None, request, partial(self._traced, rest)
+        )
         return found
 
     def _traced(self, rest: Arguments, values: Arrays, *sorts: Sequence[Any]) -> Sequence[Any]:

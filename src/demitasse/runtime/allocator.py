@@ -67,7 +67,7 @@ class CachingAllocator:
 
     def _lend(self, size: int) -> NumPyArray:
         idle, needed, outgrown = self.idle, size + ALIGNMENT, False
-        with suppress(IndexError):
+        try:
             for _ in range(len(idle)):
                 if needed <= len(memory := idle.pop()) <= 2 * needed:
                     return np.asarray(_Loan(memory, size, self))
@@ -75,6 +75,8 @@ class CachingAllocator:
                     idle.appendleft(memory)
                 else:  # Sizes that keep growing would otherwise leave a trail of blocks.
                     outgrown = True
+        except IndexError:  # Another thread has taken the last.
+            pass
         return np.asarray(_Loan(np.empty(needed + needed // 8, np.uint8), size, self))
 
     def take_back(self, memory: NumPyArray) -> None:

@@ -58,15 +58,14 @@ class Compiler:
 
     def call(self, key: Any, request: Request, define: Define) -> Any:
         """Functions of equal keys must trace alike. With a key of None, nothing is kept."""
+        tried: Sequence[Compiled] = ()
         if (variants := self.cache.get((key, *request.kinds))) is not None:
-            if (
-                found := variants.exact.get(words := (*request.numbers, *request.sizes))
-            ) is not None:
+            if found := variants.exact.get(words := (*request.numbers, *request.sizes)):
                 try:
                     return found[1](found[0].run(request))
                 except GuardFailure:
                     variants.exact.pop(words, None)
-            for place, found in enumerate(variants.general):
+            for place, found in enumerate(tried := variants.general):
                 try:
                     results = found[0].run(request)
                 except GuardFailure:
@@ -74,53 +73,76 @@ class Compiler:
                 if place:
                     variants.promote(found)
                 return found[1](results)
-        return self._miss(key, request, define, partial(_run, request))
+        return self._miss(key, request, define, partial(_run, request), tried)
 
     def prepare(self, key: Hashable, request: Request, define: Define) -> Callable[[], Any]:
         """Check, plan and compile a call that reads no values, and give it to be made later."""
-        variants = self.cache[(key, *request.kinds)]
 
         def rehearse(compiled: Compiled) -> Callable[[], Any]:
             compiled.executable.rehearse(request.sizes, request.numbers)
             return partial(_run, request, compiled)
 
-        exact = variants.exact.get((*request.numbers, *request.sizes))
-        for compiled in [exact] if exact else variants.general:
-            with suppress(GuardFailure):
-                return rehearse(compiled)
-        return self._miss(key, request, define, rehearse)  # type: ignore[no-any-return]
+        return self._miss(key, request, define, rehearse, ())  # type: ignore[no-any-return]
 
     def _miss(
-        self, key: Hashable, request: Request, define: Define, use: Callable[[Compiled], Any]
+        self,
+        key: Hashable,
+        request: Request,
+        define: Define,
+        use: Callable[[Compiled], Any],
+        tried: Sequence[Compiled],
     ) -> Any:
-        words, failure = (*request.numbers, *request.sizes), None
+        """Use what has been built since those were `tried`, perhaps by another thread, or build."""
+        words = *request.numbers, *request.sizes
         variants = Variants[Compiled](1) if key is None else self.cache[(key, *request.kinds)]
-        # This lock is held across a fork. Under it, threads do not each pack the same weights.
-        with llvm.lock:
-            groups = variants.observe(words)
-        is_plain = variants.is_rigid or any(abs(size) >= LIMIT for size in request.sizes)
-        for attempt in [None] if is_plain or groups is None else [groups, None]:
-            try:
-                with llvm.lock:
-                    tracer, compiled, leaves = self.build(request, define, attempt)
-                    if tracer.is_reusable:
-                        variants.add(compiled, words if attempt is None else None)
-            except Exception as error:
-                if attempt is None:
-                    raise
-                failure = error  # Plain integers will word it, if it is the caller's fault.
-                continue
-            if failure is not None and not isinstance(failure, OverflowError):
-                variants.is_rigid = True
-                counters.leak(failure)
+        while True:
+            # This lock is held across a fork. Under it, threads do not each pack the same weights.
+            with llvm.lock:
+                known = [x for x in (variants.exact.get(words), *variants.general) if x]
+                if not (untried := [x for x in known if x not in tried]):
+                    built = self._added(variants, request, define, variants.observe(words))
+                    break
+            for compiled in untried:
+                with suppress(GuardFailure):
+                    return use(compiled)
+            tried = known
+        if built[0].generalises:
             with suppress(GuardFailure):
-                return use(compiled)
+                return use(built[1])
+            with llvm.lock:
+                built = self._added(variants, request, define, None)
+        tracer, compiled, leaves = built
+        with suppress(GuardFailure):
+            return use(compiled)
         # A shape hangs on how a value was rounded, or on one that is drawn at random.
         if any(node.in_place for node in tracer.graph.nodes):
             raise BadValue("an argument was changed while the call was reading it")
         return compiled.assemble(
             [tracer.compute(x).copy() if type(x) is Value else example_of(x) for x in leaves]
         )
+
+    def _added(
+        self,
+        variants: Variants[Compiled],
+        request: Request,
+        define: Define,
+        groups: Sequence[int | None] | None,
+    ) -> tuple[Tracer, Compiled, list[Any]]:
+        """As `build`, and kept. It is for plain integers if it cannot be for others."""
+        built, failure, words = None, None, (*request.numbers, *request.sizes)
+        is_plain = variants.is_rigid or any(abs(size) >= LIMIT for size in request.sizes)
+        if groups is not None and not is_plain:
+            try:
+                built = self.build(request, define, groups)
+            except Exception as error:  # Plain integers will word it, if it is the caller's fault.
+                failure = error
+        tracer, compiled, _ = found = built or self.build(request, define)
+        if tracer.is_reusable:
+            variants.add(compiled, None if built else words)
+        if failure is not None and not isinstance(failure, OverflowError):
+            variants.is_rigid = True
+            counters.leak(failure)
+        return found
 
     def build(
         self,

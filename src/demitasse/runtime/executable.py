@@ -66,7 +66,7 @@ class Executable:
         # Most calls need only this much of `run_stages`, and a tiny one would feel the rest.
         chain, results, words = self._chain, [], [*request.addresses]
         machine = allocator.borrow_machine(chain)
-        if self._head and machine.run(chain, self._head, request.sizes):
+        if self._head and not machine.accepts(chain, self._head, request.sizes):
             allocator.give_back(machine)
             raise GuardFailure
         try:
@@ -112,7 +112,7 @@ class Executable:
                         self._attend(halt, machine, section, words)
                     addresses = ()
                 elif kind == SIZES:
-                    if machine.run(chain, section, sizes):
+                    if not machine.accepts(chain, section, sizes):
                         raise GuardFailure
                 else:
                     sizes = frame.run(section(machine, numbers))

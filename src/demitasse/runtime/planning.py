@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,10 +19,12 @@ from demitasse.jit.trees import map_sizes, pattern_of
 from demitasse.plans.plan import Plan, Prepack
 from demitasse.runtime import allocator
 from demitasse.runtime.arrays import address_of
-from demitasse.runtime.cache import GuardedCache, counters
+from demitasse.runtime.cache import GuardedCache, Variants, counters
 
 #: Moving a byte takes about as long as so many multiply-adds.
 _BYTE_WORK = 16
+#: A model's node is planned ahead for these multiples of the product of the sizes that it meets.
+_SCALES = [2 ** (step / 6) for step in range(-30, 13)]
 
 
 class Planned(NamedTuple):
@@ -71,7 +74,17 @@ class Planner:
             if variants.is_rigid:
                 counters.leak(failure)
         variants.add(found)
+        if self._is_open and self.atoms and not variants.is_rigid:
+            self._look_around(values, variants)
         return found
+
+    def _look_around(self, values: Sequence[int], variants: Variants[Planned]) -> None:
+        """Plan for smaller and larger sizes too, so that no later request waits for a kernel."""
+        for scale in _SCALES:
+            near = [round(value * scale ** (1 / len(values))) for value in values]
+            if min(near) > 1 and not any(x.plan.scope.accepts(near) for x in variants.general):
+                with suppress(Exception):  # No graph need ever have these sizes.
+                    variants.add(self._finished(self.draft(near, "open")))
 
     def draft(self, values: Sequence[int], mode: str) -> Plan:
         """A new plan, not yet compiled. Its sizes are plain, or vary, or are open too."""

@@ -13,10 +13,9 @@ class Request:
 
     __slots__ = ("addresses", "arrays", "kinds", "numbers", "sizes")
 
-    def __init__(self, arrays: Any, sizes: Sequence[int] = ()) -> None:
+    def __init__(self, arrays: Any, sizes: Sequence[int] = (), numbers: Sequence[Any] = ()) -> None:
         """`arrays` need give only those that are asked for. Each must then be described in turn."""
-        self.arrays, self.sizes = arrays, [*sizes]
-        self.numbers: list[Any] = []
+        self.arrays, self.sizes, self.numbers = arrays, [*sizes], [*numbers]
         #: For each array None; or its dtype and rank, and whether its strides follow its shape.
         self.kinds: list[Any] = []
         self.addresses: list[int] = []

@@ -7,8 +7,8 @@ On a GPU, or under Triton's interpreter, the call runs through `cuda/`.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cache
 from importlib.util import find_spec
 from itertools import starmap
 from typing import Any
@@ -19,14 +19,15 @@ from torch import Tensor
 
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.presence import IS_INTERPRETED
-from demitasse.cuda.tensors import from_numpy, wrap
+from demitasse.cuda.tensors import TO_NUMPY, from_numpy, wrap
 from demitasse.errors import BadType, BadValue, Error
 from demitasse.ir.containers import SortedSegments, Sparse, SparseGradient
-from demitasse.ir.dtypes import NumPyArray
+from demitasse.ir.dtypes import DType, NumPyArray
 from demitasse.jit.pool import caller
 from demitasse.ops.arguments import Arguments
 from demitasse.ops.calls import Call
 from demitasse.ops.sparse_rows import SparseRows
+from demitasse.runtime.arrays import address_of
 from demitasse.runtime.requests import Request
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
@@ -34,6 +35,22 @@ from demitasse.torch.threads import find_team
 
 _CPU = torch.device("cpu")
 _TEAM = find_team()
+
+
+@dataclass(slots=True)
+class Blank:
+    """Stands for a tensor whose values are not read: a single NaN, expanded."""
+
+    shape: Sequence[int]
+    dtype: torch.dtype
+
+    def made_from(self, like: Tensor) -> Tensor:
+        return like.new_full([], np.nan, dtype=self.dtype).expand(self.shape)
+
+
+@cache
+def _nan(dtype: DType) -> NumPyArray:
+    return np.full([], np.nan, dtype)
 
 
 def check_supported(tensor: Tensor, name: str) -> None:
@@ -54,41 +71,65 @@ def device_of(tensors: Sequence[Tensor | None], names: Sequence[str]) -> torch.d
     return given[0][0] if given else _CPU
 
 
-def compute(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
+def compute(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
     try:
+        caller.team = _TEAM
+        if not (IS_INTERPRETED or call.writes):
+            call.rest = rest = call.rest or Arguments(call.definition.kinds, call.options)
+            if request := _request(tensors, call.names, rest):
+                return [*map(adopt, call.run(rest, request))]
         located = [*map(_locate, tensors, call.names)]
-        for tensor in tensors:
-            if tensor is not None and (IS_INTERPRETED or tensor.is_cuda):
-                return _on_device(call, [each[0] for each in located])
+        if any(x is not None and (IS_INTERPRETED or x.is_cuda) for x in tensors):
+            return _on_device(call, [each[0] for each in located])
+        return [*map(adopt, call.results([*starmap(_array, located)]))]
     except Error as error:
         error.operator = call.definition.name
         raise
-    try:
-        caller.team = _TEAM
-        if call.writes:
-            results = call.results([*starmap(_array, located)])
-        else:
-            results = call.described(partial(_request, located))
     finally:
         caller.team = None
-    return [*map(adopt, results)]
 
 
-class _Arrays(tuple[Sequence[Any], Sequence[NumPyArray]]):
-    """Those of a call's tensors, each made only if Python needs it, and then its others."""
+class _Arrays(list[Any]):
+    """Tensors and arrays. A tensor is shown as an array only if Python needs it."""
 
     def __getitem__(self, number: Any) -> Any:
-        located, others = self
-        return _array(*located[number]) if number < len(located) else others[number - len(located)]
+        found = super().__getitem__(number)
+        if type(found) is Blank:
+            return np.broadcast_to(_nan(TO_NUMPY[found.dtype]), found.shape)
+        return _array(*_locate(found, "")) if isinstance(found, Tensor) else found
 
 
-def _request(located: Sequence[Any], rest: Arguments) -> Request:
-    others, rest.arrays = rest.arrays, _Arrays((located, rest.arrays))
-    for _, layout, address in located:
-        rest.addresses.append(address)
-        rest.kinds.append(layout and layout[0])
-        rest.sizes += layout[1] if layout else ()
-    return rest.describe(others) if others else rest
+def _request(tensors: Sequence[Any], names: Sequence[str], rest: Arguments) -> Request | None:
+    """None if a tensor is on a GPU."""
+    request = Request(arrays := _Arrays(tensors), rest.sizes, rest.numbers)
+    kinds, sizes, addresses = request.kinds, request.sizes, request.addresses
+    for tensor in tensors:
+        if type(tensor) is Blank:
+            dtype, shape = TO_NUMPY[tensor.dtype], tensor.shape
+            kinds.append((dtype, len(shape), True))
+            addresses.append(address_of(_nan(dtype)))
+            sizes += *shape, *[0] * len(shape)
+            continue
+        try:  # What `_locate` finds of most tensors, in fewer steps.
+            if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+                shape, address, storage = tensor.shape, tensor.data_ptr(), tensor.untyped_storage()
+                if address and address + tensor.nbytes <= storage.data_ptr() + storage.nbytes():
+                    kinds.append((TO_NUMPY[tensor.dtype], len(shape), False))
+                    addresses.append(address)
+                    sizes += shape
+                    continue
+        except (AttributeError, KeyError, RuntimeError):
+            pass
+        if tensor is not None and tensor.is_cuda:
+            return None
+        arrays[len(kinds)], layout, address = _locate(tensor, names[len(kinds)])
+        kinds.append(layout and layout[0])
+        addresses.append(address)
+        sizes += layout[1] if layout else ()
+    if rest.arrays:
+        arrays += rest.arrays
+        request.describe(rest.arrays)
+    return request
 
 
 def _on_device(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -188,6 +188,13 @@ def _autocast(device: str, call: Call, tensors: Sequence[Any]) -> Sequence[Tenso
         return _dispatch(call, cast)
 
 
+def _is_last_on_cpu(call: Call, tensors: Sequence[Any], grad: Tensor) -> bool:
+    """Whether a derivative goes straight to its kernels, with none to watch it or to record it."""
+    if torch.compiler.is_dynamo_compiling() or call.rest is None or not grad.is_cpu:
+        return False
+    return not (state.is_watched(tensors) or state.needs_autograd(tensors))
+
+
 class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
     """Its backward step is a call like any other, so it can be traced and differentiated too."""
 
@@ -195,7 +202,7 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
     def forward(ctx: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
         results = tuple(run(call, tensors))
         ctx.call = call
-        saving.save(ctx, call, tensors, run is devices.compute)
+        saving.save(ctx, call, tensors)
         ctx.set_materialize_grads(False)
         return results
 
@@ -209,8 +216,11 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
             dense.append(grad)
         if given is None:
             return (None,) * len(wanted)
-        tensors = saving.saved(ctx, given) + dense
-        found = iter(invoke(ctx.call.derivative(len(grads), wanted[2:]), tensors))
+        call, tensors = ctx.call.derivative(len(grads), wanted[2:]), [*ctx.saved_tensors, *dense]
+        if _is_last_on_cpu(call, tensors, given):
+            found = iter(devices.compute(call, saving.saved(ctx, tensors, None)))
+        else:
+            found = iter(invoke(call, saving.saved(ctx, tensors, given)))
         return tuple([next(found) if want else None for want in wanted])
 
 

@@ -5,11 +5,9 @@ A derivative still takes every argument. In place of the others it gets a single
 
 from __future__ import annotations
 
-import math
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,36 +17,29 @@ from demitasse.errors import Error
 from demitasse.ir.spec import Spec
 from demitasse.ops.calls import Call
 from demitasse.torch import state
+from demitasse.torch.devices import Blank
 from demitasse.torch.dtypes import numpy_dtype
 
 _MOST_KNOWN = 1024
 _known: OrderedDict[Hashable, list[int]] = OrderedDict()
 
 
-def save(ctx: Any, call: Call, tensors: Sequence[Any], is_direct: bool) -> None:
-    """`is_direct` says that the tensors are ordinary, and that nothing is watching the call."""
-    kept, ctx.unread = [*tensors], []
+def save(ctx: Any, call: Call, tensors: Sequence[Any]) -> None:
+    kept, ctx.unread = [*tensors], (unread := list[tuple[int, Blank]]())
     for number in _unread(call, tensors, ctx.needs_input_grad[2:]):
-        if (x := tensors[number]).is_floating_point():
-            blank = _nan(x.dtype, x.device).expand(x.shape) if is_direct else (x.shape, x.dtype)
-            ctx.unread.append((number, blank))
+        if (dtype := (x := tensors[number]).dtype).is_floating_point:
+            unread.append((number, Blank(x.shape, dtype)))
             kept[number] = None
     ctx.save_for_backward(*kept)
 
 
-def saved(ctx: Any, grad: Tensor) -> list[Any]:
-    tensors = [*ctx.saved_tensors]
+def saved(ctx: Any, tensors: Sequence[Any], like: Tensor | None) -> list[Any]:
+    """Fill the gaps among the saved tensors, with blanks or else with tensors made from `like`."""
+    filled = [*tensors]
     for number, blank in ctx.unread:
-        if type(blank) is tuple:  # Made from a gradient, it belongs to whatever traces that.
-            blank = grad.new_full([], math.nan, dtype=blank[1]).expand(blank[0])
-        tensors[number] = blank
-    return tensors
-
-
-@cache
-def _nan(dtype: torch.dtype, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.full([], math.nan, dtype=dtype, device=device)
+        # Made from a gradient, it belongs to whatever traces that.
+        filled[number] = blank if like is None else blank.made_from(like)
+    return filled
 
 
 def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int]:

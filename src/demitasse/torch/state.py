@@ -14,13 +14,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _ORDINARY = Tensor, torch.nn.Parameter
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+_dispatch_modes = torch._C._len_torch_dispatch_stack
+_has_function_modes = torch._C._is_torch_function_mode_enabled
+_is_profiling = torch._C._autograd._profiler_enabled
 
 #: Whether a transform of `torch.func` is running.
 is_transformed: Callable[[], bool] = torch._C._are_functorch_transforms_active
 #: An autograd function, less the Python with which `apply` looks after transforms.
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 #: Whether `torch.jit.trace` is running.
-is_jit_tracing: Callable[[], bool] = torch.jit.is_tracing  # type: ignore[attr-defined]
+is_jit_tracing: Callable[[], Any] = torch._C._get_tracing_state
 #: A context in which operators skip their autograd kernels.
 below_autograd: Callable[[], Any] = torch._C._AutoDispatchBelowAutograd
 
@@ -33,10 +36,10 @@ def is_watched(tensors: Sequence[Tensor | None]) -> bool:
             return True
     return bool(
         is_transformed()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_torch_function_mode_enabled()
-        or torch._C._get_tracing_state()
-        or torch._C._autograd._profiler_enabled()
+        or _dispatch_modes()
+        or _has_function_modes()
+        or is_jit_tracing()
+        or _is_profiling()
     )
 
 

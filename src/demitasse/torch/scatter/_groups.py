@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from demitasse.errors import BadIndex, BadType, BadValue
+from demitasse.ir import LIMIT
 from demitasse.ir.arguments import integer, plural
 from demitasse.ir.dtypes import require_integers
 from demitasse.ops.reductions import segment_extreme
@@ -77,8 +78,10 @@ def _at_least_1(size: Any) -> Any:
 
 def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: Any) -> Groups:
     """A 1-D index lies along `dim`. Any other lines up with the leading axes of `src`."""
-    _check_tensors(name, src=src, index=index)
     is_traced = state.is_jit_tracing()
+    if out is None and not is_traced and _is_along(src, index, dim, size):
+        return Groups(src, dim, src, {"ids": index, "num_segments": size, "axis": dim})
+    _check_tensors(name, src=src, index=index)
     dim = checked(name, integer, dim, "dim")
     size = traced_size(size) if out is None else None
     if size is not None and not torch.compiler.is_compiling():
@@ -122,6 +125,20 @@ def by_index(name: str, src: Tensor, index: Tensor, dim: int, out: Any, size: An
     ids = flat_ids(index.reshape(outer, src.shape[dim], inner), size)
     segments = {"ids": ids, "num_segments": outer * size * inner}
     return Groups(src, dim, src.flatten(0, rank - 1), segments, resized(src, dim, size))
+
+
+def _is_along(src: Any, index: Any, dim: Any, size: Any) -> bool:
+    """Whether this is the usual call, in which no check can find a fault."""
+    if torch.compiler.is_dynamo_compiling() or not type(dim) is type(size) is int:
+        return False
+    if not type(src) is type(index) is Tensor:
+        return False
+    is_dense = src.layout is index.layout is torch.strided and not (
+        src.is_nested or index.is_nested
+    )
+    if not (is_dense and src.is_cpu and index.is_cpu and 0 <= dim < src.ndim):
+        return False
+    return index.ndim == 1 and index.shape[0] == src.shape[dim] and 0 <= size < LIMIT
 
 
 def _count(index: Tensor) -> Any:

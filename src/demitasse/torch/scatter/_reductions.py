@@ -21,7 +21,8 @@ def reduced(groups: Groups, reduce: str, out: Tensor | None, rounding: str = "tr
         product = groups.reduce("prod").to(dtype)
         return product if out is None else out.mul_(product)
     if reduce != "mean":
-        total = groups.reduce("sum").to(dtype)
+        total = groups.reduce("sum")
+        total = total if total.dtype is dtype else total.to(dtype)
         return total if out is None else out.add_(total)
     if dtype.is_floating_point and out is None:
         return groups.reduce("mean")
@@ -43,4 +44,5 @@ def extreme(groups: Groups, reduce: str, out: Tensor | None) -> tuple[Tensor, Te
 
 
 def check_reducer(name: str, reduce: str, choices: tuple[str, ...]) -> None:
-    checked(name, choice, reduce, "reduce", choices)
+    if type(reduce) is not str or reduce not in choices:
+        checked(name, choice, reduce, "reduce", choices)
