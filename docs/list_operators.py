@@ -11,7 +11,7 @@ from demitasse.caffe2.building.references import CreateOperator
 from demitasse.caffe2.operators import FAMILIES
 from demitasse.caffe2.runtime.backward import gradient_of
 from demitasse.caffe2.runtime.nodes import NetOperator
-from demitasse.caffe2.runtime.schema import Argument, NodeContext, schemas
+from demitasse.caffe2.runtime.schema import Argument, OperatorContext, schemas
 from demitasse.caffe2.runtime.workspaces import Workspace
 
 PAGE = Path(__file__).with_name("caffe2-operators.md")
@@ -78,7 +78,7 @@ def on_the_cpu():
             for step in gradient_of(op, given)[0]:
                 blobs |= note(step, blobs)
     for name, schema in schemas().items():  # Random numbers are NumPy's.
-        if schema.family.endswith("fillers") and NodeContext in schema.keyword_kinds.values():
+        if schema.family.endswith("fillers") and OperatorContext in schema.keyword_kinds.values():
             found.add(name)
         if schema.is_collective and schema.inputs.least:
             found.add(name)

@@ -6,7 +6,7 @@ import resource
 import numpy as np
 
 import demitasse as dm
-from demitasse.caffe2.runtime.schema import NodeContext
+from demitasse.caffe2.runtime.schema import OperatorContext
 from demitasse.runtime import allocator
 from tests.support import guards
 
@@ -18,7 +18,7 @@ _ACCIDENT = re.compile(r"^(Type|Key|ZeroDivision|Unicode\w+)Error|unpack|zip\(|(
 
 def confine():
     """For the rest of the process. Caffe2's random operators then always draw the same."""
-    NodeContext.random = property(lambda site: np.random.default_rng(0))
+    OperatorContext.random = property(lambda site: np.random.default_rng(0))
     allocator._memory = lambda: MACHINE_BYTES
     resource.setrlimit(resource.RLIMIT_DATA, (MAPPED_BYTES, MAPPED_BYTES))
 

@@ -118,6 +118,40 @@ def test_sequences_are_unrolled():
     settles(model_of("float[] x, int64 n, bool c", nodes), calls)
 
 
+@pytest.mark.parametrize(("axis", "new_axis"), [(0, 0), (1, 0), (-1, 0), (0, 1), (1, 1), (-1, 1)])
+def test_a_loop_that_appends_is_native_at_any_length(axis, new_axis):
+    nodes = f"""e = SequenceEmpty() s, last, t = Loop(n, yes, e, x, e) <body = b
+        (int64 i, bool go, seq(float[]) a, float[] h, seq(float[]) k)
+        => (bool go, seq(float[]) d, float[] g, seq(float[]) m) {{
+        g = MatMul(h, w) d = SequenceInsert(a, g) m = SequenceInsert(k, h) }}>
+        y = ConcatFromSequence<axis={axis}, new_axis={new_axis}>(s)
+        z = ConcatFromSequence<axis=0, new_axis=1>(t)"""
+    model = model_of("float[] x, int64 n", nodes, "float[] y, float[] z, float[] last")
+    states, join = [X], np.stack if new_axis else np.concatenate
+    for _ in range(7):
+        states.append(states[-1] @ W)
+
+    def call(n):
+        return {"x": X, "n": n}, join(states[1 : n + 1], axis), np.stack(states[:n]), states[n]
+
+    settles(model, [call(2), call(3)])
+    before = counters.traces
+    settles(model, [call(5), call(7)])
+    assert is_native(model)
+    assert counters.traces == before
+    with pytest.raises(ValueError, match="the sequence is empty"):
+        model.run({"x": X, "n": 0})
+
+
+def test_a_loop_may_append_tensors_of_different_shapes():
+    nodes = """e = SequenceEmpty() s = Loop(n, yes, e) <body = b (int64 i, bool go, seq(float[]) a)
+        => (bool go, seq(float[]) d) {
+        j = Unsqueeze(i, zero) r = Slice(x, zero, j) d = SequenceInsert(a, r) }>
+        y = ConcatFromSequence<axis=0>(s)"""
+    calls = [({"x": X, "n": n}, np.concatenate([X[:i] for i in range(n)])) for n in (3, 4)]
+    settles(model_of("float[] x, int64 n", nodes), calls)
+
+
 def test_python_packs_no_weights_at_each_turn(monkeypatch):
     nodes = """y = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) {
         p = MatMul(a, big) q = Slice(p, zero, one) d = Concat<axis=0>(a, q) }>"""

@@ -17,7 +17,7 @@ from demitasse.runtime.arena import Life, arrange
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.executable import Executable
 from demitasse.runtime.requests import Request
-from demitasse.runtime.staging import Options
+from demitasse.runtime.staging import BuildOptions
 from tests.formats.onnx.onnx_models import (
     assert_close,
     compiled,
@@ -51,7 +51,7 @@ def after(nodes, *rewrites, outputs="float[] y"):
     final = copy.copy(graph)
     final.nodes, final.outputs = list(graph.nodes), list(graph.outputs)
     passes.own_outputs(final)
-    results = Executable(final, (), Options(is_model=True)).run(Request([X]).describe([X]))
+    results = Executable(final, (), BuildOptions(is_model=True)).run(Request([X]).describe([X]))
     for ours, theirs in zip(results, ReferenceEvaluator(model).run(None, {"x": X}), strict=True):
         assert_close(ours, theirs)
     return graph

@@ -9,7 +9,7 @@ import pytest
 import demitasse as dm
 from demitasse.ir.geometry import Axis, Geometry, Window, geometry_of
 from demitasse.ir.strides import contiguous_strides
-from demitasse.jit import target
+from demitasse.jit import compiler, target
 from demitasse.jit.machine import Machine
 from demitasse.jit.sizes import Scope, value_of, varies
 from demitasse.kernels import formula as f
@@ -18,11 +18,12 @@ from demitasse.primitives.einsum import Einsum
 from demitasse.primitives.epilogues import WithEpilogue
 from demitasse.primitives.movement import Transpose
 from demitasse.primitives.pieces import Concatenate
-from demitasse.primitives.windows.columns import Columns
+from demitasse.primitives.windows.columns import Unfold
 from demitasse.primitives.windows.convolve import Convolve
 from demitasse.primitives.windows.pools import LpPool, MaxPool
 from demitasse.primitives.windows.resample import Resample
-from demitasse.runtime import counters
+from demitasse.runtime import cache, counters
+from tests.formats.onnx.onnx_models import compiled, floats
 from tests.support import guards
 
 F32 = np.dtype(np.float32)
@@ -255,7 +256,7 @@ OTHERS = {
     "winograd": (lambda i, o, *sizes: conv(FIRST, i, o, 3)(*sizes), [(16, 80)] * 2 + TINY),
     **{f"depthwise {x}": (conv(FIRST, 1, 2, 3, x, 2, groups=8), TINY) for x in "yxw"},
     "lp pool": (sliding(lambda g: LpPool(g, 2.0, F32), FIRST, 2, stride=2, ceil_mode=True), TINY),
-    "im2col": (sliding(lambda g: Columns(g, False, F32), LAST, 3, padding="same", stride=2), TINY),
+    "im2col": (sliding(lambda g: Unfold(g, False, F32), LAST, 3, padding="same", stride=2), TINY),
 }
 
 #: Their tables are constants at fixed sizes, and otherwise take steps of their own.
@@ -341,3 +342,24 @@ def test_new_image_sizes_soon_need_no_trace_and_no_plan(layout, kernel):
         return counters.traces, counters.plans, counters.leaks
 
     assert work(range(80, 120, 2)) == work(range(81, 120, 8))
+
+
+@pytest.mark.parametrize(
+    ("node", "weights", "shape"),
+    [
+        ("Conv<pads=[1, 1, 1, 1]>", (64, 64, 3, 3), lambda n: (1, 64, n, n)),
+        ("MatMul", (64, 64), lambda n: (2 * n, 64)),
+    ],
+)
+def test_a_model_has_the_kernels_for_other_sizes_ready(node, weights, shape, monkeypatch):
+    cache.clear()
+    model = compiled(f"g (float[] x) => (float[] y) {{ y = {node}(x, w) }}", w=floats(*weights))
+    load, kernels = compiler.load, set()
+    monkeypatch.setattr(compiler, "load", lambda kernel: kernels.add(kernel) or load(kernel))
+
+    def after(sizes):
+        for n in sizes:
+            model.run({"x": np.ones(shape(n), F32)})
+        return len(kernels)
+
+    assert after([20, 21]) == after(range(4, 42))

@@ -19,7 +19,7 @@ from demitasse.ir import dtypes
 from demitasse.ir.geometry import Geometry
 from demitasse.ir.primitive import Arrays
 from demitasse.jit.types import U64
-from demitasse.primitives.windows.columns import Columns
+from demitasse.primitives.windows.columns import Unfold
 from demitasse.primitives.windows.pools import LpPool, MaxPool, Slide
 from demitasse.primitives.windows.resample import Resample, triangle
 
@@ -132,8 +132,8 @@ def _suits_avg_pool(geometry: Geometry) -> bool:
     return is_small and [axis.dilation for axis in geometry.axes] == [1, 1]
 
 
-@lowering(Columns)
-def _columns(op: Columns, inputs: Arrays, job: Job) -> list[Tensor]:
+@lowering(Unfold)
+def _columns(op: Unfold, inputs: Arrays, job: Job) -> list[Tensor]:
     geometry, x = op.geometry, inputs[0].tensor
     if _is_empty(inputs, job):
         return [job.empty().zero_()]

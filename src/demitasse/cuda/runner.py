@@ -19,7 +19,7 @@ from demitasse.ops.registry import Runner
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.requests import Request
-from demitasse.runtime.staging import Options
+from demitasse.runtime.staging import BuildOptions
 
 
 def request_of(arrays: Sequence[Any], request: Request | None = None) -> Request:
@@ -43,7 +43,7 @@ def _strides(array: DeviceArray) -> tuple[int, ...]:
 
 @cache
 def compiler_for(device: torch.device) -> Compiler:
-    return Compiler(EVALUATOR, Options(backend=partial(backend, device)))
+    return Compiler(EVALUATOR, BuildOptions(backend=partial(backend, device)))
 
 
 class DeviceRunner(Runner):

@@ -39,7 +39,7 @@ _WAYS = {
 }
 
 
-class Reduction(NamedTuple):
+class ReductionJob(NamedTuple):
     name: str
     type: Type
     ddof: float = 0
@@ -91,7 +91,9 @@ class Reduction(NamedTuple):
 class _Schedule:
     """The spans of one reduction: whole segments, and the pieces of those that are too long."""
 
-    def __init__(self, walker: Walker, reduction: Reduction, formulas: tuple[Formula, ...]) -> None:
+    def __init__(
+        self, walker: Walker, reduction: ReductionJob, formulas: tuple[Formula, ...]
+    ) -> None:
         ragged, self._reduction = walker.ragged, reduction
         self._program = program(formulas, reduction.type)
         self._offsets, self.order, longest = walker.ordering()
@@ -151,14 +153,21 @@ class _Schedule:
         return pieces, Listed(len(long), runs, None, long, None)
 
     def _launch(
-        self, kernel: Any, walk: Walk, source: Any, how: Reduction, spans: Any, to: Any, tile: Tile
+        self,
+        kernel: Any,
+        walk: Walk,
+        source: Any,
+        how: ReductionJob,
+        spans: Any,
+        to: Any,
+        tile: Tile,
     ) -> None:
         programs = parts(spans.count, tile.segments) * parts(self._columns, tile.columns)
         launch(kernel, programs, walk, source, how.reducer, spans, to, tile)
 
 
 def reduce_rows(
-    walker: Walker, reduction: Reduction, formulas: tuple[Formula, ...], out: Tensor, fill: float
+    walker: Walker, reduction: ReductionJob, formulas: tuple[Formula, ...], out: Tensor, fill: float
 ) -> None:
     """Reduce the first formula over each segment. A second is the weight of a weighted mean."""
     schedule = _Schedule(walker, reduction, formulas)
@@ -169,7 +178,7 @@ def reduce_rows(
 
 
 def softmax_rows(walker: Walker, x: Formula, type: Type, in_logs: bool, out: Tensor) -> None:
-    ragged, reduction = walker.ragged, Reduction("log_softmax" if in_logs else "softmax", type)
+    ragged, reduction = walker.ragged, ReductionJob("log_softmax" if in_logs else "softmax", type)
     schedule = _Schedule(walker, reduction, (x,))
     if not out.numel():
         return

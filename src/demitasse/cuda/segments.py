@@ -6,7 +6,7 @@ from torch import Tensor
 
 from demitasse.cuda import formulas
 from demitasse.cuda.lowerings import Job, lowering
-from demitasse.cuda.schedules import Reduction, reduce_rows, softmax_rows, spread_rows
+from demitasse.cuda.schedules import ReductionJob, reduce_rows, softmax_rows, spread_rows
 from demitasse.cuda.walks import Walker
 from demitasse.ir.dtypes import inexact, working
 from demitasse.ir.primitive import Arrays
@@ -33,7 +33,7 @@ def _reduce(op: Reduce, inputs: Arrays, job: Job) -> list[Tensor]:
         weight = walker.rows(weights, POSITION)
         terms = [terms[0] * weight, *[weight] * (name == "mean")]
     type = reductions.working_type(name, given, result)
-    reduction = Reduction("weighted" if terms[1:] else name, type, op.options.ddof)
+    reduction = ReductionJob("weighted" if terms[1:] else name, type, op.options.ddof)
     reduce_rows(walker, reduction, tuple(terms), out := job.empty(), op.empty_value(result))
     return [out]
 
@@ -71,7 +71,7 @@ def _contract(op: GatherApplyReduce, inputs: Arrays, job: Job) -> list[Tensor]:
         spread_rows(walker, formula, op.type, out)
     else:
         empty = reductions.REDUCTIONS[op.reducer].empty
-        reduce_rows(walker, Reduction(op.reducer, op.type), (formula,), out, empty)
+        reduce_rows(walker, ReductionJob(op.reducer, op.type), (formula,), out, empty)
     return [out]
 
 

@@ -1,4 +1,4 @@
-"""`Lookup`: one call of `embedding_bag` on a sharded table, forward and backward."""
+"""`ShardedLookup`: one call of `embedding_bag` on a sharded table, forward and backward."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from demitasse.runtime.arrays import as_array
 from demitasse.runtime.evaluator import EVALUATOR
 
 
-class Lookup:
+class ShardedLookup:
     def __init__(
         self, call: Collective, shard: Shard, indices: Any, reduce: str, **options: Any
     ) -> None:

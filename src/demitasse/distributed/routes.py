@@ -18,7 +18,7 @@ from demitasse.jit.types import Type
 from demitasse.kernels.cpu.operands import SEGMENT
 from demitasse.kernels.cpu.reducers import Reducer
 from demitasse.kernels.formula import Formula
-from demitasse.primitives.segments.reductions import REDUCTIONS, Options
+from demitasse.primitives.segments.reductions import REDUCTIONS, ReducerOptions
 from demitasse.primitives.segments.shards import Deal, Merge, ShareTerms
 from demitasse.runtime.evaluator import EVALUATOR
 
@@ -136,7 +136,7 @@ class RoutedTerms(ShareTerms):
         return self._route.merge(self._call, Merge(reducer, width, dtype, fill), fields)
 
     def reduce(self, formula: Formula, reducer: str = "sum") -> Formula:
-        kernel = REDUCTIONS[reducer].kernel(Options(reducer, 0, "first"))
+        kernel = REDUCTIONS[reducer].kernel(ReducerOptions(reducer, 0, "first"))
         if reducer not in ("argmax", "argmin"):
             return self.of_bags(self.result(formula, kernel, dtype_of(self._type)))
         fields, width = self.summarise(formula, kernel)

@@ -14,7 +14,7 @@ from numpy.typing import DTypeLike
 
 from demitasse.distributed import loading, saving, shards, updates
 from demitasse.distributed.collective import Collective, collective
-from demitasse.distributed.lookups import Lookup
+from demitasse.distributed.lookups import ShardedLookup
 from demitasse.distributed.shards import Shard
 from demitasse.errors import BadType
 from demitasse.ir.containers import SortedSegments
@@ -153,7 +153,7 @@ class ShardedTable:
         `reduce`, `ddof`, `ties` and `dtype`.
         """
         with self._calling("embedding_bag") as call:
-            return Lookup(
+            return ShardedLookup(
                 call, self._shard, indices, reduce, lengths=lengths, offsets=offsets, ids=ids,
                 segments=segments, num_segments=num_segments, weights=weights,
                 fill_value=fill_value, padding_idx=padding_idx, ignore_id=ignore_id, ddof=ddof,
@@ -172,7 +172,7 @@ class ShardedTable:
         with self._calling("vjp") as call:
             if unknown := sorted(options.keys() - _OPTIONS):
                 raise BadType(f"{unknown[0]} is not an argument of ShardedTable.embedding_bag")
-            lookup = Lookup(call, self._shard, indices, reduce, **options)
+            lookup = ShardedLookup(call, self._shard, indices, reduce, **options)
             out = lookup.forward(call)
             lookup.claim_rows()
         number = self._lookups = self._lookups + 1

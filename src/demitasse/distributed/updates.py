@@ -85,4 +85,5 @@ def _total(grad: Any, shape: tuple[int, ...]) -> SparseRows:
     link = IndexBounds("indices", shape[0], None, "")
     rows, offsets, order, count = EVALUATOR.apply(DistinctRows(link, link), (indices, None))
     sums = segment_reduce(values, indices=order, offsets=offsets[: count + 1])
-    return SparseRows._of(rows[:count], sums, shape)
+    merged: SparseRows = SparseRows._of(rows[:count], sums, shape)
+    return merged

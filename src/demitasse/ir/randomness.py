@@ -44,7 +44,7 @@ class _Draw(NamedTuple):
     turn: int
     #: What tells it from the same step in other turns of the loops around it.
     path: tuple[int, ...]
-    generators: dict[Source, Any]
+    generators: dict[RandomStream, Any]
 
 
 _run: ContextVar[Run | None] = ContextVar("run", default=None)
@@ -77,7 +77,7 @@ def repeatable(function: Callable[..., Any], place: int, turn: int) -> Callable[
     return call
 
 
-class Source:
+class RandomStream:
     """The random numbers of one operator. `first` makes the generator that a seed starts with."""
 
     def __init__(self, seed: int | None, first: Callable[..., Any] | None = None) -> None:

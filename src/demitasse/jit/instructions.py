@@ -57,7 +57,7 @@ class Launch(IntEnum):
     OPERANDS = auto()
 
 
-class Entry(IntEnum):
+class EntryWord(IntEnum):
     """One program that a `CALL` may run. The operands fill its registers from `Local.GIVEN` on."""
 
     NEXT, CODE, REGISTER_BYTES, COUNT, OPERANDS = range(5)

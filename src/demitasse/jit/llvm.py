@@ -29,6 +29,7 @@ R = TypeVar("R")
 class Processor(Protocol):
     """What LLVM needs to know of a target."""
 
+    def __hash__(self) -> int: ...
     @property
     def triple(self) -> str: ...
     @property

@@ -17,7 +17,7 @@ from llvmlite import ir
 
 from demitasse.jit import compiler, llvm, workers
 from demitasse.jit.builder import Function
-from demitasse.jit.instructions import INSTRUCTION, Entry, Launch, Local, Op, Resource
+from demitasse.jit.instructions import INSTRUCTION, EntryWord, Launch, Local, Op, Resource
 from demitasse.jit.memory import Pointer
 from demitasse.jit.sizes import LIMIT
 from demitasse.jit.target import Target, host
@@ -150,7 +150,7 @@ class _Interpreter:
             entry = f.var(a)
             state[State.HEAD] = where(holds.value, a, state[State.HEAD])
             with f.when(~holds.value):
-                entry.value = f.pointer(state[State.ENTRY], I64)[Entry.NEXT]
+                entry.value = f.pointer(state[State.ENTRY], I64)[EntryWord.NEXT]
                 self.place.value, state[State.CALLER] = state[State.CALLER], 0
             self.enter(entry.value)
 
@@ -213,12 +213,12 @@ class _Interpreter:
         f, state, entry = self.f, self.state, self.f.pointer(address, I64)
         with f.when(address == 0):
             self.halt(Stop.UNPLANNED)
-        with f.otherwise(), f.when(self.has(Resource.LOCALS, entry[Entry.REGISTER_BYTES])):
+        with f.otherwise(), f.when(self.has(Resource.LOCALS, entry[EntryWord.REGISTER_BYTES])):
             own, outer = self.block(Resource.LOCALS), self.block(Resource.REGISTERS)
-            self.fill(own + Local.GIVEN, entry[Entry.COUNT], entry + Entry.OPERANDS, outer)
+            self.fill(own + Local.GIVEN, entry[EntryWord.COUNT], entry + EntryWord.OPERANDS, outer)
             own[Local.SELF] = own.as_integer()
             state[State.CALLER], state[State.ENTRY] = self.place.value, address
-            self.place.value = entry[Entry.CODE]
+            self.place.value = entry[EntryWord.CODE]
 
     def launch(
         self, here: Pointer, registers: Pointer, tasks: KernelValue, weight: KernelValue

@@ -16,7 +16,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import reduce
+from functools import partial, reduce
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -389,16 +389,18 @@ def _extreme(operation: str, a: Any, b: Any) -> Any:
 
 def minimum(*sizes: Any) -> int:
     """As `min`, which would add a guard."""
-    if Size in map(type, sizes):
-        return reduce(lambda a, b: _extreme("minimum", a, b), sizes)
-    return min(sizes)
+    found: int = (
+        reduce(partial(_extreme, "minimum"), sizes) if Size in map(type, sizes) else min(sizes)
+    )
+    return found
 
 
 def maximum(*sizes: Any) -> int:
     """As `max`, which would add a guard."""
-    if Size in map(type, sizes):
-        return reduce(lambda a, b: _extreme("maximum", a, b), sizes)
-    return max(sizes)
+    found: int = (
+        reduce(partial(_extreme, "maximum"), sizes) if Size in map(type, sizes) else max(sizes)
+    )
+    return found
 
 
 def exceeds(a: int, b: int) -> int:

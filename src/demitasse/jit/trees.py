@@ -25,9 +25,8 @@ def _fields(kind: Any) -> tuple[str, ...]:
 def _parts(tree: Any) -> Sequence[Any]:
     if isinstance(tree, tuple | list):
         return tree
-    return (
-        [*tree.values()] if type(tree) is dict else [getattr(tree, x) for x in _fields(type(tree))]
-    )
+    kind: Any = type(tree)
+    return [*tree.values()] if kind is dict else [getattr(tree, x) for x in _fields(kind)]
 
 
 def _rebuilt(tree: Any, parts: list[Any]) -> Any:

@@ -11,13 +11,13 @@ from demitasse.ir.dtypes import FLOAT32, NumPyArray
 from demitasse.ir.source import SourceNode, count_work, follow
 from demitasse.ir.values import Value
 from demitasse.onnx.precision import to_widen
-from demitasse.onnx.registry import Definition, Rows, Tensors
+from demitasse.onnx.registry import Definition, Stacked, Tensors
 from demitasse.onnx.signatures import Signature
 from demitasse.onnx.sizes import worked_out
 from demitasse.ops.halves import twin
 
 
-class Body(NamedTuple):
+class Subgraph(NamedTuple):
     inputs: Sequence[str]
     outputs: Sequence[str]
     weights: Mapping[str, NumPyArray]
@@ -31,7 +31,7 @@ class Body(NamedTuple):
 class Closure(NamedTuple):
     """A body with what it captures."""
 
-    body: Body
+    body: Subgraph
     outer: Mapping[str, Any]
 
     def __call__(self, *inputs: Any) -> list[Any]:
@@ -45,7 +45,7 @@ class Closure(NamedTuple):
         return [values[name] for name in body.outputs]
 
 
-class Call(NamedTuple):
+class NodeCall(NamedTuple):
     """What a node does. Its inputs are followed by what the bodies among its attributes capture."""
 
     kind: str
@@ -60,10 +60,10 @@ class Call(NamedTuple):
         if (sizes := worked_out(self.kind, inputs, self.attributes)) is not None:
             return [sizes]
         if self.kind != "ConcatFromSequence":
-            inputs = tuple([x.apart() if isinstance(x, Rows) else x for x in inputs])
+            inputs = tuple([x.apart() if isinstance(x, Stacked) else x for x in inputs])
         outer = dict(zip(self.captures, values[len(inputs) :], strict=True))
         attributes = {
-            name: Closure(each, outer) if isinstance(each, Body) else each
+            name: Closure(each, outer) if isinstance(each, Subgraph) else each
             for name, each in self.attributes.items()
         }
         halves = to_widen(self.kind, inputs, attributes)

@@ -14,7 +14,7 @@ from demitasse.errors import BadType, BadValue, TooLarge
 from demitasse.ir.limits import MOST_NESTING, MOST_STEPS
 from demitasse.ir.source import SourceGraph, SourceNode, blaming, listing, naming
 from demitasse.onnx import operators
-from demitasse.onnx.bodies import Body, Call, Closure
+from demitasse.onnx.bodies import Closure, NodeCall, Subgraph
 from demitasse.onnx.registry import Definition, NodeContext
 from demitasse.onnx.signatures import signature_of
 from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto
@@ -77,7 +77,7 @@ class _Lowering:
         #: Stand-ins for the unsupported nodes within bodies, so that all are listed at once.
         self.lacking: list[SourceNode] = []
 
-    def body(self, graph: Any, scope: _Scope) -> Body:
+    def body(self, graph: Any, scope: _Scope) -> Subgraph:
         if graph.sparse_initializer:
             raise BadValue("sparse weights are not supported")
         weights = {}
@@ -90,7 +90,7 @@ class _Lowering:
 
     def _connected(
         self, protos: Any, inputs: list[str], outputs: list[str], weights: Any, scope: _Scope
-    ) -> Body:
+    ) -> Subgraph:
         if scope.depth > MOST_NESTING:
             raise BadValue(f"graphs are nested deeper than the limit of {MOST_NESTING}")
         nodes, given = [self._node(proto, scope) for proto in protos], {*inputs, *weights}
@@ -103,7 +103,7 @@ class _Lowering:
         known = {"", *given, *(name for node in nodes for name in node.outputs)}
         read = [*(name for node in nodes for name in node.inputs), *outputs]
         captures = [name for name in dict.fromkeys(read) if name not in known]
-        return Body(inputs, outputs, weights, _in_order(nodes, given), captures, [])
+        return Subgraph(inputs, outputs, weights, _in_order(nodes, given), captures, [])
 
     def _node(self, proto: Any, scope: _Scope) -> SourceNode:
         self._count += 1
@@ -137,9 +137,9 @@ class _Lowering:
             attributes = {name: self._attribute(each, scope) for name, each in given.items()}
         if "site" in takes:
             attributes["site"] = NodeContext(signature.version, tuple(map(bool, outputs)))
-        bodies = [each for each in attributes.values() if isinstance(each, Body)]
+        bodies = [each for each in attributes.values() if isinstance(each, Subgraph)]
         captures = list(dict.fromkeys(name for body in bodies for name in body.captures))
-        call: Any = Call(kind, definition, signature, attributes, captures)
+        call: Any = NodeCall(kind, definition, signature, attributes, captures)
         return node._replace(inputs=(*inputs, *captures), define=call)
 
     def _inlined(self, node: SourceNode, function: Any, given: Any, scope: _Scope) -> SourceNode:
@@ -171,7 +171,7 @@ class _Lowering:
         return attribute.i if attribute.type == AttributeProto.INT else attribute.f
 
 
-def _call_function(body: Body, *inputs: Any) -> Sequence[Any]:
+def _call_function(body: Subgraph, *inputs: Any) -> Sequence[Any]:
     return Closure(body, {})(*inputs, *[None] * (len(body.inputs) - len(inputs)))
 
 

@@ -8,19 +8,19 @@ from typing import Any, TypeAlias
 from demitasse import ir
 from demitasse.ir.source import SourceNode
 from demitasse.ir.values import Value
-from demitasse.onnx.bodies import Body, Call, Closure
+from demitasse.onnx.bodies import Closure, NodeCall, Subgraph
 from demitasse.onnx.sizes import known
 
 #: What the variables of a pattern stand for.
 Found: TypeAlias = dict[str, Any]
 #: Given a scope and a name in it, whether that matches. It adds to what has been found.
-Pattern: TypeAlias = Callable[["Scope", str, Found], bool]
+Pattern: TypeAlias = Callable[["Producers", str, Found], bool]
 
 
-class Scope:
+class Producers:
     """Tells what makes each name: a node, an array from outside, or an input by its number."""
 
-    def __init__(self, body: Body, outside: Closure | Scope) -> None:
+    def __init__(self, body: Subgraph, outside: Closure | Producers) -> None:
         self._outside = outside
         self._makers: dict[str, Any] = {
             node.outputs[0]: node for node in body.nodes if node.outputs
@@ -29,10 +29,10 @@ class Scope:
         if isinstance(outside, Closure):
             self._makers |= {name: number for number, name in enumerate(body.inputs)}
 
-    def maker(self, name: str) -> tuple[Scope, Any]:
+    def maker(self, name: str) -> tuple[Producers, Any]:
         while isinstance(made := self._makers.get(name), SourceNode) and made.kind == "Identity":
             name = made.inputs[0]
-        if made is None and isinstance(self._outside, Scope):
+        if made is None and isinstance(self._outside, Producers):
             return self._outside.maker(name)
         if made is None and isinstance(self._outside, Closure):
             return self, self._outside.outer.get(name)
@@ -44,17 +44,17 @@ class Scope:
 def node(kind: str, *inputs: Pattern, **attributes: Any) -> Pattern:
     """An attribute that is left out counts as None. One that is a body takes a pattern."""
 
-    def matches(scope: Scope, name: str, found: Found) -> bool:
+    def matches(scope: Producers, name: str, found: Found) -> bool:
         scope, made = scope.maker(name)
         if not (
-            isinstance(made, SourceNode) and made.kind == kind and isinstance(made.define, Call)
+            isinstance(made, SourceNode) and made.kind == kind and isinstance(made.define, NodeCall)
         ):
             return False
         if len(made.inputs) - len(made.define.captures) != len(inputs):
             return False
         for key, wanted in attributes.items():
-            if isinstance(given := made.define.attributes.get(key), Body):
-                inner = Scope(given, scope)
+            if isinstance(given := made.define.attributes.get(key), Subgraph):
+                inner = Producers(given, scope)
                 if len(given.outputs) != 1 or not wanted(inner, given.outputs[0], found):
                     return False
             elif given != wanted:
@@ -75,7 +75,7 @@ def argument(number: int) -> Pattern:
 def outer(variable: str) -> Pattern:
     """An array that is the same in every turn."""
 
-    def matches(scope: Scope, name: str, found: Found) -> bool:
+    def matches(scope: Producers, name: str, found: Found) -> bool:
         made = scope.maker(name)[1]
         return (
             isinstance(made, Value) and found.setdefault(variable, made).elements == made.elements
@@ -87,7 +87,7 @@ def outer(variable: str) -> Pattern:
 def number(value: int) -> Pattern:
     """A constant that holds it once, perhaps cast."""
 
-    def matches(scope: Scope, name: str, found: Found) -> bool:
+    def matches(scope: Producers, name: str, found: Found) -> bool:
         made = scope.maker(name)[1]
         return isinstance(made, Value) and holds(made, value)
 
@@ -104,7 +104,7 @@ def holds(x: Value, value: int) -> bool:
 def either(*patterns: Pattern, **named: Pattern) -> Pattern:
     """The name of the one that matches is found as `choice`."""
 
-    def matches(scope: Scope, name: str, found: Found) -> bool:
+    def matches(scope: Producers, name: str, found: Found) -> bool:
         for choice, pattern in [*((None, each) for each in patterns), *named.items()]:
             if pattern(scope, name, tried := dict(found)):
                 found.update(tried, **({"choice": choice} if choice else {}))

@@ -31,18 +31,18 @@ class Tensors(tuple[Value, ...]):
     """An ONNX sequence. Its length is known while tracing, so it leaves no step behind."""
 
 
-class Rows(Tensors):
-    """The sequence of an array's rows. Joining them again asks nothing of their number."""
+class Stacked(Tensors):
+    """The slices along an array's first axis. Joining them asks nothing of their number."""
 
     whole: Value
 
-    def __new__(cls, whole: Value) -> Rows:
+    def __new__(cls, whole: Value) -> Stacked:
         rows = super().__new__(cls)
         rows.whole = whole
         return rows
 
     def apart(self) -> Tensors:
-        return Tensors(self.whole.narrowed(0, n, n + 1) for n in range(ir.pin(self.whole.shape[0])))
+        return Tensors(self.whole.picked(0, n) for n in range(ir.pin(self.whole.shape[0])))
 
 
 def operator(*names: str) -> Callable[[_D], _D]:

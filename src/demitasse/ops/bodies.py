@@ -15,7 +15,7 @@ from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.requests import Request
-from demitasse.runtime.staging import Options
+from demitasse.runtime.staging import BuildOptions
 
 
 class CompiledBody:
@@ -29,7 +29,7 @@ class CompiledBody:
         self.varying = [x for x in captured if not ir.is_fixed(x)]
         self._fixed = [ir.is_fixed(x) and (x, ir.read(graph.slots[x.slot])) for x in captured]
         self._held = tracer.budget.held_bytes if tracer.budget else 0
-        self._compiler = Compiler(graph.evaluator, Options(is_model=True), store=graph.store)
+        self._compiler = Compiler(graph.evaluator, BuildOptions(is_model=True), store=graph.store)
         self._site = zlib.crc32(repr(node.outputs).encode())
 
     def __call__(self, turn: int, *arrays: NumPyArray) -> list[NumPyArray]:

@@ -23,7 +23,7 @@ from demitasse.ir.geometry import (
 )
 from demitasse.ir.primitive import Array, ArrayLike
 from demitasse.ops.registry import op
-from demitasse.primitives.windows.columns import Columns
+from demitasse.primitives.windows.columns import Unfold
 from demitasse.primitives.windows.resample import Resample
 
 
@@ -90,7 +90,7 @@ def im2col(
     """
     x = ir.array(x, "x")
     window = Window(kernel, stride=stride, padding=padding, dilation=dilation)
-    primitive = Columns(geometry_of(window, x.shape, layout), False, real(x.dtype, "x"))
+    primitive = Unfold(geometry_of(window, x.shape, layout), False, real(x.dtype, "x"))
     return ir.apply(primitive, (x,))[0]
 
 
@@ -132,5 +132,5 @@ def col2im(
     axes = axes_of(window, size, "output_size")
     if shape != (wanted := (*shape[:2], *(a.kernel for a in axes), *(a.count for a in axes))):
         raise BadValue(f"columns has shape {shape}, but output_size {size} needs {wanted}")
-    primitive = Columns(Geometry(axes, last), True, widened(real(columns.dtype, "columns")))
+    primitive = Unfold(Geometry(axes, last), True, widened(real(columns.dtype, "columns")))
     return ir.apply(primitive, (columns,))[0]

@@ -24,7 +24,7 @@ from demitasse.ops.elementwise import exact_dtype, parameter, pointwise
 from demitasse.ops.movement import check_range, resized
 from demitasse.ops.registry import op
 from demitasse.ops.series import arange
-from demitasse.primitives.rows import Result, Rows
+from demitasse.primitives.rows import RowFormulas, RowResult
 
 Reduction: TypeAlias = Literal["mean", "sum", "none"]
 
@@ -49,11 +49,11 @@ def log_softmax(x: ArrayLike, axis: int = -1) -> Array:
 
 def log_shares(x: Array, axis: int, masks: bool) -> Array:
     """Unless it `masks`, an infinite peak gives NaN, as `x - log(sum(exp(x)))` does."""
-    rows = Rows(x.shape, [axis], working(exact_dtype(x)))
-    return rows.arrays(Result(_logs(rows, rows.at(x), masks), inexact(real(x.dtype, "x"))))[0]
+    rows = RowFormulas(x.shape, [axis], working(exact_dtype(x)))
+    return rows.arrays(RowResult(_logs(rows, rows.at(x), masks), inexact(real(x.dtype, "x"))))[0]
 
 
-def _logs(rows: Rows, x: Formula, masks: bool) -> Formula:
+def _logs(rows: RowFormulas, x: Formula, masks: bool) -> Formula:
     """The largest element's 1 stays out of the sum, so that a log near 0 keeps its digits."""
     peak = rows.max(x)
     is_below = f.greater(peak, x)
@@ -137,7 +137,7 @@ def class_loss(
             raise BadValue(f"{given}, but must have shape {shape} for logits of shape {x.shape}")
     # Classes are compared as floats.
     is_many = not ir.tracer().is_abstract and classes > 1 << 24
-    rows = Rows(x.shape, [axis], working(FLOAT64 if is_many else dtype))
+    rows = RowFormulas(x.shape, [axis], working(FLOAT64 if is_many else dtype))
     exact, along = dtype_of(rows.type), (classes, *[1] * (x.ndim - axis - 1))
 
     def number(value: float) -> Formula:
@@ -171,13 +171,13 @@ def class_loss(
     if ignored is not None:
         loss, share = (f.where(f.same(target, number(ignored)), 0, y) for y in (loss, share))
     if reduction == "none":
-        return ir.reshape(rows.arrays(Result(loss, dtype, False))[0], samples)
-    each = rows.arrays(Result(loss, exact, False), Result(share, exact, False))
-    rows = Rows([math.prod(samples)], [0], rows.type)
+        return ir.reshape(rows.arrays(RowResult(loss, dtype, False))[0], samples)
+    each = rows.arrays(RowResult(loss, exact, False), RowResult(share, exact, False))
+    rows = RowFormulas([math.prod(samples)], [0], rows.type)
     total, count = (rows.sum(rows.at(ir.reshape(y, rows.shape))) for y in each)
     if reduction == "mean":
         total = f.where(f.same(count, 0), math.nan, total / f.where(f.same(count, 0), 1, count))
-    return ir.reshape(rows.arrays(Result(total, dtype, False))[0], ())
+    return ir.reshape(rows.arrays(RowResult(total, dtype, False))[0], ())
 
 
 @op(autocast="float32")

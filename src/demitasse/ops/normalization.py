@@ -17,7 +17,7 @@ from demitasse.kernels.formula import ONE, ZERO, Formula
 from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import broadcast_shapes, evaluated, exact_dtype, parameter, pointwise
 from demitasse.ops.registry import op
-from demitasse.primitives.rows import Result, Rows
+from demitasse.primitives.rows import RowFormulas, RowResult
 from demitasse.primitives.windows.resample import Resample
 
 
@@ -241,10 +241,10 @@ class Standardized(NamedTuple):
     inverse: Array
 
 
-def _rows(x: Array, axes: Collection[int]) -> tuple[Rows, Formula]:
+def _rows(x: Array, axes: Collection[int]) -> tuple[RowFormulas, Formula]:
     """With the number of elements in a row, or 1 for none."""
     rows, count = (
-        Rows(x.shape, axes, working(exact_dtype(x))),
+        RowFormulas(x.shape, axes, working(exact_dtype(x))),
         math.prod([x.shape[n] for n in axes]),
     )
     return rows, rows.at(parameter(ir.maximum(count, 1), "count", exact_dtype(x)))
@@ -275,9 +275,9 @@ def standardize(
     inverse = rows.let(1 / f.sqrt(variance + rows.at(parameter(eps, "eps", exact))))
     y = deviation * (inverse * (rows.at(scale) if scale else ONE))
     y += rows.at(bias) if bias else ZERO
-    statistics = [Result(each, exact, False) for each in (mean, variance, inverse)]
+    statistics = [RowResult(each, exact, False) for each in (mean, variance, inverse)]
     dtype = inexact(real(x.dtype, "x")) if dtype is None else dtype
-    return Standardized(*rows.arrays(Result(y, dtype), *statistics))
+    return Standardized(*rows.arrays(RowResult(y, dtype), *statistics))
 
 
 def by_rows(
@@ -352,7 +352,7 @@ def input_gradient(
     s = rows.at(scale) if scale else ONE
     along, level = [rows.at(y) * s for y in sums] or map(rows.sum, [g * s * deviation * r, g * s])
     slope = (g * s - deviation * rows.let(r * along / count) - rows.let(level / count)) * r
-    return rows.arrays(Result(slope, real(x.dtype, "x")))[0]
+    return rows.arrays(RowResult(slope, real(x.dtype, "x")))[0]
 
 
 def by_neighbours(

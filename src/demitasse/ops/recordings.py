@@ -112,7 +112,8 @@ class Recording:
                 homes[value.slot] = (
                     tracer.new(resize(whole.shape), whole.dtype) if is_new else ir.constant(array)
                 )
-            return replace(resize(value), slot=homes[value.slot].slot)
+            resized: Value = resize(value)
+            return replace(resized, slot=homes[value.slot].slot)
 
         nodes = []
         for node in [node for node in self._nodes if node.outputs or checks]:

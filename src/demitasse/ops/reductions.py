@@ -26,7 +26,7 @@ from demitasse.ir.spec import Spec
 from demitasse.ops.grouping import group
 from demitasse.ops.registry import op
 from demitasse.primitives.segments.reduce import Reduce
-from demitasse.primitives.segments.reductions import TIES, Options, Ties
+from demitasse.primitives.segments.reductions import TIES, ReducerOptions, Ties
 
 Reducer: TypeAlias = Literal[
     "sum", "mean", "max", "min", "prod", "logsumexp", "logmeanexp", "var", "std", "argmax",
@@ -357,7 +357,7 @@ def _operator(
     dtype: Any,
 ) -> Reduce:
     """Check the options of any spelling."""
-    options = Options(
+    options = ReducerOptions(
         choice(reduce, "reduce", get_args(Reducer)),
         pinned(bounded(ddof, "ddof", 0)),
         choice(ties, "ties", TIES),

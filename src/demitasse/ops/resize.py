@@ -23,7 +23,7 @@ from demitasse.ops.movement import take, transpose
 from demitasse.ops.reductions import embedding_bag
 from demitasse.ops.registry import op
 from demitasse.ops.series import arange
-from demitasse.primitives.rows import Result, Rows
+from demitasse.primitives.rows import RowFormulas, RowResult
 
 Mode: TypeAlias = Literal["nearest", "linear", "cubic"]
 Coordinates: TypeAlias = Literal[
@@ -89,7 +89,7 @@ def resize(
     if (size is None) == (factor is None):
         raise BadValue("exactly one of size and factor must be given")
     if factor is None:
-        lines = list(map(Line.to, sizes, per_axis(size, "size", rank, 0)))
+        lines = list(map(ResizedAxis.to, sizes, per_axis(size, "size", rank, 0)))
     else:
         factors = factor if isinstance(factor, tuple | list) else [factor] * rank
         if len(factors) != rank:
@@ -110,12 +110,12 @@ def resize(
     return transpose(x, range(x.ndim)) if y is x else y
 
 
-def _by_factor(size: int, factor: Any) -> Line:
+def _by_factor(size: int, factor: Any) -> ResizedAxis:
     """As the simplest fraction that it stands for, so that 0.29 of 100 is 29."""
     if not 2**-30 <= (number := bounded(factor, "factor")) <= 2**30:
         raise BadValue(f"factor is {brief(factor)}, but must be from 2**-30 to 2**30")
     ratio = Fraction(number).limit_denominator(1 << 30)
-    return Line(
+    return ResizedAxis(
         size, size * ratio.numerator // ratio.denominator, ratio.numerator, ratio.denominator
     )
 
@@ -129,7 +129,7 @@ def scaled_size(size: int, scale: float) -> int:
     return (size * over + ir.minimum(half_step, under // 4)) // under
 
 
-class Line(NamedTuple):
+class ResizedAxis(NamedTuple):
     """An axis of `size` that becomes one of `count`."""
 
     size: int
@@ -142,16 +142,16 @@ class Line(NamedTuple):
     end: float = 1
 
     @classmethod
-    def to(cls, size: int, count: int) -> Line:
+    def to(cls, size: int, count: int) -> ResizedAxis:
         return cls(size, count, count, size) if size else cls(size, count, 1)
 
     @property
     def is_kept(self) -> bool:
         return (self.count, self.over, self.start, self.end) == (self.size, self.under, 0, 1)
 
-    def places(self, rule: str, taps: int = 1) -> tuple[Rows, Formula, Formula, Formula]:
+    def places(self, rule: str, taps: int = 1) -> tuple[RowFormulas, Formula, Formula, Formula]:
         """A row for each result, its place in the input, the last place and the scale."""
-        rows = Rows((self.count, taps), [1], working(FLOAT64))
+        rows = RowFormulas((self.count, taps), [1], working(FLOAT64))
         at = rows.at(ir.reshape(arange(self.count, dtype=FLOAT64), (self.count, 1)))
         size, count, over, under, start, end = (
             rows.at(parameter(n, "size", FLOAT64)) for n in self
@@ -182,7 +182,7 @@ class Line(NamedTuple):
         """Whether each result lies within the input."""
         rows, place, last, _ = self.places(rule)
         is_inside = f.where(f.same(f.clip(place, 0, last), place), 1, 0)
-        return rows.arrays(Result(is_inside, np.dtype(bool), False))[0]
+        return rows.arrays(RowResult(is_inside, np.dtype(bool), False))[0]
 
 
 class Method(NamedTuple):
@@ -194,16 +194,16 @@ class Method(NamedTuple):
     excludes_outside: bool = False
     cubic: float = -0.75
 
-    def nearest(self, line: Line) -> Array:
+    def nearest(self, line: ResizedAxis) -> Array:
         rows, place, last, _ = line.places(self.coordinates)
         rounding = _ROUNDINGS[self.rounding or ("floor" if line.over >= line.under else "ceil")]
         # The error of the scale must not tip a place that is meant to be on a border.
         error, border = 2.0 ** (-23 if type(line.over) is float else -48), rounded(place * 2) / 2
         is_apart = f.greater(abs(place - border), (abs(place) + 1) * error)
         index = f.clip(rounding(rows.let(f.where(is_apart, place, border))), 0, last)
-        return ir.reshape(rows.arrays(Result(index, INT64, False))[0], [line.count])
+        return ir.reshape(rows.arrays(RowResult(index, INT64, False))[0], [line.count])
 
-    def taps(self, line: Line, dtype: DType) -> Any:
+    def taps(self, line: ResizedAxis, dtype: DType) -> Any:
         """The indices and the weights of each result. An index of -1 stands for a weight of 0."""
         reach = 2 if self.mode == "cubic" else 1
         if widens := self.antialias and line.over < line.under:
@@ -226,10 +226,10 @@ class Method(NamedTuple):
         total = rows.sum(weight)
         share = weight / rows.let(f.where(f.same(total, 0), 1, total))
         return rows.arrays(
-            Result(f.where(f.same(weight, 0), -1, within), INT64), Result(share, dtype)
+            RowResult(f.where(f.same(weight, 0), -1, within), INT64), RowResult(share, dtype)
         )
 
-    def whole_factor(self, line: Line) -> int:
+    def whole_factor(self, line: ResizedAxis) -> int:
         """That for which `upsample` gives the same result, or 0."""
         if line.is_kept:
             return 1
@@ -244,10 +244,10 @@ class Method(NamedTuple):
         return factor if line.over == factor * line.under else 0
 
 
-def resample(x: Array, lines: Mapping[int, Line], method: Method) -> Array:
+def resample(x: Array, lines: Mapping[int, ResizedAxis], method: Method) -> Array:
     """Resize some axes. Integers that are interpolated give float64."""
     dtype = x.dtype if method.mode == "nearest" else inexact(x.dtype)
-    every = [lines.get(axis, Line(size, size, 1)) for axis, size in enumerate(x.shape)]
+    every = [lines.get(axis, ResizedAxis(size, size, 1)) for axis, size in enumerate(x.shape)]
     if 0 in (shape := [line.count for line in every]):
         return ir.placeholder(shape, dtype)
     if 0 in x.shape:

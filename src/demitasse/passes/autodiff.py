@@ -117,7 +117,7 @@ def gradients(
     return list(map(final, wanted))
 
 
-def _unviewed(grad: Value, view: Value, whole: Value) -> Value | None:
+def _unviewed(grad: Value, view: Value, whole: Value) -> Any:
     """The gradient of a slot, from that of a view of it. Only a broadcast repeats elements."""
     if not view.is_view:
         return ir.reshape(grad, whole.shape)

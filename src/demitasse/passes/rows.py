@@ -13,10 +13,10 @@ from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
 from demitasse.jit.sizes import varies
 from demitasse.kernels import formula as f
-from demitasse.kernels.cpu.rows import Step
+from demitasse.kernels.cpu.rows import RowStep
 from demitasse.kernels.formula import Formula
 from demitasse.passes.fusion import as_sum
-from demitasse.primitives.rows import WIDEST, Result, Rowwise
+from demitasse.primitives.rows import WIDEST, RowResult, Rowwise
 from demitasse.primitives.segments.gather_apply import Elementwise
 from demitasse.primitives.series import WriteSizes
 
@@ -46,14 +46,14 @@ class _Row:
     def __init__(self, graph: Graph, makers: dict[int, Node], last: Node) -> None:
         self._graph, self._makers, self._last = graph, makers, last
         self._shape, self._type = last.outputs[0].shape, last.primitive.type
-        self._steps, self._inputs = list[Step](), list[Value]()
+        self._steps, self._inputs = list[RowStep](), list[Value]()
         self._members, self._added = list[Node](), list[Node]()
         self._known: dict[object, Formula] = {}
 
     def nodes(self, readers: dict[int, set[int]]) -> list[Node]:
         """Those that replace it, or none."""
         last, shape = self._last, self._shape
-        result = Result(self._formula(last.primitive.formula, last), last.outputs[0].dtype)
+        result = RowResult(self._formula(last.primitive.formula, last), last.outputs[0].dtype)
         within = {*map(id, [*self._members, last])}
         if not any(step.kind == "sum" for step in self._steps) or shape[-1] > WIDEST:
             return []
@@ -64,7 +64,7 @@ class _Row:
         op = Rowwise(shape, (len(shape) - 1,), self._type, tuple(self._steps), (result,))
         return [*self._added, Node(op, self._inputs, last.outputs, together(*self._members, last))]
 
-    def _step(self, step: Step) -> Formula:
+    def _step(self, step: RowStep) -> Formula:
         self._steps.append(step)
         return f.operand(len(self._steps) - 1)
 
@@ -78,7 +78,7 @@ class _Row:
 
     def _input(self, x: Value) -> Formula:
         self._inputs.append(x)
-        return self._step(Step("input"))
+        return self._step(RowStep("input"))
 
     def _statistic(self, x: Value) -> Formula | None:
         maker, shape = self._makers.get(x.slot), self._shape
@@ -96,13 +96,13 @@ class _Row:
             if not self._graph.is_whole(x):
                 return None
             self._members.append(maker)
-            return self._step(Step("let", self._formula(op.formula, maker)))
+            return self._step(RowStep("let", self._formula(op.formula, maker)))
         is_alike = (op.ragged.axis, op.ragged.span, op.ragged.shape) == (len(shape) - 1, 1, shape)
         if not (is_alike and x.is_contiguous and all(y.ndim == x.ndim for y in maker.inputs if y)):
             return None
         self._members.append(maker)
-        total = self._step(Step("sum", self._formula(op.formula, maker)))
-        return self._step(Step("let", total / self._width(x))) if op.reducer == "mean" else total
+        total = self._step(RowStep("sum", self._formula(op.formula, maker)))
+        return self._step(RowStep("let", total / self._width(x))) if op.reducer == "mean" else total
 
     def _width(self, like: Value) -> Formula:
         graph, width, spec = self._graph, self._shape[-1], Spec((1,) * like.ndim, like.dtype)

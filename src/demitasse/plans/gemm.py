@@ -83,7 +83,7 @@ def unrolled(tile: RegisterTile, *lengths: int) -> RegisterTile:
     return replace(tile, unroll=next(n for n in (4, 3, 1) if not any(x % n for x in lengths)))
 
 
-class Panels(NamedTuple):
+class PanelArray(NamedTuple):
     """B, with its columns in consecutive tiles along the label "panel"."""
 
     array: Strided
@@ -92,7 +92,9 @@ class Panels(NamedTuple):
     form: PanelForm
 
 
-def pack(plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: list[str]) -> Panels:
+def pack(
+    plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: list[str]
+) -> PanelArray:
     """Copy each tile of columns apart, with the other labels in order. The last is filled up."""
     plan, tile = plan.prepack(b.buffer), register_tile(plan.target, type, sizes[column])
     width = tile.form.size
@@ -107,7 +109,7 @@ def pack(plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: l
     if is_ragged:
         loose = column if is_open(rest) or whole > 3 else None
         copy(plan, tiled | {column: rest}, b.at({"panel": whole}), last, loose)
-    return Panels(packed, column, tile, "packed")
+    return PanelArray(packed, column, tile, "packed")
 
 
 def plan(
@@ -134,7 +136,7 @@ def plan(
     if form == "packed":
         panels = pack(plan, type, sizes, b, column, batch + depth)
     else:
-        panels = Panels(b.also({"panel": tile.form.size * type.size}), column, tile, form)
+        panels = PanelArray(b.also({"panel": tile.form.size * type.size}), column, tile, form)
 
     # A deep sum is shared out by its terms, or else every task would read all of B from memory.
     results = math.prod(sizes[label] for label in c.strides)
@@ -210,7 +212,7 @@ def multiply(
     plan: Plan,
     sizes: Sizes,
     a: Strided,
-    panels: Panels,
+    panels: PanelArray,
     c: Strided,
     bias: Strided | None = None,
     then: Epilogue | None = None,
@@ -267,7 +269,7 @@ def multiply(
         most = minimum(cache // 2 // panel_step, items.tasks * total // _STAGED_TASKS)
         panel_cut = Partition.of(total, evenly(total, maximum(most, 1)))
         packed = plan.private(tile.type, known(panel_cut.each) * panel_step // tile.type.size)
-        staging, b_run = product.Staging(packed, b_run), width
+        staging, b_run = product.PrivatePanels(packed, b_run), width
     part_cut = Partition.of(blocks.tasks, -(-blocks.tasks // parts))
     ahead = rows_ahead = None
     if is_fixed and tile.rows > 1 and not batch_sizes and (is_open(count) or count <= _FEW_ROWS):

@@ -46,5 +46,5 @@ class Fingerprint(Movement):
         first = matrix.buffer.cast(UNSIGNED[min(width, 8)])
         words = Tile(max(width // 8, 1), 1)
         ahead = rows_ahead(plan.target, words, size, far=True, scattered=True)
-        rows = kernels.Rows(first, step, size, last, indices and indices.buffer, ahead)
+        rows = kernels.ByteRows(first, step, size, last, indices and indices.buffer, ahead)
         plan.launch(kernels.fingerprint, cut.tasks, cut, rows, words, outputs[0].buffer)

@@ -62,8 +62,9 @@ class Split(Movement):
         _copy_pieces(plan, self.axis, inputs[0], outputs, joins=False)
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        specs: Sequence[Any] = self.shapes(inputs)
         pieces = [
             ir.constant(0, spec.dtype).broadcast(spec.shape) if grad is None else grad
-            for grad, spec in zip(grads, self.shapes(inputs), strict=True)
+            for grad, spec in zip(grads, specs, strict=True)
         ]
         return ir.apply(Concatenate(real(inputs[0].dtype, "an argument"), self.axis), pieces)

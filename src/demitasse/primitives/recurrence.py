@@ -83,7 +83,7 @@ class Recurrence(Movement):
             copy(plan, sizes, Strided.of(first, [*"dnu"], sizes), state)
         # More rows to a task read the weights less often.
         cut = Partition.of(items, tile.rows * minimum(maximum(items // (4 * tile.rows), 1), 8))
-        layer = kernels.Layer(
+        layer = kernels.LayerBuffers(
             steps,
             units,
             self.forward,
@@ -98,7 +98,7 @@ class Recurrence(Movement):
             sequences(Strided.of(outputs[0], [*"tndu"], sizes)),
             plan.private(type, known(cut.each) * -(-units // form.size) * columns),
         )
-        cell = kernels.Cell(self.formulas, self.gates, form, tile)
+        cell = kernels.CellTile(self.formulas, self.gates, form, tile)
         plan.launch(kernels.recur, directions * cut.tasks, cell, layer)
 
     def decompose(self, inputs: Arrays) -> list[Value]:

@@ -1,7 +1,7 @@
 """`Rowwise`: formulas of arrays and of their own sums along rows, in one kernel.
 
 That is what a normalization, a log-softmax and a cross-entropy are, and so are their gradients.
-`Rows` is the notation that they are written in.
+`RowFormulas` is the notation that they are written in.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from demitasse.ir.values import is_half
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, Operand
-from demitasse.kernels.cpu.rows import Step, along_rows
+from demitasse.kernels.cpu.rows import RowStep, along_rows
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.formula import ZERO, Formula
 from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
@@ -32,7 +32,7 @@ WIDEST = 1 << 18
 _ROW_OVERHEAD = 64
 
 
-class Result(NamedTuple):
+class RowResult(NamedTuple):
     formula: Formula
     dtype: DType
     #: It has an entry for each element. Otherwise it has one for each row.
@@ -48,8 +48,8 @@ class Rowwise(NamedTuple):
     shape: tuple[int, ...]
     axes: tuple[int, ...]
     type: Type
-    steps: tuple[Step, ...]
-    results: tuple[Result, ...]
+    steps: tuple[RowStep, ...]
+    results: tuple[RowResult, ...]
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         narrow = without_axes(self.shape, self.axes)
@@ -96,7 +96,7 @@ class Rowwise(NamedTuple):
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         """Reverse mode within a row. Only an input that rows share needs a kernel of its own."""
-        rows = Rows(self.shape, self.axes, self.type)
+        rows = RowFormulas(self.shape, self.axes, self.type)
         places = [n for n, step in enumerate(self.steps) if step.kind == "input"]
         rows.steps, rows.inputs = list(self.steps), dict(zip(places, inputs, strict=True))
         #: Formulas with their gradients: those of a row, and those of each element.
@@ -121,13 +121,13 @@ class Rowwise(NamedTuple):
                 dtype, is_wide = real(x.dtype, "an argument"), x.shape[-1] != 1
                 formula = slope(number, True) if is_wide else of_row(number)
                 if formula != ZERO and x.shape[:-1] == self.shape[:-1]:
-                    own[place] = Result(formula, dtype, is_wide)
+                    own[place] = RowResult(formula, dtype, is_wide)
                 elif formula != ZERO and is_wide:
                     shared[place] = formula
                 elif formula != ZERO:
-                    own[place] = Result(formula, dtype_of(self.type), False)
+                    own[place] = RowResult(formula, dtype_of(self.type), False)
         read = sorted({n for x in shared.values() for n in x.operands()} - {*rows.inputs})
-        kept = [Result(f.operand(number), dtype_of(self.type), False) for number in read]
+        kept = [RowResult(f.operand(number), dtype_of(self.type), False) for number in read]
         made = rows.arrays(*own.values(), *kept) if own or kept else []
         arrays = rows.inputs | dict(zip(read, made[len(own) :], strict=True))
         for place, grad in zip(own, made, strict=False):
@@ -167,39 +167,41 @@ def _array(
     return reduce_over(lambda *_: _renumbered(formula, used), terms, shape, axes, dtype, how)
 
 
-class Rows:
+class RowFormulas:
     """Formulas over arrays that broadcast to a shape, in which a row spans some axes."""
 
     def __init__(self, shape: Sequence[int], axes: Collection[int], type: Type) -> None:
         self.shape, self.axes, self.type = tuple(shape), tuple(sorted(axes)), type
-        self.steps: list[Step] = []
+        self.steps: list[RowStep] = []
         self.inputs: dict[int, Array] = {}
 
-    def _step(self, step: Step) -> Formula:
+    def _step(self, step: RowStep) -> Formula:
         self.steps.append(step)
         return f.operand(len(self.steps) - 1)
 
     def at(self, array: Array) -> Formula:
         more = len(self.shape) - len(array.shape)
         self.inputs[len(self.steps)] = ir.reshape(array, (*[1] * more, *array.shape))
-        return self._step(Step("input"))
+        return self._step(RowStep("input"))
 
     def let(self, formula: Formula) -> Formula:
         """Compute a formula once for each row. Its operands must be the same along the row."""
-        return self._step(Step("let", formula)) if formula.arguments else formula
+        return self._step(RowStep("let", formula)) if formula.arguments else formula
 
     def sum(self, formula: Formula) -> Formula:
-        return ZERO if formula == ZERO else self._step(Step("sum", formula))
+        return ZERO if formula == ZERO else self._step(RowStep("sum", formula))
 
     def max(self, formula: Formula) -> Formula:
-        return self._step(Step("max", formula))
+        return self._step(RowStep("max", formula))
 
-    def arrays(self, *results: Result) -> Arrays:
+    def arrays(self, *results: RowResult) -> Arrays:
         needed = {number for x in results for number in x.formula.operands()}
         for number in reversed(range(len(self.steps))):
             needed |= self.steps[number].formula.operands() if number in needed else set()
         kept, tracer = sorted(needed), ir.tracer()
-        steps = [Step(self.steps[n].kind, _renumbered(self.steps[n].formula, kept)) for n in kept]
+        steps = [
+            RowStep(self.steps[n].kind, _renumbered(self.steps[n].formula, kept)) for n in kept
+        ]
         wanted = [x._replace(formula=_renumbered(x.formula, kept)) for x in results]
         primitive = Rowwise(self.shape, self.axes, self.type, tuple(steps), tuple(wanted))
         inputs = [self.inputs[number] for number in kept if number in self.inputs]

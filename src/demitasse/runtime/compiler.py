@@ -27,7 +27,7 @@ from demitasse.jit.sizes import LIMIT, Scope, Size, example_of, pin
 from demitasse.runtime.cache import GuardedCache, Variants, counters
 from demitasse.runtime.executable import Executable
 from demitasse.runtime.requests import Request
-from demitasse.runtime.staging import Options
+from demitasse.runtime.staging import BuildOptions
 
 #: Takes a value for each array, the sizes and the numbers. It gives a value, a size, or tuples,
 #: lists and dicts of those. Anything else among its results is handed back as it is.
@@ -46,12 +46,12 @@ class Compiler:
     def __init__(
         self,
         evaluator: Evaluates,
-        options: Options | None = None,
+        options: BuildOptions | None = None,
         most_keys: int = 1024,
         most_variants: int = 32,
         store: Store | None = None,
     ) -> None:
-        self._evaluator, self._options = evaluator, options or Options()
+        self._evaluator, self._options = evaluator, options or BuildOptions()
         self.cache: GuardedCache[Compiled] = GuardedCache(most_keys, most_variants)
         #: A model's executables share their constants.
         self._store = store or (Store() if self._options.is_model else None)

@@ -28,8 +28,8 @@ from demitasse.runtime.staging import (
     KERNELS,
     PYTHON,
     SIZES,
+    BuildOptions,
     CallSite,
-    Options,
     Stage,
     Staging,
 )
@@ -38,7 +38,7 @@ from demitasse.runtime.staging import (
 class Executable:
     """It may be run from several threads at once."""
 
-    def __init__(self, graph: Graph, sizes: Sequence[int], options: Options) -> None:
+    def __init__(self, graph: Graph, sizes: Sequence[int], options: BuildOptions) -> None:
         """A run gives the graph's outputs, and then the values of `sizes`."""
         self._options, self._store, self._conditions = options, graph.store, graph.conditions
         staging = Staging(graph, sizes, options)
@@ -64,7 +64,8 @@ class Executable:
         if (lone := self._lone) is None:
             return self.run_stages(request)
         # Most calls need only this much of `run_stages`, and a tiny one would feel the rest.
-        chain, results, words = self._chain, [], [*request.addresses]
+        results: list[Any] = []
+        chain, words = self._chain, [*request.addresses]
         machine = allocator.borrow_machine(chain)
         if self._head and not machine.accepts(chain, self._head, request.sizes):
             allocator.give_back(machine)

@@ -17,7 +17,7 @@ from demitasse.runtime.arrays import as_array
 from demitasse.runtime.compiler import Compiler, Define
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.requests import Request
-from demitasse.runtime.staging import Options, Tracker, silently
+from demitasse.runtime.staging import BuildOptions, Tracker, silently
 
 #: How many sets of inputs and outputs a model stays compiled for, and how many graphs of each.
 MOST_GRAPHS = 16
@@ -35,7 +35,7 @@ class Model:
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
             raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
         self._graph, self._track, self._runs = graph, _track, itertools.count()
-        options = Options(is_model=True, track=_track)
+        options = BuildOptions(is_model=True, track=_track)
         self._compiler = Compiler(EVALUATOR, options, MOST_GRAPHS, MOST_GRAPHS)
 
     @property
@@ -55,7 +55,7 @@ class Model:
     def run(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
     ) -> dict[str, NumPyArray]:
-        """New arrays, by name. The first run compiles, and so does the first in which a size changes.
+        """New arrays, by name. The first run compiles, as does the first in which a size changes.
 
         Args:
             inputs: An array for each input that the outputs need. One for a weight overrides it.

@@ -39,7 +39,7 @@ def silently(items: Sequence[Any], doing: str) -> Iterable[Any]:
     return items
 
 
-class Options(NamedTuple):
+class BuildOptions(NamedTuple):
     #: It owns its constants and so may pack them, its sizes are open, and errors name its nodes.
     is_model: bool = False
     backend: Backend | None = None
@@ -82,7 +82,7 @@ def _is_native_read(graph: Graph, node: Node) -> bool:
 class Staging:
     """Lays the slots out, and writes the chain and the stages."""
 
-    def __init__(self, graph: Graph, sizes: Sequence[int], options: Options) -> None:
+    def __init__(self, graph: Graph, sizes: Sequence[int], options: BuildOptions) -> None:
         """`sizes` are wanted at the end of a run."""
         self._graph, self._options = graph, options
         self.chain, self.sites, self.stages = Chain(graph.scope), list[CallSite](), list[Stage]()

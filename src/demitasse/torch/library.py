@@ -20,7 +20,7 @@ from demitasse.ops.registry import DEFINITIONS, Definition
 from demitasse.torch import constants, devices, saving, state, tracing
 from demitasse.torch.batching import Run, batch_first, batched
 from demitasse.torch.dtypes import numpy_options, spec_of
-from demitasse.torch.schemas import Schema
+from demitasse.torch.schemas import TorchSchema
 
 _LIBRARY = torch.library.Library("demitasse", "DEF")
 #: A call may wait for the GPU or copy from the CPU, and a CUDA graph can record neither.
@@ -32,7 +32,7 @@ class Binding(Definition):
 
     def __init__(self, operator: Callable[..., Any]) -> None:
         super().__init__(DEFINITIONS[operator].function, DEFINITIONS[operator].traits)
-        self.schema = Schema(self)
+        self.schema = TorchSchema(self)
         self.casts = self.traits.autocast is not None
         self.forward = self._register(backward=False)
         self.backward = None if self.schema.returns == "()" else self._register(backward=True)

@@ -35,7 +35,7 @@ from demitasse.runtime.arrays import as_array, as_integers
 from demitasse.torch import state
 from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options
-from demitasse.torch.tracing import Traced
+from demitasse.torch.tracing import TracedOption
 
 _RENAMED = {"kernel": "kernel_size"}
 _LISTS, _MOST_AXES = (list, tuple), 64
@@ -50,7 +50,7 @@ def _integer(value: Any, name: str) -> Any:
     if isinstance(value, Tensor) and state.is_jit_tracing():
         with state.without_tracer():
             integer(value, name)
-        return Traced("int({})", value)
+        return TracedOption("int({})", value)
     return integer(value, name)
 
 
@@ -58,7 +58,7 @@ def _scalar(value: Any, name: str) -> Any:
     """Under `torch.jit.trace`, a number such as `1 / x.size(0)` is a tensor."""
     if isinstance(value, Tensor) and state.is_jit_tracing():
         if value.ndim == 0 and not value.requires_grad:
-            return Traced("{}.item()", value)
+            return TracedOption("{}.item()", value)
         with state.without_tracer():
             return scalar(value, name)
     return scalar(value, name)
@@ -100,9 +100,9 @@ def _padding(value: Any, name: str) -> Any:
         parts = [_padding(each, name) for each in value]
         if all([type(part) is str for part in parts]):  # noqa: C419
             return "[" + ", ".join(parts) + "]"
-        return Traced("'[' + ', '.join({}) + ']'", parts)
-    if isinstance(size := _integer(value, name), Traced):
-        return Traced("str({})", size)
+        return TracedOption("'[' + ', '.join({}) + ']'", parts)
+    if isinstance(size := _integer(value, name), TracedOption):
+        return TracedOption("str({})", size)
     return str(operator.index(size))
 
 
@@ -148,7 +148,7 @@ _KINDS = {
 }
 
 
-class Schema:
+class TorchSchema:
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
         self.tensors: list[str] = []

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 
-class Traced(NamedTuple):
+class TracedOption(NamedTuple):
     """An option that was computed from traced tensors: a TorchScript expression of its operand."""
 
     expression: str
@@ -28,7 +28,7 @@ def call_scripted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     tensors: list[Tensor] = []
 
     def text(value: Any) -> str:
-        if isinstance(value, Traced):
+        if isinstance(value, TracedOption):
             return value.expression.format(text(value.operand))
         if isinstance(value, Tensor):
             tensors.append(value)
@@ -48,7 +48,7 @@ def call_scripted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def is_traced(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(is_traced, value))
-    return isinstance(value, Traced)
+    return isinstance(value, TracedOption)
 
 
 @lru_cache(maxsize=256)

@@ -12,7 +12,7 @@ from demitasse import ir
 from demitasse.caffe2.operators import unary
 from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
 from demitasse.caffe2.runtime.backward import Backward, by_name
-from demitasse.caffe2.runtime.schema import NodeContext, operator
+from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded
 from demitasse.ir.dtypes import floating
@@ -159,7 +159,7 @@ def _dropout_gradient(backward: Backward) -> None:
 
 
 @operator("Dropout", "y mask?", gradient=_dropout_gradient)
-def _dropout(x: Value, *, site: NodeContext, ratio: float = 0.5, is_test: bool = False) -> Any:
+def _dropout(x: Value, *, site: OperatorContext, ratio: float = 0.5, is_test: bool = False) -> Any:
     """Zero a random share of `x`, and scale up the rest. In tests, `x` itself."""
     if is_test:
         return x, ir.constant(True).broadcast(x.shape)

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, pullback
 from demitasse.caffe2.operators.lengths import vector_of_integers
-from demitasse.caffe2.operators.updating import Step
-from demitasse.caffe2.runtime.schema import NodeContext, operator, register
+from demitasse.caffe2.operators.updating import UpdateBuilder
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.ir.dtypes import floating
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
@@ -44,10 +44,10 @@ def _adagrad(
     *,
     settings: Settings,
     decay: float = 1.0,
-    site: NodeContext,
+    site: OperatorContext,
 ) -> list[Value]:
     """A dense step. `moment` is first multiplied by `decay`."""
-    step = Step(site, param, None)
+    step = UpdateBuilder(site, param, None)
     outputs = [step.table("param", param, 0), step.state("moment", moment, 1)]
     outputs += [step.new_result(name, grad) for name in ("rate", "update")[: site.outputs - 2]]
     step.grad(grad)
@@ -63,7 +63,7 @@ def _adagrad(
 
 
 def _in_rows(
-    step: Step,
+    step: UpdateBuilder,
     state: tuple[Value, Value],
     lr: Value,
     settings: Settings,
@@ -103,11 +103,11 @@ def _sparse(
     *,
     settings: Settings,
     counter_halflife: int = -1,
-    site: NodeContext,
+    site: OperatorContext,
 ) -> list[Value]:
     """A step for some rows. Where a row's count is above 0, `counter_halflife / count` scales its
     weight decay."""
-    step = Step(site, param, indices)
+    step = UpdateBuilder(site, param, indices)
     step.grad(grad)
     if counts is not None and counter_halflife > 0:
         floating(counts.dtype, "counts")
@@ -123,9 +123,9 @@ def _segments(lengths: Value, total: int) -> Value:
 
 
 def _register_fused(prefix: str, reducer: str, suffix: str) -> None:
-    def fused(*inputs: Value, settings: Settings, site: NodeContext) -> list[Value]:
+    def fused(*inputs: Value, settings: Settings, site: OperatorContext) -> list[Value]:
         param, moment, *weights, indices, grad, lr, lengths = inputs
-        step, segments = Step(site, param, indices), _segments(lengths, indices.size)
+        step, segments = UpdateBuilder(site, param, indices), _segments(lengths, indices.size)
         step.require_rows("grad", grad, 1)
         grad = holding(grad, (lengths.size, step.width), "grad")
         if reducer == "Mean":

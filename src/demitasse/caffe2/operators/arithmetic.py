@@ -16,7 +16,7 @@ import numpy as np
 from demitasse import ir
 from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
 from demitasse.caffe2.runtime.backward import Backward, passes, stops
-from demitasse.caffe2.runtime.schema import NodeContext, operator, register
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.dtypes import NumPyArray, floating, is_float, real
 from demitasse.ir.values import Value
@@ -67,7 +67,7 @@ def _whole_quotient(a: NumPyArray, b: NumPyArray) -> Any:
 
 
 def _register_arithmetic(name: str, formula: Callable[..., Formula], doc: str, **more: Any) -> None:
-    def definition(a: Value, b: Value, *, rule: Broadcasting, site: NodeContext) -> Any:
+    def definition(a: Value, b: Value, *, rule: Broadcasting, site: OperatorContext) -> Any:
         of_one_dtype(a=a, b=b)
         # The gradient reads the shape of each input after the run.
         shape = _shape(a, aligned(a, b, rule))

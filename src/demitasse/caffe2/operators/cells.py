@@ -23,14 +23,14 @@ from demitasse.ops import recurrent
 from demitasse.ops.updates import revise
 
 
-class Cell(NamedTuple):
+class CellInputs(NamedTuple):
     forget_bias: float = 0.0
     drop_states: bool = False
     sequence_lengths: bool = True
 
 
 def _fused(
-    cell: Cell,
+    cell: CellInputs,
     gates: Value,
     parts: int,
     clock: Sequence[Value],
@@ -84,7 +84,9 @@ def _gradient(backward: Backward) -> None:
 
 
 @operator("LSTMUnit", "new_hidden new_cell", gradient=_gradient)
-def _lstm(hidden: Value, cell: Value, gates: Value, *clock: Value, settings: Cell) -> list[Value]:
+def _lstm(
+    hidden: Value, cell: Value, gates: Value, *clock: Value, settings: CellInputs
+) -> list[Value]:
     """The gates are input, forget, output and candidate. `clock` is lengths and timestep."""
 
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
@@ -96,7 +98,7 @@ def _lstm(hidden: Value, cell: Value, gates: Value, *clock: Value, settings: Cel
 
 @operator("LSTMUnitGradient", "dhidden dcell dgates")
 def _lstm_slopes(
-    hidden: Value, cell: Value, gates: Value, *rest: Value, settings: Cell
+    hidden: Value, cell: Value, gates: Value, *rest: Value, settings: CellInputs
 ) -> list[Value]:
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
         admit, keep, show = map(f.sigmoid, (x[0], x[1] + bias, x[2]))
@@ -112,7 +114,7 @@ def _lstm_slopes(
 
 
 @operator("GRUUnit", "new_hidden", gradient=_gradient)
-def _gru(hidden: Value, gates: Value, *clock: Value, settings: Cell) -> list[Value]:
+def _gru(hidden: Value, gates: Value, *clock: Value, settings: CellInputs) -> list[Value]:
     """The gates are reset (applied already), update and candidate. `clock` is as in `LSTMUnit`."""
 
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
@@ -122,7 +124,7 @@ def _gru(hidden: Value, gates: Value, *clock: Value, settings: Cell) -> list[Val
 
 
 @operator("GRUUnitGradient", "dhidden dgates")
-def _gru_slopes(hidden: Value, gates: Value, *rest: Value, settings: Cell) -> list[Value]:
+def _gru_slopes(hidden: Value, gates: Value, *rest: Value, settings: CellInputs) -> list[Value]:
     def rule(bias: Formula, *x: Formula) -> list[Formula]:
         keep, candidate, old, dh = f.sigmoid(x[1]), f.tanh(x[2]), x[3], x[4]
         share = dh * (f.ONE - keep)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, is_nhwc, pullback, with_rank
-from demitasse.caffe2.operators.geometry import Window, spelt
+from demitasse.caffe2.operators.geometry import WindowArguments, spelt
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, through
 from demitasse.caffe2.runtime.schema import operator, register
@@ -31,7 +31,7 @@ class Adjustment(NamedTuple):
     adjs: Ints = ()
 
 
-def _options(x: Value, w: Value, window: Window, leading: int = 0) -> dict[str, Any]:
+def _options(x: Value, w: Value, window: WindowArguments, leading: int = 0) -> dict[str, Any]:
     rank = len(window.image(x))
     floating(x.dtype, "x")
     with_rank(w, "w", leading + rank + 2, leading + rank + 2)
@@ -41,17 +41,17 @@ def _options(x: Value, w: Value, window: Window, leading: int = 0) -> dict[str, 
     return window.options(x, kernel) | {"weight_layout": "OKI" if is_nhwc(window.order) else "OIK"}
 
 
-def _conv(x: Value, w: Value, b: Value | None, window: Window, group: int) -> Any:
+def _conv(x: Value, w: Value, b: Value | None, window: WindowArguments, group: int) -> Any:
     return conv(x, w, b, groups=group, **_options(x, w, window))
 
 
-def _local(x: Value, w: Value, b: Value | None, window: Window, group: int) -> Any:
+def _local(x: Value, w: Value, b: Value | None, window: WindowArguments, group: int) -> Any:
     options = _options(x, w, window, x.ndim - 2)
     return locally_connected(x, w, b, groups=group, **options)
 
 
 def _transpose(
-    x: Value, w: Value, b: Value | None, window: Window, group: int, extra: Adjustment
+    x: Value, w: Value, b: Value | None, window: WindowArguments, group: int, extra: Adjustment
 ) -> Any:
     options: Any = _options(x, w, window) | {"padding": window.margins(x.ndim - 2)}
     options["weight_layout"] = "IKO" if is_nhwc(window.order) else "IOK"
@@ -82,7 +82,7 @@ def _slopes(
 
 def _register(name: str, function: Callable[..., Any], doc: str) -> None:
     def forward(
-        x: Value, w: Value, b: Value | None = None, *, window: Window, group: int = 1
+        x: Value, w: Value, b: Value | None = None, *, window: WindowArguments, group: int = 1
     ) -> Any:
         return function(x, w, b, window, group)
 
@@ -91,7 +91,7 @@ def _register(name: str, function: Callable[..., Any], doc: str) -> None:
         w: Value,
         dy: Value,
         *,
-        window: Window,
+        window: WindowArguments,
         group: int = 1,
         no_bias: bool = False,
     ) -> list[Value]:
@@ -112,7 +112,7 @@ def _transposed(
     w: Value,
     b: Value | None = None,
     *,
-    window: Window,
+    window: WindowArguments,
     extra: Adjustment,
     group: int = 1,
 ) -> Any:
@@ -126,7 +126,7 @@ def _transposed_gradient(
     w: Value,
     dy: Value,
     *,
-    window: Window,
+    window: WindowArguments,
     extra: Adjustment,
     group: int = 1,
     no_bias: bool = False,
@@ -134,7 +134,9 @@ def _transposed_gradient(
     return _slopes(_transpose, x, w, dy, no_bias, window, group, extra)
 
 
-def _columns(x: Value, window: Window) -> tuple[tuple[int, ...], dict[str, Any], list[int]]:
+def _columns(
+    x: Value, window: WindowArguments
+) -> tuple[tuple[int, ...], dict[str, Any], list[int]]:
     """The kernel, the options, and the order in which NHWC has the axes of the columns."""
     kernel = window.sizes("kernel", rank := len(window.image(x)), None)
     order = [0, *range(2 + rank, 2 + 2 * rank), *range(2, 2 + rank), 1]
@@ -142,7 +144,7 @@ def _columns(x: Value, window: Window) -> tuple[tuple[int, ...], dict[str, Any],
 
 
 @operator("Im2Col", gradient=through("Col2Im", "dy x"))
-def _im2col(x: Value, *, window: Window) -> Value:
+def _im2col(x: Value, *, window: WindowArguments) -> Value:
     """The elements of each window, as its channels."""
     kernel, options, order = _columns(x, window.axis_by_axis())
     columns: Value = im2col(x, kernel, **options)
@@ -154,7 +156,7 @@ def _im2col(x: Value, *, window: Window) -> Value:
 
 
 @operator("Col2Im", gradient=through("Im2Col", "dy", "dcolumns"))
-def _col2im(columns: Value, like: Value, *, window: Window) -> Any:
+def _col2im(columns: Value, like: Value, *, window: WindowArguments) -> Any:
     """The adjoint of `Im2Col`, for images of the shape of `like`."""
     kernel, options, order = _columns(like, window.axis_by_axis())
     shape = im2col(like, kernel, **options).shape

@@ -20,7 +20,7 @@ from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
 from demitasse.caffe2.runtime.backward import Backward, lacks, stops
 from demitasse.caffe2.runtime.fitting import in_dtype
-from demitasse.caffe2.runtime.schema import NodeContext, operator, register
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadType, BadValue, brief
 from demitasse.ir.arguments import bounded
 from demitasse.ir.dtypes import FLOAT32, INT32, INT64, DType, NumPyArray, is_float, real
@@ -139,7 +139,9 @@ def _drawn(draw: Callable[..., Any], shape: tuple[int, ...], dtype: DType, *inpu
     return ir.host(draw, inputs, shape, dtype, is_random=True, sizes=[shape])
 
 
-def _between(site: NodeContext, dtype: DType, low: Any, high: Any, shape: tuple[int, ...]) -> Any:
+def _between(
+    site: OperatorContext, dtype: DType, low: Any, high: Any, shape: tuple[int, ...]
+) -> Any:
     if not is_float(dtype):
         return site.random.integers(low, high, shape, dtype, endpoint=True)
     values = site.random.random(shape, np.float32)
@@ -163,7 +165,7 @@ def _register_uniform(name: str, dtype: DType) -> None:
         low: Value | None = None,
         high: Value | None = None,
         *,
-        site: NodeContext,
+        site: OperatorContext,
         sizing: Sizing,
         **given: float,
     ) -> Value:
@@ -203,7 +205,7 @@ def _unique(
     like: Value | None = None,
     avoid: Value | None = None,
     *,
-    site: NodeContext,
+    site: OperatorContext,
     sizing: Sizing,
     min: int,
     max: int,
@@ -226,7 +228,7 @@ def _unique(
     return _drawn(draw, shape, kind, avoid)
 
 
-def _normal(site: NodeContext, mean: float, std: float, shape: tuple[int, ...]) -> Any:
+def _normal(site: OperatorContext, mean: float, std: float, shape: tuple[int, ...]) -> Any:
     return site.random.standard_normal(shape, FLOAT32) * np.float32(std) + np.float32(mean)
 
 
@@ -234,7 +236,7 @@ def _normal(site: NodeContext, mean: float, std: float, shape: tuple[int, ...]) 
 def _gaussian(
     like: Value | None = None,
     *,
-    site: NodeContext,
+    site: OperatorContext,
     sizing: Sizing,
     mean: float = 0.0,
     std: float = 1.0,
@@ -255,7 +257,7 @@ def _fan(shape: tuple[int, ...], axis: int) -> int:
 
 
 @operator("XavierFill", gradient=stops)
-def _xavier(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
+def _xavier(like: Value | None = None, *, site: OperatorContext, sizing: Sizing) -> Value:
     """Random float32, evenly within `sqrt(3 / n)` of 0, for `n` elements in an item of axis 0."""
 
     def draw(shape: tuple[int, ...]) -> Any:
@@ -266,7 +268,7 @@ def _xavier(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> 
 
 
 @operator("MSRAFill", gradient=stops)
-def _msra(like: Value | None = None, *, site: NodeContext, sizing: Sizing) -> Value:
+def _msra(like: Value | None = None, *, site: OperatorContext, sizing: Sizing) -> Value:
     """Normal float32 of variance `2 / n`, for `n` elements in an item of axis 1."""
 
     def draw(shape: tuple[int, ...]) -> Any:

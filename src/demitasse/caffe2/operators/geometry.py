@@ -15,7 +15,7 @@ from demitasse.ir.arguments import per_axis
 from demitasse.ir.values import Value
 
 
-class Window(NamedTuple):
+class WindowArguments(NamedTuple):
     order: str = "NCHW"
     kernel: int | None = None
     kernel_h: int | None = None
@@ -48,7 +48,7 @@ class Window(NamedTuple):
     def sizes(self, name: str, rank: int, default: int | None = 1) -> tuple[int, ...]:
         return spelt(self, name, rank, default)
 
-    def axis_by_axis(self) -> Window:
+    def axis_by_axis(self) -> WindowArguments:
         """As `Im2Col` reads it: `name_h` and `name_w` each override `name`."""
         found: dict[str, Any] = {}
         for name, default in ("kernel", 0), ("stride", 1), ("dilation", 1):

@@ -12,10 +12,10 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, is_nhwc, pullback, with_rank
-from demitasse.caffe2.operators.geometry import Window
+from demitasse.caffe2.operators.geometry import WindowArguments
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
-from demitasse.caffe2.runtime.schema import NodeContext, operator, register
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, choice, integer
 from demitasse.ir.dtypes import FLOAT32, INT64, UINT8, floating
@@ -24,7 +24,7 @@ from demitasse.kernels import formula as f
 from demitasse.ops.elementwise import parameter, pointwise
 from demitasse.ops.images import upsample
 from demitasse.ops.movement import padded, take
-from demitasse.ops.resize import Line, Method, resample, scaled_size
+from demitasse.ops.resize import Method, ResizedAxis, resample, scaled_size
 from demitasse.ops.series import arange
 
 
@@ -55,7 +55,7 @@ def _nearest(x: Value, scales: list[float], order: str) -> Any:
 
 def _bilinear(x: Value, scales: list[float], order: str) -> Any:
     pairs = zip(_spatial(x, order), scales, strict=True)
-    lines = {axis: Line.to(x.shape[axis], _resized(x.shape[axis], s)) for axis, s in pairs}
+    lines = {axis: ResizedAxis.to(x.shape[axis], _resized(x.shape[axis], s)) for axis, s in pairs}
     return resample(x, lines, Method("linear", "align_corners"))
 
 
@@ -92,7 +92,7 @@ _register_resize("ResizeNearest", _nearest, "Resize, taking the pixel at or befo
 _register_resize("UpsampleBilinear", _bilinear, "Resize linearly, with the corners aligned.")
 
 
-def _margins(x: Value, window: Window, mode: str) -> dict[int, tuple[int, int]]:
+def _margins(x: Value, window: WindowArguments, mode: str) -> dict[int, tuple[int, int]]:
     choice(mode, "mode", ("constant", "reflect", "edge"))
     return dict(zip(_spatial(x, window.order), window.margins(2), strict=True))
 
@@ -103,7 +103,7 @@ def _require_room(size: int, pads: tuple[int, int], mode: str) -> None:
 
 
 @operator("PadImage")
-def _pad(x: Value, *, window: Window, mode: str = "constant", value: float = 0.0) -> Value:
+def _pad(x: Value, *, window: WindowArguments, mode: str = "constant", value: float = 0.0) -> Value:
     """Pad with `value`, or in the mode reflect or edge."""
     margins = _margins(x, window, mode)
     for axis, pair in margins.items():
@@ -112,7 +112,7 @@ def _pad(x: Value, *, window: Window, mode: str = "constant", value: float = 0.0
 
 
 @operator("PadImageGradient", "dx")
-def _pad_gradient(dy: Value, *, window: Window, mode: str = "constant") -> Value:
+def _pad_gradient(dy: Value, *, window: WindowArguments, mode: str = "constant") -> Value:
     shape, margins = list(dy.shape), _margins(dy, window, mode)
     for axis, pads in margins.items():
         shape[axis] -= sum(pads)
@@ -174,7 +174,7 @@ def _mean_gradient(backward: Backward) -> None:
 
 
 @operator("PackedInt8BGRANHWCToNCHWCStylizerPreprocess", gradient=_mean_gradient)
-def _preprocess(x: Value, mean: Value, *, site: NodeContext, noise_std: float = 10.0) -> Any:
+def _preprocess(x: Value, mean: Value, *, site: OperatorContext, noise_std: float = 10.0) -> Any:
     """From pixels of four bytes to three float planes, less their means and with fixed noise."""
     _require_channels(x, 3, 4)
     planes = _channels_first(ir.narrow(x, 3, 0, 3))

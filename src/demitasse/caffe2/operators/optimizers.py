@@ -17,8 +17,8 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding
-from demitasse.caffe2.operators.updating import Step
-from demitasse.caffe2.runtime.schema import NodeContext, operator, register
+from demitasse.caffe2.operators.updating import UpdateBuilder
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import dtype_of, floating, require_integers, working
 from demitasse.ir.values import Value
@@ -70,10 +70,10 @@ class Momentum(NamedTuple):
 
 @operator("MomentumSGD", "grad moment")
 def _momentum_alone(
-    grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: NodeContext
+    grad: Value, moment: Value, lr: Value, *, settings: Momentum, site: OperatorContext
 ) -> list[Value]:
     """`moment = momentum * moment + lr * grad`. `grad` becomes the step."""
-    step = Step(site, grad, None)
+    step = UpdateBuilder(site, grad, None)
     outputs = [step.table("grad", grad, 0), step.state("moment", moment, 1)]
     step.numbers(lr=lr, keep=settings.momentum)
     step.run(lambda g, m, lr, keep: rules.momentum(lr * g, m, keep, settings.nesterov))
@@ -88,11 +88,11 @@ def _momentum_alone(
     "grad {}",
 )
 def _momentum(
-    indices: Value | None, *inputs: Value, settings: Momentum, site: NodeContext
+    indices: Value | None, *inputs: Value, settings: Momentum, site: OperatorContext
 ) -> list[Value]:
     """`MomentumSGD`, and then `param -= grad`."""
     grad, moment, lr, param = inputs
-    step = Step(site, param, indices)
+    step = UpdateBuilder(site, param, indices)
     param, moment = step.table("param", param, 2), step.state("moment", moment, 1)
     grad = step.result("grad", step.owned(grad, 0))
     step.numbers(lr=lr, keep=settings.momentum)
@@ -115,10 +115,10 @@ def _rms_prop(
     decay: float = 0.9,
     momentum: float = 0.0,
     epsilon: float = 1e-5,
-    site: NodeContext,
+    site: OperatorContext,
 ) -> list[Value]:
     """`MomentumSGD` of the gradient over the root of its running mean square."""
-    step = Step(site, grad, None)
+    step = UpdateBuilder(site, grad, None)
     outputs = [step.table("grad", grad, 0), step.state("squares", squares, 1)]
     outputs.append(step.state("moment", moment, 2))
     step.numbers(lr=lr, take=1 - decay, keep=momentum, epsilon=epsilon)
@@ -158,11 +158,13 @@ class Adam(NamedTuple):
     "param moment1 moment2",
     "{} direction?",
 )
-def _adam(indices: Value | None, *inputs: Value, settings: Adam, site: NodeContext) -> list[Value]:
+def _adam(
+    indices: Value | None, *inputs: Value, settings: Adam, site: OperatorContext
+) -> list[Value]:
     """`iter` counts from 0. `enableRAdam` rectifies it. `RowWise`: one `moment2` a row."""
     param, moment1, moment2, grad, lr, count = inputs
     require_integers(count.dtype, "iter")
-    step, by_row = Step(site, param, indices), site.proto.type.startswith("RowWise")
+    step, by_row = UpdateBuilder(site, param, indices), site.proto.type.startswith("RowWise")
     outputs = [step.table("param", param, 0), step.state("moment1", moment1, 1)]
     outputs.append(step.state("moment2", moment2, 2, by_row))
     step.grad(grad)
@@ -189,11 +191,11 @@ def _adadelta(
     *inputs: Value,
     epsilon: float = 1e-5,
     decay: float = 0.95,
-    site: NodeContext,
+    site: OperatorContext,
 ) -> list[Value]:
     """The state is the running mean square of the gradients, and that of the steps."""
     param, squares, steps, grad, lr = inputs
-    step = Step(site, param, indices)
+    step = UpdateBuilder(site, param, indices)
     outputs = [step.table("param", param, 0), step.state("squares", squares, 1)]
     outputs.append(step.state("steps", steps, 2))
     step.grad(grad)
@@ -215,10 +217,12 @@ class Ftrl(NamedTuple):
 
 
 @_both("Ftrl", "SparseFtrl", "param nz indices grad alpha?", "param nz")
-def _ftrl(indices: Value | None, *inputs: Value, settings: Ftrl, site: NodeContext) -> list[Value]:
+def _ftrl(
+    indices: Value | None, *inputs: Value, settings: Ftrl, site: OperatorContext
+) -> list[Value]:
     """Follow the regularized leader. `nz` has two sums for each element of `param`."""
     param, nz, grad, *alpha = inputs
-    step = Step(site, param, indices)
+    step = UpdateBuilder(site, param, indices)
     param, nz = step.table("param", param, 0), step.owned(step.widened("nz", nz), 1)
     pairs = holding(nz, (step.rows, step.width, 2), "nz")
     step.tables.update(n=pairs.picked(2, 0), z=pairs.picked(2, 1))
@@ -239,11 +243,11 @@ def _ftrl(indices: Value | None, *inputs: Value, settings: Ftrl, site: NodeConte
     "{} effective_lr? update?",
 )
 def _wngrad(
-    indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: NodeContext
+    indices: Value | None, *inputs: Value, epsilon: float = 1e-5, site: OperatorContext
 ) -> list[Value]:
     """The rate is `lr / (b + epsilon)`. The number `b` then gains `‖grad‖² / b`."""
     param, b, grad, lr = inputs
-    step, floor = Step(site, param, indices), epsilon * (indices is None)
+    step, floor = UpdateBuilder(site, param, indices), epsilon * (indices is None)
     b, lr = holding(step.widened("b", b), [1], "b"), holding(lr, [1], "lr")
     floating(lr.dtype, "lr")
     rate = ir.host(lambda lr, b: lr / (b + epsilon), [lr, b], [1], b.dtype)
@@ -268,11 +272,11 @@ def _storm(
     *inputs: Value,
     momentum: float = 10.0,
     beta: float = 0.1,
-    site: NodeContext,
+    site: OperatorContext,
 ) -> list[Value]:
     """Recursive momentum. The rate falls with the cube root of the `total` of squared gradients."""
     param, moment, total, grad, lr = inputs
-    step = Step(site, param, indices)
+    step = UpdateBuilder(site, param, indices)
     dtype = (total := step.widened("total", total)).dtype
     terms = [holding(total, (), "total"), _squares(grad, "grad")]
     total = ir.host(np.add, terms, total.shape, dtype)

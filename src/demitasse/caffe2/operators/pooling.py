@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from demitasse.caffe2.operators.common import pullback
-from demitasse.caffe2.operators.geometry import Window
+from demitasse.caffe2.operators.geometry import WindowArguments
 from demitasse.caffe2.runtime.schema import register
 from demitasse.ir.dtypes import floating
 from demitasse.ir.values import Value
@@ -20,7 +20,9 @@ from demitasse.ops.pooling import avg_pool, lp_pool, max_pool
 def _register(
     name: str, pool: Callable[..., Any], ranks: list[str], doc: str, **defaults: Any
 ) -> None:
-    def forward(x: Value, *, window: Window, global_pooling: bool = False, **more: Any) -> Any:
+    def forward(
+        x: Value, *, window: WindowArguments, global_pooling: bool = False, **more: Any
+    ) -> Any:
         floating(x.dtype, "x")
         image = window.image(x)
         kernel = image if global_pooling else window.sizes("kernel", len(image), None)
@@ -31,7 +33,7 @@ def _register(
         y: Value,
         dy: Value,
         *,
-        window: Window,
+        window: WindowArguments,
         global_pooling: bool = False,
         **more: Any,
     ) -> list[Value]:

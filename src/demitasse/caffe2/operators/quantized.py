@@ -15,7 +15,7 @@ from demitasse import ir
 from demitasse.caffe2.operators.common import matrix, with_rank
 from demitasse.caffe2.operators.segments import reduce_segments, weights_gradient
 from demitasse.caffe2.runtime.backward import Backward, stops, through
-from demitasse.caffe2.runtime.schema import NodeContext, operator, register
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.containers import PackedTable, Packing
 from demitasse.ir.dtypes import FLOAT32, UINT8, DType
@@ -66,7 +66,7 @@ def _dequantize(data: Value, bits: int, is_compact: bool, dtype: DType) -> Value
 
 
 def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) -> None:
-    def quantize(x: Value, *, site: NodeContext) -> Value:
+    def quantize(x: Value, *, site: OperatorContext) -> Value:
         with_rank(x, "x", 1)
         if x.shape[-1] * bits % 8:
             raise BadValue(f"x has shape {x.shape}, but {bits}-bit codes must fill whole bytes")

@@ -20,7 +20,7 @@ from demitasse.caffe2.operators.common import holding
 from demitasse.caffe2.runtime import arguments
 from demitasse.caffe2.runtime.backward import stops
 from demitasse.caffe2.runtime.nodes import NetOperator
-from demitasse.caffe2.runtime.schema import NodeContext, operator
+from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import choice
 from demitasse.ir.dtypes import require_integers
@@ -233,7 +233,7 @@ def _policy(s: _Settings) -> Policy:
 
 
 @operator("LearningRate", "lr", gradient=stops)
-def _learning_rate(iter: Value, *, base_lr: float, policy: str, site: NodeContext) -> Value:
+def _learning_rate(iter: Value, *, base_lr: float, policy: str, site: OperatorContext) -> Value:
     """`base_lr` times the policy's factor at this iteration, with shape ()."""
     require_integers(iter.dtype, "iter")
     with np.errstate(all="ignore"):

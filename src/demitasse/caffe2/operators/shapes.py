@@ -25,7 +25,7 @@ from demitasse.caffe2.operators.common import (
 from demitasse.caffe2.operators.lengths import checked, vector_of_integers
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops, through
-from demitasse.caffe2.runtime.schema import NodeContext, operator
+from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT32, INT64
@@ -87,7 +87,7 @@ def _split(
     x: Value,
     sizes: Value | None = None,
     *,
-    site: NodeContext,
+    site: OperatorContext,
     axis: int | None = None,
     order: str = "NCHW",
     add_axis: bool = False,
@@ -105,7 +105,7 @@ def _split_by_lengths(
     x: Value,
     lengths: Value,
     *,
-    site: NodeContext,
+    site: OperatorContext,
     axis: int | None = None,
     order: str = "NCHW",
     use_scaling_lengths: bool = False,

@@ -1,4 +1,4 @@
-"""`Step`: one fused update of a parameter and its state, whole or in some rows."""
+"""`UpdateBuilder`: one fused update of a parameter and its state, whole or in some rows."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, with_rank
-from demitasse.caffe2.runtime.schema import NodeContext
+from demitasse.caffe2.runtime.schema import OperatorContext
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import plural
 from demitasse.ir.dtypes import FLOAT32, FLOAT64, dtype_of, floating, real, working
@@ -17,10 +17,10 @@ from demitasse.ops.elementwise import pointwise
 from demitasse.ops.updates import revise
 
 
-class Step:
+class UpdateBuilder:
     """Its methods name the operands of the formula in order: first those that change."""
 
-    def __init__(self, site: NodeContext, param: Value, indices: Value | None) -> None:
+    def __init__(self, site: OperatorContext, param: Value, indices: Value | None) -> None:
         self.site, self.indices = site, indices
         self.dtype = floating(param.dtype, "param")
         if indices is None:

@@ -10,7 +10,7 @@ import numpy as np
 from demitasse import ir
 from demitasse.caffe2.runtime import arguments, devices, tensors
 from demitasse.caffe2.runtime.nodes import NetOperator
-from demitasse.caffe2.runtime.schema import NodeContext, register, schemas
+from demitasse.caffe2.runtime.schema import OperatorContext, register, schemas
 from demitasse.errors import BadValue
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Unknown
@@ -102,7 +102,7 @@ def _register(
     outputs: Sequence[str],
     **more: Any,
 ) -> None:
-    def definition(*values: Value, site: NodeContext) -> list[Value]:
+    def definition(*values: Value, site: OperatorContext) -> list[Value]:
         if shapes is None:
             raise Unknown
         specs, options = [Spec(value.shape, value.dtype) for value in values], _options(site.proto)

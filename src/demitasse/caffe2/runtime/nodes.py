@@ -14,7 +14,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import devices
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.schema import NodeContext, schemas, unknown
+from demitasse.caffe2.runtime.schema import OperatorContext, schemas, unknown
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.cuda.placement import needs_the_cpu
 from demitasse.errors import BadType, BadValue, Error
@@ -27,7 +27,7 @@ from demitasse.ir.values import Value
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.requests import Request
-from demitasse.runtime.staging import Options
+from demitasse.runtime.staging import BuildOptions
 
 #: How many kinds of input a node stays compiled for, and how many graphs of each.
 _MOST_GRAPHS = 16
@@ -69,7 +69,7 @@ class NetOperator:
         self._key: Hashable = ()
         with self.explaining():
             self.schema.check_arity(proto)
-            self.keywords = self.schema.keywords(proto, NodeContext(proto, device))
+            self.keywords = self.schema.keywords(proto, OperatorContext(proto, device))
 
     def error(self, cause: object) -> NetError:
         kind = self.proto.type + (f" {self.proto.name!r}" if self.proto.name else "")
@@ -123,7 +123,7 @@ class NetOperator:
             if is_brief and self.device is None:
                 self._compiler, self._key = _SHARED, self._signature()
             else:
-                options = Options(backend=self.device and devices.backend_for(self.device))
+                options = BuildOptions(backend=self.device and devices.backend_for(self.device))
                 self._compiler = Compiler(EVALUATOR, options, _MOST_GRAPHS, _MOST_GRAPHS)
             return self._run
         with self.explaining():

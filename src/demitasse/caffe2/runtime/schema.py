@@ -20,7 +20,7 @@ import numpy as np
 from demitasse.caffe2.runtime import arguments
 from demitasse.caffe2.runtime.lazy import lazy
 from demitasse.errors import BadValue
-from demitasse.ir.randomness import Source
+from demitasse.ir.randomness import RandomStream
 from demitasse.jit import llvm
 
 Definition = TypeVar("Definition", bound=Callable[..., Any])
@@ -80,12 +80,12 @@ class Ports(NamedTuple):
             raise BadValue(f"the number of {what} is {count}, but its schema has {wanted}{names}")
 
 
-class NodeContext:
+class OperatorContext:
     """What a definition may know of its place in a net, through a parameter of this type."""
 
     def __init__(self, proto: Any, device: Any) -> None:
         self.proto, self.outputs = proto, len(proto.output)
-        self._source = Source(device.random_seed if device.HasField("random_seed") else None)
+        self._source = RandomStream(device.random_seed if device.HasField("random_seed") else None)
 
     @property
     def random(self) -> np.random.Generator:
@@ -150,7 +150,7 @@ class Schema:
 
     @lazy
     def keyword_kinds(self) -> dict[str, Any]:
-        """For each keyword, an argument, `NodeContext`, or a named tuple of arguments."""
+        """For each keyword, an argument, `OperatorContext`, or a named tuple of arguments."""
         found: dict[str, Any] = {
             name: Argument(name, type(default).__name__, default)
             for name, default in self.defaults.items()
@@ -188,7 +188,7 @@ class Schema:
                     given = f"{proto.input[read]!r} and {proto.output[written]!r}"
                     raise BadValue(f"{name} changes in place, so must be one blob, not {given}")
 
-    def keywords(self, proto: Any, site: NodeContext) -> dict[str, Any]:
+    def keywords(self, proto: Any, site: OperatorContext) -> dict[str, Any]:
         """For the definition. As in Caffe2, an argument that it does not know is ignored."""
         given = {argument.name: argument for argument in proto.arg}
 
@@ -203,7 +203,7 @@ class Schema:
 
         return {
             name: site
-            if x is NodeContext
+            if x is OperatorContext
             else value(x)
             if isinstance(x, Argument)
             else x(*map(value, _group(x)))
@@ -213,7 +213,7 @@ class Schema:
 
 @cache
 def _group(kind: Any) -> list[Argument]:
-    fields = {} if kind is NodeContext else inspect.signature(kind).parameters
+    fields = {} if kind is OperatorContext else inspect.signature(kind).parameters
     kinds = [getattr(p.annotation, "__forward_arg__", p.annotation) for p in fields.values()]
     return [
         Argument(name, text.removesuffix(" | None"), p.default)

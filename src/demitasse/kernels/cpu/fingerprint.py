@@ -18,7 +18,7 @@ _KEY_STEP, _KEY_MIXER = 0x61C8864680B583EB, 0x2545F4914F6CDD1D
 _LOW_HALF = 0xFFFFFFFF
 
 
-class Rows(NamedTuple):
+class ByteRows(NamedTuple):
     """Of bytes. The pointer's type is that of the words that they are read as."""
 
     first: Pointer
@@ -32,7 +32,7 @@ class Rows(NamedTuple):
     ahead: Int
 
 
-def fingerprint(k: Kernel, cut: Partition, rows: Rows, words: Tile, out: Pointer) -> None:
+def fingerprint(k: Kernel, cut: Partition, rows: ByteRows, words: Tile, out: Pointer) -> None:
     """A word adds the product of its halves, under a key, to the sum of its lane and task.
 
     The key differs from place to place, so words cannot change places unseen.

@@ -104,7 +104,7 @@ class Depth(NamedTuple):
     is_far_apart: bool
 
 
-class Staging(NamedTuple):
+class PrivatePanels(NamedTuple):
     """Each task packs its own block of B, to where `Depth` and `Panels` look for it."""
 
     packed: Private
@@ -136,7 +136,7 @@ class Product(NamedTuple):
     panels: Panels
     a: Matrices
     b: Matrices
-    staging: Staging | None
+    staging: PrivatePanels | None
     c: Matrices
     bias: Matrices | None
     bias_along: Literal["rows", "columns"]
@@ -222,7 +222,7 @@ def _list_runs(k: Kernel, p: Product, runs: _Runs, first: KernelValue) -> None:
 def _stage(
     k: Kernel,
     p: Product,
-    staging: Staging,
+    staging: PrivatePanels,
     b: Pointer,
     runs: _Runs,
     panels: tuple[KernelValue, KernelValue],

@@ -31,7 +31,7 @@ class Sequences(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Cell:
+class CellTile:
     """As in `Recurrence`. A panel of the weights has each gate's share for the units of `form`."""
 
     formulas: tuple[Formula, ...]
@@ -40,7 +40,7 @@ class Cell:
     tile: RegisterTile
 
 
-class Layer(NamedTuple):
+class LayerBuffers(NamedTuple):
     steps: Int
     units: Int
     #: The number of the first direction that goes backward.
@@ -57,7 +57,7 @@ class Layer(NamedTuple):
     products: Private
 
 
-def recur(k: Kernel, cell: Cell, layer: Layer) -> None:
+def recur(k: Kernel, cell: CellTile, layer: LayerBuffers) -> None:
     units, tile, width = layer.units, cell.tile, cell.form.size
     panels, products = (units + width - 1) // width, layer.products.mine(k)
     columns = width * cell.gates
@@ -99,8 +99,8 @@ def recur(k: Kernel, cell: Cell, layer: Layer) -> None:
 
 def _step(
     k: Kernel,
-    cell: Cell,
-    layer: Layer,
+    cell: CellTile,
+    layer: LayerBuffers,
     place: tuple[Int, Int, Int],
     first: KernelValue,
     products: Pointer,

@@ -166,7 +166,7 @@ class Count(Reducer):
         return summary.count
 
 
-class Product(Reducer):
+class Prod(Reducer):
     monoid = MULTIPLY
 
 

@@ -27,7 +27,7 @@ _FOLDS: dict[str, tuple[float, Callable[[KernelValue, KernelValue], KernelValue]
 
 
 @dataclass(frozen=True)
-class Step:
+class RowStep:
     """Its formula's operands are earlier steps. All steps but inputs give one number for a row.
 
     A `max` only keeps values in range: it has no gradient, and may pass over NaN.
@@ -43,7 +43,7 @@ def along_rows(
     batch: tuple[Int, ...],
     width: Int,
     type: Type,
-    steps: Sequence[Step],
+    steps: Sequence[RowStep],
     results: Sequence[Formula],
     inputs: Sequence[Operand],
     outputs: Sequence[Operand],
@@ -113,7 +113,7 @@ def _sweep(
 
 def _reduce(
     k: Kernel,
-    steps: Sequence[Step],
+    steps: Sequence[RowStep],
     values: Callable[..., list[KernelValue]],
     type: Type,
     width: KernelValue,

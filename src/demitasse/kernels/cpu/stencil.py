@@ -28,7 +28,7 @@ from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.formula import Formula
 
 
-class Link(NamedTuple):
+class Tap(NamedTuple):
     """A source, the target that it goes to, and the tap that takes it there."""
 
     source: Any
@@ -56,14 +56,14 @@ class Taps:
         """The sources, and the targets, from one window to the next."""
         return (1, self.stride) if self.adjoint else (self.stride, 1)
 
-    def links(self, windows: int) -> list[Link]:
+    def links(self, windows: int) -> list[Tap]:
         """Those of some consecutive windows, by rising source."""
         found = []
         for target, tap in itertools.product(range(windows * self.steps[1]), range(self.kernel)):
             if not self.adjoint:
-                found.append(Link(target * self.stride + tap * self.dilation, target, tap))
+                found.append(Tap(target * self.stride + tap * self.dilation, target, tap))
             elif (reach := target + self.phase - tap * self.dilation) % self.stride == 0:
-                found.append(Link(reach // self.stride, target, tap))
+                found.append(Tap(reach // self.stride, target, tap))
         return sorted(found)
 
     @property
@@ -85,12 +85,12 @@ class Line(NamedTuple):
         return window * self.taps.steps[0] + self.origin, window * self.taps.steps[1]
 
 
-class Field(NamedTuple):
+class StencilArray(NamedTuple):
     """An array, or without a pointer the offsets themselves."""
 
     pointer: Pointer | None
-    #: For each axis, a `Link` of the bytes that each coordinate moves by, or of None.
-    steps: tuple[Link, ...]
+    #: For each axis, a `Tap` of the bytes that each coordinate moves by, or of None.
+    steps: tuple[Tap, ...]
     #: For an array beyond the cache, how many bytes ahead to prefetch it, unless that is 0.
     ahead: Int | None = None
 
@@ -100,7 +100,7 @@ class Field(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rule:
+class StencilRule:
     type: Type
     term: Formula
     fold: Literal["sum", "max", "argmax"] = "sum"
@@ -113,10 +113,10 @@ class Rule:
 
 class Stencil(NamedTuple):
     lines: tuple[Line, ...]
-    fields: tuple[Field, ...]
+    fields: tuple[StencilArray, ...]
     #: The flat spatial position, for `argmax` and `is_position`.
-    position: Field
-    rule: Rule
+    position: StencilArray
+    rule: StencilRule
     #: Which tiles may have lanes that are out of range.
     masked: Literal["none", "edges", "all"]
     #: The last tile of lanes steps back over the one before, as a masked store can be very slow.
@@ -129,7 +129,7 @@ class Stencil(NamedTuple):
         return line.corner(k.min(window, last) if self.overlaps else window)
 
 
-def _moved(links: Sequence[Link], steps: Sequence[Link]) -> Any:
+def _moved(links: Sequence[Tap], steps: Sequence[Tap]) -> Any:
     pairs = zip(itertools.chain(*links), itertools.chain(*steps), strict=True)
     return sum(coordinate * step for coordinate, step in pairs if step is not None)
 
@@ -138,7 +138,7 @@ class _Tile:
     """Some windows of the last two axes, at one link of each other axis."""
 
     def __init__(
-        self, k: Kernel, s: Stencil, outer: Sequence[Link], row: Int, tile: Int, masked: bool
+        self, k: Kernel, s: Stencil, outer: Sequence[Tap], row: Int, tile: Int, masked: bool
     ) -> None:
         self._k, self._s, self._outer, self._masked = k, s, outer, masked
         self._lanes = s.lines[-1].taps.windows
@@ -146,7 +146,7 @@ class _Tile:
         self._first = rows.corner(k.value(row * rows.taps.windows)), s.lanes_from(k, tile)
         self._known: dict[Any, KernelValue] = {}
 
-    def links(self) -> list[tuple[Link, Link]]:
+    def links(self) -> list[tuple[Tap, Tap]]:
         rows, lanes = (line.taps for line in self._s.lines[-2:])
         pairs = itertools.product(rows.links(rows.windows), lanes.links(1))
         return sorted(pairs, key=lambda pair: (pair[0].source, pair[1].source))
@@ -156,24 +156,24 @@ class _Tile:
             self._known[key] = make()
         return self._known[key]
 
-    def _key(self, field: Field, links: Sequence[Link]) -> tuple[Any, ...]:
+    def _key(self, field: StencilArray, links: Sequence[Tap]) -> tuple[Any, ...]:
         """The coordinates that a field changes with."""
         steps, coordinates = itertools.chain(*field.steps[-2:]), itertools.chain(*links)
         return tuple(c if s is not None else None for s, c in zip(steps, coordinates, strict=True))
 
-    def _offset(self, field: Field, row: Link, lane: Link) -> KernelValue:
+    def _offset(self, field: StencilArray, row: Tap, lane: Tap) -> KernelValue:
         """In bytes, without the source and the target of the last axis."""
         outer = self._k.value(_moved(self._outer, field.steps[:-2]))
         return self._within(field, row, lane) + outer
 
-    def _within(self, field: Field, row: Link, lane: Link) -> KernelValue:
+    def _within(self, field: StencilArray, row: Tap, lane: Tap) -> KernelValue:
         """The part of that which the last two axes give."""
         k, line, (source, target) = self._k, self._s.lines[-2], self._first[0]
         source, target = source + row.source, target + row.target
-        row = Link(
+        row = Tap(
             maximum(k.min(source, line.sources - 1), 0), k.min(target, line.targets - 1), row.tap
         )
-        return k.value(_moved([row, Link(0, 0, lane.tap)], field.steps[-2:]))
+        return k.value(_moved([row, Tap(0, 0, lane.tap)], field.steps[-2:]))
 
     def _inside(self, side: int, start: int, lanes: int, step: int = 1) -> KernelValue | None:
         """Which of some sources (side 0) or targets (side 1) of the last axis exist."""
@@ -188,12 +188,12 @@ class _Tile:
         )
         return (k.iota(VectorShape(lanes), I32) * step - low).view(U32) < (high - low).view(U32)
 
-    def load(self, field: Field, row: Link, lane: Link) -> KernelValue:
+    def load(self, field: StencilArray, row: Tap, lane: Tap) -> KernelValue:
         return self._once(
             (id(field), self._key(field, (row, lane))), lambda: self._load(field, row, lane)
         )
 
-    def _load(self, field: Field, row: Link, lane: Link) -> KernelValue:
+    def _load(self, field: StencilArray, row: Tap, lane: Tap) -> KernelValue:
         k, offset, steps = self._k, self._offset(field, row, lane), field.steps[-1]
         side = 0 if steps.source is not None else 1 if steps.target is not None else None
         if field.pointer is None:
@@ -216,7 +216,7 @@ class _Tile:
         span = (pointer + start).load(VectorShape(size), mask)
         return span if step == 1 else span.shuffle(range(lane[side] - start, size, step))
 
-    def prefetch(self, fields: Sequence[Field]) -> None:
+    def prefetch(self, fields: Sequence[StencilArray]) -> None:
         """As many bytes as this tile adds, so that a row of tiles asks for memory in order."""
         for field in fields:
             if field.pointer is None or field.ahead is None:
@@ -226,13 +226,13 @@ class _Tile:
                 line.taps.windows * line.taps.steps[side]
                 for line, side in zip(self._s.lines[-2:], sides, strict=True)
             )
-            corner = field.pointer.bytes_on(self._offset(field, Link(0, 0, 0), Link(0, 0, 0)))
+            corner = field.pointer.bytes_on(self._offset(field, Tap(0, 0, 0), Tap(0, 0, 0)))
             start = corner.bytes_on(field.ahead) + self._first[1][sides[1]] * rows
             with self._k.when((self._k.value(field.ahead) > 0) & self._is_first_reader(field)):
                 for line in range(0, rows * lanes * start.type.size, start.target.cache_line):
                     start.bytes_on(line).prefetch(far=True)
 
-    def _is_first_reader(self, field: Field) -> KernelValue:
+    def _is_first_reader(self, field: StencilArray) -> KernelValue:
         """No earlier tile has been at the field's place on the other axes."""
         is_first = self._k.value(True, BOOL)
         for link, steps, line in zip(self._outer, field.steps, self._s.lines, strict=False):
@@ -241,10 +241,10 @@ class _Tile:
                 is_first &= tap == 0 if taps.adjoint else tap >= taps.kernel - taps.stride
         return is_first
 
-    def position(self, row: Link, lane: Link) -> KernelValue:
+    def position(self, row: Tap, lane: Tap) -> KernelValue:
         return self.load(self._s.position, row, lane)
 
-    def evaluate(self, formula: Formula, row: Link, lane: Link, *more: KernelValue) -> KernelValue:
+    def evaluate(self, formula: Formula, row: Tap, lane: Tap, *more: KernelValue) -> KernelValue:
         fields = self._s.fields
         return evaluate(
             self._k,
@@ -255,7 +255,7 @@ class _Tile:
         )
 
     def among_sources(
-        self, row: Link, lane: Link, value: KernelValue, otherwise: float
+        self, row: Tap, lane: Tap, value: KernelValue, otherwise: float
     ) -> KernelValue:
         """A value where the link's source exists."""
         rows, lanes = self._s.lines[-2:]
@@ -268,7 +268,7 @@ class _Tile:
         inside = self._inside(1, 0, self._lanes)
         return value if inside is None else where(inside, value, 0)
 
-    def term(self, row: Link, lane: Link, otherwise: float) -> KernelValue:
+    def term(self, row: Tap, lane: Tap, otherwise: float) -> KernelValue:
         term, fields = self._s.rule.term, self._s.fields
         used = [fields[n] for n in term.operands()]
         used += [self._s.position] * ("is_position" in term.text)
@@ -279,14 +279,14 @@ class _Tile:
 
     def store(
         self,
-        field: Field,
+        field: StencilArray,
         row: int,
         values: Sequence[KernelValue],
         adds: bool = False,
         taps: tuple[int, ...] = (0, 0),
     ) -> None:
         """Write a row of the tile, given a vector for each target of a window."""
-        k, offset = self._k, self._offset(field, Link(0, row, taps[0]), Link(0, 0, taps[1]))
+        k, offset = self._k, self._offset(field, Tap(0, row, taps[0]), Tap(0, 0, taps[1]))
         if field.pointer is None:
             raise TypeError("a field without memory cannot be written")
         pointer, mask = field.pointer.bytes_on(offset), None
@@ -315,11 +315,11 @@ def _with_masks_if_needed(k: Kernel, s: Stencil, tile: Int, body: Callable[[bool
 
 
 @contextmanager
-def _each_link(k: Kernel, line: Line, target: Int, backward: bool) -> Iterator[Link]:
+def _each_link(k: Kernel, line: Line, target: Int, backward: bool) -> Iterator[Tap]:
     """Loop over the links of one target of an axis that is not unrolled."""
     taps, target = line.taps, k.value(target)
     if taps.is_plain:
-        yield Link(target, target, 0)
+        yield Tap(target, target, 0)
         return
     skips = taps.adjoint and taps.dilation == 1
     first = (target + taps.phase) % taps.stride if skips else 0
@@ -332,13 +332,13 @@ def _each_link(k: Kernel, line: Line, target: Int, backward: bool) -> Iterator[L
         source += line.origin
         exists = source.view(U64) < k.value(line.sources, U64)
         with k.when(exists & (reach % taps.stride == 0) if taps.adjoint and not skips else exists):
-            yield Link(source, target, tap)
+            yield Tap(source, target, tap)
 
 
 @contextmanager
 def _outer_links(
     k: Kernel, s: Stencil, item: Sequence[Int], backward: bool = False
-) -> Iterator[list[Link]]:
+) -> Iterator[list[Tap]]:
     with ExitStack() as loops:
         pairs = zip(s.lines[:-2], item, strict=True)
         yield [loops.enter_context(_each_link(k, line, at, backward)) for line, at in pairs]
@@ -363,8 +363,8 @@ def slide(
     k: Kernel,
     s: Stencil,
     cuts: tuple[Partition, Partition, Partition],
-    out: Field,
-    *positions: Field,
+    out: StencilArray,
+    *positions: StencilArray,
 ) -> None:
     """The cuts are of the other axes together, and of the tiles of the last two."""
     with k.tasks() as task:
@@ -385,8 +385,8 @@ def _fold(
     row: Int,
     tile: Int,
     masked: bool,
-    out: Field,
-    positions: Sequence[Field],
+    out: StencilArray,
+    positions: Sequence[StencilArray],
 ) -> None:
     rule, (rows, lanes) = s.rule, (line.taps for line in s.lines[-2:])
     monoid, seeks = ADD if rule.fold == "sum" else LARGEST, rule.fold == "argmax"
@@ -411,13 +411,13 @@ def _fold(
             else:
                 total.value = monoid.step(total.value, term)
 
-    here = _Tile(k, s, [Link(at, at, 0) for at in item], row, tile, masked)
+    here = _Tile(k, s, [Tap(at, at, 0) for at in item], row, tile, masked)
     here.prefetch([field for field in (*s.fields, out, *positions) if not field.has_sources])
     for r, group in itertools.groupby(slots, lambda slot: slot[0]):
         targets = [slot[1] for slot in group]
         values = [totals[r, t].value for t in targets]
         if rule.finish is not None:
-            links = [(Link(0, r, 0), Link(0, t, 0)) for t in targets]
+            links = [(Tap(0, r, 0), Tap(0, t, 0)) for t in targets]
             values = [
                 here.evaluate(rule.finish, *at, v) for at, v in zip(links, values, strict=True)
             ]
@@ -427,7 +427,11 @@ def _fold(
 
 
 def correlate(
-    k: Kernel, s: Stencil, cuts: tuple[Partition, Partition, Partition], out: Field, size: Int
+    k: Kernel,
+    s: Stencil,
+    cuts: tuple[Partition, Partition, Partition],
+    out: StencilArray,
+    size: Int,
 ) -> None:
     """For each tap, the sum of the term times the weight: the gradient of depthwise weights.
 

@@ -19,7 +19,7 @@ _OPERATIONS = {"add", "subtract", "multiply", "divide", "greater", "same", "shif
 _OPERATIONS |= {"where", "is_position", "across", *_UNARY}
 
 
-class Program(NamedTuple):
+class FormulaSteps(NamedTuple):
     #: Each is an operation, then the numbers of earlier steps; or an operand's number, or bits.
     steps: Any
     #: Their number. In Triton 3.6, `len` fails on a tuple that holds a string or None.
@@ -47,7 +47,7 @@ def bits_of(value: float, type: Type) -> Any:
 
 
 @lru_cache(maxsize=1024)
-def program(formulas: Sequence[Formula], type: Type) -> Program:
+def program(formulas: Sequence[Formula], type: Type) -> FormulaSteps:
     numbers: dict[Formula, int] = {}
     steps: list[tuple[Any, ...]] = []
 
@@ -67,7 +67,7 @@ def program(formulas: Sequence[Formula], type: Type) -> Program:
         return numbers[formula]
 
     results = tuple([tl.constexpr(visit(formula)) for formula in formulas])
-    return Program(tuple(steps), tl.constexpr(len(steps)), results, lane_type(type))
+    return FormulaSteps(tuple(steps), tl.constexpr(len(steps)), results, lane_type(type))
 
 
 @triton.jit

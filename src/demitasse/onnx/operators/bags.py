@@ -18,7 +18,7 @@ from demitasse.onnx.operators.common import along, from_the_start, mapped
 from demitasse.onnx.patterns import (
     Found,
     Pattern,
-    Scope,
+    Producers,
     argument,
     branch,
     either,
@@ -27,7 +27,7 @@ from demitasse.onnx.patterns import (
     number,
     outer,
 )
-from demitasse.onnx.registry import Rows, Tensors
+from demitasse.onnx.registry import Stacked, Tensors
 from demitasse.onnx.tensors import FLOAT_CODES
 from demitasse.ops.movement import take
 from demitasse.ops.reductions import segment_reduce
@@ -86,7 +86,7 @@ _SCRIPTED, _EXPORTED = _scripted(), [_exported(False), _exported(True)]
 
 
 def _match(body: Closure, patterns: Sequence[Pattern], inputs: int) -> Found:
-    scope, found, outputs = Scope(body.body, body), Found(), body.body.outputs
+    scope, found, outputs = Producers(body.body, body), Found(), body.body.outputs
     if (len(body.body.inputs), len(outputs)) != (inputs, len(patterns)):
         return {}
     pairs = zip(patterns, outputs, strict=True)
@@ -135,7 +135,7 @@ def _from_export(carried: Sequence[Any], body: Closure) -> Sequence[Any]:
     if "indices" in found and found["indices"].shape[:1] != rows.shape[:1]:
         return []
     bags = segment_reduce(rows, found["choice"], offsets=offsets.narrowed(0, 0, count + 1))
-    results = Rows(bags), ir.constant(count, INT64)
+    results = Stacked(ir.reshape(bags, (count, 1, *bags.shape[1:]))), ir.constant(count, INT64)
     return results[:: -1 if counts_first else 1]
 
 

@@ -1,12 +1,14 @@
 """Branches and loops.
 
 A body is traced once, and runs natively if it can. If it needs Python, or its shapes change, Python
-runs it at each turn. One that has to do with a sequence is unrolled, as a trace knows its length.
+runs it at each turn. One that has to do with a sequence is unrolled, as a trace knows its length,
+unless it only appends to one.
 """
 
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,10 +24,11 @@ from demitasse.ir.control import Scan, While, cond, flipped, scan
 from demitasse.ir.dtypes import FLOAT32, INT64
 from demitasse.ir.limits import MOST_STEPS, Budget, most_turns
 from demitasse.ir.primitive import Arrays
+from demitasse.ir.source import SourceNode
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value, is_half
-from demitasse.onnx.bodies import Closure
+from demitasse.onnx.bodies import Closure, Subgraph
 from demitasse.onnx.operators.bags import as_bags
 from demitasse.onnx.operators.common import (
     BOOL,
@@ -37,7 +40,7 @@ from demitasse.onnx.operators.common import (
     single,
     stacked,
 )
-from demitasse.onnx.registry import NodeContext, operator
+from demitasse.onnx.registry import NodeContext, Stacked, Tensors, operator
 from demitasse.ops.bodies import CompiledBody
 from demitasse.ops.halves import twin
 
@@ -205,16 +208,63 @@ def _loop(
 ) -> Sequence[Any]:
     if bags := as_bags(count, going, carried, body):
         return bags
-    if len(body.body.outputs) <= (kept := len(carried)):
+    if len(body.body.outputs) <= len(carried):
         raise BadValue("its body gives too few outputs")
-    most, is_watched = most_turns(ir.tracer().budget), going is not None
+    if lists := _appended(body.body, carried):
+        with suppress(Unknown, Error):  # Its turns may give different shapes.
+            return _stacking(count, going, carried, body, lists)
+    return _turns(count, going, carried, body, _Loop.run)
+
+
+def _appended(body: Subgraph, carried: Sequence[Any]) -> dict[int, SourceNode]:
+    """For each carry that is an empty sequence and is only appended to, the node that appends."""
+    uses = Counter([*body.outputs, *[name for node in body.nodes for name in node.inputs]])
+    inserts = {node.outputs[0]: node for node in body.nodes if node.kind == "SequenceInsert"}
+    found: dict[int, SourceNode] = {}
+    ports = zip(carried, body.inputs[2:], body.outputs[1:], strict=False)
+    for place, (first, before, after) in enumerate(ports):
+        node = inserts.get(after) if type(first) is Tensors and not first else None
+        is_private = uses[before] == uses[after] == 1
+        if node and is_private and node.inputs[0] == before and not any(node.inputs[2:]):
+            found[place] = node
+    return found
+
+
+def _stacking(
+    count: Any, going: Any, carried: Sequence[Any], body: Closure, lists: dict[int, SourceNode]
+) -> list[Any]:
+    """The loop, with what it appends to each of these carries as one more thing that it stacks."""
+
+    def others(items: Sequence[Any], first: int) -> list[Any]:
+        return [x for place, x in enumerate(items, -first) if place not in lists]
+
+    inner = body.body
+    inner = inner._replace(
+        inputs=others(inner.inputs, 2),
+        outputs=[*others(inner.outputs, 1), *[node.inputs[1] for node in lists.values()]],
+        nodes=[node for node in inner.nodes if all(node is not x for x in lists.values())],
+        declared=[*others(inner.declared, 1), *[None] * len(lists)],
+    )
+    if _has_sequences(body, rest := others(carried, 0)):
+        raise Unknown
+    results = _turns(count, going, rest, Closure(inner, body.outer), _Loop.native)
+    results, stacks = results[: -len(lists)], results[-len(lists) :]
+    for place, whole in zip(lists, stacks, strict=True):
+        results.insert(place, Stacked(whole))
+    return results
+
+
+def _turns(
+    count: Any, going: Any, carried: Sequence[Any], body: Closure, run: Callable[..., list[Any]]
+) -> list[Any]:
+    most, is_watched, kept = most_turns(ir.tracer().budget), going is not None, len(carried)
     turns = ir.maximum(one_size(count, "the trip count"), 0) if count else most + 1
     if not is_watched:
         _within_limit(turns, most)
     first = single(going, "the condition") if is_watched else ir.constant(True)
     state, specs = [first, ir.constant(0, INT64), *carried], body.body.declared[1 + kept :]
     loop = _Loop(body, partial(_loop_step, is_watched), state, (), specs, is_watched)
-    _, taken, *results = loop.run(most + 1 if (is_open := turns > most) else turns)
+    _, taken, *results = run(loop, most + 1 if (is_open := turns > most) else turns)
     if is_open:
         ir.require(ir.host(_within_limit, [taken], (), INT64, sizes=[most]))
     return results

@@ -11,7 +11,7 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import axis_of, bounded, integer
 from demitasse.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
-from demitasse.ir.randomness import Source
+from demitasse.ir.randomness import RandomStream
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.onnx.operators.binary import where
@@ -133,7 +133,7 @@ def _one_hot(indices: Value, depth: Value, values: Value, *, axis: int, site: No
 
 def _drawn(draw: Callable[[Any, Any], Any], shape: Sequence[int], dtype: Any, seed: Any) -> Value:
     """`draw` takes a generator and the shape. A seed starts the generator of ONNX's reference."""
-    source = Source(None if seed is None else int(seed) % 2**32, np.random.RandomState)
+    source = RandomStream(None if seed is None else int(seed) % 2**32, np.random.RandomState)
     return ir.host(
         lambda *shape: draw(source.generator(), shape), [], shape, dtype, 0, True, sizes=shape
     )

@@ -18,10 +18,12 @@ from demitasse.onnx.operators.binary import where
 from demitasse.onnx.operators.common import along, axes_among, mapped, numbers
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops.elementwise import rounded
-from demitasse.ops.resize import Line, Method, Mode, Rounding, resample, scaled_size
+from demitasse.ops.resize import Method, Mode, ResizedAxis, Rounding, resample, scaled_size
 
 
-def _lines(sizes: Sequence[int], scales: list[float], counts: list[int], policy: str) -> list[Line]:
+def _lines(
+    sizes: Sequence[int], scales: list[float], counts: list[int], policy: str
+) -> list[ResizedAxis]:
     if bool(scales) == bool(counts) or len(scales or counts) != len(sizes):
         raise BadValue(
             f"it needs either scales or sizes, with an entry for each of {len(sizes)} axes"
@@ -30,15 +32,17 @@ def _lines(sizes: Sequence[int], scales: list[float], counts: list[int], policy:
     if is_wrong or not all(0 < x < math.inf for x in scales):
         raise BadValue(f"axes of sizes {list(sizes)} cannot be resized by or to {scales or counts}")
     if scales:
-        return [Line(a, scaled_size(a, b), b) for a, b in zip(sizes, scales, strict=True)]
-    lines = list(map(Line.to, sizes, counts))
+        return [ResizedAxis(a, scaled_size(a, b), b) for a, b in zip(sizes, scales, strict=True)]
+    lines = list(map(ResizedAxis.to, sizes, counts))
     if choice(policy, "the policy", ("stretch", "not_larger", "not_smaller")) == "stretch":
         return lines
     over, under = lines[0].over, lines[0].under
     for line in lines[1:]:
         if (line.over * under < over * line.under) == (policy == "not_larger"):
             over, under = line.over, line.under
-    return [Line(size, (2 * size * over + under) // (2 * under), over, under) for size in sizes]
+    return [
+        ResizedAxis(size, (2 * size * over + under) // (2 * under), over, under) for size in sizes
+    ]
 
 
 @operator("Resize", "Upsample")

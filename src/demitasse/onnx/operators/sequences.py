@@ -10,7 +10,7 @@ from demitasse.ir.source import count_work
 from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import axis_in, number, one_size, sizes, stacked
 from demitasse.onnx.operators.shapes import cut
-from demitasse.onnx.registry import Rows, Tensors, operator
+from demitasse.onnx.registry import Stacked, Tensors, operator
 from demitasse.ops.movement import concatenate
 
 
@@ -51,12 +51,20 @@ def _length(items: Tensors) -> Value:
     return ir.constant(len(items), INT64)
 
 
+def _joined(whole: Value, axis: int, new_axis: int) -> Value:
+    """The slices along the first axis."""
+    axis = axis_of(axis, whole.ndim - (not new_axis), "the result")
+    whole = whole.permuted([*range(1, axis + 1), 0, *range(axis + 1, whole.ndim)])
+    if new_axis:
+        return whole
+    shape = whole.shape
+    return ir.reshape(whole, (*shape[:axis], shape[axis] * shape[axis + 1], *shape[axis + 2 :]))
+
+
 @operator("ConcatFromSequence")
 def _concat(items: Tensors, *, axis: int, new_axis: int) -> Value:
-    if isinstance(items, Rows):
-        if axis in (0, -items.whole.ndim) and not new_axis:
-            return items.whole
-        items = items.apart()
+    if isinstance(items, Stacked) and items.whole.shape[0] > 0:
+        return _joined(items.whole, axis, new_axis)
     if not items:
         raise BadValue("the sequence is empty")
     axis = axis_of(axis, items[0].ndim + bool(new_axis), "the result")

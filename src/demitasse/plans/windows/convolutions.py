@@ -13,7 +13,7 @@ from demitasse.ir.strides import contiguous_strides
 from demitasse.jit.sizes import all_positive, maximum, minimum, pin
 from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
-from demitasse.kernels.cpu.stencil import Rule
+from demitasse.kernels.cpu.stencil import StencilRule
 from demitasse.plans import gemm
 from demitasse.plans.epilogues import Epilogue, finish_in_place
 from demitasse.plans.plan import Plan
@@ -48,7 +48,7 @@ def _is_local(weights: Strided) -> bool:
 
 
 @dataclass(frozen=True)
-class Planner:
+class ConvPlanner:
     """The labels are those of `Convolve`, and no size is 0."""
 
     plan: Plan
@@ -98,7 +98,7 @@ class Planner:
 
     def weights(self, x: Strided, y: Strided, w: Strided) -> None:
         if self._is_depthwise(w):
-            rule = Rule(self.type, f.operand(0), weight=1)
+            rule = StencilRule(self.type, f.operand(0), weight=1)
             stencils.correlate(self.plan, self.geometry, self.sizes, rule, [x, y], w)
             return
         pixels = math.prod(axis.size for axis in self.geometry.axes)
@@ -188,7 +188,7 @@ class Planner:
         total = f.operand(len(fields)) + (0 if bias is None else f.operand(len(fields) - 1))
         places = {1 + number: f.operand(2 + number) for number in range(len(extras))}
         finish = formula.replace({0: total} | places)
-        rule = Rule(self.type, f.operand(0), weight=1, finish=finish)
+        rule = StencilRule(self.type, f.operand(0), weight=1, finish=finish)
         stencils.slide(self.plan, self.geometry, self.sizes, adjoint, rule, fields, [out])
 
     def _multiply_planes(
@@ -288,7 +288,7 @@ class Planner:
         self,
         together: Sequence[Phase],
         a: Strided,
-        panels: gemm.Panels,
+        panels: gemm.PanelArray,
         bias: Strided | None,
         c: Strided,
     ) -> None:

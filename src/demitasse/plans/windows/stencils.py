@@ -14,7 +14,7 @@ from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum
 from demitasse.jit.types import F32, F64
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import stencil
-from demitasse.kernels.cpu.stencil import Field, Line, Link, Rule, Stencil, Taps
+from demitasse.kernels.cpu.stencil import Line, Stencil, StencilArray, StencilRule, Tap, Taps
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.plans.gemm import evenly
 from demitasse.plans.plan import TASK_ELEMENTS, Plan
@@ -30,11 +30,11 @@ _MOST_TERMS = 256
 
 class _Labelled(NamedTuple):
     line: Line
-    labels: Link
+    labels: Tap
 
 
 def _plain(label: str, size: int) -> _Labelled:
-    return _Labelled(Line(Taps(is_plain=True), size, size, 0), Link("", label, ""))
+    return _Labelled(Line(Taps(is_plain=True), size, size, 0), Tap("", label, ""))
 
 
 def _windowed(number: int, axis: Axis, adjoint: bool) -> _Labelled:
@@ -42,9 +42,9 @@ def _windowed(number: int, axis: Axis, adjoint: bool) -> _Labelled:
     taps = Taps(kernel, pin(axis.stride), axis.dilation if kernel > 1 else 1, adjoint)
     x, y, k = (f"{side}{number}" for side in "xyk")
     if not adjoint:
-        return _Labelled(Line(taps, axis.size, axis.count, -axis.before), Link(x, y, k))
+        return _Labelled(Line(taps, axis.size, axis.count, -axis.before), Tap(x, y, k))
     origin, phase = axis.before // axis.stride, pin(axis.before % axis.stride)
-    return _Labelled(Line(replace(taps, phase=phase), axis.count, axis.size, origin), Link(y, x, k))
+    return _Labelled(Line(replace(taps, phase=phase), axis.count, axis.size, origin), Tap(y, x, k))
 
 
 def _unrolls(axis: _Labelled) -> bool:
@@ -61,7 +61,7 @@ class _Layout:
         geometry: Geometry,
         sizes: Sizes,
         adjoint: bool,
-        rule: Rule,
+        rule: StencilRule,
         plain: Sequence[str],
         most_windows: int,
         whole_tiles: bool = False,
@@ -70,7 +70,7 @@ class _Layout:
         spatial = [_windowed(n, axis, adjoint) for n, axis in enumerate(geometry.axes)]
         others = [_plain(label, sizes[label]) for label in plain if label != "g"]
         if "o" not in plain and (times := pin(sizes.get("o", 1))) > 1:  # To sum over.
-            others.append(_Labelled(Line(Taps(times), times, 1, 0), Link("o", "", "")))
+            others.append(_Labelled(Line(Taps(times), times, 1, 0), Tap("o", "", "")))
         channels, lanes = _plain("g", sizes["g"]), plan.target.lanes(rule.type)
         is_planar = _unrolls(spatial[-1]) and (not geometry.channels_last or sizes["g"] == 1)
         if is_planar and not self._is_narrow(lanes):
@@ -124,19 +124,21 @@ class _Layout:
         line = self.axes[axis].line
         return -(-known(line.targets) // (line.taps.windows * line.taps.steps[1]))
 
-    def _steps(self, strides: Sizes) -> tuple[Link, ...]:
-        return tuple([Link(*map(strides.get, axis.labels)) for axis in self.axes])
+    def _steps(self, strides: Sizes) -> tuple[Tap, ...]:
+        return tuple([Tap(*map(strides.get, axis.labels)) for axis in self.axes])
 
-    def field(self, array: Strided) -> Field:
+    def field(self, array: Strided) -> StencilArray:
         steps = self._steps(array.strides)
         extent = maximum(0, *[self._sizes[k] * abs(step) for k, step in array.strides.items()])
         is_far = exceeds(extent, _NEAR * self._plan.target.l2_bytes)
         if not (is_open(is_far) or is_far):
-            return Field(array.buffer, steps)
+            return StencilArray(array.buffer, steps)
         # An array is walked in the order of its memory, except within a tile.
         taps = self.axes[-2].line.taps
         tiles = [abs(step or 0) * n for step, n in zip(steps[-2], taps.steps, strict=False)]
-        return Field(array.buffer, steps, is_far * maximum(maximum(*tiles) * taps.windows, 4096))
+        return StencilArray(
+            array.buffer, steps, is_far * maximum(maximum(*tiles) * taps.windows, 4096)
+        )
 
     def _readable(self, array: Strided) -> Strided:
         """With consecutive lanes."""
@@ -149,7 +151,7 @@ class _Layout:
     def stencil(self, fields: Sequence[Strided], may_overlap: bool) -> Stencil:
         lane, labels = self.axes[-1].line, self._geometry.spatial("x")
         flat = contiguous_strides([self._sizes[label] for label in labels], 1)
-        position = Field(None, self._steps(dict(zip(labels, flat, strict=True))))
+        position = StencilArray(None, self._steps(dict(zip(labels, flat, strict=True))))
         (count, rest), loaded = divmod(known(lane.targets), lane.taps.steps[1]), lane.taps.loaded
         overlaps = may_overlap and all_positive(1 - rest, count + 1 - lane.taps.windows)
         first, last = (lane.corner(window)[0] for window in (0, count - lane.taps.windows))
@@ -166,7 +168,7 @@ def slide(
     geometry: Geometry,
     sizes: Sizes,
     adjoint: bool,
-    rule: Rule,
+    rule: StencilRule,
     fields: Sequence[Strided],
     results: Sequence[Strided],
 ) -> None:
@@ -210,7 +212,7 @@ def correlate(
     plan: Plan,
     geometry: Geometry,
     sizes: Sizes,
-    rule: Rule,
+    rule: StencilRule,
     fields: Sequence[Strided],
     out: Strided,
 ) -> None:

@@ -24,9 +24,9 @@ from demitasse.kernels.cpu.winograd.operands import (
     BAND_ROWS,
     Edges,
     Images,
+    InputImages,
+    OutputImages,
     Prepared,
-    Result,
-    Source,
     Weights,
 )
 from demitasse.kernels.cpu.winograd.rounding import Marks, Plain, sum_marked
@@ -138,14 +138,14 @@ def convolve(
     zeros = plan.constant(F32, np.zeros(_MOST_CHANNELS))
     edges = Edges((down.before, across.before), (down.size, across.size), zeros)
     slices = sizes["i"], sizes[k0], x.stride(k0)
-    source = Source(Tile(tile.form.lanes, 1), squares, images(x), edges, slices, inputs)
+    source = InputImages(Tile(tile.form.lanes, 1), squares, images(x), edges, slices, inputs)
     if shared is not False:
         transformed = plan.scratch(F32, bands.tasks * BAND_ROWS * inputs * shared)
         cut = Partition.of(math.prod(squares), TASK_ELEMENTS // (2 * POINTS * channels))
         plan.launch(transform_inputs, cut.tasks * shared, cut, source, band, transformed)
     extras = [] if then is None else then.readable(plan, sizes, "o")
     with writable(plan, F32, "o", sizes, y) as out:
-        result = Result(
+        result = OutputImages(
             y=images(out),
             sizes=(down.count, across.count, sizes["o"]),
             bias=None if bias is None else laid_out(plan, F32, ["o"], sizes, bias).buffer,

@@ -27,7 +27,7 @@ from demitasse.plans.segments import schedules
 from demitasse.plans.segments.walks import Walker
 from demitasse.primitives.segments import reductions
 from demitasse.primitives.segments.gather_apply import SegmentFormulas, elementwise
-from demitasse.primitives.segments.reductions import REDUCTIONS, Options
+from demitasse.primitives.segments.reductions import REDUCTIONS, ReducerOptions
 from demitasse.primitives.segments.scratch import column_blocks
 
 
@@ -37,7 +37,7 @@ class Reduce(NamedTuple):
     One more may follow, which only the gradient reads: the positions of the first maxima or minima.
     """
 
-    options: Options
+    options: ReducerOptions
     grouping: Grouping
     axis: int
     span: int = 1
@@ -97,7 +97,7 @@ class Reduce(NamedTuple):
         reducer = reducers.WeightedMean() if is_weighted_mean else reduction.kernel(options)
         type = reductions.working_type(options.reduce, given, result)
         if options.reduce == "prod" and not type.is_float:
-            reducer = reducers.Product()
+            reducer = reducers.Prod()
         summand = Summand(
             tuple(terms), type, walker.position_type, weight if is_weighted_mean else None
         )
@@ -112,7 +112,10 @@ class Reduce(NamedTuple):
         if not (is_missing and dtypes.is_float(inputs[0].dtype)):
             return None
         (result,) = ir.apply(self, inputs, out)
-        options, dtype = Options("arg" + reduce, 0, ties), dtypes.counting(self.ragged(inputs).rows)
+        options, dtype = (
+            ReducerOptions("arg" + reduce, 0, ties),
+            dtypes.counting(self.ragged(inputs).rows),
+        )
         op = self._replace(options=options, fill=None, dtype=dtypes.dtype_of(dtype))
         return result, *ir.apply(op, inputs)
 
@@ -244,4 +247,4 @@ def over_axes(
     reduce: str, axis: int, span: int, ties: str = "first", dtype: DType | None = None
 ) -> Reduce:
     """For other operators: the reduction of `span` axes from `axis` on."""
-    return Reduce(Options(reduce, 0.0, ties), WHOLE, axis, span, None, dtype, "x")
+    return Reduce(ReducerOptions(reduce, 0.0, ties), WHOLE, axis, span, None, dtype, "x")

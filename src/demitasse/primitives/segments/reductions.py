@@ -20,7 +20,7 @@ Ties: TypeAlias = Literal["first", "split", "all"]
 TIES = get_args(Ties)
 
 
-class Options(NamedTuple):
+class ReducerOptions(NamedTuple):
     reduce: str
     ddof: float
     ties: str
@@ -29,15 +29,15 @@ class Options(NamedTuple):
 # Slopes: each row's gradient, from the terms of the rows `x` and of their segment's gradient `g`.
 
 
-def _sum(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -> Formula:
+def _sum(terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOptions) -> Formula:
     return g
 
 
-def _mean(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -> Formula:
+def _mean(terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOptions) -> Formula:
     return g * (1 / terms.count())
 
 
-def _extreme(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -> Formula:
+def _extreme(terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOptions) -> Formula:
     if options.ties == "first":
         return f.where(f.is_position(terms.reduce(x, "arg" + options.reduce)), g, 0)
     wins = f.same(x, terms.reduce(x, options.reduce))
@@ -45,17 +45,19 @@ def _extreme(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -
     return f.where(wins, share, 0)
 
 
-def _product(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -> Formula:
+def _product(terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOptions) -> Formula:
     return g * terms.product_of_others(x)
 
 
-def _log_sum_exp(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -> Formula:
+def _log_sum_exp(
+    terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOptions
+) -> Formula:
     peak = terms.reduce(x, "max")
     share = f.exp_below(x, peak)
     return f.where(f.same(peak, -math.inf), 0, g / terms.reduce(share) * share)
 
 
-def _spread(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) -> Formula:
+def _spread(terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOptions) -> Formula:
     count = terms.count()
     rough = x - f.stop_gradient(terms.reduce(x) / count)
     deviation = rough - terms.reduce(rough) / count  # The second mean is the first one's error.
@@ -69,7 +71,12 @@ def _spread(terms: SegmentFormulas, x: Formula, g: Formula, options: Options) ->
 
 
 def weighted_slopes(
-    terms: SegmentFormulas, x: Formula, w: Formula, g: Formula, options: Options, of_weights: bool
+    terms: SegmentFormulas,
+    x: Formula,
+    w: Formula,
+    g: Formula,
+    options: ReducerOptions,
+    of_weights: bool,
 ) -> tuple[Formula, Formula]:
     """Those of the rows and of their weights `w`. The second is right only if asked for."""
     if options.reduce == "sum":
@@ -94,14 +101,14 @@ def _integer(dtype: DType) -> DType:
 
 
 class Reduction(NamedTuple):
-    kernel: Callable[[Options], reducers.Reducer]
+    kernel: Callable[[ReducerOptions], reducers.Reducer]
     dtype: Callable[[DType], DType]
     empty: float
     #: The kernel gives `empty` by itself.
     empty_is_free: bool
     #: For each element reduced.
     flops: int
-    slope: Callable[[SegmentFormulas, Formula, Formula, Options], Formula] | None
+    slope: Callable[[SegmentFormulas, Formula, Formula, ReducerOptions], Formula] | None
     #: How many arrays the slope keeps, each with a number for every segment and column.
     statistics: int = 0
 

@@ -1,4 +1,4 @@
-"""`Columns`: every window's elements side by side, and the adjoint."""
+"""`Unfold`: every window's elements side by side, and the adjoint."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ from demitasse.ir.geometry import (
 from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.kernels import formula as f
-from demitasse.kernels.cpu.stencil import Rule
+from demitasse.kernels.cpu.stencil import StencilRule
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.strided import Strided, copy, padded
 from demitasse.plans.windows import stencils
 from demitasse.plans.windows.margins import margins, windows
 
 
-class Columns(NamedTuple):
+class Unfold(NamedTuple):
     geometry: Geometry
     adjoint: bool
     dtype: DType
@@ -49,7 +49,7 @@ class Columns(NamedTuple):
         images = Strided.of(pair[0], geometry.labels("x"), sizes)
         columns = Strided.of(pair[1], self._labels, sizes)
         if self.adjoint:
-            rule = Rule(working(self.dtype, inputs[0].dtype), f.operand(0))
+            rule = StencilRule(working(self.dtype, inputs[0].dtype), f.operand(0))
             planar = geometry._replace(channels_last=False)
             stencils.slide(plan, planar, sizes, True, rule, [columns], [images])
         elif outputs[0].size:

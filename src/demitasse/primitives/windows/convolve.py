@@ -15,7 +15,7 @@ from demitasse.kernels.formula import Formula
 from demitasse.plans.epilogues import Epilogue, finish_in_place
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.strided import Strided, copy
-from demitasse.plans.windows.convolutions import Planner
+from demitasse.plans.windows.convolutions import ConvPlanner
 from demitasse.primitives.movement import Transpose
 from demitasse.primitives.segments.reduce import over_axes
 
@@ -97,7 +97,7 @@ class Convolve(NamedTuple):
         type = working(
             self.dtype, *(tensor.dtype for tensor in tensors.values() if self.result == "w")
         )
-        planner = Planner(plan, type, geometry, live, self.may_transform)
+        planner = ConvPlanner(plan, type, geometry, live, self.may_transform)
         if is_empty:
             pass
         elif self.result == "w":

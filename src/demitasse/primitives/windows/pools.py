@@ -14,7 +14,7 @@ from demitasse.ir.primitive import Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.jit.types import F64, Type
 from demitasse.kernels import formula as f
-from demitasse.kernels.cpu.stencil import Rule
+from demitasse.kernels.cpu.stencil import StencilRule
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.strided import Strided
 from demitasse.plans.windows import stencils
@@ -32,7 +32,7 @@ class Slide(NamedTuple):
     """Any rule of a stencil, as a step of a gradient. `sides` has x or y for each input."""
 
     geometry: Geometry
-    rule: Rule
+    rule: StencilRule
     sides: str
     adjoint: bool
     dtype: DType
@@ -81,7 +81,7 @@ class MaxPool(NamedTuple):
         geometry, (x,), sizes = self.geometry, inputs, self.geometry.sizes_for(inputs[0])
         results = [Strided.of(output, geometry.labels("y"), sizes) for output in outputs]
         fold: Any = "argmax" if self.indices else "max"
-        rule = Rule(working(x.dtype), _A, fold, position_type=self._positions)
+        rule = StencilRule(working(x.dtype), _A, fold, position_type=self._positions)
         fields = [Strided.of(x, geometry.labels("x"), sizes)]
         stencils.slide(plan, geometry, sizes, False, rule, fields, results)
 
@@ -90,15 +90,15 @@ class MaxPool(NamedTuple):
         type, dtype = working(x.dtype), real(x.dtype, "x")
         if self.ties == "first":
             firsts = inputs[1]  # The residual.
-            rule = Rule(type, _IF_FIRST, position_type=self._positions)
+            rule = StencilRule(type, _IF_FIRST, position_type=self._positions)
             return ir.apply(Slide(geometry, rule, "yy", True, dtype), (grad, firsts))
         (peaks,) = ir.apply(self._replace(indices=()), inputs)
         if self.ties == "split":
-            rule = Rule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / _D)
+            rule = StencilRule(type, f.where(f.same(_A, _B), 1, 0), finish=_C / _D)
             (grad,) = ir.apply(
                 Slide(geometry, rule, "xyy", False, dtype_of(type)), (x, peaks, grad)
             )
-        rule = Rule(type, f.where(f.same(_A, _B), _C, 0))
+        rule = StencilRule(type, f.where(f.same(_A, _B), _C, 0))
         return ir.apply(Slide(geometry, rule, "xyy", True, dtype), (x, peaks, grad))
 
 
@@ -118,10 +118,10 @@ class LpPool(NamedTuple):
         return F64 if self.p > 16 else working(self.dtype)
 
     @property
-    def rule(self) -> Rule:
+    def rule(self) -> StencilRule:
         """Powers are taken relative to a second field, the window's peak. The third is `p`."""
         power, root = f.exponent(self.p, _C), f.exponent(1 / self.p, 1 / _C)
-        return Rule(self._type, _ratio(_A, _B) ** power, finish=_B * _D**root)
+        return StencilRule(self._type, _ratio(_A, _B) ** power, finish=_B * _D**root)
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [self.geometry.spec("y", inputs[0], self.dtype)]
@@ -134,13 +134,17 @@ class LpPool(NamedTuple):
         x = Strided.of(inputs[0], geometry.labels("x"), sizes)
         out = Strided.of(outputs[0], geometry.labels("y"), sizes)
         peaks = Strided.scratch(plan, type, list(out.strides), sizes)
-        stencils.slide(plan, geometry, sizes, False, Rule(type, abs(_A), "max"), [x], [peaks])
+        stencils.slide(
+            plan, geometry, sizes, False, StencilRule(type, abs(_A), "max"), [x], [peaks]
+        )
         p = Strided(plan.constant(type, [self.p]), {})
         stencils.slide(plan, geometry, sizes, False, self.rule, [x, peaks, p], [out])
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         (x,), type = inputs, self._type
         (norms,) = ir.apply(self._replace(dtype=dtype_of(type)), inputs)
-        rule = Rule(type, _C * _ratio(_A, _B) ** f.exponent(self.p - 1, _D), finish=_E * f.sign(_A))
+        rule = StencilRule(
+            type, _C * _ratio(_A, _B) ** f.exponent(self.p - 1, _D), finish=_E * f.sign(_A)
+        )
         op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"), (self.p - 1,))
         return ir.apply(op, (x, norms, grads[0]))

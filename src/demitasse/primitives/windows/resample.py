@@ -23,7 +23,7 @@ from demitasse.jit.types import Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.copy import store_reciprocal
 from demitasse.kernels.cpu.operands import POSITION
-from demitasse.kernels.cpu.stencil import Rule
+from demitasse.kernels.cpu.stencil import StencilRule
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.segments.schedules import spread_rows
 from demitasse.plans.segments.walks import Walker
@@ -82,7 +82,7 @@ class Resample(NamedTuple):
             scale = functools.reduce(operator.mul, factors, f.ONE)
         term, finish = f.operand(0), f.operand(len(fields))
         term, finish = (term * scale, finish) if side == source else (term, finish * scale)
-        rule = Rule(type, term, "sum", weight, finish)
+        rule = StencilRule(type, term, "sum", weight, finish)
         stencils.slide(plan, geometry, sizes, self.adjoint, rule, fields, [out])
 
     def _plan_global(self, plan: Plan, type: Type, given: Tensor, out: Tensor) -> None:

@@ -17,9 +17,9 @@ from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.operands import (
     BAND_ROWS,
     Filters,
+    InputImages,
+    OutputImages,
     Prepared,
-    Result,
-    Source,
     Weights,
     panel_vectors,
 )
@@ -39,7 +39,7 @@ class Winograd(NamedTuple):
     #: The squares of outputs, in bands of whole register tiles.
     bands: Partition
     panels: Partition
-    source: Source
+    source: InputImages
     weights: Weights
     #: The channels of all those taps, in chunks that are summed apart, and transformed together.
     chunks: Partition
@@ -47,7 +47,7 @@ class Winograd(NamedTuple):
     prepared: Prepared | None
     #: For weights that come from memory, the bytes to prefetch with each term.
     pace: Int | None
-    result: Result
+    result: OutputImages
     #: If it `is_shared`, the input of all the bands. Otherwise each task transforms its own.
     inputs: Pointer | None
     is_shared: Int
@@ -71,7 +71,9 @@ def transform_weights(
             weights.transform(k, tile.form, panel, channel, filters.on(channel * width), peaks)
 
 
-def transform_inputs(k: Kernel, cut: Partition, source: Source, each: Int, inputs: Pointer) -> None:
+def transform_inputs(
+    k: Kernel, cut: Partition, source: InputImages, each: Int, inputs: Pointer
+) -> None:
     """The cut counts squares, of which a band has `each`."""
     with k.tasks() as task, k.range(*cut.share(k, task)) as square:
         band = inputs + square // each * BAND_ROWS * source.point_step

@@ -109,7 +109,7 @@ class Edges(NamedTuple):
         return place.view(U64) >= k.value(self.sizes[axis], U64)
 
 
-class Source(NamedTuple):
+class InputImages(NamedTuple):
     vector: Tile
     #: The number of squares on each axis.
     squares: tuple[Int, ...]
@@ -148,7 +148,7 @@ class Source(NamedTuple):
         band[POINTS * self.point_step + row] = peak.value.across(maximum)
 
 
-class Result(NamedTuple):
+class OutputImages(NamedTuple):
     y: Images
     #: Its height, width and channels.
     sizes: tuple[Int, Int, Int]
@@ -187,7 +187,7 @@ class Result(NamedTuple):
 
 @contextmanager
 def panel_vectors(
-    k: Kernel, tile: RegisterTile, result: Result, panel: KernelValue
+    k: Kernel, tile: RegisterTile, result: OutputImages, panel: KernelValue
 ) -> Iterator[KernelValue]:
     """The first column of each vector in a panel."""
     width = tile.form.size

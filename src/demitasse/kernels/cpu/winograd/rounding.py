@@ -22,8 +22,8 @@ from demitasse.kernels.cpu.operands import Fixed, unravel
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.operands import (
-    Result,
-    Source,
+    InputImages,
+    OutputImages,
     Weights,
     panel_vectors,
     peak_of,
@@ -53,7 +53,12 @@ class Check:
     """Of one square's outputs in one panel, a vector of channels at a time."""
 
     def __init__(
-        self, k: Kernel, source: Source, weights: Weights, place: Sequence[Int], panel: KernelValue
+        self,
+        k: Kernel,
+        source: InputImages,
+        weights: Weights,
+        place: Sequence[Int],
+        panel: KernelValue,
     ) -> None:
         self._k, self._source, self._weights = k, source, weights
         self._place, self._panel, self._form = place, panel, source.vector.form
@@ -131,9 +136,9 @@ class Plain(NamedTuple):
     #: It has a row for each output in a row of a square.
     tile: RegisterTile
     squares: Partition
-    source: Source
+    source: InputImages
     weights: Weights
-    result: Result
+    result: OutputImages
     marks: Pointer
 
 
