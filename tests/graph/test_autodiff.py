@@ -220,3 +220,35 @@ def test_a_function_is_compiled_again_only_if_its_trace_differs():
     assert slopes(7.5, 0) == ([[7.5, 7.5], [0, 0]], False)
     assert slopes(8.5, 0) == ([[8.5, 8.5], [0, 0]], True)
     assert slopes(8.5, 1) == ([[8.5, 0], [8.5, 0]], True)
+
+
+def test_a_result_of_integers_passes_no_gradient():
+    _, pullback = dm.vjp(lambda x: x.astype(np.int32), np.float32([1.5, 2.5]))
+    assert pullback(np.ones(2, np.float32))["x"].tolist() == [0, 0]
+
+
+def test_a_check_is_made_though_its_result_is_not_used():
+    def function(x):
+        dm.check_numerics(x)
+        return x * 2
+
+    assert dm.vjp(function, np.float32([1, 2]))[1]([1.0, 1])["x"].tolist() == [2, 2]
+    with pytest.raises(ValueError, match=r"x\[1\] is nan"):
+        dm.vjp(function, np.float32([1, np.nan]))
+
+
+@pytest.mark.parametrize(
+    ("then", "shape"),
+    [
+        (lambda y: y @ np.ones((3, 2), np.float32), (None, 2)),
+        (lambda y: y.reshape(-1), (None,)),
+        (lambda y: y[0], (3,)),
+        (lambda y: dm.layer_norm(y).T, (3, None)),
+    ],
+)
+def test_infer_follows_a_size_that_depends_on_values(then, shape):
+    specs = dm.Spec((4, 3), "float32"), dm.Spec(4, "int64")
+    found = dm.infer(lambda x, ids: then(dm.segment_reduce(x, ids=ids)), *specs)
+    assert (found.outputs, found.bytes_written) == ([dm.Spec(shape, "float32")], None)
+    with pytest.raises(ValueError, match="stands for a size that depends on values"):
+        dm.infer(lambda x, ids: x + dm.segment_reduce(x, ids=ids), *specs)

@@ -48,14 +48,17 @@ class Tracer:
         scope: Scope | None = None,
         store: Store | None = None,
         unknown: Literal["raise", "none", "guess"] = "raise",
+        stand_in: int | None = None,
     ) -> None:
         """`unknown` says what becomes of a size that depends on values which are not at hand.
 
         With none, the graph is *abstract*: only constants have true strides, and it asks as little
-        as it can of sizes, which may be those of another library's tracer.
+        as it can of sizes, which may be those of another library's tracer. A `stand_in` is then
+        given in place of None.
         """
         self.graph = Graph(evaluator, scope or Scope(), store or Store())
         self._unknown, self.is_abstract = unknown, unknown == "none"
+        self._stand_in, self.has_unknowns = stand_in, False
         #: Sizes that are read from arrays may differ between runs.
         self.generalises = False
         #: Its back end has kernels for fused primitives, which must otherwise be decomposed.
@@ -307,7 +310,10 @@ class Tracer:
             if self._unknown == "raise":
                 raise
             self.apply(ReadSize(()), [sizes])
-            return [None] * sizes.size if self.is_abstract else [*range(1, sizes.size + 1)]
+            self.has_unknowns = True
+            return (
+                [self._stand_in] * sizes.size if self.is_abstract else [*range(1, sizes.size + 1)]
+            )
         if self.is_fixed(sizes) or any(abs(x) >= 1 << 59 for x in examples):
             return list(self.read(sizes).ravel().tolist())
         pin(sizes.size)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from demitasse.errors import error_context
+from demitasse.errors import Error, error_context
 from demitasse.ir.containers import StandIn, arrays_in
 from demitasse.ir.interpreter import using
 from demitasse.ir.spec import Cost, Spec, total
@@ -15,6 +15,9 @@ from demitasse.ops import traced
 from demitasse.ops.arguments import Arguments
 from demitasse.ops.registry import definition_of
 from demitasse.runtime.evaluator import EVALUATOR
+
+#: For a largest id or the like. One more than each has many divisors, and so suits most reshapes.
+_STAND_INS = 720_719, 1_441_439
 
 
 @dataclass(frozen=True)
@@ -47,17 +50,42 @@ def infer(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Inference:
 
     `op` is an operator, or any function that is built from operators.
     """
-    with using(Tracer(EVALUATOR, unknown="none")) as tracer:
-        if (definition := definition_of(op, "infer")) is None:
-            result = traced.call("infer", op, args, kwargs).result
-        else:
-            with error_context(definition.name):
-                arguments = Arguments(
-                    definition.kinds, definition.named(args, kwargs), (Spec, StandIn)
-                )
-                values = list(map(traced.input_for, arguments.arrays, arguments.names()))
-                given = arguments.joined(values, arguments.sizes, arguments.numbers)
-                result = definition.function(**given)
+    if (definition := definition_of(op, "infer")) is None:
+        return _of_a_function(op, args, kwargs)
+    with using(Tracer(EVALUATOR, unknown="none")) as tracer, error_context(definition.name):
+        arguments = Arguments(definition.kinds, definition.named(args, kwargs), (Spec, StandIn))
+        values = list(map(traced.input_for, arguments.arrays, arguments.names()))
+        given = arguments.joined(values, arguments.sizes, arguments.numbers)
+        result = definition.function(**given)
+    return _read(tracer, result)
+
+
+def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Inference:
+    """If a size depends on values, it is traced for two, and what differs between them is None."""
+    found = []
+    for size in _STAND_INS:
+        with using(Tracer(EVALUATOR, unknown="none", stand_in=size)) as tracer:
+            try:
+                result = traced.call("infer", function, args, kwargs).result
+            except Error as error:
+                if tracer.has_unknowns:
+                    note = f"about {size + 1} stands for a size that depends on values"
+                    error.args = (f"{error.args[0]} ({note})",)
+                raise
+        found.append(_read(tracer, result))
+        if not tracer.has_unknowns:
+            return found[0]
+
+    def common(*pair: Any) -> Any:
+        return pair[0] if pair[0] == pair[1] else None
+
+    first, second = ([*vars(each).values()] for each in found)
+    pairs = zip(first[0], second[0], strict=True)
+    outputs = [Spec([*map(common, x.shape, y.shape)], x.dtype) for x, y in pairs]
+    return Inference(outputs, *map(common, first[1:], second[1:]))
+
+
+def _read(tracer: Tracer, result: Any) -> Inference:
     nodes, cost = [node for node in tracer.graph.nodes if node.has_kernel], Cost()
     for node in nodes:
         cost = Cost(*map(total, cost, node.cost()))

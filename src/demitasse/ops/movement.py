@@ -172,7 +172,10 @@ def check_numerics(x: ArrayLike, message: str = "") -> Array:
     """
     if not isinstance(message, str):
         raise BadType(f"message is {brief(message)}, but must be a string")
-    return ir.apply(CheckFinite(message), (ir.array(x, "x"),))[0]
+    (checked,) = ir.apply(CheckFinite(message), (ir.array(x, "x"),))
+    if ir.tracer().differentiating:  # A user's function may call it for the check alone.
+        ir.require(checked)
+    return checked
 
 
 def resized(shape: Sequence[int], axis: int, *sizes: int) -> tuple[int, ...]:

@@ -97,7 +97,8 @@ def gradients(
         grads[value.slot] = grad
 
     for result, grad in seeds:
-        add(result, grad)
+        if is_float(result.dtype):
+            add(result, grad)
     for node in reversed(nodes):
         given = [grads.pop(x.slot, None) for x in node.outputs]
         wants = [x is not None and x.slot in needed for x in node.inputs]
