@@ -41,6 +41,8 @@ class Graph:
         #: The outputs, by number, that may be views of an input.
         self.aliases: set[int] = set()
         self.constants: dict[int, Constant] = {}
+        #: Slots that follow from a model's inputs, and so are constants only for some sizes.
+        self.derived: set[int] = set()
         #: The guards on numbers: functions, and what each must give.
         self.conditions: list[tuple[Function, Any]] = []
 
@@ -68,6 +70,10 @@ class Graph:
 
     def is_constant(self, value: Value | None) -> bool:
         return value is None or (value.slot in self.constants and not self.varies(value))
+
+    def is_weight(self, value: Value | None) -> bool:
+        """Whether it is a constant at any sizes. Only such may change how a result is rounded."""
+        return value is None or (self.is_constant(value) and value.slot not in self.derived)
 
     def array(self, constant: Value) -> NumPyArray:
         return constant.among({constant.slot: self.constants[constant.slot].array()})

@@ -128,8 +128,9 @@ def _within(node: SourceNode, inputs: Sequence[Any]) -> Iterator[None]:
 
 def follow(nodes: Sequence[SourceNode], values: MutableMapping[str, Any]) -> None:
     """Trace some nodes, and add their outputs to the values that have names."""
+    graph = tracer().graph
     for node in nodes:
-        inputs = [values[name] if name else None for name in node.inputs]
+        inputs, known = [values[name] if name else None for name in node.inputs], len(graph.slots)
         with _within(node, inputs):
             if node.define is None:
                 raise BadValue("the operator is not supported")
@@ -138,6 +139,8 @@ def follow(nodes: Sequence[SourceNode], values: MutableMapping[str, Any]) -> Non
                 check_axes(each)
             if any(node.outputs[len(results) :]):
                 raise BadValue(f"it has {len(node.outputs)} outputs, but gives {len(results)}")
+        if not all(tracer().is_weight(x) for x in inputs if isinstance(x, Value)):
+            graph.derived |= {x.slot for x in results if isinstance(x, Value) and x.slot >= known}
         values.update(zip(node.outputs, results, strict=False))
 
 

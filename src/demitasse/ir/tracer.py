@@ -147,6 +147,10 @@ class Tracer:
     def is_fixed(self, value: Value) -> bool:
         return value.slot in self._fixed and not self.graph.varies(value)
 
+    def is_weight(self, value: Value) -> bool:
+        """Whether it would be fixed whatever the sizes of a model's inputs."""
+        return self.is_fixed(value) and value.slot not in self.graph.derived
+
     def reshape(self, x: Value, shape: tuple[int, ...]) -> Value:
         if self.is_abstract and not (x.slot in self._fixed and _are_plain((*x.shape, *shape))):
             return Value(x.slot, shape, x.dtype, (0,) * len(shape), 0, True)
@@ -166,6 +170,8 @@ class Tracer:
         is_fixed = is_fixed and not sizes_in((node.primitive, node.values), (Size, Number))
         if self.budget is not None:
             self.budget.charge(node, is_fixed)
+        if any(x and x.slot in self.graph.derived for x in node.inputs):
+            self.graph.derived.update([x.slot for x in node.outputs])
         for output in node.outputs:
             if node.in_place or not is_fixed or getattr(node.primitive, "is_random", False):
                 self._fixed.discard(output.slot)

@@ -88,7 +88,7 @@ class _Inliner:
         """The body writes each output that has a target, which is row-major, straight to it."""
         graph, first = self._graph, len(self._graph.slots)
         inner = Graph(graph.evaluator, graph.scope, graph.store)
-        inner.slots, inner.constants = graph.slots, graph.constants
+        inner.slots, inner.constants, inner.derived = graph.slots, graph.constants, graph.derived
         inner.inputs = [x.slot for x in inputs]
         inner.nodes, outputs = body.inlined(inputs, inner.new)
         inner.outputs = [x for x, target in zip(outputs, targets, strict=True) if target]

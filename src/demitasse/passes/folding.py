@@ -112,7 +112,7 @@ def fold_scales(graph: Graph) -> None:
 
 def _subject(graph: Graph, node: Node) -> int:
     """The slot that a formula reads beside constants, or -1 unless there is just one."""
-    varying = {x.slot for x in node.inputs if not graph.is_constant(x)}
+    varying = {x.slot for x in node.inputs if not graph.is_weight(x)}
     return varying.pop() if isinstance(node.primitive, Elementwise) and len(varying) == 1 else -1
 
 
@@ -132,7 +132,7 @@ def _takes_scales(graph: Graph, node: Node) -> bool:
     is_shared = "y0" not in op.weight_labels
     is_plain = op.result == "y" or (op.result == "x" and op.counts[1] == 1)
     parameters = node.inputs[_weights_place(op)], node.inputs[2]
-    return is_shared and is_plain and all(map(graph.is_constant, parameters))
+    return is_shared and is_plain and all(map(graph.is_weight, parameters))
 
 
 def _degree(formula: Formula, x: Formula) -> int:

@@ -180,3 +180,11 @@ def test_bad_arithmetic_on_shapes_is_refused(text, message):
     model = compiled(f"g (float[A,B] x) => (int64[K] y) {{ {text} }}", **CONSTANTS)
     with pytest.raises((ValueError, IndexError), match=message):
         with_open_sizes(model, {"x": floats(3, 4)})
+
+
+@pytest.mark.parametrize("after", ["y = Div(c, n)", "r = Sqrt(n) d = Mul(c, r) y = Add(d, n)"])
+def test_a_scale_from_a_size_is_never_folded_into_weights(after):
+    text = f"""g (float[1,4,H,W] x) => (float[1,8,A,B] y) {{
+        s = Shape(x) h = Gather(s, two) n = Cast<to=1>(h) c = Conv(x, w, b) {after} }}"""
+    requests = [{"x": floats(1, 4, *each)} for each in [(7, 9), (11, 6), (13, 10), (7, 9)]]
+    stream(text, requests, w=floats(8, 4, 3, 3), b=floats(8))
