@@ -19,8 +19,10 @@ from demitasse.torch import constants, devices, state
 from demitasse.torch.checks import checked, named
 from demitasse.torch.dtypes import spec_of
 from demitasse.torch.library import Binding, binding_of, invoke
+from demitasse.torch.proxies import node_for, refuse_proxy
 from demitasse.torch.quantized_rows import QuantizedRows
 from demitasse.torch.schemas import LISTS, as_tensor, first_tensor, stacked
+from demitasse.torch.scripting import make_scriptable
 
 
 def bind(public: Callable[..., Any]) -> Callable[..., Any]:
@@ -30,25 +32,45 @@ def bind(public: Callable[..., Any]) -> Callable[..., Any]:
     table = binding.arrays[0] if binding.schema.takes_quantized else None
 
     def function(*args: Any, **kwargs: Any) -> Any:
-        arguments = binding.named(args, kwargs)
-        out = arguments.pop("out", None) if "out" in parameters else None
-        if table and "weights" in arguments and not isinstance(arguments.get(table), Tensor):
-            arguments = _with_own_rows(binding, arguments)
-        if out is not None:
-            return _into(out, binding, arguments)
-        results = _channels_last(binding, arguments) if keeps_format else None
-        if results is None:
-            results = invoke(*separate(binding, arguments))
+        try:
+            arguments = binding.named(args, kwargs)
+            out = arguments.pop("out", None) if "out" in parameters else None
+            if table and "weights" in arguments and not isinstance(arguments.get(table), Tensor):
+                arguments = _with_own_rows(binding, arguments)
+            if out is not None:
+                return _into(out, binding, arguments)
+            results = _channels_last(binding, arguments) if keeps_format else None
+            if results is None:
+                results = invoke(*separate(binding, arguments))
+        except Error:
+            if (node := node_for(function, args, kwargs)) is None:
+                raise
+            return node
         if binding.returns == "QuantizedRows":
             width = as_tensor(arguments["table"], "table").shape[1]
             return QuantizedRows(results[0], int(arguments.get("bits", 8)), width)
         return binding.packed(results)
 
     binding.describe(function, "demitasse.torch")
+    if binding.returns != "QuantizedRows":
+        make_scriptable(function, _script_types(binding))
     return function
 
 
-_broadcast = bind(segments.segment_broadcast)
+def _script_types(binding: Binding) -> dict[str, str]:
+    """TorchScript has no `Segments`, and no result whose type depends on a flag."""
+    types = {}
+    for name, parameter in binding.signature.parameters.items():
+        if name in binding.lists:
+            types[name] = "list[Tensor]"
+        elif name in (*binding.arrays, "out") and binding.types[name] != "ArrayOrNumber":
+            types[name] = "Tensor" if parameter.default is parameter.empty else "Tensor | None"
+        elif name not in ("segments", binding.traits.more_results_if):
+            types[name] = "Any"
+    return types | {"return": binding.returns.partition(" | ")[0].replace("Array", "Tensor")}
+
+
+_BROADCAST = binding_of(segments.segment_broadcast)
 
 
 def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Tensor]]:
@@ -61,6 +83,8 @@ def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Te
             continue
         value = options[name]
         if not isinstance(value, Tensor):
+            if value is None:
+                continue
             if type(value) is QuantizedRows:
                 if names or not binding.schema.takes_quantized:
                     continue
@@ -68,6 +92,8 @@ def separate(binding: Binding, arguments: dict[str, Any]) -> tuple[Call, list[Te
                 packing, value = Packing(value.bits, value.width), as_tensor(value.data, name)
             elif isinstance(value, LISTS):
                 value = named(binding.name, stacked, value, name)
+            else:
+                refuse_proxy(value, name)
             if not isinstance(value, Tensor):
                 continue
         names.append(name)
@@ -108,7 +134,8 @@ def _with_own_rows(binding: Binding, arguments: dict[str, Any]) -> dict[str, Any
         axis = axis_of(integer(arguments.get("axis", 0), "axis"), source.ndim, name)
         if not state.is_jit_tracing() and indices.numel() > source.shape[axis]:
             return arguments  # Each row once is the lesser.
-        rows: Any = _broadcast(source, ids=indices.reshape(-1), ignore_id=skip, axis=axis)
+        given = {"values": source, "ids": indices.reshape(-1), "ignore_id": skip, "axis": axis}
+        rows: Any = invoke(*separate(_BROADCAST, given))[0]
     except Error:
         return arguments  # The call as it was made raises the error in its own terms.
     places = torch.arange(indices.numel(), device=indices.device).reshape(indices.shape)

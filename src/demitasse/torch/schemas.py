@@ -35,6 +35,7 @@ from demitasse.runtime.arrays import as_array, as_integers
 from demitasse.torch import state
 from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options
+from demitasse.torch.proxies import refuse_proxy
 from demitasse.torch.tracing import TracedOption
 
 _RENAMED = {"kernel": "kernel_size"}
@@ -281,6 +282,7 @@ def stacked(value: Any, name: str) -> Any:
 
 def _held_tensor(value: Any, name: str, depth: int = 0) -> Tensor | None:
     if not isinstance(value, LISTS):
+        refuse_proxy(value, name)
         return value if isinstance(value, Tensor) else None
     if depth == _MOST_AXES:
         raise BadValue(f"{name} is nested more deeply than an array can have axes")

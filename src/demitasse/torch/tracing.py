@@ -7,7 +7,6 @@ function, so the operator is called from one, which reads the number at each run
 from __future__ import annotations
 
 import json
-import linecache
 import math
 from collections.abc import Sequence
 from functools import lru_cache
@@ -15,6 +14,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from demitasse.torch.scripting import defined
 
 
 class TracedOption(NamedTuple):
@@ -53,8 +54,4 @@ def is_traced(value: Any) -> bool:
 
 @lru_cache(maxsize=256)
 def _compiled(source: str) -> Any:
-    """TorchScript asks Python for a function's source, and stores it under its module's name."""
-    file, scope = f"<demitasse {hash(source):x}>", {"__name__": "demitasse", "torch": torch}
-    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
-    exec(compile(source, file, "exec"), scope)
-    return torch.jit.script(scope["call"])
+    return torch.jit.script(defined("call", source))

@@ -3,6 +3,17 @@
 `import demitasse.torch.scatter as torch_scatter` stands in for `import torch_scatter`.
 """
 
+import sys
+from types import ModuleType
+
+from demitasse.torch.scatter import composite as composite
+from demitasse.torch.scatter import utils as utils
+from demitasse.torch.scatter._composite import (
+    scatter_log_softmax,
+    scatter_logsumexp,
+    scatter_softmax,
+    scatter_std,
+)
 from demitasse.torch.scatter._coo import (
     gather_coo,
     segment_add_coo,
@@ -30,13 +41,9 @@ from demitasse.torch.scatter._scatter import (
     scatter_mul,
     scatter_sum,
 )
-from demitasse.torch.scatter.composite import (
-    scatter_log_softmax,
-    scatter_logsumexp,
-    scatter_softmax,
-    scatter_std,
-)
 
+#: The release of torch_scatter that this stands in for.
+__version__ = "2.1.2"
 __all__ = [
     "gather_coo",
     "gather_csr",
@@ -64,3 +71,17 @@ __all__ = [
     "segment_sum_coo",
     "segment_sum_csr",
 ]
+
+
+class _Package(ModuleType):
+    """Three submodules are named like functions, which an import of them must not replace.
+
+    Under the name `torch_scatter` a submodule is loaded once more, so none of them holds state.
+    """
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if not (isinstance(value, ModuleType) and name in vars(self)):
+            super().__setattr__(name, value)
+
+
+sys.modules[__name__].__class__ = _Package

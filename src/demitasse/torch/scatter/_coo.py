@@ -6,11 +6,15 @@ import math
 
 from torch import Tensor
 
+from demitasse.ir.arguments import choice
+from demitasse.torch.checks import checked
 from demitasse.torch.functions import segment_broadcast
 from demitasse.torch.scatter._groups import Groups, by_index, flat_ids, last_axis, out_size, resized
-from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, check_reducer, extreme, reduced
+from demitasse.torch.scatter._public import public
+from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, extreme, reduced
 
 
+@public
 def segment_coo(
     src: Tensor,
     index: Tensor,
@@ -19,24 +23,28 @@ def segment_coo(
     reduce: str = "sum",
 ) -> Tensor:
     """`scatter` along the last axis of `index`. `reduce` is sum (or add), mean, min or max."""
-    check_reducer("segment_coo", reduce, SEGMENT_REDUCERS)
+    if type(reduce) is not str or reduce not in SEGMENT_REDUCERS:
+        checked("segment_coo", choice, reduce, "reduce", SEGMENT_REDUCERS)
     return reduced(_groups(src, index, out, dim_size), reduce, out)
 
 
+@public
 def segment_sum_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The sum of each segment. See `segment_coo`."""
-    return segment_coo(src, index, out, dim_size, "sum")
+    return reduced(_groups(src, index, out, dim_size), "sum", out)
 
 
+@public
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
     """The mean of each segment, rounded toward zero for integers. See `segment_coo`."""
-    return segment_coo(src, index, out, dim_size, "mean")
+    return reduced(_groups(src, index, out, dim_size), "mean", out)
 
 
+@public
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -44,6 +52,7 @@ def segment_min_coo(
     return extreme(_groups(src, index, out, dim_size), "min", out)
 
 
+@public
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -54,6 +63,7 @@ def segment_max_coo(
 segment_add_coo = segment_sum_coo
 
 
+@public
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The rows of `src` that `index` names, along its last axis. `out` is overwritten."""
     dim = last_axis("gather_coo", src, index, "index")

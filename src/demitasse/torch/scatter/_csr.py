@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from demitasse.errors import BadValue
+from demitasse.ir.arguments import choice
 from demitasse.torch.checks import checked
 from demitasse.torch.functions import segment_broadcast
 from demitasse.torch.scatter._groups import (
@@ -21,9 +22,11 @@ from demitasse.torch.scatter._groups import (
     spans,
     with_a_pointer,
 )
-from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, check_reducer, extreme, reduced
+from demitasse.torch.scatter._public import public
+from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, extreme, reduced
 
 
+@public
 def segment_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -31,20 +34,24 @@ def segment_csr(
 
     `reduce` is sum (or add), mean, min or max. Rows outside all ranges are ignored.
     """
-    check_reducer("segment_csr", reduce, SEGMENT_REDUCERS)
+    if type(reduce) is not str or reduce not in SEGMENT_REDUCERS:
+        checked("segment_csr", choice, reduce, "reduce", SEGMENT_REDUCERS)
     return _written(reduced(by_pointers("segment_csr", src, indptr), reduce, None), indptr, out)
 
 
+@public
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The sum of each segment. See `segment_csr`."""
-    return segment_csr(src, indptr, out, "sum")
+    return _written(reduced(by_pointers("segment_csr", src, indptr), "sum", None), indptr, out)
 
 
+@public
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The mean of each segment, rounded toward zero for integers. See `segment_csr`."""
-    return segment_csr(src, indptr, out, "mean")
+    return _written(reduced(by_pointers("segment_csr", src, indptr), "mean", None), indptr, out)
 
 
+@public
 def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -53,6 +60,7 @@ def segment_min_csr(
     return _written(values, indptr, out), winners
 
 
+@public
 def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -64,6 +72,7 @@ def segment_max_csr(
 segment_add_csr = segment_sum_csr
 
 
+@public
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeat row `i` over its range. The length is that of `out`, or else the last pointer."""
     dim = last_axis("gather_csr", src, indptr, "indptr")

@@ -5,11 +5,10 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from demitasse.ir.arguments import choice
-from demitasse.torch.checks import checked
 from demitasse.torch.scatter._groups import Groups
 
 SEGMENT_REDUCERS = ("sum", "add", "mean", "min", "max")
+REDUCERS = (*SEGMENT_REDUCERS, "mul")
 
 
 def reduced(groups: Groups, reduce: str, out: Tensor | None, rounding: str = "trunc") -> Tensor:
@@ -41,8 +40,3 @@ def extreme(groups: Groups, reduce: str, out: Tensor | None) -> tuple[Tensor, Te
     is_better = (values > out if reduce == "max" else values < out) | values.isnan()
     wins = is_better & (winners != nobody)
     return out.copy_(torch.where(wins, values, out)), torch.where(wins, winners, nobody)
-
-
-def check_reducer(name: str, reduce: str, choices: tuple[str, ...]) -> None:
-    if type(reduce) is not str or reduce not in choices:
-        checked(name, choice, reduce, "reduce", choices)

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 from torch import Tensor
 
+from demitasse.ir.arguments import choice
+from demitasse.torch.checks import checked
 from demitasse.torch.scatter._groups import by_index
-from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, check_reducer, extreme, reduced
+from demitasse.torch.scatter._public import public
+from demitasse.torch.scatter._reductions import REDUCERS, extreme, reduced
 
 
+@public
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -26,10 +30,12 @@ def scatter(
         dim_size: The number of groups. By default that of `out`, or the largest index plus one.
         reduce: sum (or add), mul, mean, min or max. An empty group gives 0, or 1 for mul.
     """
-    check_reducer("scatter", reduce, (*SEGMENT_REDUCERS, "mul"))
+    if type(reduce) is not str or reduce not in REDUCERS:
+        checked("scatter", choice, reduce, "reduce", REDUCERS)
     return reduced(by_index("scatter", src, index, dim, out, dim_size), reduce, out, "floor")
 
 
+@public
 def scatter_sum(
     src: Tensor,
     index: Tensor,
@@ -38,9 +44,10 @@ def scatter_sum(
     dim_size: int | None = None,
 ) -> Tensor:
     """The sum of each group. See `scatter`."""
-    return scatter(src, index, dim, out, dim_size, "sum")
+    return reduced(by_index("scatter", src, index, dim, out, dim_size), "sum", out, "floor")
 
 
+@public
 def scatter_mul(
     src: Tensor,
     index: Tensor,
@@ -49,9 +56,10 @@ def scatter_mul(
     dim_size: int | None = None,
 ) -> Tensor:
     """The product of each group. See `scatter`."""
-    return scatter(src, index, dim, out, dim_size, "mul")
+    return reduced(by_index("scatter", src, index, dim, out, dim_size), "mul", out, "floor")
 
 
+@public
 def scatter_mean(
     src: Tensor,
     index: Tensor,
@@ -60,9 +68,10 @@ def scatter_mean(
     dim_size: int | None = None,
 ) -> Tensor:
     """The mean of each group, rounded down for integers. See `scatter`."""
-    return scatter(src, index, dim, out, dim_size, "mean")
+    return reduced(by_index("scatter", src, index, dim, out, dim_size), "mean", out, "floor")
 
 
+@public
 def scatter_min(
     src: Tensor,
     index: Tensor,
@@ -74,6 +83,7 @@ def scatter_min(
     return extreme(by_index("scatter_min", src, index, dim, out, dim_size), "min", out)
 
 
+@public
 def scatter_max(
     src: Tensor,
     index: Tensor,

@@ -9,10 +9,10 @@ from demitasse.errors import BadValue
 from demitasse.torch.checks import refusal
 from demitasse.torch.functions import reduce_front, segment_softmax
 from demitasse.torch.scatter._groups import Groups, by_index
+from demitasse.torch.scatter._public import public
 
-__all__ = ["scatter_log_softmax", "scatter_logsumexp", "scatter_softmax", "scatter_std"]
 
-
+@public
 def scatter_softmax(
     src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
 ) -> Tensor:
@@ -20,6 +20,7 @@ def scatter_softmax(
     return _shares(_floating("scatter_softmax", src, index, dim, None, dim_size), log=False)
 
 
+@public
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
@@ -27,6 +28,7 @@ def scatter_log_softmax(
     return _shares(_floating("scatter_log_softmax", src, index, dim, None, dim_size), log=True)
 
 
+@public
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,
@@ -45,6 +47,7 @@ def scatter_logsumexp(
     return out.copy_(reduce_front(torch.stack([out, groups.reduce("logsumexp")]), "logsumexp"))
 
 
+@public
 def scatter_std(
     src: Tensor,
     index: Tensor,
