@@ -83,7 +83,8 @@ def fold_erf(graph: Graph) -> None:
             arguments[node.outputs[0].slot] = node
         for a, b in (node.inputs, node.inputs[::-1]) if op.formula == add else ():
             maker = arguments.get(a.slot)
-            if maker and maker.primitive.out == op.out and graph.is_whole(a) and is_ones(graph, b):
+            is_fit = maker and maker.primitive.out == op.out and b.slot not in graph.derived
+            if maker and is_fit and graph.is_whole(a) and is_ones(graph, b):
                 twice = replace(maker.primitive, formula=f.normal_cdf(x * math.sqrt(2)) * 2)
                 graph.nodes[number] = Node(twice, maker.inputs, node.outputs, together(maker, node))
 

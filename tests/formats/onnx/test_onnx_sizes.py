@@ -188,3 +188,9 @@ def test_a_scale_from_a_size_is_never_folded_into_weights(after):
         s = Shape(x) h = Gather(s, two) n = Cast<to=1>(h) c = Conv(x, w, b) {after} }}"""
     requests = [{"x": floats(1, 4, *each)} for each in [(7, 9), (11, 6), (13, 10), (7, 9)]]
     stream(text, requests, w=floats(8, 4, 3, 3), b=floats(8))
+
+
+def test_a_one_from_sizes_is_added_to_erf_as_any_number():
+    text = """g (float[N] x) => (float[N] y) {
+        s = Shape(x) n = Cast<to=1>(s) q = Div(n, n) e = Erf(x) y = Add(e, q) }"""
+    stream(text, [{"x": floats(n)} for n in (20, 30, 40)])
