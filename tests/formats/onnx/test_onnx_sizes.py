@@ -194,3 +194,14 @@ def test_a_one_from_sizes_is_added_to_erf_as_any_number():
     text = """g (float[N] x) => (float[N] y) {
         s = Shape(x) n = Cast<to=1>(s) q = Div(n, n) e = Erf(x) y = Add(e, q) }"""
     stream(text, [{"x": floats(n)} for n in (20, 30, 40)])
+
+
+def test_a_branch_on_a_ratio_of_sizes_is_taken_as_at_fixed_sizes():
+    text = """g (float[1,4,H,W] x) => (float[1,4,A,B] y) {
+        s = Shape(x) f = Cast<to=1>(s) h = Gather(f, two) v = Gather(f, three) r = Div(h, v)
+        tall = Greater(r, limit) c = Conv(x, w)
+        y = If(tall) <then_branch = t () => (a) { a = Mul(c, scales) },
+                      else_branch = e () => (b) { b = Neg(c) }> }"""
+    sizes = [(9, 5), (11, 6), (6, 13), (14, 7), (7, 10), (12, 5)]
+    weights = {"w": floats(4, 4, 3, 3), "scales": abs(floats(4, 1, 1)), "limit": np.float32(1.1)}
+    stream(text, [{"x": floats(1, 4, *each)} for each in sizes], warm_up=3, **weights)

@@ -61,6 +61,20 @@ def _is_known(x: Value) -> bool:
     return ir.is_fixed(x) or ir.tracer().known_sizes(x) is not None
 
 
+def _follows_from_sizes(x: Value) -> bool:
+    """Whether it would be a constant, were no size to vary."""
+    tracer, pending, seen = ir.tracer(), [x.slot], set[int]()
+    while pending:
+        if (slot := pending.pop()) in seen or slot in tracer.graph.constants:
+            continue
+        node = tracer.makers.get(slot)
+        if node is None or getattr(node.primitive, "is_random", False):
+            return False
+        seen.add(slot)
+        pending += [each.slot for each in node.inputs if each]
+    return True
+
+
 def _has_sequences(body: Closure, carried: Arrays = ()) -> bool:
     return not all(isinstance(x, Value) for x in (*body.outer.values(), *carried))
 
@@ -83,6 +97,9 @@ def _if(condition: Value, *, then_branch: Closure, else_branch: Closure) -> Any:
         results.append(branch())
         return _wide(results[-1])
 
+    if not _is_known(condition) and _follows_from_sizes(condition):
+        with suppress(Unknown):  # As at fixed sizes, so that the same nodes are fused.
+            condition = ir.constant(bool(number(condition, "the condition")))
     if not _is_known(condition):
         with suppress(Unknown, Error):
             return _narrow(cond(condition, *[partial(traced, x) for x in branches]), results[0])
