@@ -123,6 +123,12 @@ def _holds(dtype: DType, entry: int) -> bool:
     return dtype in _WHOLE and -_WHOLE[dtype] <= entry <= _WHOLE[dtype]
 
 
+def _is_bounded(entry: int) -> bool:
+    """It adds a guard, so a product that outgrows a size is traced again, and wraps."""
+    is_comparable = ir.varies(entry) and ir.stage_of(entry) != ir.LIMIT
+    return not is_comparable or -ir.LIMIT < entry < ir.LIMIT
+
+
 def worked_out(kind: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) -> Value | None:
     """The result of a node that does arithmetic on sizes, or else None."""
     is_cast = kind in ("Cast", "CastLike")
@@ -148,6 +154,7 @@ def worked_out(kind: str, inputs: Sequence[Any], attributes: Mapping[str, Any]) 
         result = np.array(found, object)
         entries = result.ravel().tolist()
         is_held = result.size <= _FEW and all(_holds(dtype, x) for x in entries)
+        is_held = is_held and (kind not in ("Mul", "ReduceProd") or all(map(_is_bounded, entries)))
     except (ArithmeticError, IndexError, TypeError, ValueError):
         return None  # The operator itself words a fault, and takes indices that vary.
     return ir.reshape(ir.constant(entries, dtype), result.shape) if is_held else None

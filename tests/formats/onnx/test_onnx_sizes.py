@@ -205,3 +205,11 @@ def test_a_branch_on_a_ratio_of_sizes_is_taken_as_at_fixed_sizes():
     sizes = [(9, 5), (11, 6), (6, 13), (14, 7), (7, 10), (12, 5)]
     weights = {"w": floats(4, 4, 3, 3), "scales": abs(floats(4, 1, 1)), "limit": np.float32(1.1)}
     stream(text, [{"x": floats(1, 4, *each)} for each in sizes], warm_up=3, **weights)
+
+
+def test_a_product_of_sizes_wraps_as_at_fixed_sizes():
+    text = """g (float[N] x) => (int64[1] y) {
+        s = Shape(x) a = Mul(s, s) b = Mul(a, a) y = Mul(b, b) }"""
+    model = compiled(text)
+    for size in 3, 5, 300, 200, 70_000, 7:
+        assert model.run({"x": floats(size)})["y"] == np.int64([size]) ** 8
