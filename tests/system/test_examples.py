@@ -70,6 +70,12 @@ def test_manual_runs_as_pasted(page):
     check_session(text.replace("```", "\n"), page.name)
 
 
+@pytest.mark.parametrize("name", ["docs/tutorial.md", "CONTRIBUTING.md"])
+def test_blocks_end_as_an_interpreter_needs(name):
+    """Unlike doctest, it takes a statement straight after a block for a part of that."""
+    assert not re.findall(r"^\.\.\.  .*\n>>> .*", (ROOT / name).read_text(encoding="utf-8"), re.M)
+
+
 @pytest.mark.parametrize("name", ["digits", "recommender", "reverser"])
 def test_the_caffe2_examples_learn(name):
     assert percentages(f"caffe2_{name}.py", through=["-m", "demitasse.caffe2"])[0] > 85
