@@ -3,14 +3,17 @@
 import array
 import contextlib
 import tracemalloc
+from collections import OrderedDict
 
 import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import demitasse as dm
 import demitasse.torch as dt
+from demitasse.torch import saving
 from demitasse.torch import scatter as ts
 from tests.support.tensors import assert_same, compile_whole, gradients, upstream
 
@@ -71,6 +74,28 @@ def test_a_product_keeps_the_other_factor(wanted):
         result = dt.matmul(a, b)
     assert set(kept) == {{"a": b, "b": a}[name].data_ptr() for name in wanted}
     torch.testing.assert_close(gradients(result, [a, b]), gradients(a @ b, [a, b]))
+
+
+@pytest.mark.parametrize("empty", [(0, 2), (6, 0)], ids=str)
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (dt.layer_norm, lambda x: functional.layer_norm(x, [2])),
+        (lambda x: dt.cross_entropy(x, x.exp()), lambda x: functional.cross_entropy(x, x.exp())),
+    ],
+    ids=["layer_norm", "cross_entropy"],
+)
+def test_an_empty_call_does_not_decide_what_later_ones_keep(ours, theirs, empty, monkeypatch):
+    monkeypatch.setattr(saving, "_known", OrderedDict())
+    ours(torch.ones(empty, requires_grad=True)).sum().backward()
+    x = X.double().requires_grad_()
+    torch.testing.assert_close(gradients(ours(x), x), gradients(theirs(x), x))
+
+
+def test_a_margin_of_0_is_no_empty_call():
+    with noting_saved() as kept:
+        dt.pad(X.clone().requires_grad_(), (1, 0), "edge")
+    assert not kept
 
 
 def plain_sum(src, index, dim, dim_size):

@@ -151,7 +151,7 @@ def _unread(
     definition: Definition, options: Any, names: Any, wrt: Any, specs: Any, wanted: Any
 ) -> Sequence[int]:
     call = Call(definition, dict(options), names, None, wrt)
-    return call.unread(specs, wanted) if any(wanted) else range(len(specs))
+    return (call.unread(specs, wanted) or ()) if any(wanted) else range(len(specs))
 
 
 def _specs(arrays: Sequence[Any]) -> list[Any]:

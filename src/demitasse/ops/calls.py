@@ -130,10 +130,11 @@ class Call:
         with error_context(self.definition.name), using(Tracer(EVALUATOR, unknown="none")):
             return [Spec(x.shape, x.dtype) for x in self.traced(_values_of(inputs))]
 
-    def unread(self, inputs: Sequence[Spec | None], wanted: Sequence[bool]) -> list[int]:
+    def unread(self, inputs: Sequence[Spec | None], wanted: Sequence[bool]) -> list[int] | None:
         """The numbers of the arrays of which the `wanted` gradients need only shape and dtype.
 
-        Sizes that depend on values are made up, since no rule chooses its operands by them.
+        That holds at any sizes, so those that depend on values are made up. It is None if an
+        argument or a result is empty, since the gradients of such a call may read less.
         """
         with using(Tracer(EVALUATOR, unknown="guess")) as tracer:
             count = self.names.index("grads[0]") if self.wrt else len(self.names)
@@ -147,6 +148,9 @@ class Call:
             seeds = [tracer.input(x.shape, x.dtype) if is_float(x.dtype) else None for x in results]
             start, derivative = len(tracer.graph.nodes), self.derivative(len(seeds), wanted)
             found = arrays_in(derivative.traced([*values, *seeds]))
+        constants = [tracer.graph.slots[slot] for slot in tracer.graph.constants]
+        if any(x is not None and 0 in x.shape for x in [*values, *constants, *seeds]):
+            return None
         nodes = needed_by(tracer.graph.nodes[start:], found)
         read = {x.slot for x in [*found, *[y for node in nodes for y in node.values]]}
         return [n for n, x in enumerate(values) if x is not None and x.slot not in read]

@@ -43,7 +43,7 @@ def saved(ctx: Any, tensors: Sequence[Any], like: Tensor | None) -> list[Any]:
 
 
 def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int]:
-    """No rule chooses its operands by sizes or by the values of arrays, so the key has neither."""
+    """What is found holds for all sizes and values of arrays, so the key has neither."""
     binding: Any = call.definition
     parts: list[Any] = [binding, call.packing, call.wrt, wanted, *call.names]
     for name, value in call.options.items():
@@ -67,7 +67,7 @@ def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> lis
 
 
 def _found(call: Call, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[int] | None:
-    """None if the gradient would fail, or if the examples of symbolic sizes do not fit together."""
+    """None if the call is empty, its gradient would fail, or its examples of sizes do not fit."""
     binding: Any = call.definition
     options = {n: _example(x) if n in binding.schema.sizes else x for n, x in call.options.items()}
     try:
