@@ -98,6 +98,14 @@ def test_a_margin_of_0_is_no_empty_call():
     assert not kept
 
 
+def test_a_partition_keeps_only_its_labels():
+    x, labels = X.clone().requires_grad_(), IDS % 3
+    with noting_saved() as kept:
+        parts = dt.dynamic_partition(x, labels, 3)
+    assert set(kept) == {labels.data_ptr()}
+    assert_same(gradients(parts, x), gradients([x[labels == n] for n in range(3)], x))
+
+
 def plain_sum(src, index, dim, dim_size):
     return src.new_zeros(dim_size, src.shape[1]).scatter_add(0, index[:, None].expand_as(src), src)
 

@@ -48,6 +48,8 @@ def dynamic_partition(data: ArrayLike, partitions: Indices, num_partitions: int)
     offsets, order = ir.apply(SortIds(ragged), (ir.reshape(labels, [rows]),))
     (ordered,) = ir.apply(Broadcast(Grouping("ids", rows), 0), (data, order, None, None))
     bounds = ir.read_sizes(offsets)
+    if ir.tracer().has_unknowns and not ir.tracer().is_abstract:  # Guesses must add up too.
+        bounds = [rows * number // count for number in range(count + 1)]
     sizes = [None] * count if bounds[0] is None else [b - a for a, b in itertools.pairwise(bounds)]
     return list(ir.apply(Split(tuple(sizes), (ordered.dtype,) * count), (ordered,)))
 
