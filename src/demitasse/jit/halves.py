@@ -44,6 +44,17 @@ def narrow(value: KernelValue, type: Type, target: Target) -> KernelValue:
     return (where(is_nan(x), 0x7E00, result) | word >> 16 & 0x8000).to(U16)
 
 
+def dithered(x: KernelValue, type: Type, noise: KernelValue) -> KernelValue:
+    """A float32 whose nearest half is one of the two around `x`, by chance: on average, `x`."""
+    bits = 16 if type is BF16 else 13
+    noise = noise >> 32 - bits
+    rounded = ((x.view(U32) + noise) >> bits << bits).view(F32)
+    if type is F16:  # Subnormals are evenly spaced.
+        shift = (noise.view(I32).to(F32) - 4095.5) * 2.0**-37
+        rounded = where(abs(x) < 2.0**-14, x + shift, rounded)
+    return where(is_nan(x), x, rounded)
+
+
 def _shift_to_even(word: KernelValue, bits: int) -> KernelValue:
     return word + ((1 << bits - 1) - 1) + (word >> bits & 1) >> bits
 

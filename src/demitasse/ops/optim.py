@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from demitasse import ir
@@ -128,16 +128,27 @@ def adam(
     Returns:
         None.
     """
-    step, settings = integer(step, "step", 1), [bounded(eps, "eps", 0)]
-    for name, given in ("beta1", beta1), ("beta2", beta2):
-        beta = bounded(given, name, 0, below=1)
-        settings += beta, 1 - beta, 1 / (1 - beta**step)
+    settings = adam_settings(step, beta1, beta2, eps)
     dtype = ir.array(moment1, "moment1").dtype
     if dtype.itemsize == 2 and settings[1] > (most := MOST_DECAY.get(dtype.name, 1)):
         rule = f"must be at most {most} for a moment1 of dtype {dtype.name}, which would stall"
         raise BadValue(f"beta1 is {beta1}, but {rule}")
     targets = {"param": param, "moment1": moment1, "moment2": moment2}
     _descend("adam", targets, grad, lr, weight_decay, *settings)
+
+
+def adam_settings(step: int, beta1: float, beta2: float, eps: float) -> list[float]:
+    step, settings = integer(step, "step", 1), [bounded(eps, "eps", 0)]
+    for name, given in ("beta1", beta1), ("beta2", beta2):
+        beta = bounded(given, name, 0, below=1)
+        settings += beta, 1 - beta, 1 / (1 - beta**step)
+    return settings
+
+
+def step_of(
+    rule: str, names: Iterable[str], decays: bool, shape: tuple[int, ...] | None = None
+) -> OptimizerStep:
+    return OptimizerStep(*_RULES[rule], rule == "rowwise_adagrad", tuple(names), decays, shape)
 
 
 def _descend(
@@ -148,9 +159,7 @@ def _descend(
         shape, indices, grad = grad._shape, ir.integers(grad._indices, "grad"), grad._values
     else:
         shape, indices = None, None
-    primitive = OptimizerStep(
-        *_RULES[rule], rule == "rowwise_adagrad", tuple(targets), settings[1] != 0, shape
-    )
+    primitive = step_of(rule, targets, settings[1] != 0, shape)
     inputs = ir.array(grad, "grad"), indices, ir.array(settings, "settings")
     ir.update(primitive, (*targets.values(), *inputs), primitive.names)
 

@@ -9,15 +9,16 @@ from demitasse.torch import optim, scatter
 from demitasse.torch.functions import *
 from demitasse.torch.modules import EmbeddingBag
 from demitasse.torch.quantized_rows import QuantizedRows
+from demitasse.torch.tables import TableBatchedEmbeddingBag
 
 # `make generate` writes the rest.
 __all__ = [
-    "EmbeddingBag", "QuantizedRows", "Segments", "add_n", "avg_pool", "axpy", "batch_norm",
-    "check_numerics", "col2im", "conv", "conv_transpose", "crop_and_resize", "cross_entropy",
-    "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag", "fake_quantize",
-    "gather", "gelu", "gemm", "group_norm", "gru", "im2col", "instance_norm", "layer_norm",
-    "local_response_norm", "locally_connected", "log_softmax", "lp_pool", "lstm", "matmul",
-    "max_pool", "non_max_suppression", "optim", "pad", "quantize_rows", "reduce_back",
+    "EmbeddingBag", "QuantizedRows", "Segments", "TableBatchedEmbeddingBag", "add_n", "avg_pool",
+    "axpy", "batch_norm", "check_numerics", "col2im", "conv", "conv_transpose", "crop_and_resize",
+    "cross_entropy", "depthwise_conv", "dynamic_partition", "dynamic_stitch", "embedding_bag",
+    "fake_quantize", "gather", "gelu", "gemm", "group_norm", "gru", "im2col", "instance_norm",
+    "layer_norm", "local_response_norm", "locally_connected", "log_softmax", "lp_pool", "lstm",
+    "matmul", "max_pool", "non_max_suppression", "optim", "pad", "quantize_rows", "reduce_back",
     "reduce_front", "reduce_padded", "relu", "resize", "rms_norm", "scatter", "segment_broadcast",
     "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv", "sincos", "softmax",
     "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",

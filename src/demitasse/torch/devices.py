@@ -6,7 +6,7 @@ On a GPU, or under Triton's interpreter, the call runs through `cuda/`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
@@ -28,6 +28,7 @@ from demitasse.ops.arguments import Arguments
 from demitasse.ops.calls import Call
 from demitasse.ops.sparse_rows import SparseRows
 from demitasse.runtime.arrays import address_of
+from demitasse.runtime.evaluator import CALLS
 from demitasse.runtime.requests import Request
 from demitasse.torch import state
 from demitasse.torch.dtypes import numpy_dtype
@@ -89,6 +90,23 @@ def compute(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
         caller.team = None
 
 
+def compute_on_cpu(
+    function: Callable[..., Sequence[Any]],
+    tensors: Mapping[str, Tensor | None],
+    *arrays: NumPyArray,
+) -> list[Tensor]:
+    """Call a function of values that is no operator. Equal functions must trace alike."""
+    request = _request([*tensors.values()], [*tensors], Request(arrays))
+    if request is None:
+        name = next(name for name, x in tensors.items() if x is not None and x.is_cuda)
+        raise BadValue(f"{name} is on a CUDA device, but must be on the CPU")
+    try:
+        caller.team = _TEAM
+        return [*map(adopt, CALLS.call(function, request, lambda values, *_: function(*values)))]
+    finally:
+        caller.team = None
+
+
 class _Arrays(list[Any]):
     """Tensors and arrays. A tensor is shown as an array only if Python needs it."""
 
@@ -99,7 +117,7 @@ class _Arrays(list[Any]):
         return _array(*_locate(found, "")) if isinstance(found, Tensor) else found
 
 
-def _request(tensors: Sequence[Any], names: Sequence[str], rest: Arguments) -> Request | None:
+def _request(tensors: Sequence[Any], names: Sequence[str], rest: Request) -> Request | None:
     """None if a tensor is on a GPU."""
     request = Request(arrays := _Arrays(tensors), rest.sizes, rest.numbers)
     kinds, sizes, addresses = request.kinds, request.sizes, request.addresses
@@ -143,7 +161,7 @@ def _on_device(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
         call = replace(call, options=options | {"segments": resident(segments, device)})
     arrays = [None if x is None else wrap(x.detach()) for x in tensors]
     return [
-        _sparse(x.indices.tensor, x.values.tensor, x.shape)
+        sparse_tensor(x.indices.tensor, x.values.tensor, x.shape)
         if type(x) is Sparse
         else x.tensor.detach()
         for x in call.results(arrays, DeviceRunner(device), (DeviceArray,))
@@ -203,11 +221,11 @@ def _array(tensor: Tensor | None, layout: Any, address: int) -> NumPyArray | Non
 def adopt(result: Any) -> Tensor:
     """A tensor on the memory of an array, or of a sparse gradient."""
     if type(result) is Sparse:
-        return _sparse(from_numpy(result.indices), from_numpy(result.values), result.shape)
+        return sparse_tensor(from_numpy(result.indices), from_numpy(result.values), result.shape)
     return from_numpy(result)
 
 
-def _sparse(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+def sparse_tensor(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     return torch.sparse_coo_tensor(
         rows[None],
         values,

@@ -113,6 +113,31 @@ def example_of(size: torch.SymInt) -> int:
     return 2 if hint is None else int(hint)
 
 
+def versions_of(tensors: Sequence[Tensor]) -> list[int]:
+    """Each rises when its tensor is changed in place."""
+    return [tensor._version for tensor in tensors]
+
+
+def parameters_of(module: torch.nn.Module) -> list[Any]:
+    """Its own, without the Python that `parameters` spends on each."""
+    return [*module._parameters.values()]
+
+
+def buffers_of(module: torch.nn.Module) -> list[Any]:
+    return [*module._buffers.values()]
+
+
+def keeps_graph() -> bool:
+    """Whether the backward pass that is running may be run again."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+@torch._compile._disable_dynamo
+def outside_graph(function: Callable[..., Any], *arguments: Any) -> Any:
+    """The compiler breaks its graph at this call, and leaves all within it alone."""
+    return function(*arguments)
+
+
 def is_lazy_zero(tensor: Tensor) -> bool:
     """Some of PyTorch's gradients are zeros that have no memory."""
     return tensor._is_zerotensor()

@@ -8,18 +8,24 @@ from demitasse.jit.builder import Kernel
 from demitasse.jit.math import log, sqrt
 from demitasse.jit.memory import Pointer
 from demitasse.jit.trigonometry import sine
-from demitasse.jit.types import F64, I64, U64
+from demitasse.jit.types import F64, I64, U32, U64
 from demitasse.jit.values import Int, KernelValue, Number
 from demitasse.kernels.cpu.operands import Columns, each_run
 from demitasse.kernels.cpu.tasks import Partition
 
 
-def _split_mix(seed: KernelValue, number: KernelValue) -> KernelValue:
+def split_mix(seed: KernelValue, number: KernelValue) -> KernelValue:
     """Output `number` of the generator SplitMix64, counted from 0."""
     z = seed + (number + 1) * 0x9E3779B97F4A7C15
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9
     z = (z ^ z >> 27) * 0x94D049BB133111EB
     return z ^ z >> 31
+
+
+def noise(k: Kernel, seed: KernelValue, run: Columns) -> KernelValue:
+    """32 bits for each column, from a seed that is well mixed already. The high ones are best."""
+    z = (k.iota(run.form, U32) + k.value(run.first, U32)) * 0x9E3779B1 + seed.to(U32)
+    return (z ^ z >> 16) * 0x85EBCA6B
 
 
 def draw_rows(
@@ -34,10 +40,10 @@ def draw_rows(
     out: Pointer,
 ) -> None:
     """Rows `first`, `first + step` and so on of a matrix: normal, or uniform from -1 to 1."""
-    key = _split_mix(k.value(seed, U64), k.value(0, U64))
+    key = split_mix(k.value(seed, U64), k.value(0, U64))
 
     def fraction(number: KernelValue) -> KernelValue:
-        return (_split_mix(key, number) >> 11).view(I64).to(F64) * 2.0**-53
+        return (split_mix(key, number) >> 11).view(I64).to(F64) * 2.0**-53
 
     with k.tasks() as task, k.range(*cut.share(k, task)) as row:
 

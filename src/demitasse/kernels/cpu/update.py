@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
 from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
+from demitasse.jit.halves import dithered
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import F64, I64, Type, VectorShape
 from demitasse.jit.values import Int, KernelValue
+from demitasse.kernels.cpu.draw import noise
 from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import (
     POSITION,
@@ -32,6 +34,7 @@ from demitasse.kernels.formula import Formula
 TABLE = "table"
 #: How many positions a task sifts for its own at a time, and how many of those it prefetches.
 _SIFTED, _AHEAD = 448, 8
+_ONE = Columns(VectorShape())
 
 
 class Varies(IntEnum):
@@ -74,58 +77,87 @@ class Update(NamedTuple):
     owners: Int | None
 
 
-def update_rows(
-    k: Kernel, space: Space, rows: Partition, columns: Partition, rule: Rule, update: Update
-) -> None:
-    operands, indices, segments, owners = update
-    type, lanes, items = rule.type, space.tile.lanes, math.prod(space.batch)
-    known: dict[Formula, KernelValue] = {}
-    places: dict[str, Int] = dict.fromkeys([POSITION, TABLE, SEGMENT], 0)
+class Reviser:
+    """Applies a rule to one row after another."""
 
-    def locate(operand: Operand, item: Int, run: Columns) -> Pointer:
-        row = unravel(places[operand.place], space.rows)
-        return operand.locate(unravel(item, space.batch), row, run)
+    def __init__(self, k: Kernel, space: Space, rule: Rule, operands: Sequence[Operand]) -> None:
+        self._k, self._space, self._rule, self._operands = k, space, rule, operands
+        self._known: dict[Formula, KernelValue] = {}
+        #: The row at hand in each place.
+        self.places: dict[str, Int] = dict.fromkeys([POSITION, TABLE, SEGMENT], 0)
+        self._settle(Varies.NEVER)
 
-    def values(formulas: list[Formula], item: Int, run: Columns) -> list[KernelValue]:
+    def revise(self, start: Int, stop: Int, seed: KernelValue | None = None) -> None:
+        """Some columns of the row. With a `seed`, halves are rounded at random."""
+        k, space = self._k, self._space
+        self._settle(Varies.BY_ROW)
+        with k.range(0, math.prod(space.batch)) as item:
+            body = partial(self._replace, Varies.BY_ELEMENT, seed, item)
+            each_run(k, start, stop, space.tile.lanes, body)
+        self._replace(Varies.BY_ROW, None, 0, _ONE)
+
+    def prefetch(self, run: Columns) -> None:
+        for operand in self._operands:
+            if operand.extent is not None:
+                operand.prefetch(self._locate(operand, 0, run), run, far=True)
+
+    def _locate(self, operand: Operand, item: Int, run: Columns) -> Pointer:
+        row = unravel(self.places[operand.place], self._space.rows)
+        return operand.locate(unravel(item, self._space.batch), row, run)
+
+    def _values(self, formulas: list[Formula], item: Int, run: Columns) -> list[KernelValue]:
         def load(number: int) -> KernelValue:
-            return operands[number].load(locate(operands[number], item, run), run)
+            operand = self._operands[number]
+            return operand.load(self._locate(operand, item, run), run)
 
-        seen = dict(known)
-        return [evaluate(k, formula, type, load, known=seen) for formula in formulas]
+        seen = dict(self._known)
+        return [evaluate(self._k, each, self._rule.type, load, known=seen) for each in formulas]
 
-    def total(formula: Formula) -> KernelValue:
+    def _total(self, formula: Formula) -> KernelValue:
+        k, lanes = self._k, self._space.tile.lanes
         vector, tail = k.var(k.value(0, F64).spread(VectorShape(lanes))), k.var(k.value(0, F64))
-        with k.range(0, items) as item:
+        with k.range(0, math.prod(self._space.batch)) as item:
 
             def add(run: Columns) -> None:
-                value = values([formula], item, run)[0].to(F64).spread(run.form)
+                value = self._values([formula], item, run)[0].to(F64).spread(run.form)
                 if run.form.lanes == lanes:
                     vector.value += value
                 else:
                     tail.value += value.across(operator.add)
 
-            each_run(k, 0, space.width, lanes, add)
-        return (vector.value.across(operator.add) + tail.value).to(type)
+            each_run(k, 0, self._space.width, lanes, add)
+        return (vector.value.across(operator.add) + tail.value).to(self._rule.type)
 
-    def settle(variation: Varies) -> None:
-        for part in rule.parts(variation):
+    def _settle(self, variation: Varies) -> None:
+        for part in self._rule.parts(variation):
             is_sum = part.operation == "across"
-            known[part] = total(*part.arguments) if is_sum else values([part], 0, one)[0]
+            value = self._total(*part.arguments) if is_sum else self._values([part], 0, _ONE)[0]
+            self._known[part] = value
 
-    def replace(variation: Varies, item: Int, run: Columns) -> None:
+    def _replace(
+        self, variation: Varies, seed: KernelValue | None, item: Int, run: Columns
+    ) -> None:
+        rule = self._rule
         numbers = [n for n in range(len(rule.formulas)) if rule.varies[n] == variation]
-        for n, value in zip(
-            numbers, values([rule.formulas[n] for n in numbers], item, run), strict=True
-        ):
-            operands[n].store(locate(operands[n], item, run), run, value)
+        values = self._values([rule.formulas[n] for n in numbers], item, run)
+        for number, value in zip(numbers, values, strict=True):
+            operand = self._operands[number]
+            if seed is not None and operand.pointer.type.is_half:
+                value = dithered(value, operand.pointer.type, noise(self._k, seed, run))
+            operand.store(self._locate(operand, item, run), run, value)
+
+
+def update_rows(
+    k: Kernel, space: Space, rows: Partition, columns: Partition, rule: Rule, update: Update
+) -> None:
+    operands, indices, segments, owners = update
+    reviser = Reviser(k, space, rule, operands)
+    places = reviser.places
 
     def prefetch(position: KernelValue) -> None:
         if indices is not None:
-            first, places[POSITION] = Columns(space.tile.form), position
-            places[TABLE] = indices.pointer[position].to(I64)
-            for operand in operands:
-                if operand.extent is not None:
-                    operand.prefetch(locate(operand, 0, first), first, far=True)
+            places[POSITION], places[TABLE] = position, indices.pointer[position].to(I64)
+            reviser.prefetch(Columns(space.tile.form))
 
     def visit(position: KernelValue, share: Int) -> None:
         places[POSITION] = places[TABLE] = position
@@ -133,18 +165,8 @@ def update_rows(
             places[SEGMENT] = segments[position].to(I64)
         if indices is not None:
             places[TABLE] = indices.read(k, position)
-        settle(Varies.BY_ROW)
-        with k.range(0, items) as item:
-            each_run(
-                k,
-                *columns.share(k, share),
-                lanes,
-                lambda run: replace(Varies.BY_ELEMENT, item, run),
-            )
-        replace(Varies.BY_ROW, 0, one)
+        reviser.revise(*columns.share(k, share))
 
-    one = Columns(VectorShape())
-    settle(Varies.NEVER)
     with k.tasks() as task:
         number, share = task // columns.shares, task % columns.shares
         if indices is None or owners is None:
