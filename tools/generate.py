@@ -20,6 +20,8 @@ PACKAGE = ROOT / "src/demitasse"
 SCHEMAS = ROOT / "tests/torch_schemas.txt"
 MARK = "# `make generate` writes the rest.\n"
 STEPS = "Optimizers that update a parameter and its state in place, from a dense or sparse gradient"
+ON_TENSORS = "`demitasse.optim` on tensors, and `torch.optim.Optimizer` classes over it"
+OPTIMIZERS = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam"]
 
 
 def public_definitions():
@@ -36,7 +38,7 @@ def public_definitions():
 
 
 def listed(names):
-    text = " ".join(f'"{name}",' for name in sorted(names))
+    text = " ".join(f'"{name}",' for name in sorted(names, key=lambda x: (not x.isupper(), x)))
     return f"__all__ = [\n{textwrap.indent(textwrap.fill(text, 96), '    ')}\n]  # fmt: skip\n"
 
 
@@ -49,11 +51,13 @@ def exports(summary, definitions):
     return f'"""{summary}."""\n\n{MARK}{body}\n\n{listed(each.name for each in definitions)}'
 
 
-def bound(summary, binder, source, definitions):
+def bound(summary, binder, source, definitions, classes=()):
     imports = [f"from demitasse.{binder} import bind", f"from demitasse.ops import {source}"]
+    imports += [stubs.imported("demitasse.torch.optimizers", classes)] if classes else []
     lines = [f"{each.name} = bind({source}.{each.name})" for each in definitions]
     body = "\n".join([*sorted(imports), "", *lines])
-    return f'"""{summary}."""\n\n{MARK}{body}\n\n{listed(each.name for each in definitions)}'
+    names = [*classes, *[each.name for each in definitions]]
+    return f'"""{summary}."""\n\n{MARK}{body}\n\n{listed(names)}'
 
 
 def package(path, definitions):
@@ -78,8 +82,8 @@ def sources(definitions):
         "__init__.py": package("__init__.py", functions),
         "torch/functions.py": bound(f"{every}, on tensors", "torch.binding", "public", functions),
         "torch/functions.pyi": stubs.stub("torch", functions),
-        "torch/optim.py": bound("`demitasse.optim`, on tensors", "torch.steps", "optim", steps),
-        "torch/optim.pyi": stubs.stub("torch", steps),
+        "torch/optim.py": bound(ON_TENSORS, "torch.steps", "optim", steps, OPTIMIZERS),
+        "torch/optim.pyi": stubs.stub("torch", steps, OPTIMIZERS),
         "torch/__init__.py": package("torch/__init__.py", functions),
         "jax/functions.py": bound("The operators, on JAX arrays", "jax.binding", "public", on_jax),
         "jax/functions.pyi": stubs.stub("jax", on_jax),

@@ -75,8 +75,9 @@ def literal(choices):
     return f"Literal{[*choices]}".replace("'", '"')
 
 
-def stub(library, definitions):
+def stub(library, definitions, classes=()):
     imports, own = LIBRARIES[library]
+    imports += "\n" + imported("demitasse.torch.optimizers", classes) if classes else ""
     types, aliases, lines = TYPES | own, {}, []
 
     def translated(text):
@@ -107,5 +108,6 @@ def stub(library, definitions):
             lines += ["@overload"] * bool(flag)
             lines.append(filled(f"def {each.name}(", form.values(), f") -> {returns}: ..."))
     head = [f"{alias}: TypeAlias = {text}" for text, alias in aliases.items()]
-    names = filled("__all__ = [", [f'"{each.name}"' for each in definitions], "]")
+    public = [*classes, *[each.name for each in definitions]]
+    names = filled("__all__ = [", [f'"{name}"' for name in public], "]")
     return "\n".join([HEAD.format(imports), *head, "", *lines, "", names, ""])

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import bounded, integer
 from demitasse.ir.containers import SparseGradient
-from demitasse.ir.primitive import Array, Gradient, Ordinal
+from demitasse.ir.primitive import Array, ArrayLike, Gradient, Ordinal
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
 from demitasse.ops.registry import op
@@ -151,6 +152,28 @@ def step_of(
     return OptimizerStep(*_RULES[rule], rule == "rowwise_adagrad", tuple(names), decays, shape)
 
 
+def descend_together(
+    arrays: Sequence[ArrayLike],
+    settings: ArrayLike,
+    *,
+    rule: str,
+    names: tuple[str, ...],
+    is_sparse: bool,
+    decays: bool,
+    ascends: bool,
+    decouples: bool,
+) -> None:
+    """One step for several parameters, with checked settings.
+
+    Each has an array for each of the `names`, then its gradient, then the rows of a sparse one.
+    """
+    count = len(names) + 1 + is_sparse
+    for start in range(0, len(arrays), count):
+        inputs: list[Any] = [*arrays[start : start + count], None][: len(names) + 2]
+        step = step_of(rule, names, decays, tuple(inputs[0].shape) if is_sparse else None)
+        ir.update(replace(step, ascends=ascends, decouples=decouples), [*inputs, settings], names)
+
+
 def _descend(
     rule: str, targets: dict[str, Any], grad: Any, lr: Any, decay: Any, *more: float
 ) -> None:
@@ -170,4 +193,7 @@ _RULES: dict[str, tuple[Callable[..., list[Formula]], int]] = {
     "adagrad": (rules.adagrad, 7),
     "rowwise_adagrad": (rules.rowwise_adagrad, 5),
     "adam": (rules.adam, 14),
+    "amsgrad": (rules.amsgrad, 15),
+    "momentum": (lambda grad, mean, keep, take: rules.momentum(grad, mean, keep, False, take), 5),
+    "nesterov": (lambda grad, mean, keep, take: rules.momentum(grad, mean, keep, True, take), 7),
 }

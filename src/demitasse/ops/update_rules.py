@@ -36,6 +36,15 @@ def adam(
     return [scaled(mean * unbias1, squares * unbias2, eps), mean, squares]
 
 
+def amsgrad(
+    grad: Formula, mean: Formula, squares: Formula, peak: Formula, *settings: Formula
+) -> list[Formula]:
+    eps, _, _, unbias1, _, _, unbias2 = settings
+    _, mean, squares = adam(grad, mean, squares, *settings)
+    peak = f.maximum(peak, squares)
+    return [scaled(mean * unbias1, peak * unbias2, eps), mean, squares, peak]
+
+
 def momentum(
     step: Formula, velocity: Formula, keep: Formula, nesterov: bool, take: Term = 1
 ) -> list[Formula]:

@@ -41,6 +41,10 @@ class OptimizerStep(Movement):
     decays: bool
     #: That of a sparse gradient, were it dense.
     dense_shape: tuple[int, ...] | None
+    #: The gradient is negated.
+    ascends: bool = False
+    #: The decay goes past the rule, as in AdamW.
+    decouples: bool = False
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         param, *state, grad, indices, _ = inputs
@@ -90,6 +94,7 @@ class OptimizerStep(Movement):
         count = len(self.names)
         param, *state = map(f.operand, range(count))
         slope, rate, decay, *more = map(f.operand, range(count, count + 1 + settings))
-        slope = slope + decay * param if self.decays else slope
-        direction, *state = self.rule(slope, *state, *more)
+        slope, shrink = -slope if self.ascends else slope, decay * param * self.decays
+        direction, *state = self.rule(slope if self.decouples else slope + shrink, *state, *more)
+        direction = direction + shrink if self.decouples else direction
         return param - rate * direction, *state

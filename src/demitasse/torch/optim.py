@@ -1,7 +1,8 @@
-"""`demitasse.optim`, on tensors."""
+"""`demitasse.optim` on tensors, and `torch.optim.Optimizer` classes over it."""
 
 # `make generate` writes the rest.
 from demitasse.ops import optim
+from demitasse.torch.optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, SparseAdam
 from demitasse.torch.steps import bind
 
 adagrad = bind(optim.adagrad)
@@ -10,5 +11,6 @@ rowwise_adagrad = bind(optim.rowwise_adagrad)
 sgd = bind(optim.sgd)
 
 __all__ = [
-    "adagrad", "adam", "rowwise_adagrad", "sgd",
+    "SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam", "adagrad", "adam",
+    "rowwise_adagrad", "sgd",
 ]  # fmt: skip

@@ -7,6 +7,7 @@ import numpy.typing as npt
 import torch
 from demitasse.ops import quantized_rows
 from demitasse.torch.quantized_rows import QuantizedRows
+from demitasse.torch.optimizers import SGD, Adagrad, Adam, AdamW, RowwiseAdagrad, SparseAdam
 from demitasse.ir.geometry import PaddingName
 from demitasse.ops.sorted_segments import Segments
 from demitasse.ops.sparse_rows import SparseRows
@@ -29,4 +30,5 @@ def rowwise_adagrad(param: torch.Tensor, grad: _ArrayLike | SparseRows, moment: 
 def sgd(param: torch.Tensor, grad: _ArrayLike | SparseRows, *, lr: SupportsFloat,
     weight_decay: SupportsFloat = 0) -> None: ...
 
-__all__ = ["adagrad", "adam", "rowwise_adagrad", "sgd"]
+__all__ = ["SGD", "Adagrad", "Adam", "AdamW", "RowwiseAdagrad", "SparseAdam", "adagrad", "adam",
+    "rowwise_adagrad", "sgd"]
