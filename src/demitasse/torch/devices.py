@@ -218,6 +218,11 @@ def _array(tensor: Tensor | None, layout: Any, address: int) -> NumPyArray | Non
     return array
 
 
+def view(tensor: Tensor, name: str) -> Any:
+    """An array on the memory of a tensor that is on the CPU."""
+    return _array(*_locate(tensor, name))
+
+
 def adopt(result: Any) -> Tensor:
     """A tensor on the memory of an array, or of a sparse gradient."""
     if type(result) is Sparse:

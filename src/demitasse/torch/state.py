@@ -14,6 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _ORDINARY = Tensor, torch.nn.Parameter
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
+_is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _has_function_modes = torch._C._is_torch_function_mode_enabled
 _is_profiling = torch._C._autograd._profiler_enabled
@@ -40,6 +41,37 @@ def is_watched(tensors: Sequence[Tensor | None]) -> bool:
         or _has_function_modes()
         or is_jit_tracing()
         or _is_profiling()
+    )
+
+
+def is_eager(tensors: Sequence[Tensor]) -> bool:
+    """Whether they are dense tensors on the CPU, and only autograd or a profiler is looking."""
+    for x in tensors:
+        if type(x) not in _ORDINARY or not x.is_cpu or x.layout is not torch.strided:
+            return False
+        if x.is_nested or _is_wrapper(x) or _is_batched_gradient(x):
+            return False
+    return not (
+        is_transformed()
+        or _dispatch_modes()
+        or _has_function_modes()
+        or is_jit_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Its own, or those for all modules."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or every._global_forward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_backward_hooks
+        or every._global_backward_pre_hooks
     )
 
 

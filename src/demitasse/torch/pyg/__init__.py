@@ -1,0 +1,1 @@
+"""Our operators behind PyTorch Geometric. Nothing here imports it before its user does."""

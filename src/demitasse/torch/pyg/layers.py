@@ -1,0 +1,148 @@
+"""In place of the `propagate` and `edge_updater` that PyG generates for each class of layer."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from demitasse.errors import Error
+from demitasse.torch import state
+from demitasse.torch.pyg import inputs, recording
+from demitasse.torch.pyg.graphs import graph_of
+from demitasse.torch.pyg.messages import MESSAGES, REDUCERS, Message, stock_name
+from demitasse.torch.pyg.neighbours import Attention, Flow, reduce_neighbours
+
+
+def propagate(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: Any) -> Any:
+    edges = inputs.unwrapped(edge_index)
+    message = MESSAGES.get(stock_name(layer.message))
+    if more or message is None or not inputs.are_edges(edges) or not _fit(theirs, named):
+        return NotImplemented
+    reduce = _reducer(layer)
+    if reduce is None or (message.unless and named.get(message.unless) is not None):
+        return NotImplemented
+    given, weights = named.get(message.rows), named.get(message.weights or "")
+    is_extreme = reduce in ("max", "min")
+    if is_extreme and weights is not None:
+        return NotImplemented
+    # Once it is sorted, an EdgeIndex may take other operators, with other rules.
+    is_sorted = edges is not edge_index and edge_index.is_sorted
+    if is_sorted and (is_extreme or layer.SUPPORTS_FUSED_EDGE_INDEX):
+        return NotImplemented
+    x = _first(given)
+    if not (state.is_eager([x]) and inputs.is_axis(layer.node_dim, x) and x.numel()):
+        return NotImplemented
+    axis = layer.node_dim % x.ndim
+    if weights is not None or message.needs_weights:
+        if (weights := _by_edge(weights, message, x, axis, edges.shape[1])) is None:
+            return NotImplemented
+        if x.dtype is not weights.dtype:
+            dtype = torch.promote_types(x.dtype, weights.dtype)
+            x, weights = x.to(dtype), weights.to(dtype)
+    if x.dtype in inputs.FLOATS:
+        with suppress(Error):
+            if flow := _flow(layer, edge_index, edges, given, named.get("size")):
+                if axis == 0:
+                    return reduce_neighbours(flow, x, weights, reduce)
+                result = reduce_neighbours(flow, x.movedim(axis, 0), weights, reduce)
+                return result.movedim(0, axis).contiguous()
+    return NotImplemented
+
+
+def edge_updater(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: Any) -> Any:
+    edges, given = inputs.unwrapped(edge_index), named.get("alpha")
+    if more or not (inputs.are_edges(edges) and _fit(theirs, named) and _is_gat(layer)):
+        return NotImplemented
+    if type(given) is not tuple or len(given) != 2:
+        return NotImplemented
+    scores = [x for x in given if x is not None]
+    if given[0] is None or not _are_scores(scores):
+        return NotImplemented
+    with suppress(Error):
+        if flow := _flow(layer, edge_index, edges, given, named.get("size")):
+            heads, features = scores[0].shape[1], named.get("edge_attr")
+            if given[1] is None:
+                scores.append(scores[0].new_zeros(flow.targets, heads))
+            if features is not None and layer.lin_edge is not None:
+                scores.append(_edge_scores(layer, features))
+                if len(scores[2]) != edges.shape[1] or not _are_scores(scores[::2]):
+                    return NotImplemented
+            if len(scores[1]) == flow.targets:
+                shares = recording.run(Attention(flow, float(layer.negative_slope)), *scores)
+                return torch.nn.functional.dropout(shares, layer.dropout, layer.training)
+    return NotImplemented
+
+
+def _fit(theirs: Any, named: dict[str, Any]) -> bool:
+    """Whether these are its parameters after the layer and the edges. The last is `size`."""
+    code = theirs.__code__
+    return named.keys() - {"size"} == {*code.co_varnames[2 : code.co_argcount - 1]}
+
+
+def _first(given: Any) -> Any:
+    return given[0] if isinstance(given, tuple | list) and len(given) == 2 else given
+
+
+def _reducer(layer: Any) -> str | None:
+    """None unless the layer does nothing with its messages but reduce them, and none is looking."""
+    if (
+        layer._explain
+        or layer._decomposed_layers != 1
+        or layer._propagate_forward_pre_hooks
+        or layer._propagate_forward_hooks
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+        or stock_name(layer.aggregate) != "MessagePassing.aggregate"
+        or stock_name(layer.update) != "MessagePassing.update"
+    ):
+        return None
+    module = layer.aggr_module
+    if module is None or not type(module).__module__.startswith("torch_geometric."):
+        return None
+    return None if state.has_hooks(module) else REDUCERS.get(stock_name(module.forward))
+
+
+def _by_edge(weights: Any, message: Message, x: Tensor, axis: int, count: int) -> Tensor | None:
+    """Weights with the edges first and the rank of `x`, or None if PyG would broadcast them."""
+    if not state.is_eager([weights]) or axis != x.ndim - 2 - message.has_heads:
+        return None
+    if message.has_heads:
+        return weights.unsqueeze(-1) if axis == 0 and weights.shape == (count, x.shape[1]) else None
+    is_one_each = weights.shape in ((count,), (count, 1))
+    return weights.view(count, *[1] * (x.ndim - 1)) if is_one_each else None
+
+
+def _flow(layer: Any, edge_index: Any, edges: Tensor, given: Any, size: Any) -> Flow | None:
+    """PyG's own methods check the sizes. It gathers from the first of a pair in either flow."""
+    sizes = layer._check_input(edge_index, size)
+    end = int(layer.flow == "source_to_target")
+    for side, x in enumerate(given) if isinstance(given, tuple | list) else [(1 - end, given)]:
+        if isinstance(x, Tensor):
+            layer._set_size(sizes, side, x)
+    targets = sizes[1 - end] if sizes[end] is None else sizes[end]
+    if not inputs.is_count(targets):
+        return None
+    return Flow(graph_of(edges), end, _first(given).shape[layer.node_dim], targets)
+
+
+def _is_gat(layer: Any) -> bool:
+    if layer._edge_update_forward_pre_hooks or layer._edge_update_forward_hooks:
+        return False
+    return stock_name(layer.edge_update) == "GATConv.edge_update" and layer.node_dim == 0
+
+
+def _are_scores(scores: list[Any]) -> bool:
+    if not (state.is_eager(scores) and scores[0].dtype in inputs.FLOATS and scores[0].ndim == 2):
+        return False
+    kind = scores[0].dtype, scores[0].shape[1:]
+    return all((x.dtype, x.shape[1:]) == kind and x.numel() and inputs.is_finite(x) for x in scores)
+
+
+def _edge_scores(layer: Any, features: Tensor) -> Any:
+    rows = layer.lin_edge(features[:, None] if features.ndim == 1 else features)
+    return (rows.view(-1, *layer.att_edge.shape[1:]) * layer.att_edge).sum(-1)
