@@ -94,6 +94,12 @@ def test_a_new_number_traces_nothing_and_is_checked():
         dm.axpy(1 << 40, np.int32([1]), np.int32([1]))
 
 
+def test_an_exponent_that_varies_may_be_a_cheap_one():
+    for beta in 0.75, 0.0, 1.0, 0.5, 2.0, 0.25:
+        got = dm.local_response_norm(X, 0, bias=1, alpha=1, beta=beta)
+        np.testing.assert_allclose(got, X / (1 + X**2) ** beta)
+
+
 def test_segments_are_read_afresh():
     for ids in [1, 0, 1, 0], [1, 1, 0, 1], [0, 0, 1, 1]:
         found = dm.segment_reduce(X, segments=dm.Segments.from_ids(ids))

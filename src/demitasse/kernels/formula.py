@@ -158,7 +158,7 @@ def exp_below(x: Formula, peak: Formula) -> Formula:
 
 def exponent(number: float, operand: Formula) -> Term:
     """For `**`: a number whose power is cheap, or else the operand that holds it at run time."""
-    return number if number in (0, 0.5, 1, 2) else operand
+    return next((cheap for cheap in (0, 0.5, 1, 2) if number == cheap), operand)
 
 
 def sqrt(x: Formula) -> Formula:
