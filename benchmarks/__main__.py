@@ -10,6 +10,7 @@ from collections import defaultdict
 
 import demitasse as dm
 from benchmarks import chart, distributed, latency, scaling
+from benchmarks.graphs import timing as graphs
 from benchmarks.harness import OURS, Contest
 from benchmarks.streams import timing
 
@@ -61,7 +62,7 @@ def run_suite(name, options):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    names = ["streams", *SUITES, *REPORTS]
+    names = ["streams", "graphs", *SUITES, *REPORTS]
     parser.add_argument(
         "suites", nargs="*", help=f"all, or any of {', '.join(names)} (default: streams)"
     )
@@ -73,6 +74,8 @@ def main():
     for name in names if options.suites == ["all"] else options.suites or ["streams"]:
         if name == "streams":
             timing.run(options)
+        elif name == "graphs":
+            graphs.run(options)
         elif name in REPORTS:
             REPORTS[name]()
         elif name in SUITES:

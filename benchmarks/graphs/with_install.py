@@ -1,0 +1,3 @@
+import demitasse.torch
+
+demitasse.torch.install()
