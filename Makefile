@@ -46,7 +46,7 @@ demo: $(VENV)/has-demitasse
 	$(BIN)/python examples/classify_docstrings.py
 
 # These two variables slow NumPy down. BENCH passes options, such as BENCH="all --only softmax".
-bench: $(VENV)/has-bench
+bench: $(VENV)/has-bench $(VENV)/has-fbgemm
 	env -u OPENBLAS_CORETYPE -u OPENBLAS_L2_SIZE $(BIN)/python -m benchmarks $(BENCH)
 
 bench-gpu: $(VENV)/has-bench
@@ -60,4 +60,9 @@ $(VENV)/has-demitasse: pyproject.toml
 
 $(VENV)/has-test $(VENV)/has-bench: $(VENV)/has-%: $(VENV)/has-demitasse
 	$(INSTALL) --group $*
+	touch $@
+
+# The peer of the tables suite. Where it has no wheel, the other suites still run.
+$(VENV)/has-fbgemm: $(VENV)/has-bench
+	-$(INSTALL) --no-deps fbgemm-gpu-cpu==1.8
 	touch $@

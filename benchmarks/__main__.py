@@ -1,7 +1,7 @@
 """Runs a suite, prints each case as it is timed, and ends with a table of ratios."""
 
 import argparse
-import importlib
+import importlib.util
 import os
 import re
 import statistics
@@ -15,6 +15,7 @@ from benchmarks.harness import OURS, Contest
 from benchmarks.streams import timing
 
 SUITES = ("segments", "windows", "dense", "caffe2", "training", "models", "predictors", "bindings")
+SUITES += ("tables",)
 #: These have no peers.
 REPORTS = {"distributed": distributed.report, "latency": latency.report}
 REPORTS |= {"scaling": scaling.report}
@@ -34,6 +35,9 @@ def run_suite(name, options):
     variables = getattr(suite, "PYTHONS", {})
     if missing := [variable for variable in variables.values() if variable not in os.environ]:
         print(f"{name} is skipped: it needs {', '.join(missing)} set to a Python with its peer")
+        return
+    if missing := [x for x in getattr(suite, "MODULES", ()) if not importlib.util.find_spec(x)]:
+        print(f"{name} is skipped: it needs {', '.join(missing)}, which `make bench` installs")
         return
     pythons = {library: os.environ[variable] for library, variable in variables.items()}
     cases = [c for c in suite.cases(options.seed, options.full) if re.search(options.only, str(c))]
