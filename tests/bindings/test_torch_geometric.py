@@ -5,6 +5,7 @@ import gc
 import pickle
 import warnings
 import weakref
+from unittest import mock
 
 import pytest
 
@@ -19,7 +20,7 @@ from torch_geometric.utils import scatter, segment, softmax, spmm  # noqa: E402
 
 import demitasse.torch as dt  # noqa: E402
 from demitasse.torch import devices  # noqa: E402
-from demitasse.torch.pyg import graphs  # noqa: E402
+from demitasse.torch.pyg import graphs, neighbours  # noqa: E402
 from demitasse.torch.pyg.messages import MESSAGES  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Sparse")
@@ -37,6 +38,7 @@ def calls(monkeypatch):
         return results
 
     monkeypatch.setattr(devices, "compute", spy)
+    monkeypatch.setattr(neighbours, "_FEW_EDGES", 0)
     torch.manual_seed(0)
     yield names
     dt.uninstall()
@@ -70,8 +72,9 @@ def check(function, *leaves):
     dt.uninstall()
     expected = outcome(function, leaves)
     dt.install()
-    for _ in range(2):  # The second finds the graph known.
-        found = outcome(function, leaves)
+    for few in 0, 0, 10 * EDGES:  # As a new graph, as a known one, and as too small to keep.
+        with mock.patch.object(neighbours, "_FEW_EDGES", few):
+            found = outcome(function, leaves)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
@@ -86,9 +89,13 @@ def check_refusal(function):
     with pytest.raises((ValueError, IndexError, RuntimeError, TypeError)) as expected:
         function()
     dt.install()
-    with pytest.raises(expected.type) as found:
-        function()
-    assert str(found.value) == str(expected.value)
+    for few in 0, 10 * EDGES:
+        with (
+            mock.patch.object(neighbours, "_FEW_EDGES", few),
+            pytest.raises(expected.type) as found,
+        ):
+            function()
+        assert str(found.value) == str(expected.value)
 
 
 def weight():
@@ -312,7 +319,7 @@ def test_a_changed_layer_takes_pygs_path(change, calls):
     changed = change(layer := nn.SAGEConv(WIDTH, WIDTH))
     layer = changed if isinstance(changed, nn.MessagePassing) else layer
     check_layer(layer, floats(NODES, WIDTH), edges())
-    assert "sum_neighbours" not in calls
+    assert not {"sum_neighbours", "sum_unsorted"} & {*calls}
 
 
 def test_compilers_and_transforms_see_only_pyg(calls):
@@ -334,7 +341,7 @@ def test_compilers_and_transforms_see_only_pyg(calls):
     assert not calls
 
 
-@pytest.mark.parametrize("name", ["GCN", "GAT", "GATv2", "max"])
+@pytest.mark.parametrize("name", ["GCN", "SAGE", "GAT", "GATv2", "max"])
 def test_second_and_batched_gradients(name):
     layer = nn.SimpleConv(name) if name == "max" else getattr(nn, f"{name}Conv")(WIDTH, WIDTH)
     x, graph, seeds = floats(NODES, WIDTH), edges(), torch.randn(3, NODES, WIDTH)
@@ -367,6 +374,13 @@ def test_a_graph_is_sorted_once_until_it_changes_unseen(kind, calls):
     assert calls.count("sort_edges") == 2
     graph.numpy()[:] = changed.numpy()
     torch.testing.assert_close(layer(x, graph), expected)
+
+
+def test_a_small_graph_takes_one_call_each_way_and_is_not_kept(calls, monkeypatch):
+    monkeypatch.setattr(neighbours, "_FEW_EDGES", EDGES)
+    dt.install()
+    nn.SAGEConv(WIDTH, WIDTH)(floats(NODES, WIDTH), edges()).sum().backward()
+    assert (calls, graphs._graphs) == (["sum_unsorted"] * 2, [])
 
 
 def test_remembered_weights_are_private_and_follow_their_input():

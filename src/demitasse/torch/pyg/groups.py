@@ -44,9 +44,12 @@ def reduce_groups(x: Tensor, ids: Tensor, reduce: str, count: int, axis: int) ->
     if reduce in ("max", "min"):
         return recording.run(Reduction(reduce, count, axis), x, ids)
     total = recording.run(Reduction("sum", count, axis), x, ids, keeps_first=False)
-    if reduce == "sum":
-        return total
-    return total / along(torch.bincount(ids, minlength=count).clamp_(min=1), axis, x.ndim)
+    return total if reduce == "sum" else mean_of(total, ids, axis)
+
+
+def mean_of(total: Tensor, ids: Tensor, axis: int) -> Tensor:
+    counts = torch.bincount(ids, minlength=total.shape[axis]).clamp_(min=1)
+    return total / along(counts.to(total.dtype), axis, total.ndim)
 
 
 def softmax_groups(x: Tensor, ids: Tensor, count: int, axis: int) -> Tensor:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -42,14 +41,16 @@ def propagate(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: 
         if x.dtype is not weights.dtype:
             dtype = torch.promote_types(x.dtype, weights.dtype)
             x, weights = x.to(dtype), weights.to(dtype)
-    if x.dtype in inputs.FLOATS:
-        with suppress(Error):
-            if flow := _flow(layer, edge_index, edges, given, named.get("size")):
-                if axis == 0:
-                    return reduce_neighbours(flow, x, weights, reduce)
-                result = reduce_neighbours(flow, x.movedim(axis, 0), weights, reduce)
-                return result.movedim(0, axis).contiguous()
-    return NotImplemented
+    end, count = _targets(layer, edge_index, given, named.get("size"))
+    if x.dtype not in inputs.FLOATS or not inputs.is_count(count):
+        return NotImplemented
+    try:
+        if axis == 0:
+            return reduce_neighbours(x, edges, weights, reduce, end, count)
+        result = reduce_neighbours(x.movedim(axis, 0), edges, weights, reduce, end, count)
+    except Error:
+        return NotImplemented
+    return result.movedim(0, axis).contiguous()
 
 
 def edge_updater(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: Any) -> Any:
@@ -61,19 +62,21 @@ def edge_updater(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **name
     scores = [x for x in given if x is not None]
     if given[0] is None or not _are_scores(scores):
         return NotImplemented
-    with suppress(Error):
-        if flow := _flow(layer, edge_index, edges, given, named.get("size")):
-            heads, features = scores[0].shape[1], named.get("edge_attr")
-            if given[1] is None:
-                scores.append(scores[0].new_zeros(flow.targets, heads))
-            if features is not None and layer.lin_edge is not None:
-                scores.append(_edge_scores(layer, features))
-                if len(scores[2]) != edges.shape[1] or not _are_scores(scores[::2]):
-                    return NotImplemented
-            if len(scores[1]) == flow.targets:
-                shares = recording.run(Attention(flow, float(layer.negative_slope)), *scores)
-                return torch.nn.functional.dropout(shares, layer.dropout, layer.training)
-    return NotImplemented
+    end, count = _targets(layer, edge_index, given, named.get("size"))
+    if not inputs.is_count(count) or (given[1] is not None and len(given[1]) != count):
+        return NotImplemented
+    if given[1] is None:
+        scores.append(scores[0].new_zeros(count, scores[0].shape[1]))
+    if (features := named.get("edge_attr")) is not None and layer.lin_edge is not None:
+        scores.append(_edge_scores(layer, features))
+        if len(scores[2]) != edges.shape[1] or not _are_scores(scores[::2]):
+            return NotImplemented
+    try:
+        flow = Flow(graph_of(edges), end, len(scores[0]), count)
+        shares = recording.run(Attention(flow, float(layer.negative_slope)), *scores)
+    except Error:
+        return NotImplemented
+    return torch.nn.functional.dropout(shares, layer.dropout, layer.training)
 
 
 def _fit(theirs: Any, named: dict[str, Any]) -> bool:
@@ -83,6 +86,7 @@ def _fit(theirs: Any, named: dict[str, Any]) -> bool:
 
 
 def _first(given: Any) -> Any:
+    """PyG gathers from the first of a pair, in either flow."""
     return given[0] if isinstance(given, tuple | list) and len(given) == 2 else given
 
 
@@ -117,17 +121,14 @@ def _by_edge(weights: Any, message: Message, x: Tensor, axis: int, count: int) -
     return weights.view(count, *[1] * (x.ndim - 1)) if is_one_each else None
 
 
-def _flow(layer: Any, edge_index: Any, edges: Tensor, given: Any, size: Any) -> Flow | None:
-    """PyG's own methods check the sizes. It gathers from the first of a pair in either flow."""
+def _targets(layer: Any, edge_index: Any, given: Any, size: Any) -> tuple[int, Any]:
+    """The row that names them, and their number. PyG's own methods check the sizes."""
     sizes = layer._check_input(edge_index, size)
     end = int(layer.flow == "source_to_target")
     for side, x in enumerate(given) if isinstance(given, tuple | list) else [(1 - end, given)]:
         if isinstance(x, Tensor):
             layer._set_size(sizes, side, x)
-    targets = sizes[1 - end] if sizes[end] is None else sizes[end]
-    if not inputs.is_count(targets):
-        return None
-    return Flow(graph_of(edges), end, _first(given).shape[layer.node_dim], targets)
+    return end, sizes[1 - end] if sizes[end] is None else sizes[end]
 
 
 def _is_gat(layer: Any) -> bool:

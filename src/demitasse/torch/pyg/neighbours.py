@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from demitasse.torch.pyg import programs, recording
-from demitasse.torch.pyg.graphs import Graph, SortedEdges
-from demitasse.torch.pyg.groups import Reduction, along
+from demitasse.torch.pyg.graphs import Graph, SortedEdges, graph_of
+from demitasse.torch.pyg.groups import Reduction, along, mean_of
+
+_FEW_EDGES = 4096
 
 
 class Flow(NamedTuple):
@@ -55,10 +57,32 @@ class _Sum(NamedTuple):
         return of_x, *found
 
     def plain(self, x: Tensor, weights: Tensor | None = None) -> Tensor:
-        sources, targets = self.flow.ends()
-        rows = x.index_select(0, sources)
-        rows = rows if weights is None else rows * weights
-        return Reduction("sum", self.flow.targets, 0).plain(rows, targets)
+        return _plain_sum(x, weights, *self.flow.ends(), self.flow.targets)
+
+
+class _UnsortedSum(NamedTuple):
+    """For a small graph, where looking it up would take longer than to sort it at each call."""
+
+    end: int
+    sources: int
+    targets: int
+
+    def forward(self, *tensors: Tensor) -> Tensor:
+        return programs.sum_unsorted(*tensors, end=self.end, count=self.targets)[0]
+
+    def backward(
+        self, grad: Tensor, wanted: Sequence[bool], x: Any, *rest: Tensor
+    ) -> Sequence[Any]:
+        (of_x,) = programs.sum_unsorted(grad, *rest, end=1 - self.end, count=self.sources)
+        return of_x, *[None] * len(rest)
+
+    def plain(self, x: Tensor, edge_index: Tensor, weights: Tensor | None = None) -> Tensor:
+        return _plain_sum(x, weights, edge_index[1 - self.end], edge_index[self.end], self.targets)
+
+
+def _plain_sum(x: Tensor, weights: Any, sources: Tensor, targets: Tensor, count: int) -> Tensor:
+    rows = x.index_select(0, sources)
+    return Reduction("sum", count, 0).plain(rows if weights is None else rows * weights, targets)
 
 
 class _Extreme(NamedTuple):
@@ -80,8 +104,19 @@ class _Extreme(NamedTuple):
         return Reduction(self.reduce, self.flow.targets, 0).plain(rows, targets)
 
 
-def reduce_neighbours(flow: Flow, x: Tensor, weights: Tensor | None, reduce: str) -> Tensor:
-    """`weights` have the rank of `x`, and go with a sum or a mean, which divides by the count."""
+def reduce_neighbours(
+    x: Tensor, edge_index: Tensor, weights: Tensor | None, reduce: str, end: int, count: int
+) -> Tensor:
+    """Into `count` nodes, which row `end` of `edge_index` names.
+
+    `weights` have the rank of `x`, and go with a sum or a mean, which divides by the degree.
+    """
+    is_small = edge_index.shape[1] <= _FEW_EDGES and reduce in ("sum", "mean")
+    if is_small and (weights is None or not weights.requires_grad):
+        tensors = (x, edge_index) if weights is None else (x, edge_index, weights)
+        total = recording.run(_UnsortedSum(end, x.shape[0], count), *tensors, keeps_first=False)
+        return total if reduce == "sum" else mean_of(total, edge_index[end], 0)
+    flow = Flow(graph_of(edge_index), end, x.shape[0], count)
     if reduce in ("max", "min"):
         return recording.run(_Extreme(flow, reduce), recording.private(x) if x.requires_grad else x)
     if weights is None:

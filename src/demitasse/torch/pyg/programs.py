@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -27,12 +28,13 @@ from demitasse.torch import devices
 def _program(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
     """Tensors go by position, and all else by name. Autograd sees nothing of it."""
     definition = Definition(function, Traits(public=False))
-    names = definition.positional
-    bare = [Call(definition, {}, names[:count]) for count in range(len(names) + 1)]
+
+    @lru_cache(16)  # A call sorts its options only once.
+    def call_of(count: int, /, **options: Any) -> Call:
+        return Call(definition, options, definition.positional[:count])
 
     def run(*tensors: Tensor, **options: Any) -> list[Tensor]:
-        call = bare[len(tensors)]
-        return devices.compute(Call(definition, options, call.names) if options else call, tensors)
+        return devices.compute(call_of(len(tensors), **options), tensors)
 
     return run
 
@@ -105,6 +107,16 @@ def sum_neighbours(
     """Weights are put in order first, which costs less than a walk through the sort."""
     weights = None if weights is None else _rows(weights, order)
     return segment_reduce(x, offsets=offsets, indices=others, weights=weights)
+
+
+@_program
+def sum_unsorted(
+    x: ArrayLike, edge_index: Indices, weights: ArrayLike | None = None, *, end: int, count: Count
+) -> Array:
+    ends = [ir.reshape(ir.narrow(edge_index, 0, n, n + 1), edge_index.shape[1:]) for n in (0, 1)]
+    return segment_reduce(
+        x, ids=ends[end], num_segments=count, indices=ends[1 - end], weights=weights
+    )
 
 
 @_program

@@ -11,9 +11,8 @@ import torch
 from demitasse.errors import Error, error_context
 from demitasse.torch import state
 from demitasse.torch.pyg import inputs, programs
-from demitasse.torch.pyg.graphs import graph_of
 from demitasse.torch.pyg.groups import reduce_groups, softmax_groups
-from demitasse.torch.pyg.neighbours import Flow, reduce_neighbours
+from demitasse.torch.pyg.neighbours import reduce_neighbours
 
 _SUMS = {"sum": "sum", "add": "sum", "mean": "mean"}
 _REDUCERS = _SUMS | {"max": "max", "amax": "max", "min": "min", "amin": "min"}
@@ -73,6 +72,5 @@ def spmm(theirs: Any, src: Any, other: Any, reduce: Any = "sum") -> Any:
         return NotImplemented
     with error_context("spmm"):  # PyTorch would not check the indices, so the error is ours.
         (rows,) = programs.label_rows(offsets)
-        graph = graph_of(torch.stack([columns, rows.to(columns.dtype)]))
-        flow = Flow(graph, 1, len(other), src.shape[0])
-        return reduce_neighbours(flow, other, values[:, None], _SUMS[reduce])
+        edges = torch.stack([columns, rows.to(columns.dtype)])
+        return reduce_neighbours(other, edges, values[:, None], _SUMS[reduce], 1, src.shape[0])
