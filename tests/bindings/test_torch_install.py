@@ -44,7 +44,10 @@ def test_torch_scatter_comes_and_goes():
     dt.install()
     dt.install()
     assert importlib.import_module("torch_scatter") is dt.scatter
-    assert importlib.import_module("torch_scatter.composite") is dt.scatter.composite
+    assert importlib.import_module("torch_scatter.composite").scatter_std is dt.scatter.scatter_std
+    assert importlib.import_module("torch_scatter.scatter").scatter is dt.scatter.scatter
+    broadcast = importlib.import_module("torch_scatter.utils").broadcast
+    assert broadcast(torch.arange(2), torch.ones(2, 3), 0).tolist() == [[0, 0, 0], [1, 1, 1]]
     dt.uninstall()
     assert (sys.path, sys.meta_path) == before
     for name in "torch_scatter", "torch_scatter.composite":
