@@ -384,11 +384,12 @@ def test_bad_python_arguments():
 
 @pytest.mark.parametrize("name", OPERATORS)
 def test_another_device_is_named(name):
-    for number in range(len(flat(example(name)))):
+    count = len(flat(example(name)))
+    for number in range(count if count > 1 else 0):  # A lone tensor may be on the meta device.
         given = tensors(example(name))
         moved = flat(given)[number]
         torch.utils.swap_tensors(moved, moved.to("meta"))
-        with pytest.raises(dm.Error, match=rf"{name}: \S+ is on meta, but must be"):
+        with pytest.raises(dm.Error, match=rf"{name}: .*\S+ is on meta.* on one device"):
             getattr(dt, name)(**given)
 
 

@@ -140,7 +140,7 @@ def test_an_index_that_was_expanded_only_in_the_example(store):
 @pytest.mark.parametrize(
     ("function", "text"),
     [
-        (lambda x, s, i, p: dt.segment_reduce(s, segments=dt.Segments.from_ids(i)), "ids is a"),
+        (lambda x, s, i, p: torch.tensor(dt.Segments.from_ids(i).lengths), "ids cannot be read"),
         (lambda x, s, i, p: torch.tensor(dm.softmax(x.detach())), "x is a tensor under torch.jit"),
         (lambda x, s, i, p: dt.top_k(x, x.size(0) / 2), "k is .*, but must be an integer"),
         (lambda x, s, i, p: dt.gemm(x, x.T, alpha=x.sum()), "alpha is"),

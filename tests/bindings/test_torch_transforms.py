@@ -4,7 +4,6 @@ import shutil
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import demitasse as dm
@@ -111,13 +110,6 @@ def test_a_pullback_that_outlives_its_transform():
 def test_functionalize():
     got = torch.func.functionalize(lambda x: dt.reduce_front(x.clone().mul_(2)))(X)
     assert_same(got, dt.reduce_front(X * 2))
-
-
-def test_a_tangent_is_refused_and_not_dropped():
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="jvp"):
-        dt.reduce_front(forward_ad.make_dual(X, X))
-    with pytest.raises(NotImplementedError, match="jvp"):
-        torch.func.jvp(dt.reduce_front, (X,), (X,))
 
 
 def samples(x):

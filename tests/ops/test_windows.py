@@ -250,10 +250,6 @@ def test_bad_input(op, args, kwargs, text):
 def test_bad_gradients():
     with pytest.raises(ValueError, match=r"grad_out has shape \(2, 4, 5, 6\), but the result"):
         dm.vjp(dm.conv, X, W)[1](X)
-    out, pullback = dm.vjp(dm.lp_pool, X, 2)
-    grads, second = dm.vjp(pullback, out)
-    with pytest.raises(ValueError, match="no second derivative"):
-        second(grads)
 
 
 @pytest.mark.parametrize("size", [1, 2, 3])

@@ -66,7 +66,7 @@ def gradients(results, leaves, **options):
 
 
 def upstream(result):
-    return torch.arange(1, result.numel() + 1).sin().reshape(result.shape).to(result.dtype)
+    return torch.arange(1, result.numel() + 1).sin().reshape(result.shape).to(result)
 
 
 def assert_same(got, expected):

@@ -11,7 +11,6 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from demitasse.errors import BadValue, error_context
-from demitasse.ir.dtypes import is_float
 from demitasse.ops.calls import Call
 
 
@@ -26,15 +25,19 @@ class Unread:
     layout: tuple[Any, ...]
     #: Its sharding, if it was committed to its devices.
     home: Any
+    #: What stands in each place, or None for NaN.
+    value: float | None
 
     @classmethod
-    def of(cls, array: Any) -> Unread:
+    def of(cls, array: Any, batch_rank: int, value: float | None = None) -> Unread:
+        """For one sample of it."""
         is_placed = isinstance(array, jax.Array) and not isinstance(array, jax.core.Tracer)
-        home = array.sharding if is_placed and array.committed else None
-        return cls(array.shape, array.dtype, tuple(jax.typeof(array).sharding.spec), home)
+        home = array.sharding if is_placed and array.committed and not batch_rank else None
+        layout = tuple(jax.typeof(array).sharding.spec)[batch_rank:]
+        return cls(array.shape[batch_rank:], array.dtype, layout, home, value)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
-        blank = np.nan if is_float(self.dtype) else 0
+        blank = np.nan if self.value is None else self.value
         return np.broadcast_to(np.array(blank, self.dtype), self.shape)
 
 

@@ -56,6 +56,17 @@ class Call:
         call.rest = self.rest
         return call
 
+    def tangent(self, has_tangent: Sequence[bool], wanted: Iterable[bool]) -> Call:
+        """Forward mode. A gradient is linear in its seeds, so its own gradient is the tangent.
+
+        The call takes these arrays, then for each result zeros (or None, unless it `has_tangent`),
+        then a tangent for each `wanted` array.
+        """
+        options = {name: x for name, x in self.options.items() if name != "sparse_grad"}
+        dense = Call(self.definition, options, self.names, self.packing, self.wrt)
+        first = dense.derivative(len(has_tangent), wanted)
+        return first.derivative(len(first.wrt[-1]), [*[False] * len(self.names), *has_tangent])
+
     def arguments(self, arrays: Arrays) -> dict[str, Any]:
         arguments = dict(self.options)
         for name, array in zip(self.names, arrays, strict=True):
@@ -129,6 +140,13 @@ class Call:
             return [inputs[self.names.index(name)] for name in self.wrt[-1]]
         with error_context(self.definition.name), using(Tracer(EVALUATOR, unknown="none")):
             return [Spec(x.shape, x.dtype) for x in self.traced(_values_of(inputs))]
+
+    def flops(self, inputs: Sequence[Any]) -> int:
+        """By the cost rules, for inputs as in `specs`. Work that depends on values is left out."""
+        with using(Tracer(EVALUATOR, unknown="none")) as tracer:
+            results = arrays_in(self.traced(_values_of(inputs)))
+        nodes = needed_by(tracer.graph.nodes, results) if self.wrt else tracer.graph.nodes
+        return sum([node.cost().flops or 0 for node in nodes if node.has_kernel])
 
     def unread(self, inputs: Sequence[Spec | None], wanted: Sequence[bool]) -> list[int] | None:
         """The numbers of the arrays of which the `wanted` gradients need only shape and dtype.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NoReturn
 
@@ -20,6 +20,9 @@ from demitasse.ops.registry import op
 from demitasse.primitives.segments.sorting import CountRows, LabelRows, MakeOffsets, SortIds
 from demitasse.runtime.arrays import as_integers
 
+#: A binding adds a function that gives `Segments` for an array whose values it cannot read yet.
+DEFERRALS: list[Callable[..., Segments | None]] = []
+
 
 class Segments(SortedSegments):
     """Segments that are checked and sorted once, to pass as `segments=` in many calls.
@@ -36,18 +39,24 @@ class Segments(SortedSegments):
     @classmethod
     def from_lengths(cls, lengths: ArrayLike) -> Segments:
         """From the number of rows in each segment."""
+        if (later := _deferred("lengths", lengths)) is not None:
+            return later
         with error_context("Segments.from_lengths"):
             return cls._in_order("lengths", _integers(lengths, "lengths"))
 
     @classmethod
     def from_offsets(cls, offsets: ArrayLike) -> Segments:
         """From where each segment starts, and then the number of rows."""
+        if (later := _deferred("offsets", offsets)) is not None:
+            return later
         with error_context("Segments.from_offsets"):
             return cls._in_order("offsets", _integers(offsets, "offsets"))
 
     @classmethod
     def from_starts(cls, starts: ArrayLike, total: int) -> Segments:
         """From where each segment starts, as PyTorch's `offsets`, and the number of rows."""
+        if (later := _deferred("starts", starts, total=total)) is not None:
+            return later
         with error_context("Segments.from_starts"):
             starts, total = _integers(starts, "starts"), integer(total, "total", 0)
             require_integers(starts.dtype, "starts")
@@ -70,6 +79,10 @@ class Segments(SortedSegments):
         cls, ids: ArrayLike, num_segments: int | None = None, *, ignore_id: int | None = None
     ) -> Segments:
         """From the segment of each row, in any order. Rows with `ignore_id` are in none."""
+        if (
+            later := _deferred("ids", ids, num_segments=num_segments, ignore_id=ignore_id)
+        ) is not None:
+            return later
         with error_context("Segments.from_ids"):
             given = _integers(ids, "ids").copy()
             offsets, order = _sorted(given, num_segments, ignore_id)
@@ -130,6 +143,13 @@ class Segments(SortedSegments):
 
     def __repr__(self) -> str:
         return f"Segments(num_segments={self.num_segments}, num_rows={self.num_rows})"
+
+
+def _deferred(kind: str, array: Any, **options: Any) -> Segments | None:
+    for defer in DEFERRALS:
+        if (found := defer(kind, array, **options)) is not None:
+            return found
+    return None
 
 
 def _integers(value: Any, name: str) -> NumPyArray:

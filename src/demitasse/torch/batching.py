@@ -13,6 +13,7 @@ from demitasse.cuda.tensors import TO_TORCH
 from demitasse.errors import BadValue, error_context
 from demitasse.ir.spec import Spec
 from demitasse.ops.calls import Call
+from demitasse.torch import state
 from demitasse.torch.dtypes import spec_of
 
 Run = Callable[[Call, Sequence[Any]], Sequence[Tensor]]
@@ -51,6 +52,14 @@ def batched(
         rows = [x.unbind() if m else [x] * size for x, m in zip(tensors, mapped, strict=True)]
         each = [run(call, sample) for sample in zip(*rows, strict=True)]
         return [_stacked(results) for results in zip(*each, strict=True)]
+
+
+def old_batched(run: Run, call: Call, tensors: Sequence[Any]) -> list[Tensor]:
+    """Under the `vmap` of `is_grads_batched`."""
+    mapped = [state.have_old_batch([x]) for x in tensors]
+    plain = [state.without_old_batch(x) if m else x for x, m in zip(tensors, mapped, strict=True)]
+    size = len(plain[mapped.index(True)])
+    return [*map(state.as_old_batch, batched(run, call, plain, mapped, size))]
 
 
 def _together(run: Run, call: Call, tensors: Sequence[Any]) -> list[Tensor] | None:

@@ -19,8 +19,8 @@ from torch import Tensor
 
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.presence import IS_INTERPRETED
-from demitasse.cuda.tensors import TO_NUMPY, from_numpy, wrap
-from demitasse.errors import BadType, BadValue, Error
+from demitasse.cuda.tensors import TO_NUMPY, TO_TORCH, from_numpy, wrap
+from demitasse.errors import BadType, BadValue, Error, error_context
 from demitasse.ir.containers import SortedSegments, Sparse, SparseGradient
 from demitasse.ir.dtypes import DType, NumPyArray
 from demitasse.jit.pool import caller
@@ -31,7 +31,7 @@ from demitasse.runtime.arrays import address_of
 from demitasse.runtime.evaluator import CALLS
 from demitasse.runtime.requests import Request
 from demitasse.torch import state
-from demitasse.torch.dtypes import numpy_dtype
+from demitasse.torch.dtypes import numpy_dtype, spec_of
 from demitasse.torch.threads import find_team
 
 _CPU = torch.device("cpu")
@@ -45,8 +45,8 @@ class Blank:
     shape: Sequence[int]
     dtype: torch.dtype
 
-    def made_from(self, like: Tensor) -> Tensor:
-        return like.new_full([], np.nan, dtype=self.dtype).expand(self.shape)
+    def made_from(self, like: Tensor, value: float = np.nan) -> Tensor:
+        return like.new_full([], value, dtype=self.dtype).expand(self.shape)
 
 
 @cache
@@ -55,7 +55,7 @@ def _nan(dtype: DType) -> NumPyArray:
 
 
 def check_supported(tensor: Tensor, name: str) -> None:
-    if not (tensor.is_cpu or tensor.is_cuda):
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise BadValue(f"{name} is on {tensor.device}, but must be on the CPU or a CUDA device")
     if tensor.layout is not torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else str(tensor.layout)
@@ -72,6 +72,37 @@ def device_of(tensors: Sequence[Tensor | None], names: Sequence[str]) -> torch.d
     return given[0][0] if given else _CPU
 
 
+def specs_of(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
+    specs = []
+    with error_context(call.definition.name):
+        for tensor, name in zip(tensors, call.names, strict=True):
+            if tensor is not None:
+                check_supported(tensor, name)
+            specs.append(None if tensor is None else spec_of(tensor, name))
+        device_of(tensors, call.names)
+        return call.specs(specs)
+
+
+def without_values(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
+    """Results that have only shapes: for a compiler's fake tensors, or on the meta device."""
+
+    def size(known: Any) -> Any:
+        if known is not None:
+            return known
+        if tensors[0].is_meta and type(tensors[0]) in (Tensor, torch.nn.Parameter):
+            with error_context(call.definition.name):
+                raise BadValue("the size of the result depends on values, which meta tensors lack")
+        return torch.library.get_ctx().new_dynamic_size()
+
+    specs = specs_of(call, tensors)
+    fakes = [tensors[0].new_empty([*map(size, s.shape)], dtype=TO_TORCH[s.dtype]) for s in specs]
+    if call.wrt and call.options.get("sparse_grad") and call.names[0] == call.wrt[-1][0]:
+        table = fakes[0]  # A fake sparse tensor has no entries.
+        rows, values = table.new_empty([1, 0], dtype=torch.int64), table[:0]
+        fakes[0] = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
+    return fakes
+
+
 def compute(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
     try:
         caller.team = _TEAM
@@ -79,6 +110,8 @@ def compute(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
             call.rest = rest = call.rest or Arguments(call.definition.kinds, call.options)
             if request := _request(tensors, call.names, rest):
                 return [*map(adopt, call.run(rest, request))]
+        if any(x is not None and x.is_meta for x in tensors):
+            return without_values(call, tensors)
         located = [*map(_locate, tensors, call.names)]
         if any(x is not None and (IS_INTERPRETED or x.is_cuda) for x in tensors):
             return _on_device(call, [each[0] for each in located])
@@ -98,8 +131,9 @@ def compute_on_cpu(
     """Call a function of values that is no operator. Equal functions must trace alike."""
     request = _request([*tensors.values()], [*tensors], Request(arrays))
     if request is None:
-        name = next(name for name, x in tensors.items() if x is not None and x.is_cuda)
-        raise BadValue(f"{name} is on a CUDA device, but must be on the CPU")
+        name = next(name for name, x in tensors.items() if x is not None and not x.is_cpu)
+        where = "meta" if tensors[name].is_meta else "a CUDA device"  # type: ignore[union-attr]
+        raise BadValue(f"{name} is on {where}, but must be on the CPU")
     try:
         caller.team = _TEAM
         return [*map(adopt, CALLS.call(function, request, lambda values, *_: function(*values)))]
@@ -118,7 +152,7 @@ class _Arrays(list[Any]):
 
 
 def _request(tensors: Sequence[Any], names: Sequence[str], rest: Request) -> Request | None:
-    """None if a tensor is on a GPU."""
+    """None if a tensor is on a GPU or the meta device."""
     request = Request(arrays := _Arrays(tensors), rest.sizes, rest.numbers)
     kinds, sizes, addresses = request.kinds, request.sizes, request.addresses
     for tensor in tensors:
@@ -138,7 +172,7 @@ def _request(tensors: Sequence[Any], names: Sequence[str], rest: Request) -> Req
                     continue
         except (AttributeError, KeyError, RuntimeError):
             pass
-        if tensor is not None and tensor.is_cuda:
+        if tensor is not None and (tensor.is_cuda or tensor.is_meta):
             return None
         arrays[len(kinds)], layout, address = _locate(tensor, names[len(kinds)])
         kinds.append(layout and layout[0])

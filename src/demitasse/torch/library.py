@@ -13,13 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from demitasse.cuda.tensors import TO_TORCH
 from demitasse.errors import Error, error_context
 from demitasse.ops.calls import Call
 from demitasse.ops.registry import DEFINITIONS, Definition
-from demitasse.torch import constants, devices, saving, state, tracing
-from demitasse.torch.batching import Run, batch_first, batched
-from demitasse.torch.dtypes import numpy_options, spec_of
+from demitasse.torch import constants, devices, flops, saving, state, tracing
+from demitasse.torch.batching import Run, batch_first, batched, old_batched
+from demitasse.torch.devices import Blank
+from demitasse.torch.dtypes import numpy_options
 from demitasse.torch.schemas import TorchSchema
 
 _LIBRARY = torch.library.Library("demitasse", "DEF")
@@ -69,10 +69,11 @@ class Binding(Definition):
 
         compute = _update if self.schema.returns == "()" else devices.compute
         _LIBRARY.impl(name, kernel(compute), "CompositeExplicitAutograd")
-        torch.library.register_fake(op, kernel(_fake), lib=_LIBRARY)
+        torch.library.register_fake(op, kernel(devices.without_values), lib=_LIBRARY)
         if self.schema.returns != "()":
             _LIBRARY.impl(name, autograd, "Autograd")
             torch.library.register_vmap(op, vmap, lib=_LIBRARY)
+            flops.register(op, decode)
         if self.casts and not backward:
             for device in "cpu", "cuda":
                 _LIBRARY.impl(name, kernel(partial(_autocast, device)), f"Autocast{device.upper()}")
@@ -133,7 +134,7 @@ def _dispatch_checked(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
         if getattr(error, "operator", None) is None:
             call.options = numpy_options(call.options)
             with state.without_tracer():
-                _specs(call, tensors)
+                devices.specs_of(call, tensors)
         raise
 
 
@@ -148,36 +149,12 @@ def _dispatch_outwards(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
         return _dispatch_below_autograd(call, tensors)
 
 
-def _specs(call: Call, tensors: Sequence[Any]) -> Sequence[Any]:
-    specs = []
-    with error_context(call.definition.name):
-        for tensor, name in zip(tensors, call.names, strict=True):
-            if tensor is not None:
-                devices.check_supported(tensor, name)
-            specs.append(None if tensor is None else spec_of(tensor, name))
-        devices.device_of(tensors, call.names)
-        return call.specs(specs)
-
-
 def _update(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     """An optimizer's step, which a compiled or exported program reaches with no public function."""
     results = devices.compute(call, tensors)
     written = [x for x, name in zip(tensors, call.names, strict=True) if name != "grad"]
     torch.autograd.graph.increment_version(written)
     return results
-
-
-def _fake(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
-    def size(known: Any) -> Any:
-        return torch.library.get_ctx().new_dynamic_size() if known is None else known
-
-    specs = _specs(call, tensors)
-    fakes = [tensors[0].new_empty([*map(size, s.shape)], dtype=TO_TORCH[s.dtype]) for s in specs]
-    if call.wrt and call.options.get("sparse_grad") and call.names[0] == call.wrt[-1][0]:
-        table = fakes[0]  # A fake sparse tensor has no entries.
-        rows, values = table.new_empty([1, 0], dtype=torch.int64), table[:0]
-        fakes[0] = torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=False)
-    return fakes
 
 
 def _autocast(device: str, call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
@@ -203,6 +180,9 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
         results = tuple(run(call, tensors))
         ctx.call = call
         saving.save(ctx, call, tensors)
+        if state.is_forward_mode():
+            ctx.save_for_forward(*tensors)
+            ctx.results = [Blank(x.shape, x.dtype) for x in results]
         ctx.set_materialize_grads(False)
         return results
 
@@ -217,11 +197,31 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
         if given is None:
             return (None,) * len(wanted)
         call, tensors = ctx.call.derivative(len(grads), wanted[2:]), [*ctx.saved_tensors, *dense]
-        if _is_last_on_cpu(call, tensors, given):
-            found = iter(devices.compute(call, saving.saved(ctx, tensors, None)))
-        else:
-            found = iter(invoke(call, saving.saved(ctx, tensors, given)))
+        try:
+            if _is_last_on_cpu(call, tensors, given):
+                found = iter(devices.compute(call, saving.saved(ctx, tensors, None)))
+            else:
+                found = iter(invoke(call, saving.saved(ctx, tensors, given)))
+        except Error:
+            if not state.have_old_batch(dense):
+                raise
+            found = iter(old_batched(invoke, call, saving.saved(ctx, tensors, given)))
         return tuple([next(found) if want else None for want in wanted])
+
+    @staticmethod
+    @state.untraced
+    def jvp(ctx: Any, _run: None, _call: None, *tangents: Any) -> tuple[Tensor | None, ...]:
+        given = [x for x in tangents if x is not None]
+        floats = [x.dtype.is_floating_point for x in ctx.results]
+        if not (given and any(floats)):
+            return (None,) * len(floats)
+        call = ctx.call.tangent(floats, [x is not None for x in tangents])
+        pairs = zip(ctx.results, floats, strict=True)
+        zeros = [x.made_from(given[0], 0) if is_float else None for x, is_float in pairs]
+        with state.with_outer_tangents(ctx.saved_tensors) as primals:
+            run = partial(old_batched, invoke) if state.have_old_batch(given) else invoke
+            found = iter(run(call, [*primals, *zeros, *given]))
+        return tuple([next(found) if is_float else None for is_float in floats])
 
 
 _record: Callable[..., Sequence[Tensor]] = _Recorded.apply

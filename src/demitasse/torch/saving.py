@@ -10,7 +10,6 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from demitasse.errors import Error
@@ -69,18 +68,14 @@ def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> lis
 def _found(call: Call, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[int] | None:
     """None if the call is empty, its gradient would fail, or its examples of sizes do not fit."""
     binding: Any = call.definition
-    options = {n: _example(x) if n in binding.schema.sizes else x for n, x in call.options.items()}
+    options = {
+        n: state.example(x) if n in binding.schema.sizes else x for n, x in call.options.items()
+    }
     try:
         specs = [
-            None if x is None else Spec(_example(x.shape), numpy_dtype(x.dtype, name))
+            None if x is None else Spec(state.example(x.shape), numpy_dtype(x.dtype, name))
             for x, name in zip(tensors, call.names, strict=True)
         ]
         return replace(call, options=options).unread(specs, wanted)
     except Error:
         return None
-
-
-def _example(size: Any) -> Any:
-    if isinstance(size, tuple | list):
-        return [*map(_example, size)]
-    return state.example_of(size) if isinstance(size, torch.SymInt) else size

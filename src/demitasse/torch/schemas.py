@@ -33,6 +33,7 @@ from demitasse.ops.calls import Call
 from demitasse.ops.registry import Definition
 from demitasse.runtime.arrays import as_array, as_integers
 from demitasse.torch import state
+from demitasse.torch.deferred import DeferredSegments
 from demitasse.torch.devices import adopt
 from demitasse.torch.dtypes import numpy_options
 from demitasse.torch.proxies import refuse_proxy
@@ -271,7 +272,7 @@ def as_tensor(value: Any, name: str, like: Tensor | None = None) -> Tensor:
     if isinstance(value, Tensor):
         return value
     tensor = _constant(value, name)
-    return tensor.to(like.device) if like is not None and like.is_cuda else tensor
+    return tensor.to(like.device) if like is not None and not like.is_cpu else tensor
 
 
 def stacked(value: Any, name: str) -> Any:
@@ -321,6 +322,9 @@ def _described(segments: Any, given: dict[str, Any]) -> dict[str, Any]:
     others = [given.get(name) for name in ("lengths", "offsets", "ids", "ignore_id")]
     if not isinstance(segments, SortedSegments) or any([each is not None for each in others]):  # noqa: C419
         raise BadValue("segments must be a dm.Segments, and the only description of them")
+    if isinstance(segments, DeferredSegments):
+        size = given.get("num_segments")
+        return segments.given if size is None else segments.given | {"num_segments": size}
     count = len(segments._offsets) - 1
     if given.get("num_segments") is not None and given["num_segments"] != count:
         raise BadValue("num_segments must agree with segments")

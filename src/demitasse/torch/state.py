@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.autograd import forward_ad
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -85,7 +87,7 @@ def have_memory(tensors: Sequence[Tensor | None]) -> bool:
 
 def can_read(*tensors: Tensor) -> bool:
     """Whether their values can be read in Python, with no harm to a trace."""
-    return not (torch.compiler.is_compiling() or is_watched(tensors))
+    return not (torch.compiler.is_compiling() or is_watched(tensors) or tensors[0].is_meta)
 
 
 def is_exporting() -> bool:
@@ -93,8 +95,14 @@ def is_exporting() -> bool:
     return torch.compiler._is_exporting_flag
 
 
+def is_exporting_onnx() -> bool:
+    if torch.compiler.is_dynamo_compiling() or "torch.onnx" not in sys.modules:
+        return False
+    return torch.onnx.is_in_onnx_export()
+
+
 def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
-    """In forward mode too, so that a tangent is refused and not dropped."""
+    """In forward mode too, where a tangent counts as well."""
     if torch.is_grad_enabled():
         for tensor in tensors:
             if tensor is not None and tensor.requires_grad:
@@ -103,6 +111,46 @@ def needs_autograd(tensors: Sequence[Tensor | None]) -> bool:
         tensor is not None and forward_ad.unpack_dual(tensor).tangent is not None
         for tensor in tensors
     )
+
+
+def is_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+@contextmanager
+def with_outer_tangents(tensors: Sequence[Any]) -> Iterator[list[Any]]:
+    """Within a rule for tangents, which outer transforms may differentiate in turn.
+
+    It gives the tensors without the tangents that this rule is for.
+    """
+    with forward_ad._set_fwd_grad_enabled(True):
+        yield [x if x is None else forward_ad.unpack_dual(x).primal for x in tensors]
+
+
+def have_old_batch(tensors: Sequence[Tensor | None]) -> bool:
+    """`is_grads_batched` and `vectorize=True` use an older `vmap`, which takes no rules."""
+    return any(x is not None and _is_batched_gradient(x) for x in tensors)
+
+
+def without_old_batch(tensor: Tensor) -> Tensor:
+    """With that batch as its first axis."""
+    return torch._remove_batch_dim(tensor, _old_level(), 1, 0)
+
+
+def as_old_batch(tensor: Tensor) -> Tensor:
+    return torch._add_batch_dim(tensor, 0, _old_level())
+
+
+def _old_level() -> int:
+    torch._C._vmapmode_increment_nesting()
+    return torch._C._vmapmode_decrement_nesting()
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False while a compiler or tracer runs, and for a tensor that only has a shape."""
+    if torch.compiler.is_compiling() or is_jit_tracing() or tensor.is_meta:
+        return False
+    return not (isinstance(tensor, FakeTensor) or _is_wrapper(tensor))
 
 
 def may_be_recorded(tensors: Sequence[Any]) -> bool:
@@ -139,10 +187,13 @@ def without_tracer() -> Iterator[None]:
         torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
 
 
-def example_of(size: torch.SymInt) -> int:
-    """What it was when the trace began, with no guard on that; or 2, if it depends on values."""
-    hint = size.node.hint
-    return 2 if hint is None else int(hint)
+def example(size: Any) -> Any:
+    """Symbolic sizes as they were when the trace began, with no guard; 2 if values decide one."""
+    if isinstance(size, tuple | list):
+        return (*map(example, size),)
+    if not isinstance(size, torch.SymInt):
+        return size
+    return 2 if size.node.hint is None else int(size.node.hint)
 
 
 def versions_of(tensors: Sequence[Tensor]) -> list[int]:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from demitasse import ir
-from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, counting, dtype_of, real, working
 from demitasse.ir.geometry import Geometry
-from demitasse.ir.primitive import Arrays
+from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.jit.types import F64, Type
 from demitasse.kernels import formula as f
@@ -18,6 +18,7 @@ from demitasse.kernels.cpu.stencil import StencilRule
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.strided import Strided
 from demitasse.plans.windows import stencils
+from demitasse.primitives.segments.gather_apply import elementwise
 
 _A, _B, _C, _D, _E = map(f.operand, range(5))
 _IF_FIRST = f.where(f.is_position(_B), _A, 0)
@@ -53,7 +54,54 @@ class Slide(NamedTuple):
         stencils.slide(plan, geometry, sizes, self.adjoint, self.rule, fields, [out])
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
-        raise BadValue("this pool has no second derivative")
+        """A field's is another stencil over the same links, which ends on that field's side."""
+        if self.rule.finish is not None:
+            return self._through_finish(self.rule.finish, inputs, grads[0], wanted)
+        count, found = len(inputs), list[Any]()
+        later = {n: f.operand(n + (n >= count)) for n in self.rule.term.operands()}
+        term, sides = self.rule.term.replace(later), self.sides + ("x" if self.adjoint else "y")
+        for number, (x, want) in enumerate(zip(inputs, wanted, strict=True)):
+            slope = f.derivative(term, f.operand(number)) if want else f.ZERO
+            if slope == f.ZERO:
+                found.append(None)
+                continue
+            rule = replace(self.rule, term=_times(slope, f.operand(count)))
+            dtype = real(x.dtype, "x")
+            op = Slide(self.geometry, rule, sides, sides[number] == "x", dtype, self.numbers)
+            found += ir.apply(op, [*inputs, grads[0]])
+        return found
+
+    def _through_finish(
+        self, finish: f.Formula, inputs: Arrays, grad: Array, wanted: Sequence[bool]
+    ) -> Arrays:
+        """A finish reads only the fold and the inputs that lie on the result's side."""
+        fold = self._replace(rule=replace(self.rule, finish=None), dtype=dtype_of(self.rule.type))
+        fields = [*inputs, *[None] * len(self.numbers), *ir.apply(fold, inputs)]
+        used = sorted(finish.operands())
+
+        def gradient(number: int, like: Array) -> Array | None:
+            if (slope := f.derivative(finish, f.operand(number))) == f.ZERO:
+                return None
+            return elementwise(
+                lambda g, *xs: g * slope.replace(dict(zip(used, xs, strict=True))),
+                [grad, *[fields[n] for n in used]],
+                like,
+            )
+
+        found = [*fold.vjp(inputs, [gradient(len(fields) - 1, fields[-1])], wanted)]
+        for n, x in enumerate(inputs):
+            if wanted[n] and (own := gradient(n, x)) is not None:
+                both = [found[n], own]
+                found[n] = own if found[n] is None else elementwise(f.Formula.__add__, both, x)
+        return found
+
+
+def _times(slope: f.Formula, grad: f.Formula) -> f.Formula:
+    """Where a choice makes the slope 0, so is the product, even with an infinite gradient."""
+    if slope.operation != "where":
+        return slope * grad
+    condition, yes, no = slope.arguments
+    return f.where(condition, _times(yes, grad), _times(no, grad))
 
 
 class MaxPool(NamedTuple):
@@ -146,5 +194,7 @@ class LpPool(NamedTuple):
         rule = StencilRule(
             type, _C * _ratio(_A, _B) ** f.exponent(self.p - 1, _D), finish=_E * f.sign(_A)
         )
+        if self.p == 2:  # With no `abs`, so that the second derivative is right at 0.
+            rule = StencilRule(type, _C * f.where(f.same(abs(_A), _B), f.sign(_A), _A / _B))
         op = Slide(self.geometry, rule, "xyy", True, real(x.dtype, "x"), (self.p - 1,))
         return ir.apply(op, (x, norms, grads[0]))

@@ -8,11 +8,11 @@ from torch import Tensor
 from demitasse.errors import BadValue
 from demitasse.torch.checks import refusal
 from demitasse.torch.functions import reduce_front, segment_softmax
+from demitasse.torch.portable import portable
 from demitasse.torch.scatter._groups import Groups, by_index
-from demitasse.torch.scatter._public import public
 
 
-@public
+@portable
 def scatter_softmax(
     src: Tensor, index: Tensor, dim: int = -1, dim_size: int | None = None
 ) -> Tensor:
@@ -20,7 +20,7 @@ def scatter_softmax(
     return _shares(_floating("scatter_softmax", src, index, dim, None, dim_size), log=False)
 
 
-@public
+@portable
 def scatter_log_softmax(
     src: Tensor, index: Tensor, dim: int = -1, eps: float = 1e-12, dim_size: int | None = None
 ) -> Tensor:
@@ -28,7 +28,7 @@ def scatter_log_softmax(
     return _shares(_floating("scatter_log_softmax", src, index, dim, None, dim_size), log=True)
 
 
-@public
+@portable
 def scatter_logsumexp(
     src: Tensor,
     index: Tensor,
@@ -47,7 +47,7 @@ def scatter_logsumexp(
     return out.copy_(reduce_front(torch.stack([out, groups.reduce("logsumexp")]), "logsumexp"))
 
 
-@public
+@portable
 def scatter_std(
     src: Tensor,
     index: Tensor,

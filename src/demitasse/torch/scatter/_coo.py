@@ -9,12 +9,12 @@ from torch import Tensor
 from demitasse.ir.arguments import choice
 from demitasse.torch.checks import checked
 from demitasse.torch.functions import segment_broadcast
+from demitasse.torch.portable import portable
 from demitasse.torch.scatter._groups import Groups, by_index, flat_ids, last_axis, out_size, resized
-from demitasse.torch.scatter._public import public
 from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, extreme, reduced
 
 
-@public
+@portable
 def segment_coo(
     src: Tensor,
     index: Tensor,
@@ -28,7 +28,7 @@ def segment_coo(
     return reduced(_groups(src, index, out, dim_size), reduce, out)
 
 
-@public
+@portable
 def segment_sum_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -36,7 +36,7 @@ def segment_sum_coo(
     return reduced(_groups(src, index, out, dim_size), "sum", out)
 
 
-@public
+@portable
 def segment_mean_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> Tensor:
@@ -44,7 +44,7 @@ def segment_mean_coo(
     return reduced(_groups(src, index, out, dim_size), "mean", out)
 
 
-@public
+@portable
 def segment_min_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -52,7 +52,7 @@ def segment_min_coo(
     return extreme(_groups(src, index, out, dim_size), "min", out)
 
 
-@public
+@portable
 def segment_max_coo(
     src: Tensor, index: Tensor, out: Tensor | None = None, dim_size: int | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -63,7 +63,7 @@ def segment_max_coo(
 segment_add_coo = segment_sum_coo
 
 
-@public
+@portable
 def gather_coo(src: Tensor, index: Tensor, out: Tensor | None = None) -> Tensor:
     """The rows of `src` that `index` names, along its last axis. `out` is overwritten."""
     dim = last_axis("gather_coo", src, index, "index")

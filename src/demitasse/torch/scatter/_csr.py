@@ -12,6 +12,7 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice
 from demitasse.torch.checks import checked
 from demitasse.torch.functions import segment_broadcast
+from demitasse.torch.portable import portable
 from demitasse.torch.scatter._groups import (
     by_pointers,
     flat_offsets,
@@ -22,11 +23,10 @@ from demitasse.torch.scatter._groups import (
     spans,
     with_a_pointer,
 )
-from demitasse.torch.scatter._public import public
 from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, extreme, reduced
 
 
-@public
+@portable
 def segment_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: str = "sum"
 ) -> Tensor:
@@ -39,19 +39,19 @@ def segment_csr(
     return _written(reduced(by_pointers("segment_csr", src, indptr), reduce, None), indptr, out)
 
 
-@public
+@portable
 def segment_sum_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The sum of each segment. See `segment_csr`."""
     return _written(reduced(by_pointers("segment_csr", src, indptr), "sum", None), indptr, out)
 
 
-@public
+@portable
 def segment_mean_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """The mean of each segment, rounded toward zero for integers. See `segment_csr`."""
     return _written(reduced(by_pointers("segment_csr", src, indptr), "mean", None), indptr, out)
 
 
-@public
+@portable
 def segment_min_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -60,7 +60,7 @@ def segment_min_csr(
     return _written(values, indptr, out), winners
 
 
-@public
+@portable
 def segment_max_csr(
     src: Tensor, indptr: Tensor, out: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,7 @@ def segment_max_csr(
 segment_add_csr = segment_sum_csr
 
 
-@public
+@portable
 def gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None) -> Tensor:
     """Repeat row `i` over its range. The length is that of `out`, or else the last pointer."""
     dim = last_axis("gather_csr", src, indptr, "indptr")

@@ -6,12 +6,12 @@ from torch import Tensor
 
 from demitasse.ir.arguments import choice
 from demitasse.torch.checks import checked
+from demitasse.torch.portable import portable
 from demitasse.torch.scatter._groups import by_index
-from demitasse.torch.scatter._public import public
 from demitasse.torch.scatter._reductions import REDUCERS, extreme, reduced
 
 
-@public
+@portable
 def scatter(
     src: Tensor,
     index: Tensor,
@@ -35,7 +35,7 @@ def scatter(
     return reduced(by_index("scatter", src, index, dim, out, dim_size), reduce, out, "floor")
 
 
-@public
+@portable
 def scatter_sum(
     src: Tensor,
     index: Tensor,
@@ -47,7 +47,7 @@ def scatter_sum(
     return reduced(by_index("scatter", src, index, dim, out, dim_size), "sum", out, "floor")
 
 
-@public
+@portable
 def scatter_mul(
     src: Tensor,
     index: Tensor,
@@ -59,7 +59,7 @@ def scatter_mul(
     return reduced(by_index("scatter", src, index, dim, out, dim_size), "mul", out, "floor")
 
 
-@public
+@portable
 def scatter_mean(
     src: Tensor,
     index: Tensor,
@@ -71,7 +71,7 @@ def scatter_mean(
     return reduced(by_index("scatter", src, index, dim, out, dim_size), "mean", out, "floor")
 
 
-@public
+@portable
 def scatter_min(
     src: Tensor,
     index: Tensor,
@@ -83,7 +83,7 @@ def scatter_min(
     return extreme(by_index("scatter_min", src, index, dim, out, dim_size), "min", out)
 
 
-@public
+@portable
 def scatter_max(
     src: Tensor,
     index: Tensor,

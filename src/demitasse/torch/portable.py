@@ -1,4 +1,4 @@
-"""What each of torch_scatter's functions needs for `torch.fx` and `torch.jit.script`."""
+"""Makes a function of tensors a single step for `torch.fx` and `torch.jit.script`."""
 
 from __future__ import annotations
 
@@ -13,7 +13,9 @@ from demitasse.torch.scripting import make_scriptable
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def public(body: F) -> F:
+def portable(body: F) -> F:
+    """The function must raise an `Error` for a proxy before it makes any use of one."""
+
     @functools.wraps(body)
     def function(*args: Any, **kwargs: Any) -> Any:
         try:
@@ -23,7 +25,7 @@ def public(body: F) -> F:
                 raise
             return node
 
-    function.__module__ = "demitasse.torch.scatter"
+    function.__module__ = body.__module__.partition("._")[0]
     # Compilers key their caches by code.
     function.__code__ = function.__code__.replace(co_name=body.__name__)  # type: ignore[attr-defined]
     make_scriptable(function, body.__annotations__)
