@@ -91,7 +91,7 @@ class Lookup:
         ]
 
 
-class _Recorded(torch.autograd.Function):
+class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
     """It saves copies of the indices, offsets and weights, so their buffers may be refilled."""
 
     @staticmethod

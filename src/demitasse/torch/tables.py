@@ -23,6 +23,7 @@ from demitasse.torch.checks import named
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.lookups import NAME, Lookup, Readers
 from demitasse.torch.slabs import Slab
+from demitasse.torch.stepping import number
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _requires_grad = operator.attrgetter("requires_grad")
@@ -127,7 +128,7 @@ class TableBatchedEmbeddingBag(nn.Module):
         return Lookup(pool, tables, trained, is_sparse, self._readers, self._finish).record(given)
 
     def _settings(self, step: int) -> NumPyArray:
-        numbers = [bounded(_number(self.lr), "lr"), bounded(self.weight_decay, "weight_decay", 0)]
+        numbers = [bounded(number(self.lr), "lr"), bounded(self.weight_decay, "weight_decay", 0)]
         if self._optimizer == "adam":
             if not (isinstance(self.betas, Sequence) and len(self.betas) == 2):
                 raise BadType(f"betas is {brief(self.betas)}, but must be two numbers")
@@ -159,8 +160,8 @@ class _State(nn.Module):
     def __init__(self, name: str, shapes: Sequence[tuple[int, ...]], dtype: torch.dtype) -> None:
         super().__init__()
         self._slab = Slab(name, shapes)
-        for number, part in enumerate(self._slab.empty(torch.promote_types(dtype, torch.float32))):
-            self.register_buffer(str(number), part)
+        for place, part in enumerate(self._slab.empty(torch.promote_types(dtype, torch.float32))):
+            self.register_buffer(str(place), part)
 
     def __len__(self) -> int:
         return len(state.buffers_of(self))
@@ -168,8 +169,8 @@ class _State(nn.Module):
     def __iter__(self) -> Iterator[Tensor]:
         return self.buffers()
 
-    def __getitem__(self, number: int) -> Tensor:
-        return state.buffers_of(self)[number]  # type: ignore[no-any-return]
+    def __getitem__(self, place: int) -> Tensor:
+        return state.buffers_of(self)[place]  # type: ignore[no-any-return]
 
     def joined(self) -> Tensor:
         flat = self._slab.joining(state.buffers_of(self))
@@ -207,7 +208,3 @@ def _floating(dtype: Any, name: str) -> torch.dtype:
             f"{name} is {brief(dtype)}, but must be one of {', '.join(map(str, _FLOATS))}"
         )
     return dtype  # type: ignore[no-any-return]
-
-
-def _number(value: Any) -> Any:
-    return value.item() if isinstance(value, Tensor) else value

@@ -22,6 +22,8 @@ from demitasse.kernels.cpu.update import TABLE, Reviser, Rule, Varies
 from demitasse.kernels.cpu.walk import distances
 
 _BAG = (1 << 32) - 1
+#: How many entries ahead a bag's gradient is prefetched. It is seldom further than a cache.
+_NEAR = 8
 
 
 class Fields(NamedTuple):
@@ -240,6 +242,8 @@ def _each_sum(
                 if fetch is not None:
                     with k.when(k.value(columns.first) == 0):
                         fetch(i)
+                soon = pairs[k.min(i + _NEAR, stop - 1)] & _BAG
+                grad.prefetch(grad.locate((), (soon,), columns), columns, far=False)
                 slopes = share.load(grad, pairs[i] & _BAG, columns)
                 total.value = fma(slopes, 1 if scales is None else scales[i], total.value)
                 position.value = i + 1
