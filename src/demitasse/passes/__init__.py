@@ -9,6 +9,7 @@ from demitasse.passes.batches import split_batches
 from demitasse.passes.control import inline_bodies
 from demitasse.passes.folding import drop_dead, fold_constants, fold_erf, fold_scales, write_sizes
 from demitasse.passes.fusion import follow_products, fuse_loads, fuse_stores, merge_elementwise
+from demitasse.passes.gathers import fuse_gathers, share_sorts
 from demitasse.passes.joins import share_joins
 from demitasse.passes.layout import channels_last
 from demitasse.passes.rows import fuse_rows
@@ -35,6 +36,18 @@ FOR_MODELS: Passes = (
     own_outputs,
     share_joins,
     split_batches,
+)
+#: For programs whose weights are inputs, such as a step of training.
+FOR_STEPS: Passes = (
+    fold_views,
+    fold_constants,
+    write_sizes,
+    fuse_gathers,
+    share_sorts,
+    follow_products,
+    fuse_stores,
+    fuse_loads,
+    own_outputs,
 )
 #: Each node must be timed on its own.
 FOR_PROFILES: Passes = [each for each in FOR_MODELS if each is not split_batches]

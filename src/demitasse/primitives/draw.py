@@ -1,4 +1,4 @@
-"""`DrawRows`: some rows of the random matrix that a seed stands for."""
+"""The random arrays that seeds stand for."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ DISTRIBUTIONS = ("normal", "uniform")
 
 @dataclass(frozen=True)
 class DrawRows(Movement):
-    """It has no inputs."""
+    """Some rows of a matrix. It has no inputs."""
 
     rows: range
     width: int
@@ -36,3 +36,18 @@ class DrawRows(Movement):
             draw.draw_rows, cut.tasks, cut, rows.start, rows.step, self.width, *settings,
             outputs[0].buffer,
         )  # fmt: skip
+
+
+@dataclass(frozen=True)
+class DrawMask(Movement):
+    """Booleans that are true with some chance. Its input is one int64, the seed."""
+
+    shape: tuple[int, ...]
+    chance: float
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(self.shape, bool)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        cut, below = Partition.of(outputs[0].size, TASK_ELEMENTS // 2), round(self.chance * 2**32)
+        plan.launch(draw.draw_mask, cut.tasks, cut, inputs[0].buffer, below, outputs[0].buffer)

@@ -163,7 +163,7 @@ class Compiler:
         leaves = [*graph.outputs, *sizes]
         with using(None):
             chosen = passes.FOR_MODELS if options.is_model else passes.FOR_CALLS
-            chosen = passes.FOR_PROFILES if apart else chosen
+            chosen = passes.FOR_PROFILES if apart else options.passes or chosen
             passes.optimize(graph, chosen, inlines=options.backend is None)
             return tracer, Compiled(Executable(graph, sizes, options), assemble), leaves
 

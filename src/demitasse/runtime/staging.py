@@ -46,6 +46,8 @@ class BuildOptions(NamedTuple):
     #: Each node is a stage of its own.
     apart: bool = False
     track: Tracker = silently
+    #: In place of the usual ones.
+    passes: Sequence[Callable[[Graph], None]] = ()
 
 
 class Stage(NamedTuple):
@@ -270,7 +272,7 @@ class Staging:
         constants = {
             place: (graph.constants[x.slot], x.offset)
             for place, x in enumerate(arrays)
-            if x and graph.is_constant(x)
+            if x and graph.is_weight(x)
         }
         addresses = [ZERO if n in constants else self._address(x) for n, x in enumerate(arrays)]
         planner = Planner(node, constants if is_model else (), is_model, bool(graph.scope.inputs))

@@ -28,6 +28,7 @@ from demitasse.ops.arguments import Arguments
 from demitasse.ops.calls import Call
 from demitasse.ops.sparse_rows import SparseRows
 from demitasse.runtime.arrays import address_of
+from demitasse.runtime.compiler import Compiler, Define
 from demitasse.runtime.evaluator import CALLS
 from demitasse.runtime.requests import Request
 from demitasse.torch import state
@@ -129,14 +130,29 @@ def compute_on_cpu(
     *arrays: NumPyArray,
 ) -> list[Tensor]:
     """Call a function of values that is no operator. Equal functions must trace alike."""
-    request = _request([*tensors.values()], [*tensors], Request(arrays))
-    if request is None:
-        name = next(name for name, x in tensors.items() if x is not None and not x.is_cpu)
-        where = "meta" if tensors[name].is_meta else "a CUDA device"  # type: ignore[union-attr]
-        raise BadValue(f"{name} is on {where}, but must be on the CPU")
+    given = [*tensors.values()], [*tensors], Request(arrays)
+    return run_on_cpu(CALLS, function, lambda values, *_: function(*values), *given)
+
+
+def run_on_cpu(
+    compiler: Compiler,
+    key: Any,
+    define: Define,
+    tensors: Sequence[Any],
+    names: Sequence[str],
+    rest: Request,
+) -> list[Tensor]:
+    """As `Compiler.call`, for a function that gives a list. `rest` has its other arguments."""
+    if (request := _request(tensors, names, rest)) is None:
+        name, x = next(
+            (n, x) for n, x in zip(names, tensors, strict=True) if x is not None and not x.is_cpu
+        )
+        raise BadValue(
+            f"{name} is on {'meta' if x.is_meta else 'a CUDA device'}, but must be on the CPU"
+        )
     try:
         caller.team = _TEAM
-        return [*map(adopt, CALLS.call(function, request, lambda values, *_: function(*values)))]
+        return [*map(adopt, compiler.call(key, request, define))]
     finally:
         caller.team = None
 

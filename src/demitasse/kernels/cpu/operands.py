@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from operator import add
 from typing import Literal, NamedTuple, TypeAlias
 
 from demitasse.jit.builder import Function
@@ -117,6 +119,41 @@ class Codes:
     aligned: bool
 
 
+@dataclass(frozen=True)
+class Heads:
+    """A row of `count` elements, each of which stands for `size` columns.
+
+    A tile covers the row, or else whole heads, or a part of one. Only a sum can be stored.
+    """
+
+    count: int
+    size: int
+
+    def load(self, pointer: Pointer, columns: Columns) -> KernelValue:
+        lanes, parts = columns.form.lanes, []
+        starts = [*range(0, columns.form.size, lanes)]
+        if columns.last is not None:
+            starts[-1] = self.count * self.size - lanes
+        for start in starts:
+            heads = [(start + lane) // self.size for lane in range(lanes)]
+            some = (pointer + heads[0]).load(VectorShape(heads[-1] - heads[0] + 1))
+            parts.append(some.shuffle([head - heads[0] for head in heads]))
+        return join(parts)
+
+    def store(self, pointer: Pointer, columns: Columns, value: KernelValue) -> None:
+        """The sum of each head, which is whole vectors or divides one."""
+        lanes, parts = columns.form.lanes, value.spread(columns.form).split()
+        step = max(self.size // lanes, 1)
+        parts = [reduce(add, parts[n : n + step]) for n in range(0, len(parts), step)]
+        evens, odds = range(0, 2 * lanes, 2), range(1, 2 * lanes, 2)
+        for _ in range(min(self.size, lanes).bit_length() - 1):
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [a.shuffle(evens, b) + a.shuffle(odds, b) for a, b in pairs]
+        for number, part in enumerate(parts):
+            left = columns.form.size // self.size - number * lanes
+            (pointer + number * lanes).store(part.shuffle(range(min(left, lanes))))
+
+
 class Operand(NamedTuple):
     pointer: Pointer
     #: What picks its row: `SEGMENT`, `POSITION`, or the name of a lookup.
@@ -127,6 +164,7 @@ class Operand(NamedTuple):
     codes: Codes | None = None
     #: The bytes that its rows are spread over, if it can pay to ask for them ahead.
     extent: Int | None = None
+    heads: Heads | None = None
 
     def _bytes(self, count: Int, stride: Stride) -> Int:
         return span(count, stride, self.pointer)
@@ -136,7 +174,9 @@ class Operand(NamedTuple):
         pointer = self.pointer
         for coordinate, stride in zip(item, self.batch, strict=True):
             pointer = pointer.bytes_on(coordinate * stride)
-        if self.codes is None:
+        if self.heads is not None:
+            pointer += columns.first // self.heads.size
+        elif self.codes is None:
             pointer = pointer.bytes_on(self._bytes(columns.first, self.column))
         for coordinate, row_stride in zip(row, self.rows, strict=True):
             pointer = pointer.bytes_on(self._bytes(coordinate, row_stride))
@@ -147,6 +187,8 @@ class Operand(NamedTuple):
 
     def load(self, pointer: Pointer, columns: Columns) -> KernelValue:
         """The columns at a located address; a scalar if they are all the same element."""
+        if self.heads is not None:
+            return self.heads.load(pointer, columns)
         if self.codes is not None:
             starts = [columns.first + start for start in columns.starts()]
             return join([_unpack(pointer, s, columns.form.lanes, self.codes) for s in starts])
@@ -157,7 +199,9 @@ class Operand(NamedTuple):
         return load_each(self._addresses(pointer, columns.starts()), columns.form.lanes)
 
     def store(self, pointer: Pointer, columns: Columns, value: KernelValue) -> None:
-        if not isinstance(self.column, str):
+        if self.heads is not None:
+            self.heads.store(pointer, columns, value)
+        elif not isinstance(self.column, str):
             scatter(self._addresses(pointer, columns.each()), value.spread(columns.form))
         elif self.column == "same":
             pointer.store(value)
@@ -173,6 +217,8 @@ class Operand(NamedTuple):
         if self.codes is not None:
             pointer = pointer.bytes_on(columns.first * self.codes.bits >> 3)
             size = columns.form.size * self.codes.bits // 8 + (8 if self.codes.bits == 8 else 4)
+        elif self.heads is not None:
+            size = max(size // self.heads.size, self.pointer.type.size)
         elif not isinstance(self.column, str) or self.column == "same":
             size = self.pointer.type.size
         offsets = list(range(0, size, pointer.target.cache_line))

@@ -12,8 +12,9 @@ from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import Ragged
 from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.compiler import Buffer
-from demitasse.jit.sizes import exceeds, is_open, maximum, pin
-from demitasse.jit.types import Type
+from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, pin
+from demitasse.jit.target import Target
+from demitasse.jit.types import F32, F64, Type
 from demitasse.jit.values import known
 from demitasse.kernels import formula
 from demitasse.kernels.cpu.operands import (
@@ -21,6 +22,7 @@ from demitasse.kernels.cpu.operands import (
     SEGMENT,
     Codes,
     Fixed,
+    Heads,
     Operand,
     Space,
     Stride,
@@ -36,6 +38,8 @@ from demitasse.plans.segments import bounds, radix
 
 #: Costly work takes two vectors of rows at a time, in segments of so many vectors or more.
 LONG = 8
+#: The most heads, and the most columns in each, that a kernel is compiled for.
+_MOST_HEADS, _WIDEST_HEAD = 32, 128
 
 
 class View(NamedTuple):
@@ -191,6 +195,11 @@ class Walker:
         sizes, kept = collapse(ragged.kept, [view.kept for view in views])
         is_tiled, lanes = columns != "one by one", target.lanes(type)
         has_columns = is_tiled and math.prod(ragged.shape[ragged.axis + ragged.span :]) > 1
+        heads, narrow = None, []
+        if has_columns and columns == "tiles" and len(sizes) > 1 and not ragged.grouping.is_whole:
+            is_indirect = order is not None or bool(lookups)
+            most = most_parts or _most_parts(target, is_indirect, costly)
+            heads, narrow = _heads(target, type, most, sizes, kept, views, len(outputs))
         width = sizes.pop() if has_columns else 1
         steps = [strides.pop() if has_columns else 0 for strides in kept]
         first_output = kept[len(views) - len(outputs)]
@@ -217,9 +226,7 @@ class Walker:
                 step not in (0, view.buffer.type.size)
                 for view, step in zip(views, steps, strict=True)
             )
-            # A stream is read in whole rows, even if the totals then spill to the cache.
-            most = target.registers // 2 if indirect else 1024 // target.vector_bytes
-            most = 1 if strided else target.registers // 4 if costly else most
+            most = 1 if strided else _most_parts(target, indirect, costly)
             choose = tile_across if sums_columns else any_tile
             tile = choose(target, type, width, most_parts or most)
 
@@ -248,6 +255,7 @@ class Walker:
                 stride_kind(step, view.buffer),
                 view.codes,
                 extent(view, row_strides) if number < len(self._views) else None,
+                heads if number in narrow else None,
             )
             for number, (view, strides, row_strides, step) in enumerate(
                 zip(views, kept, rows, steps, strict=True)
@@ -270,3 +278,47 @@ class Walker:
             return [self.ragged.rows], [list(view.rows) for view in views]
         sizes, strides = collapse(self.ragged.row_shape, [view.rows for view in views])
         return (sizes, strides) if sizes and self.ragged.rows else ([1], [[0]] * len(views))
+
+
+def _most_parts(target: Target, is_indirect: bool, is_costly: bool) -> int:
+    """A stream is read in whole rows, even if the totals then spill to the cache."""
+    if is_costly:
+        return target.registers // 4
+    return target.registers // 2 if is_indirect else 1024 // target.vector_bytes
+
+
+def _heads(
+    target: Target,
+    type: Type,
+    most_parts: int,
+    sizes: list[int],
+    kept: list[list[int]],
+    views: Sequence[View],
+    outputs: int,
+) -> tuple[Heads | None, list[int]]:
+    """Merge the last two axes, if all that parts them is arrays with one element for each head.
+
+    Each row is then visited once, and not once for each head. Also gives those arrays' numbers.
+    """
+    if not all_positive(_MOST_HEADS + 1 - sizes[-2], _WIDEST_HEAD + 1 - sizes[-1], *sizes[-2:]):
+        return None, []
+    narrow = []
+    for number, (view, (*_, outer, inner)) in enumerate(zip(views, kept, strict=True)):
+        each = view.buffer.type
+        if inner == 0 and outer == each.size and each in (F32, F64):
+            narrow.append(number)
+        elif inner not in (0, each.size) or outer != inner * sizes[-1]:
+            return None, []
+    count, size = map(pin, sizes[-2:])
+    tile = any_tile(target, type, count * size, most_parts)
+    are_whole = tile.exact and tile.form.size % size == 0
+    if narrow[-1] >= len(views) - outputs:
+        fits = are_whole and max(size, tile.lanes) % min(size, tile.lanes) == 0
+    else:
+        fits = tile.single or are_whole or (tile.exact and size % tile.form.size == 0)
+    if not fits or any(kept[n][-2] == 0 for n in range(-outputs, 0)):
+        return None, []
+    sizes[-2:] = [count * size]
+    for number, strides in enumerate(kept):
+        strides[-2:] = [strides[-2 if number in narrow else -1]]
+    return Heads(count, size), narrow

@@ -60,6 +60,8 @@ class GatherApplyReduce(NamedTuple):
     #: How segments are reduced, or None to keep a row for each position.
     reducer: str | None
     out: Spec
+    #: The result of an empty segment, if it is not the reducer's own.
+    fill: float | None = None
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [self.out]
@@ -92,7 +94,7 @@ class GatherApplyReduce(NamedTuple):
             schedules.spread_rows(walker, formula, self.type, outputs[0])
         else:
             summand = Summand((formula,), self.type, walker.position_type)
-            schedules.reduce_rows(walker, _REDUCERS[self.reducer], summand, outputs[0], None)
+            schedules.reduce_rows(walker, _REDUCERS[self.reducer], summand, outputs[0], self.fill)
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
         terms = SegmentFormulas(self.ragged, inputs[len(self.sources) :], self.type)
