@@ -273,3 +273,26 @@ def test_a_table_of_no_rows_is_never_read(reduce, empty):
     table = np.lib.stride_tricks.as_strided(guards.garbage(0, np.float32), (0, 1), (0, 0))
     got = dm.embedding_bag(table, np.full((2, 5), -1), reduce, padding_idx=-1)
     assert_array_equal(got, np.full((2, 1), empty))
+
+
+@pytest.mark.parametrize(
+    ("heads", "size"),
+    [(8, 8), (4, 16), (2, 64), (3, 4), (8, 7), (5, 48), (2, 2), (32, 32), (3, 128)],
+)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_weights_for_each_head(heads, size, dtype):
+    rng = np.random.default_rng(0)
+    table, grad = rng.standard_normal((2, 9, heads, size)).astype(dtype)
+    indices, ids = rng.integers(9, size=(2, 70))
+    weights, expected = (
+        rng.standard_normal((70, heads, 1)).astype(dtype),
+        np.zeros((2, *table.shape)),
+    )
+    options = {"indices": indices, "ids": ids, "num_segments": 9, "weights": weights}
+    out, pullback = dm.vjp(dm.segment_reduce, table, **options)
+    np.add.at(expected[0], ids, table[indices] * weights)
+    np.add.at(expected[1], indices, grad[ids] * weights)
+    grads = pullback(grad)
+    np.testing.assert_allclose([out, grads["data"]], expected, atol=2e-5)
+    of_weights = (grad[ids] * table[indices]).sum(-1, np.float64, keepdims=True)
+    np.testing.assert_allclose(grads["weights"], of_weights, atol=2e-5)

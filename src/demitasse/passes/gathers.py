@@ -17,7 +17,7 @@ from demitasse.ir.nodes import Node
 from demitasse.ir.ragged import HAS_ROWS, Grouping, IndexBounds, Ragged
 from demitasse.ir.spec import Spec
 from demitasse.ir.values import Value
-from demitasse.jit.sizes import varies
+from demitasse.jit.sizes import terms_of, varies
 from demitasse.jit.types import Type, type_of
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
@@ -79,9 +79,10 @@ def fuse_gathers(graph: Graph) -> None:
             if len(terms.nodes) > 1:
                 graph.nodes[number] = _node(node, terms)
             is_exact = out.dtype.kind == "b" or type_of(out.dtype) is terms.type
-            if isinstance(op, Elementwise) and is_exact and all(users := readers[out.slot]):
-                if len(users) == 1 or (terms.gathers and _is_worth_repeating(terms, out)):
-                    known[out.slot] = terms
+            users = readers[out.slot]
+            pays = len(users) == 1 or (terms.gathers and _is_worth_repeating(terms, out))
+            if isinstance(op, Elementwise) and is_exact and all(users) and pays:
+                known[out.slot] = terms
 
 
 def _is_wide(shape: Sequence[int]) -> bool:
@@ -206,7 +207,7 @@ def share_sorts(graph: Graph) -> None:
     for number, node in enumerate(graph.nodes):
         if found := _sorting(node):
             ids, count = node.inputs[found[0]], found[1].segments
-            groups[ids.elements, count.terms if varies(count) else count].append((number, *found))
+            groups[ids.elements, terms_of(count)].append((number, *found))
     sorts = {}
     for members in filter(lambda members: len(members) > 1, groups.values()):
         first, place, ragged = members[0]

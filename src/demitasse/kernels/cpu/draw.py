@@ -62,10 +62,10 @@ def draw_rows(
 
 def draw_mask(k: Kernel, cut: Partition, seed: Pointer, below: Int, out: Pointer) -> None:
     """Whether each of a row of 32-bit numbers is below a bound."""
-    key = _split_mix(seed.load().view(U64), k.value(0, U64))
+    key = split_mix(seed.load().view(U64), k.value(0, U64))
 
     def draw(columns: Columns) -> None:
-        number = _split_mix(key, (columns.first + k.iota(columns.form)).view(U64)) >> 32
+        number = split_mix(key, (columns.first + k.iota(columns.form)).view(U64)) >> 32
         (out + columns.first).store(number.view(I64) < below)
 
     with k.tasks() as task:

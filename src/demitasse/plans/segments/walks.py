@@ -195,7 +195,7 @@ class Walker:
         sizes, kept = collapse(ragged.kept, [view.kept for view in views])
         is_tiled, lanes = columns != "one by one", target.lanes(type)
         has_columns = is_tiled and math.prod(ragged.shape[ragged.axis + ragged.span :]) > 1
-        heads, narrow = None, []
+        heads, narrow = None, list[int]()
         if has_columns and columns == "tiles" and len(sizes) > 1 and not ragged.grouping.is_whole:
             is_indirect = order is not None or bool(lookups)
             most = most_parts or _most_parts(target, is_indirect, costly)

@@ -156,7 +156,8 @@ def _batch_norm(
     eps: float,
 ) -> Any:
     axes, count = {*range(x.ndim)} - {1}, x.size // x.shape[1]
-    y, *statistics = normalization.standardize(x, axes, *_by_channel(x, scale, bias), eps)
+    scale, bias = _by_channel(x, scale, bias)
+    y, *statistics = normalization.standardize(x, axes, scale, bias, eps)
     mean, variance, inverse = _flat(*statistics)
     unbiased = computed(lambda x, n: x * n / (n - 1), variance, count, dtype=x.dtype)
     running = [
@@ -170,7 +171,8 @@ def _batch_norm(
 def _frozen_batch_norm(
     x: Value, scale: Any, bias: Any, means: Value, variances: Value, rate: float, eps: float
 ) -> Any:
-    y = normalization.normalize(x, *_by_channel(x, means, variances, scale, bias), eps)
+    means, variances, scale, bias = _by_channel(x, means, variances, scale, bias)
+    y = normalization.normalize(x, means, variances, scale, bias, eps)
     return y, *[ir.constant([], x.dtype)] * 2
 
 

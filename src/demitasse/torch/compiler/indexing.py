@@ -19,7 +19,7 @@ from demitasse.torch.compiler.table import Kind, aten, is_surely
 
 
 def is_line(index: Any, dim: int, full: Any, *, along: bool = True) -> bool:
-    """Whether an index is one line along `dim`, which is expanded to the other sizes of a tensor."""
+    """Whether an index is one line along `dim`, expanded to the other sizes of a tensor."""
     if not index.ndim == full.ndim > 0:
         return False
     return all(
@@ -49,7 +49,7 @@ def _wrapped(index: Value, size: int) -> Value:
     return known[key]
 
 
-def _only(indices: Sequence[Any]) -> tuple[int, Any] | None:
+def _only(indices: Sequence[Any]) -> Any:
     """The axis and the index, if there is just one and it holds integers."""
     given = [(axis, x) for axis, x in enumerate(indices) if x is not None]
     return given[0] if len(given) == 1 and "int" in str(given[0][1].dtype) else None
@@ -67,7 +67,7 @@ def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Valu
 
 @aten("index.Tensor", kind=Kind.GATHER, covers=lambda x, indices: _only(indices))
 def _index(x: Value, indices: Sequence[Any]) -> Value:
-    axis, index = _only(indices) or (0, None)
+    axis, index = _only(indices)
     return take(x, _wrapped(index, x.shape[axis]), axis, wrapped=True)
 
 
@@ -131,10 +131,11 @@ def _scatter_reduce(
     counts = ir.reshape(_sums(ones, 0, ids, count), resized([1] * x.ndim, axis, count))
 
     def merged(x: Formula, found: Formula, counts: Formula) -> Formula:
+        is_reached = f.greater(counts, 0)
         if include_self:
             merge = {"max": f.maximum, "min": f.minimum}.get(how, Formula.__add__)
             found, counts = merge(x, found), counts + 1
-        return f.where(f.greater(counts, 0), found / counts if how == "mean" else found, x)
+        return f.where(is_reached, found / counts if how == "mean" else found, x)
 
     return computed(merged, x, found, counts, dtype=x.dtype)
 
@@ -145,7 +146,7 @@ def _accumulates_slices(x: Any, indices: Sequence[Any], values: Any, adds: bool 
 
 @aten("index_put", covers=_accumulates_slices)
 def _index_put(x: Value, indices: Sequence[Any], values: Value, adds: bool) -> Value:
-    axis, index = _only(indices) or (0, None)
+    axis, index = _only(indices)
     values = values.broadcast(resized(x.shape, axis, *index.shape))
     values = ir.reshape(values, resized(x.shape, axis, index.size))
     return _index_add(x, axis, ir.reshape(_wrapped(index, x.shape[axis]), [index.size]), values)

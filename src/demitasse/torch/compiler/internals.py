@@ -9,7 +9,6 @@ import torch
 from torch._decomp import get_decompositions
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.partitioners import default_partition
-from torch._guards import TracingContext
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -21,7 +20,7 @@ partition: Callable[..., Any] = default_partition
 _SPELT_OUT = """
     addcdiv addcmul binary_cross_entropy_with_logits elu elu_backward gelu_backward hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward huber_loss
-    huber_loss_backward lerp mish_backward mse_loss mse_loss_backward nan_to_num rsub
+    huber_loss_backward lerp log_sigmoid_backward mish_backward mse_loss mse_loss_backward nan_to_num rsub
     select_backward silu_backward smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
     stack _prelu_kernel _prelu_kernel_backward
 """.split()  # noqa: SIM905
@@ -31,7 +30,13 @@ def with_autograd(
     module: GraphModule, inputs: Sequence[Any], compile: Any, partition: Any
 ) -> Callable[..., Any]:
     table = get_decompositions([getattr(torch.ops.aten, name) for name in _SPELT_OUT])
-    backend = aot_autograd(fw_compiler=compile, partition_fn=partition, decompositions=table)
+    # With writes to inputs in the graph, it shows which of those the backward pass cannot read.
+    backend = aot_autograd(
+        fw_compiler=compile,
+        partition_fn=partition,
+        decompositions=table,
+        keep_inference_input_mutations=True,
+    )
     compiled: Callable[..., Any] = backend(module, inputs)
     return compiled
 
@@ -49,13 +54,10 @@ def boxed(module: GraphModule) -> Callable[[list[Any]], Any]:
     return run
 
 
-def written_inputs(inputs: Sequence[Node]) -> set[Node]:
-    """Those of a joint graph that the forward pass changes once it has ended."""
-    metadata = getattr(TracingContext.try_get(), "fw_metadata", None)
-    is_written = metadata is None or any(x.mutates_data for x in metadata.input_info)
-    if metadata is None or len(metadata.input_info) != len(inputs):
-        return {*inputs} if is_written else set()
-    return {x for x, info in zip(inputs, metadata.input_info, strict=True) if info.mutates_data}
+def written_by(node: Node) -> list[Node]:
+    """The tensors that it may change in place."""
+    schema = getattr(node.target, "_schema", None)
+    return node.all_input_nodes[:1] if schema is not None and schema.is_mutable else []
 
 
 def is_forward(node: Node) -> bool:

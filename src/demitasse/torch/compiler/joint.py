@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,17 +18,21 @@ from demitasse.torch.compiler.table import Kind, example, is_plain, is_surely, k
 aten = torch.ops.aten
 _SAME = aten.detach.default, aten.alias.default
 _FILLS = {aten.new_zeros.default: [0], aten.new_ones.default: [1], aten.new_full.default: []}
-_ON_CPU = {"device": torch.device("cpu")}
+_ON_CPU: Any = {"device": torch.device("cpu")}
 _RESHAPES = aten.view.default, aten.expand.default, aten.unsqueeze.default
 
 
-def repeated(nodes: Iterable[Node], written: Iterable[Node] = ()) -> set[Node]:
+def _written(nodes: Iterable[Node]) -> set[Node]:
+    return {x for node in nodes for x in internals.written_by(node)}
+
+
+def repeated(nodes: Sequence[Node]) -> set[Node]:
     """Those that each of their readers should compute again, as they fuse with it.
 
     They are gathers, and formulas of gathered rows unless those are narrow and read a stored array.
     """
     #: For each, the arrays as large as itself that it reads.
-    stored, unsafe = dict[Node, set[Node]](), {*written}
+    stored, unsafe = dict[Node, set[Node]](), _written(nodes)
     for node in nodes:
         kind, inputs = kind_of(node), node.all_input_nodes
         if unsafe.intersection(inputs):
@@ -51,9 +55,9 @@ def _has_shape(node: Node, shape: Any) -> bool:
     return len(own) == len(shape) and all(map(is_surely, map(lambda a, b: a == b, own, shape)))
 
 
-def _forward(graph: Graph, outputs: int | None) -> set[Node]:
+def _forward(graph: Any, outputs: int | None) -> set[Node]:
     """The nodes that the first outputs need."""
-    pending, found = [*graph.output_node().args[0][:outputs]], set[Node]()  # type: ignore[index]
+    pending, found = [*graph.output_node().args[0][:outputs]], set[Node]()
     while pending:
         if isinstance(node := pending.pop(), Node) and node not in found:
             found.add(node)
@@ -65,9 +69,8 @@ def repeat_in_backward(graph: Graph, outputs: int) -> None:
     """The backward pass gets its own copies of nodes whose results are not worth saving."""
     nodes, needed = list(graph.nodes), _forward(graph, outputs)
     last = max(n for n, x in enumerate(nodes) if x in needed or internals.is_forward(x) or not n)
-    inputs = [x for x in graph.find_nodes(op="placeholder") if "tangents" not in x.name]
-    written, forward = internals.written_inputs(inputs), nodes[: last + 1]
-    cheap = repeated(forward, written)
+    written, forward = _written(nodes), nodes[: last + 1]
+    cheap = repeated(nodes).intersection(forward)
     for node in forward:
         if kind_of(node) is Kind.VIEW:
             (written if node.all_input_nodes[0] in written else cheap).add(node)
@@ -134,9 +137,10 @@ def simplify(graph: Graph, outputs: int | None = None) -> None:
                 {"dtype": made.dtype, "device": made.device},
             )
         elif _is(node, aten.t.default) and _is(inner := node.args[0], aten.t.default):
-            if _is(product := inner.args[0], aten.mm.default) and len(product.users) == 1:
+            product = inner.args[0]
+            if _is(product, aten.mm.default) and len(product.users) == len(inner.users) == 1:
                 node.replace_all_uses_with(product)
-    forward = _forward(graph, outputs)
+    forward = {*_forward(graph, outputs), graph.output_node()}
     for quotient in graph.find_nodes(op="call_function", target=aten.div.Tensor):
         if quotient in forward and _is(quotient, aten.div.Tensor):
             _fuse_softmax(quotient, forward)

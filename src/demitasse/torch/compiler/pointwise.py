@@ -58,7 +58,7 @@ def computed(
 
 
 def _promoted(*operands: Any) -> DType:
-    """By PyTorch's rule: an array with axes outranks one without, and that a number, in its kind."""
+    """In each kind of dtype, an array with axes outranks one without, and that a number."""
 
     def rank(x: Any) -> tuple[int, int, int]:
         if not isinstance(x, Value):
@@ -224,3 +224,10 @@ def _to(x: Value, *, dtype: DType) -> Value:
 @aten("copy", kind=Kind.POINTWISE)
 def _copy(x: Value, source: Value, non_blocking: bool = False) -> Value:
     return converted(source, x.dtype).broadcast(x.shape)
+
+
+@aten("log_sigmoid_forward")
+def _log_sigmoid(x: Value, *, dtype: DType) -> tuple[Value, Value]:
+    """With what PyTorch's own gradient reads."""
+    powers = computed(lambda x: f.exp(-abs(x)), x, dtype=dtype)
+    return computed(lambda x: -f.softplus(-x), x, dtype=dtype), powers

@@ -15,9 +15,10 @@ from demitasse.errors import BadIndex, TooLarge
 from demitasse.ir.source import SourceNode, follow
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
+from demitasse.runtime.requests import Request
 from demitasse.runtime.staging import BuildOptions
 from demitasse.torch import devices
-from demitasse.torch.compiler.internals import FakeTensor
+from demitasse.torch.compiler.internals import FakeTensor, written_by
 from demitasse.torch.compiler.joint import repeated
 from demitasse.torch.compiler.table import Kind, example, kind_of, translated
 
@@ -27,7 +28,7 @@ logger = logging.getLogger("demitasse.torch.compiler")
 _LOOSE = Kind.VIEW, Kind.FREE
 
 
-def _name(node: Node) -> str:
+def _name(node: Any) -> str:
     return str(getattr(node.target, "overloadpacket", node.target).__name__)
 
 
@@ -57,14 +58,14 @@ class Region:
     ) -> None:
         self.inputs = sorted(inputs, key=lambda x: type(example(x)) is not FakeTensor)
         self.outputs, self._nodes, self._has_warned = outputs, nodes, False
-        self._tensors = sum(type(example(x)) is FakeTensor for x in inputs)
+        self._names = [x.name for x in self.inputs if type(example(x)) is FakeTensor]
         options = BuildOptions(is_model=True, passes=(*passes.FOR_STEPS, _report))
         self._compiler = Compiler(EVALUATOR, options)
 
     def __call__(self, *given: Any) -> Any:
-        tensors, sizes = given[: self._tensors], given[self._tensors :]
+        tensors, rest = given[: len(self._names)], Request((), given[len(self._names) :])
         try:
-            return devices.run(self._compiler, tensors, sizes, self._traced)
+            return devices.run_on_cpu(self._compiler, (), self._traced, tensors, self._names, rest)
         except (BadIndex, TooLarge):
             raise
         except Exception as error:  # If the fault is the caller's, PyTorch words it.
@@ -103,7 +104,7 @@ def _levels(nodes: Iterable[Node]) -> dict[Node, int]:
         kind, inputs = kind_of(node), node.all_input_nodes
         ready[node] = max([ready[x] for x in inputs], default=0)
         if kind is None:
-            writes = getattr(getattr(node.target, "_schema", None), "is_mutable", False)
+            writes = bool(written_by(node))
             levels[node] = ready[node] = level = max(level + writes, ready[node])
         elif kind not in _LOOSE:
             levels[node] = levels[inputs[0]] if node.target is operator.getitem else level

@@ -112,11 +112,13 @@ def _is_spare(node: Node, result: Any) -> bool:
 
 def _arguments(node: Node, given: Callable[[Node], Any]) -> tuple[Any, dict[str, Any]]:
     options = {name: x for name, x in node.kwargs.items() if name not in _SETTLED}
-    return map_arg(node.args, given), dict(map_arg(options, given))  # type: ignore[arg-type]
+    return map_arg(node.args, given), dict(map_arg(options, given))
 
 
 def kind_of(node: Node) -> Kind | None:
     """None for what PyTorch must run."""
+    if node.target is operator.getitem:
+        return kind_of(node.all_input_nodes[0])
     if "demitasse" not in node.meta or node.meta["demitasse"][0] is not node.target:
         node.meta["demitasse"] = node.target, _kind_of(node)
     kind: Kind | None = node.meta["demitasse"][1]
@@ -124,8 +126,6 @@ def kind_of(node: Node) -> Kind | None:
 
 
 def _kind_of(node: Node) -> Kind | None:
-    if node.target is operator.getitem:
-        return kind_of(node.all_input_nodes[0])
     if node.op != "call_function" or (found := TABLE.get(node.target)) is None:
         return None
     if not is_plain(node, is_view=found.kind is Kind.VIEW):
