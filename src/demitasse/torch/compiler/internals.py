@@ -20,9 +20,9 @@ partition: Callable[..., Any] = default_partition
 _SPELT_OUT = """
     addcdiv addcmul binary_cross_entropy_with_logits elu elu_backward gelu_backward hardsigmoid
     hardsigmoid_backward hardswish hardswish_backward hardtanh hardtanh_backward huber_loss
-    huber_loss_backward lerp log_sigmoid_backward mish_backward mse_loss mse_loss_backward nan_to_num rsub
-    select_backward silu_backward smooth_l1_loss smooth_l1_loss_backward softplus softplus_backward
-    stack _prelu_kernel _prelu_kernel_backward
+    huber_loss_backward lerp log_sigmoid_backward mish_backward mse_loss mse_loss_backward
+    nan_to_num rsub select_backward silu_backward smooth_l1_loss smooth_l1_loss_backward softplus
+    softplus_backward stack _prelu_kernel _prelu_kernel_backward
 """.split()  # noqa: SIM905
 
 

@@ -157,7 +157,7 @@ def lowered(module: GraphModule) -> GraphModule:
                 made[node] = graph.call_function(operator.getitem, (results, number))
 
     left = [x for x in theirs if x.op == "call_function" and x.target is not operator.getitem]
-    logger.info("%d regions; left to PyTorch: %s", len(regions), _listed(Counter(map(_name, left))))
+    logger.info("left to PyTorch: %s", _listed(Counter(map(_name, left))))
     for node in theirs:
         call_regions(levels[node] + (node.op == "output"))
         outside(node)
