@@ -297,8 +297,9 @@ def test_conversions():
     assert_close(bags.double()(*batch), pooled(bags.tables, *batch), rtol=1e-13, atol=1e-13)
     step(bags.share_memory(), batch)
     assert all(x.is_shared() for x in bags.state_dict().values())
-    with pytest.raises(dm.Error, match=r"tables\[0\] is on meta"):
-        bags.to("meta")(*batch)
+    assert bags.to("meta")(*[x.to("meta") for x in batch]).shape == (8, 32)
+    with torch.device("meta"):
+        assert dt.TableBatchedEmbeddingBag([(1 << 30, 1 << 10)]).state["moment"][0].is_meta
     bags.float().to_empty(device="cpu").reset_parameters()
     train(bags, Reference(bags), SMALL, 5)
 
@@ -444,5 +445,33 @@ def test_in_a_compiled_model():
     assert_equal(ours, theirs)
     assert ours.steps == 3
     assert len(graphs) == 2
-    with pytest.raises(dm.Error, match="cannot be traced"):
-        torch.func.grad(lambda weights: ours(*batch, weights).sum())(weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
+@pytest.mark.parametrize("route", ["export", "strict export", "trace"])
+def test_a_program_looks_up(route):
+    bags = dt.TableBatchedEmbeddingBag(SMALL, mode="mean")
+    first, second = ((*x, torch.rand(len(x[0]))) for x in (draw(SMALL, 4), draw(SMALL, 7)))
+    if route == "trace":
+        program = torch.jit.trace(bags, first)
+    else:
+        count, batch = torch.export.Dim("count"), torch.export.Dim("batch", min=2)
+        sizes = {0: count}, {0: 2 * batch + 1}, {0: count}
+        options = {"dynamic_shapes": sizes, "strict": route != "export"}
+        program = torch.export.export(bags, first, **options).module()
+    assert_near(program(*second), bags(*second))
+    for index in -1, 7:
+        second[0][0] = index
+        with pytest.raises((dm.Error, RuntimeError), match=r"indices\[0\]"):
+            program(*second)
+
+
+def test_transforms_take_no_steps():
+    bags, batch = dt.TableBatchedEmbeddingBag(SMALL), draw(SMALL, 5)
+    weights = torch.randn(len(batch[0]))
+    slopes = torch.func.grad(lambda weights: bags(*batch, weights).sum())
+    with pytest.raises(dm.Error, match="takes steps only on the CPU and outside"):
+        slopes(weights)
+    bags.requires_grad_(False)
+    expected = torch.func.grad(lambda weights: pooled(bags.tables, *batch, weights).sum())(weights)
+    assert_near(slopes(weights), expected)

@@ -30,7 +30,9 @@ class Slab:
         return vars(self) | {"_flat": self._flat if is_shared else None, "_addresses": []}
 
     def empty(self, dtype: torch.dtype) -> list[Tensor]:
-        """New tensors, which lie in the slab already."""
+        """New tensors, which on the CPU lie in the slab already."""
+        if torch.get_default_device().type != "cpu":
+            return [torch.empty(shape, dtype=dtype) for shape in self._shapes]
         return self._parts(self._allocate(dtype))
 
     def joining(self, tensors: Collection[Any]) -> Tensor:

@@ -210,6 +210,11 @@ def buffers_of(module: torch.nn.Module) -> list[Any]:
     return [*module._buffers.values()]
 
 
+def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The rows and the values of a COO tensor, coalesced or not."""
+    return sparse._indices()[0], sparse._values()
+
+
 def keeps_graph() -> bool:
     """Whether the backward pass that is running may be run again."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -122,8 +122,11 @@ class Stepper(torch.optim.Optimizer):
             return step, [*arrays, grad]
         if grad.sparse_dim() != 1:
             raise BadValue(f"grad has {grad.sparse_dim()} sparse axes, but only its first may be")
-        grad = grad.coalesce()
-        return step, [*arrays, grad.values(), grad.indices()[0]]
+        rows, values = state.entries_of(grad)
+        # Autograd drops the mark of a gradient whose rows are sorted and distinct.
+        if not (grad.is_coalesced() or (rows[1:] > rows[:-1]).all()):
+            rows, values = state.entries_of(grad.coalesce())
+        return step, [*arrays, values, rows]
 
     def _descend(self, group: Group, rule: Rule, step: int, batch: list[list[Tensor]]) -> None:
         rate, *more = self._settings(group, step)

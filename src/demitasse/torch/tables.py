@@ -24,6 +24,7 @@ from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.lookups import NAME, Lookup, Readers
 from demitasse.torch.slabs import Slab
 from demitasse.torch.stepping import number
+from demitasse.torch.table_by_table import pool_each
 
 _FLOATS = torch.float16, torch.bfloat16, torch.float32, torch.float64
 _requires_grad = operator.attrgetter("requires_grad")
@@ -75,7 +76,7 @@ class TableBatchedEmbeddingBag(nn.Module):
         names = STATE[optimizer] if optimizer else ()
         self.state = nn.ModuleDict({name: _State(name, sizes, dtype) for name in names})
         if optimizer:
-            self.register_buffer("steps", torch.zeros([], dtype=torch.int64, device="cpu"))
+            self.register_buffer("steps", torch.zeros([], dtype=torch.int64))
         self._readers = Readers()
         self.reset_parameters()
 
@@ -94,7 +95,7 @@ class TableBatchedEmbeddingBag(nn.Module):
         self, indices: Tensor, offsets: Tensor, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         """`[batch, sum of widths]`, from `tables * batch + 1` offsets that go table by table."""
-        if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling() and not state.is_exporting():
             return state.outside_graph(self.forward, indices, offsets, per_sample_weights)  # type: ignore[no-any-return]
         return named(NAME, self._look_up, indices, offsets, per_sample_weights)  # type: ignore[no-any-return]
 
@@ -112,20 +113,32 @@ class TableBatchedEmbeddingBag(nn.Module):
         for name, tensor in given.items():
             if not (isinstance(tensor, Tensor) or (tensor is None and name[0] == "p")):
                 raise BadType(f"{name} is a {type(tensor).__name__}, but must be a tensor")
-        if state.is_jit_tracing() or state.is_transformed() or state.is_exporting():
-            raise BadValue("it cannot be traced, exported or transformed; EmbeddingBag can")
+        is_mean = choice(self.mode, "mode", ("sum", "mean")) == "mean"
+        if state.is_exporting() or state.is_jit_tracing():
+            return self._one_by_one(indices, offsets, weights, is_mean)
         tables = state.parameters_of(self.tables)
-        flat = self._slab.joining(tables)
         trained = (*compress(count(), map(_requires_grad, tables)),)
+        if state.is_transformed() or not tables[0].is_cpu:
+            if self._optimizer and trained and torch.is_grad_enabled() and not tables[0].is_meta:
+                rule = "takes steps only on the CPU and outside torch.func; None gives gradients"
+                raise BadValue(f"optimizer is {self._optimizer!r}, which {rule}")
+            return self._one_by_one(indices, offsets, weights, is_mean)
+        flat = self._slab.joining(tables)
         records = (bool(trained) and torch.is_grad_enabled()) or state.needs_autograd([weights])
         dtype = self.output_dtype or torch.promote_types(flat.dtype, torch.float32)
-        is_mean = choice(self.mode, "mode", ("sum", "mean")) == "mean"
         pool = Pool(self._layout, is_mean, numpy_dtype(dtype, "output_dtype"), records)
         given = {"tables": flat} | given
         if not records:
             return devices.compute_on_cpu(pool, given)[0]
         is_sparse = self._optimizer is None
         return Lookup(pool, tables, trained, is_sparse, self._readers, self._finish).record(given)
+
+    def _one_by_one(
+        self, indices: Tensor, offsets: Tensor, weights: Tensor | None, is_mean: bool
+    ) -> Tensor:
+        is_sparse = not state.is_transformed()
+        out = pool_each([*self.tables], indices, offsets, weights, is_mean, is_sparse)
+        return out.to(self.output_dtype or out.dtype)
 
     def _settings(self, step: int) -> NumPyArray:
         numbers = [bounded(number(self.lr), "lr"), bounded(self.weight_decay, "weight_decay", 0)]
