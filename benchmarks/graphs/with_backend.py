@@ -1,10 +1,12 @@
 import torch
 
-import demitasse.torch  # noqa: F401
-
 
 def absence():
-    return None if "demitasse" in torch.compiler.list_backends() else "it is not registered"
+    try:
+        torch.compile(torch.nn.Identity(), backend="demitasse")
+    except (ImportError, torch._dynamo.exc.InvalidBackend) as error:
+        return f"it is not installed ({type(error).__name__})"
+    return None
 
 
 def wrap(model, varies):

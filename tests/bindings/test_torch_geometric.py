@@ -341,6 +341,16 @@ def test_compilers_and_transforms_see_only_pyg(calls):
     assert not calls
 
 
+def test_a_model_is_one_graph_before_and_after():
+    layer, x, graph = nn.SAGEConv(WIDTH, WIDTH), floats(NODES, WIDTH), edges()
+    expected = layer(x, graph)
+    for change in dt.uninstall, dt.install, dt.uninstall:
+        change()
+        torch.compiler.reset()
+        compiled = torch.compile(layer, backend="eager", fullgraph=True)
+        torch.testing.assert_close(compiled(x, graph), expected)
+
+
 @pytest.mark.parametrize("name", ["GCN", "SAGE", "GAT", "GATv2", "max"])
 def test_second_and_batched_gradients(name):
     layer = nn.SimpleConv(name) if name == "max" else getattr(nn, f"{name}Conv")(WIDTH, WIDTH)

@@ -10,15 +10,17 @@ from torch import Tensor
 from demitasse.errors import Error
 from demitasse.torch import state
 from demitasse.torch.pyg import inputs, recording
+from demitasse.torch.pyg.diversions import parameters
 from demitasse.torch.pyg.graphs import graph_of
 from demitasse.torch.pyg.messages import MESSAGES, REDUCERS, Message, stock_name
 from demitasse.torch.pyg.neighbours import Attention, Flow, reduce_neighbours
 
 
-def propagate(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: Any) -> Any:
+def propagate(theirs: Any, layer: Any, edge_index: Any, *others: Any) -> Any:
+    named = dict(zip(parameters(theirs)[2:], others, strict=True))
     edges = inputs.unwrapped(edge_index)
     message = MESSAGES.get(stock_name(layer.message))
-    if more or message is None or not inputs.are_edges(edges) or not _fit(theirs, named):
+    if message is None or not inputs.are_edges(edges):
         return NotImplemented
     reduce = _reducer(layer)
     if reduce is None or (message.unless and named.get(message.unless) is not None):
@@ -41,7 +43,7 @@ def propagate(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: 
         if x.dtype is not weights.dtype:
             dtype = torch.promote_types(x.dtype, weights.dtype)
             x, weights = x.to(dtype), weights.to(dtype)
-    end, count = _targets(layer, edge_index, given, named.get("size"))
+    end, count = _targets(layer, edge_index, given, named["size"])
     if x.dtype not in inputs.FLOATS or not inputs.is_count(count):
         return NotImplemented
     try:
@@ -53,16 +55,17 @@ def propagate(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: 
     return result.movedim(0, axis).contiguous()
 
 
-def edge_updater(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **named: Any) -> Any:
+def edge_updater(theirs: Any, layer: Any, edge_index: Any, *others: Any) -> Any:
+    named = dict(zip(parameters(theirs)[2:], others, strict=True))
     edges, given = inputs.unwrapped(edge_index), named.get("alpha")
-    if more or not (inputs.are_edges(edges) and _fit(theirs, named) and _is_gat(layer)):
+    if not (inputs.are_edges(edges) and _is_gat(layer)):
         return NotImplemented
     if type(given) is not tuple or len(given) != 2:
         return NotImplemented
     scores = [x for x in given if x is not None]
     if given[0] is None or not _are_scores(scores):
         return NotImplemented
-    end, count = _targets(layer, edge_index, given, named.get("size"))
+    end, count = _targets(layer, edge_index, given, named["size"])
     if not inputs.is_count(count) or (given[1] is not None and len(given[1]) != count):
         return NotImplemented
     if given[1] is None:
@@ -77,12 +80,6 @@ def edge_updater(theirs: Any, layer: Any, /, edge_index: Any, *more: Any, **name
     except Error:
         return NotImplemented
     return torch.nn.functional.dropout(shares, layer.dropout, layer.training)
-
-
-def _fit(theirs: Any, named: dict[str, Any]) -> bool:
-    """Whether these are its parameters after the layer and the edges. The last is `size`."""
-    code = theirs.__code__
-    return named.keys() - {"size"} == {*code.co_varnames[2 : code.co_argcount - 1]}
 
 
 def _first(given: Any) -> Any:

@@ -49,9 +49,9 @@ def undo() -> None:
     graphs.forget_all()
 
 
-def _generate(theirs: Any, layer: Any, *args: Any, **kwargs: Any) -> None:
+def _generate(theirs: Any, layer: Any, *options: Any) -> None:
     """PyG writes the methods of a class when its first layer is built."""
-    theirs(layer, *args, **kwargs)
+    theirs(layer, *options)
     _divert_generated(type(layer))
 
 

@@ -35,12 +35,12 @@ def _copy(values: Tensor | None) -> Tensor | None:
 def gcn_norm(
     theirs: Any,
     edge_index: Any,
-    edge_weight: Any = None,
-    num_nodes: Any = None,
-    improved: Any = False,
-    add_self_loops: Any = True,
-    flow: Any = "source_to_target",
-    dtype: Any = None,
+    edge_weight: Any,
+    num_nodes: Any,
+    improved: Any,
+    add_self_loops: Any,
+    flow: Any,
+    dtype: Any,
 ) -> Any:
     if not (inputs.are_edges(edge_index) and (num_nodes is None or type(num_nodes) is int)):
         return NotImplemented
@@ -58,18 +58,14 @@ def gcn_norm(
     )
 
 
-def remove_self_loops(theirs: Any, edge_index: Any, edge_attr: Any = None) -> Any:
+def remove_self_loops(theirs: Any, edge_index: Any, edge_attr: Any) -> Any:
     if edge_attr is None and inputs.are_edges(edge_index):
         return _remembered(lambda: theirs(edge_index), theirs, edge_index, None)
     return NotImplemented
 
 
 def add_self_loops(
-    theirs: Any,
-    edge_index: Any,
-    edge_attr: Any = None,
-    fill_value: Any = None,
-    num_nodes: Any = None,
+    theirs: Any, edge_index: Any, edge_attr: Any, fill_value: Any, num_nodes: Any
 ) -> Any:
     """This saves little time, but makes the result last as long as the graph that it is from."""
     if edge_attr is None and type(num_nodes) is int and inputs.are_edges(edge_index):

@@ -1,4 +1,4 @@
-"""In place of PyG's `scatter`, `segment`, `softmax` and `spmm`, under its names for arguments."""
+"""In place of PyG's `scatter`, `segment`, `softmax` and `spmm`."""
 
 from __future__ import annotations
 
@@ -18,9 +18,7 @@ _SUMS = {"sum": "sum", "add": "sum", "mean": "mean"}
 _REDUCERS = _SUMS | {"max": "max", "amax": "max", "min": "min", "amin": "min"}
 
 
-def scatter(
-    theirs: Any, src: Any, index: Any, dim: Any = 0, dim_size: Any = None, reduce: Any = "sum"
-) -> Any:
+def scatter(theirs: Any, src: Any, index: Any, dim: Any, dim_size: Any, reduce: Any) -> Any:
     index = inputs.unwrapped(index)
     if inputs.are_rows(src, index) and inputs.is_axis(dim, src) and type(reduce) is str:
         count = int(index.max()) + 1 if dim_size is None else dim_size
@@ -30,7 +28,7 @@ def scatter(
     return NotImplemented
 
 
-def segment(theirs: Any, src: Any, ptr: Any, reduce: Any = "sum") -> Any:
+def segment(theirs: Any, src: Any, ptr: Any, reduce: Any) -> Any:
     if not (inputs.are_rows(src, ptr) and reduce in ("sum", "mean", "max", "min")):
         return NotImplemented
     is_extreme = reduce in ("max", "min")
@@ -44,9 +42,7 @@ def segment(theirs: Any, src: Any, ptr: Any, reduce: Any = "sum") -> Any:
     return NotImplemented
 
 
-def softmax(
-    theirs: Any, src: Any, index: Any = None, ptr: Any = None, num_nodes: Any = None, dim: Any = 0
-) -> Any:
+def softmax(theirs: Any, src: Any, index: Any, ptr: Any, num_nodes: Any, dim: Any) -> Any:
     groups = inputs.unwrapped(index) if ptr is None else ptr
     if not (inputs.are_rows(src, groups) and inputs.is_axis(dim, src) and inputs.is_finite(src)):
         return NotImplemented
@@ -60,7 +56,7 @@ def softmax(
     return NotImplemented
 
 
-def spmm(theirs: Any, src: Any, other: Any, reduce: Any = "sum") -> Any:
+def spmm(theirs: Any, src: Any, other: Any, reduce: Any) -> Any:
     if type(src) is not torch.Tensor or src.layout is not torch.sparse_csr or src.requires_grad:
         return NotImplemented
     if src.ndim != 2 or reduce not in ("sum", "add", "mean") or not state.is_eager([other]):
