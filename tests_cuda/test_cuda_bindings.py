@@ -171,6 +171,22 @@ def test_embedding_bag_trains_as_pytorchs_does():
     torch.testing.assert_close(ours.weight.cpu(), theirs.weight)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+def test_batched_tables_and_an_optimizer_class():
+    ours = dt.TableBatchedEmbeddingBag([(9, 4), (3, 2)], None)
+    tables = [torch.nn.Parameter(table.detach().clone()) for table in ours.tables]
+    indices, offsets = torch.tensor([8, 1, 1, 2, 0]), torch.tensor([0, 3, 5])
+    if IS_INTERPRETED:  # Whose tensors are on the CPU, where the tables have kernels of their own.
+        ours = torch.export.export(ours, (indices, offsets)).module()
+    ours.to(DEVICE)(indices.to(DEVICE), offsets.to(DEVICE)).square().sum().backward()
+    torch.cat(
+        [tables[0][indices[:3]].sum(0), tables[1][indices[3:]].sum(0)]
+    ).square().sum().backward()
+    dt.optim.Adagrad(ours.parameters(), 0.1, eps=1).step()
+    torch.optim.Adagrad(tables, 0.1, eps=1).step()
+    torch.testing.assert_close([table.cpu() for table in ours.parameters()], tables)
+
+
 def test_the_stand_in_for_torch_scatter():
     src, index = (
         placed(np.float32([[2, 0, 1], [5, 7, 7]])),

@@ -238,7 +238,7 @@ def test_new_sizes_and_rates_build_nothing():
         before = counters.traces, counters.plans
         step(bags, draw(SMALL, size))
         bags.lr *= 0.9
-        assert size <= 30 or size == 3 or (counters.traces, counters.plans) == before
+        assert size <= 30 or (counters.traces, counters.plans) == before
 
 
 def saved_and_loaded(value):
@@ -450,7 +450,7 @@ def test_in_a_compiled_model():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.* is deprecated")
 @pytest.mark.parametrize("route", ["export", "strict export", "trace"])
 def test_a_program_looks_up(route):
-    bags = dt.TableBatchedEmbeddingBag(SMALL, mode="mean")
+    bags = dt.TableBatchedEmbeddingBag(SMALL, mode="mean", dtype=torch.bfloat16)
     first, second = ((*x, torch.rand(len(x[0]))) for x in (draw(SMALL, 4), draw(SMALL, 7)))
     if route == "trace":
         program = torch.jit.trace(bags, first)

@@ -34,8 +34,8 @@ def pool_each(
             weights=weights,
             padding_idx=-1,
             sparse_grad=is_sparse,
+            dtype=torch.promote_types(table.dtype, torch.float32),
         )[1:-1]
-        bags = bags.to(torch.promote_types(bags.dtype, torch.float32))
         lengths = stops[number] - starts[number]
         parts.append(bags / lengths.clamp(min=1)[:, None] if is_mean else bags)
     return torch.cat(parts, 1)
