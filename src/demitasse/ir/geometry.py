@@ -210,7 +210,7 @@ def _options(window: Window, rank: int) -> list[tuple[int, int, int, Any, int]]:
         per_axis(getattr(window, name), name, rank, 1) for name in ("kernel", "stride", "dilation")
     )
     extras = per_axis(window.output_padding, "output_padding", rank, 0)
-    paddings, transposed = _paddings(window.padding, rank), flag(window.transposed, "transposed")
+    paddings, transposed = paddings_of(window.padding, rank), flag(window.transposed, "transposed")
     if any(extras) and (not transposed or isinstance(paddings[0], str)):
         rule = "goes only with a transposed window whose padding is valid or given in numbers"
         raise BadValue(f"output_padding is {window.output_padding}, but {rule}")
@@ -269,7 +269,7 @@ def _named(name: str, size: int, stride: int, extent: int) -> tuple[int, int, in
     return count, before, total - before
 
 
-def _paddings(padding: Any, rank: int) -> list[str | tuple[int, int]]:
+def paddings_of(padding: Any, rank: int) -> list[str | tuple[int, int]]:
     if isinstance(padding, str):
         return [(0, 0) if choice(padding, "padding", PADDINGS) == "valid" else padding] * rank
     if not isinstance(padding, tuple | list) or (rank == 1 and len(padding) == 2):

@@ -16,7 +16,7 @@ from torch import Tensor
 from demitasse.errors import Error, error_context
 from demitasse.ops.calls import Call
 from demitasse.ops.registry import DEFINITIONS, Definition
-from demitasse.torch import constants, devices, flops, saving, state, tracing
+from demitasse.torch import constants, devices, flops, plain, saving, state, tracing
 from demitasse.torch.batching import Run, batch_first, batched, old_batched
 from demitasse.torch.devices import Blank
 from demitasse.torch.dtypes import numpy_options
@@ -49,6 +49,8 @@ class Binding(Definition):
         def autograd(*args: Any, **kwargs: Any) -> Any:
             call, tensors = decode(args, kwargs)
             is_direct = not state.is_watched(tensors) and state.have_memory(tensors)
+            if not is_direct and state.is_exporting_onnx():  # A program that was exported before.
+                return pack(plain.results_of(call, tensors))
             if state.needs_autograd(tensors):
                 if not state.is_transformed():
                     run = devices.compute if is_direct else _dispatch_below_autograd
@@ -116,6 +118,8 @@ def _is_autocasting() -> bool:
 
 
 def _dispatch(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
+    if (state.is_exporting() or state.is_jit_tracing()) and state.is_exporting_onnx():
+        return plain.results_of(call, tensors)
     binding: Any = call.definition
     args, kwargs = binding.schema.encode(call, tensors)
     op = binding.backward if call.wrt else binding.forward

@@ -215,7 +215,7 @@ class TorchSchema:
         if packing is not None:
             given["packed_bits"], given["packed_width"] = packing.bits, packing.width
         if (segments := given.pop("segments", None)) is not None:
-            given.update(_described(segments, given))
+            given.update(described(segments, given))
         wrt = ";".join([",".join(names) for names in call.wrt])
         args, like = [given.pop("grads"), wrt] if call.wrt else [], first_tensor(tensors)
         for name in self.tensors:
@@ -317,7 +317,7 @@ def _constant(value: Any, name: str) -> Tensor:
     return adopt(np.require(array, array.dtype.newbyteorder("="), ["C", "W"]))
 
 
-def _described(segments: Any, given: dict[str, Any]) -> dict[str, Any]:
+def described(segments: Any, given: dict[str, Any]) -> dict[str, Any]:
     """The public arguments that say the same as `segments`."""
     others = [given.get(name) for name in ("lengths", "offsets", "ids", "ignore_id")]
     if not isinstance(segments, SortedSegments) or any([each is not None for each in others]):  # noqa: C419

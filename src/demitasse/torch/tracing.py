@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from demitasse.torch import state
 from demitasse.torch.scripting import defined
 
 
@@ -44,6 +45,15 @@ def call_scripted(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     parameters = ", ".join([f"x{number}" for number in range(len(tensors))])
     call = f"torch.ops.{op.overloadpacket}({', '.join(arguments)})"
     return _compiled(f"def call({parameters}):\n    return {call}\n")(*tensors)
+
+
+def largest(values: Tensor, more: int = 0) -> Any:
+    """The largest of some integers plus `more`, or else 0, as a size that a tracer follows."""
+    if state.is_jit_tracing():
+        return torch.nn.functional.pad(values.reshape(-1).long() + more, (0, 1)).max()
+    size = values.long().max().clamp(min=-more).item() + more if values.numel() else 0
+    torch._check(size >= 0)
+    return size
 
 
 def is_traced(value: Any) -> bool:

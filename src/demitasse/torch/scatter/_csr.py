@@ -16,7 +16,6 @@ from demitasse.torch.portable import portable
 from demitasse.torch.scatter._groups import (
     by_pointers,
     flat_offsets,
-    largest,
     last_axis,
     out_size,
     resized,
@@ -24,6 +23,7 @@ from demitasse.torch.scatter._groups import (
     with_a_pointer,
 )
 from demitasse.torch.scatter._reductions import SEGMENT_REDUCERS, extreme, reduced
+from demitasse.torch.tracing import largest
 
 
 @portable

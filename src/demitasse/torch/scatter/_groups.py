@@ -21,6 +21,7 @@ from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.functions import segment_broadcast, segment_reduce
 from demitasse.torch.library import binding_of, invoke
 from demitasse.torch.schemas import traced_size
+from demitasse.torch.tracing import largest
 
 _EXTREME = binding_of(segment_extreme)
 
@@ -59,10 +60,11 @@ class Groups(NamedTuple):
         if not with_winners:
             return values, None
         if self.shape is None:
-            return values, found % (size + 1)
+            return values, _remainder(found, size + 1)
         found, flattened = self._shaped(found), self.src.ndim - rows.ndim + 1
         inner = math.prod(self.src.shape[self.dim + 1 : flattened])
-        return values, torch.where(found < 0, size, found // _at_least_1(inner) % _at_least_1(size))
+        places = _remainder(found // _at_least_1(inner), _at_least_1(size))
+        return values, torch.where(found < 0, size, places)
 
     def _shaped(self, result: Tensor) -> Tensor:
         if self.shape is not None:
@@ -70,6 +72,11 @@ class Groups(NamedTuple):
         if self.is_padded:
             result = result.narrow(self.dim, 1, result.shape[self.dim] - 2).contiguous()
         return result
+
+
+def _remainder(x: Tensor, size: Any) -> Tensor:
+    """The ONNX exporter takes a symbolic divisor only as a tensor."""
+    return x % (size if type(size) is int else x.new_zeros(()) + size)
 
 
 def _at_least_1(size: Any) -> Any:
@@ -143,15 +150,6 @@ def _is_along(src: Any, index: Any, dim: Any, size: Any) -> bool:
 
 def _count(index: Tensor) -> Any:
     return 0 if index.is_floating_point() else largest(index, 1)
-
-
-def largest(values: Tensor, more: int = 0) -> Any:
-    """The largest of some integers plus `more`, or else 0, as a size that a tracer follows."""
-    if state.is_jit_tracing():
-        return torch.nn.functional.pad(values.reshape(-1).long() + more, (0, 1)).max()
-    size = values.long().max().clamp(min=-more).item() + more if values.numel() else 0
-    torch._check(size >= 0)
-    return size
 
 
 def flat_ids(index: Tensor, size: int) -> Tensor:
