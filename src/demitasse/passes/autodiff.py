@@ -97,8 +97,7 @@ def gradients(
         grads[value.slot] = grad
 
     for result, grad in seeds:
-        if is_float(result.dtype):
-            add(result, grad)
+        add(result, grad)
     for node in reversed(nodes):
         given = [grads.pop(x.slot, None) for x in node.outputs]
         wants = [x is not None and x.slot in needed for x in node.inputs]

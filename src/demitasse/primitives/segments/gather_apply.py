@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from demitasse import ir
 from demitasse.ir.containers import Packing
-from demitasse.ir.dtypes import DType, counting, dtype_of, real, working
+from demitasse.ir.dtypes import DType, counting, dtype_of, is_float, real, working
 from demitasse.ir.primitive import Array, Arrays
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.spec import Cost, Spec, bytes_of, elements
@@ -97,6 +97,8 @@ class GatherApplyReduce(NamedTuple):
             schedules.reduce_rows(walker, _REDUCERS[self.reducer], summand, outputs[0], self.fill)
 
     def vjp(self, inputs: Arrays, grads: Arrays, wanted: Sequence[bool]) -> Arrays:
+        if not is_float(self.out.dtype):
+            return ()
         terms = SegmentFormulas(self.ragged, inputs[len(self.sources) :], self.type)
         leaves = [terms.at(x, *source) for x, source in zip(inputs, self.sources, strict=False)]
         slope = terms.at(grads[0], SEGMENT if self.reducer else POSITION)
