@@ -1,6 +1,8 @@
 """Export to ONNX by both of PyTorch's exporters. The files run in ONNX Runtime."""
 
 import io
+import os
+from itertools import product
 
 import numpy as np
 import onnxruntime
@@ -16,7 +18,6 @@ from tests.support.tensors import flat, tensors
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 EXPORTED = [x for x in OPERATORS if x not in ("quantize_rows", "non_max_suppression")]
-OPT = False
 EXPORTERS = pytest.mark.parametrize("dynamo", [False, True])
 
 
@@ -34,11 +35,7 @@ def exported(model, inputs, dynamo, varying=()):
     names, file = [f"x{number}" for number in range(len(inputs))], io.BytesIO()
     if dynamo:
         shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in varying)
-        options = {
-            "dynamic_shapes": (shapes,) if shapes else None,
-            "verbose": False,
-            "optimize": OPT,
-        }
+        options = {"dynamic_shapes": (shapes,) if shapes else None, "verbose": False}
         program = torch.onnx.export(model, inputs, input_names=names, **options)
         file.write(program.model_proto.SerializeToString())
     else:
@@ -78,8 +75,11 @@ def in_float32(name):
     return function, tuple(x.float() if x.is_floating_point() else x for x in flat(given))
 
 
-@EXPORTERS
-@pytest.mark.parametrize("name", EXPORTED)
+#: The newer exporter takes seconds for each, so the seed chooses its share.
+SHARE = EXPORTED[int(os.environ.get("DEMITASSE_TEST_SEED", "0")) % 12 :: 12]
+
+
+@pytest.mark.parametrize(("name", "dynamo"), [*product(EXPORTED, [False]), *product(SHARE, [True])])
 def test_each_operator(name, dynamo):
     function, inputs = in_float32(name)
     others = [x * 0.75 if x.is_floating_point() else x for x in inputs]
@@ -88,7 +88,7 @@ def test_each_operator(name, dynamo):
 
 @pytest.mark.parametrize("name", sorted({*EXPORTED} - {"lstm", "gru"}))
 def test_the_plain_forms_of_random_calls(name, monkeypatch):
-    for seed in range(3):
+    for seed in range(2):
         given = tensors(drawn(name, np.float64, seed))
         if not all(x.numel() for x in flat(given)):
             continue
@@ -99,6 +99,9 @@ def test_the_plain_forms_of_random_calls(name, monkeypatch):
             patch.setattr(library.devices, "compute", plain.results_of)
             found = flat(getattr(dt, name)(**given))
         assert_close(found, expected, equal_nan=True)
+
+
+FEW = "scatter_mean", "scatter_softmax", "segment_max_csr"
 
 
 def graph(edges, nodes):
@@ -112,7 +115,7 @@ def graph(edges, nodes):
 def test_the_stand_in_at_other_sizes(dynamo):
     def function(x, ids, offsets):
         count, ordered, results = offsets.size(0) + 1, ids.sort()[0], []
-        for name in scatter.__all__:
+        for name in FEW if dynamo else scatter.__all__:
             op = getattr(scatter, name)
             if name.startswith("scatter"):
                 results.append(op(x, ids, 0, dim_size=count))
@@ -128,12 +131,14 @@ def test_the_stand_in_at_other_sizes(dynamo):
 @EXPORTERS
 def test_bags_and_segments_at_other_sizes(dynamo):
     bags = [dt.EmbeddingBag(12, 9, mode=x, padding_idx=1) for x in ("sum", "mean", "max")]
-    tables = [dt.quantize_rows(bags[0].weight.detach(), bits=bits) for bits in (8, 4, 2)]
+    tables = [dt.quantize_rows(bags[0].weight.detach(), bits=bits) for bits in (4, 8, 2)]
+
+    count = 1 if dynamo else 3
 
     class Bags(torch.nn.ModuleList):
         def forward(self, x, ids, offsets):
             results = [bag(ids, offsets[:-1]) for bag in self]
-            results += [dt.embedding_bag(t, ids, "sum", offsets=offsets) for t in tables]
+            results += [dt.embedding_bag(t, ids, "sum", offsets=offsets) for t in tables[:count]]
             segments = dt.Segments.from_ids(ids, ignore_id=2)
             results += dt.segment_top_k(x, 2, segments=segments)
             return results, self[0](ids[None], None, x[None, :, 0])

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.fx import Proxy
-from torch.fx.node import map_aggregate
 
 from demitasse.errors import BadType
 
@@ -23,14 +22,14 @@ def refuse_proxy(value: Any, name: str) -> None:
 
 def node_for(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """A proxy for the result, or None if no argument holds a proxy."""
-    leaves: list[Any] = []
-    if not torch.compiler.is_dynamo_compiling():
-        for value in (*args, *kwargs.values()):
-            try:
-                map_aggregate(value, leaves.append)
-            except RecursionError:  # A list that holds itself.
-                return None
-    for leaf in leaves:
-        if isinstance(leaf, Proxy):
-            return leaf.tracer.create_proxy("call_function", function, args, kwargs)
+    if torch.compiler.is_dynamo_compiling():
+        return None
+    pending = [*args, *kwargs.values()]
+    seen = set[int]()  # A list may hold itself.
+    while pending:
+        if isinstance(value := pending.pop(), Proxy):
+            return value.tracer.create_proxy("call_function", function, args, kwargs)
+        if isinstance(value, (list, tuple)) and id(value) not in seen:
+            seen.add(id(value))
+            pending += value
     return None
