@@ -13,17 +13,23 @@ from tests.support.calls import OPERATORS, example
 X, IDS = np.sin(np.arange(12, dtype=np.float32)).reshape(6, 2), np.array([2, 0, 2, 3, 0, 2])
 
 
+@pytest.fixture
+def x64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)
+
+
 def is_float(value):
     return all(getattr(x, "dtype", None) == np.float64 for x in jax.tree.leaves(value) or [0])
 
 
 @pytest.mark.parametrize("name", sorted({*OPERATORS} - {"quantize_rows", "non_max_suppression"}))
-def test_a_tangent_is_the_transpose_of_the_gradient(name):
+def test_a_tangent_is_the_transpose_of_the_gradient(name, x64):
     arguments, rng = example(name), np.random.default_rng(0)
     floats = {key: x for key, x in arguments.items() if is_float(x)}
     tangents = jax.tree.map(lambda x: rng.normal(size=x.shape), floats)
-    with jax.enable_x64(True):
-        found = jax.jvp(lambda given: getattr(dj, name)(**arguments | given), [floats], [tangents])
+    found = jax.jvp(lambda given: getattr(dj, name)(**arguments | given), [floats], [tangents])
     moved = [np.asarray(x) for x in jax.tree.leaves(found[1]) if is_float(x)]
     seeds = [rng.normal(size=x.shape) for x in moved]
     result, pullback = dm.vjp(getattr(dm, name), **arguments)

@@ -48,7 +48,7 @@ def _jvp(operands: Any, tangents: Any, staged: Staged) -> tuple[list[Any], list[
 
 def _transpose(grads: Any, *operands: Any, staged: Staged) -> list[Any]:
     gradient, arrays = staged.transpose, staged.tree.unflatten(operands)
-    count = len(gradient.wrt[-1]) if gradient else 0
+    count = staged.tangents
     if gradient is None or any(map(ad.is_undefined_primal, operands[:-count])):
         name = staged.call.definition.name
         raise NotImplementedError(f"{name}: only its tangent can be transposed, so use jax.vjp")

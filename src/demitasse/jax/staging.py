@@ -22,19 +22,19 @@ from demitasse.jax.devices import Unread
 from demitasse.ops.calls import Call
 
 
-def is_in_shard_map() -> bool:
-    return bool(jax.sharding.get_abstract_mesh().manual_axes)
-
-
-def varying_alike(arrays: Any) -> Any:
-    """Make each array vary over every axis of a `shard_map` that any of them does.
+def _varying_alike(operands: Sequence[Any], staged: Staged) -> Sequence[Any]:
+    """Make each operand vary over every axis of a `shard_map` that any of them does.
 
     JAX then adds up the shards' gradients of a replicated one. It casts its own operands so, by a
     function that its releases name differently. XLA removes this `select`.
     """
-    flags = [jax.lax.full_like(x, True, bool, shape=()) for x in jax.tree.leaves(arrays)]
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return operands
+    first = len(operands) - staged.tangents  # A flag that read a tangent would not be linear.
+    flags = [x[None][:0].astype(bool).all() for x in operands[:first]]
+    flags += [jax.lax.full_like(x, True, bool, shape=()) for x in operands[first:]]
     always = reduce(jax.numpy.logical_and, flags)
-    return jax.tree.map(lambda x: jax.lax.select(always, x, x), arrays)
+    return [jax.lax.select(always, x, x) for x in operands]
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,6 +48,11 @@ class Staged:
     specs: Callable[[], Sequence[Any]]
     #: For a tangent, the gradient that is its transpose.
     transpose: Call | None
+
+    @property
+    def tangents(self) -> int:
+        """How many of the last operands are tangents."""
+        return len(self.transpose.wrt[-1]) if self.transpose else 0
 
     def shapes(self) -> list[jax.ShapeDtypeStruct]:
         dtype_of, batch = jax.dtypes.canonicalize_dtype, self.batch
@@ -74,9 +79,10 @@ def stage(
     transpose: Call | None = None,
 ) -> list[Any]:
     """Hand a call to the running transforms. `known` has the arrays that are constants."""
-    operands, tree = jax.tree.flatten(varying_alike(arrays) if is_in_shard_map() else arrays)
+    operands, tree = jax.tree.flatten(arrays)
     specs = cache(partial(_result_specs, call, specs_of(arrays, len(batch)), known))
-    return list(CALL.bind(*operands, staged=Staged(call, tree, batch, specs, transpose)))
+    staged = Staged(call, tree, batch, specs, transpose)
+    return list(CALL.bind(*_varying_alike(operands, staged), staged=staged))
 
 
 def specs_of(arrays: Sequence[Any], batch_rank: int) -> list[Any]:
@@ -141,8 +147,7 @@ def _mapped(operands: Any, axes: Any, staged: Staged) -> Any:
         jax.lax.expand_dims(x, [0]) if axis is None else jax.numpy.moveaxis(x, axis, 0)
         for x, axis in pairs
     ]
-    if is_in_shard_map():  # The mapped axis may be one more that they vary over.
-        moved = varying_alike(moved)
+    moved = [*_varying_alike(moved, staged)]  # They may vary over the mapped axis too.
     results = CALL.bind(*moved, staged=replace(staged, batch=(size, *staged.batch)))
     return results, [0] * len(results)
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from demitasse.errors import BadType, BadValue, error_context
 from demitasse.ir.arguments import choice
 from demitasse.ops import reductions
-from demitasse.torch import state
+from demitasse.torch import devices, state
 from demitasse.torch.binding import separate
-from demitasse.torch.checks import refusal
+from demitasse.torch.checks import named, refusal
 from demitasse.torch.functions import embedding_bag, quantize_rows, segment_reduce
 from demitasse.torch.library import binding_of, invoke
 from demitasse.torch.portable import portable
@@ -141,6 +141,7 @@ def look_up_bags(
 
     skip, is_sparse = padding_idx, sparse
     if max_norm is not None or scale_grad_by_freq:
+        named("EmbeddingBag", devices.device_of, [table, input], ["weight", "input"])
         rows = input.reshape(-1)  # Counting them checks them, before any row is changed.
         counts = segment_reduce(rows, "count", ids=rows, num_segments=table.shape[0])
         if max_norm is not None:

@@ -244,7 +244,10 @@ def _check_tensors(name: str, **tensors: Any) -> None:
         if not isinstance(value, Tensor):
             text = f"{argument} is a {type(value).__name__}, but must be a tensor"
             raise refusal(name, BadType(text))
-        checked(name, devices.check_supported, value, argument)
+        if not (value.is_cpu and value.layout is torch.strided) or value.is_nested:
+            checked(name, devices.check_supported, value, argument)
+            if all([isinstance(x, Tensor) for x in tensors.values()]):  # noqa: C419
+                checked(name, devices.device_of, [*tensors.values()], [*tensors])
 
 
 def _check_broadcast(subject: str, index: Tensor, first: int, count: int, src: Tensor) -> None:
