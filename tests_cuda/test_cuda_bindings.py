@@ -69,6 +69,7 @@ def test_every_operator_has_a_form():
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
         "Accumulate",
         "ScatterRows",
+        "Recurrence",
         "Rowwise",
         "WithEpilogue",
         "WriteSizes",

@@ -68,7 +68,8 @@ def test_each_reducer_in_each_dtype(reduce, rng):
 @draws(2)
 def test_gradients(record, seed, rng):
     arguments = small(lambda: record.draw(rng, pick(rng, FLOATS)))
-    if "indices" in arguments and arguments.get("axis", 0) == 0:
+    is_a_bag = "indices" in arguments and record.name != "gather"
+    if is_a_bag and arguments.get("axis", 0) == 0:
         arguments["sparse_grad"] = rng.random() < 0.5
     assert_gradients_as_on_the_cpu(record.name, rng, prepared(rng, arguments))
 

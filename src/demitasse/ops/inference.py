@@ -9,6 +9,7 @@ from typing import Any
 from demitasse.errors import Error, error_context
 from demitasse.ir.containers import StandIn, arrays_in
 from demitasse.ir.interpreter import using
+from demitasse.ir.nodes import ReadSize
 from demitasse.ir.spec import Cost, Spec, total
 from demitasse.ir.tracer import Tracer
 from demitasse.ops import traced
@@ -86,7 +87,11 @@ def _of_a_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Infe
 
 
 def _read(tracer: Tracer, result: Any) -> Inference:
-    nodes, cost = [node for node in tracer.graph.nodes if node.has_kernel], Cost()
+    # Finding a size, such as the largest id, is no part of the cost.
+    sizes = {x.inputs[0].slot for x in tracer.graph.nodes if isinstance(x.primitive, ReadSize)}
+    nodes = [x for x in tracer.graph.nodes if x.has_kernel]
+    nodes = [x for x in nodes if not (len(x.outputs) == 1 and x.outputs[0].slot in sizes)]
+    cost = Cost()
     for node in nodes:
         cost = Cost(*map(total, cost, node.cost()))
     outputs = nodes[-1].outputs if result is None and nodes else arrays_in(result)

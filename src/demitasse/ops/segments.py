@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from numpy.typing import DTypeLike
 
 from demitasse import ir
@@ -55,10 +53,8 @@ def segment_softmax(
     dtype = None if dtype is None else floating(result_dtype(dtype), "the result")
     primitive = Softmax(grouping, integer(axis, "axis"), flag(log, "log"), dtype)
     inputs: Arrays = dense_rows(data, "data"), *arrays
-    if ids is not None and grouping.count is not None:
-        excess = grouping.count - math.prod(arrays[0].shape)
-        if type(excess) is int or ir.varies(excess):  # Another tracer's has no scratch to save.
-            primitive, inputs = primitive.occupied(inputs)
+    if ids is not None and not ir.tracer().is_abstract:  # That has no scratch to save.
+        primitive, inputs = primitive.occupied(inputs)
     return ir.apply(primitive, inputs, out)[0]
 
 

@@ -49,11 +49,16 @@ _LARGE = 1 << 24
 PanelForm: TypeAlias = Literal["plain", "packed", "staged"]
 
 
+def _tile_for_any(target: Target, type: Type) -> RegisterTile:
+    form = VectorShape(target.lanes(type), target.registers // 8)
+    return RegisterTile(type, 6, form, None, exact=False)
+
+
 def register_tile(target: Target, type: Type, columns: int, may_open: bool = True) -> RegisterTile:
     """A wide tile needs few loads and few pointers, but a last panel of one vector is slow."""
     lanes, most = target.lanes(type), target.registers // 8
     if may_open and is_open(columns):
-        return RegisterTile(type, 6, VectorShape(lanes, most), None, exact=False)
+        return _tile_for_any(target, type)
     lanes = pin(minimum(lanes, maximum(1 << (columns - 1).bit_length(), 4 * exceeds(columns, 1))))
     vectors = -(-columns // lanes)
     parts = pin(_either(exceeds(vectors, 3 * most), most, evenly(vectors, most)))
@@ -93,21 +98,27 @@ class PanelArray(NamedTuple):
 
 
 def pack(
-    plan: Plan, type: Type, sizes: Sizes, b: Strided, column: str, order: list[str]
+    plan: Plan,
+    type: Type,
+    sizes: Sizes,
+    b: Strided,
+    column: str,
+    order: list[str],
+    tile: RegisterTile | None = None,
 ) -> PanelArray:
     """Copy each tile of columns apart, with the other labels in order. The last is filled up."""
-    plan, tile = plan.prepack(b.buffer), register_tile(plan.target, type, sizes[column])
+    plan, tile = plan.prepack(b.buffer), tile or register_tile(plan.target, type, sizes[column])
     width = tile.form.size
     whole, rest = divmod(sizes[column], width)
     tiled = {**sizes, column: width, "panel": -(-sizes[column] // width)}
     packed = Strided.scratch(plan, type, ["panel", *order, column], tiled)
     b = b.also({"panel": width * b.stride(column)})
-    if is_ragged := is_open(rest) or rest > 0:
+    if is_ragged := tile.last is None or rest > 0:
         last = packed.at({"panel": tiled["panel"] - 1}).without(["panel"])
         copy(plan, tiled, Strided(plan.constant(type, [0]), {}), last)
     copy(plan, tiled | {"panel": whole}, b, packed)
     if is_ragged:
-        loose = column if is_open(rest) or whole > 3 else None
+        loose = column if tile.last is None or whole > 3 else None
         copy(plan, tiled | {column: rest}, b.at({"panel": whole}), last, loose)
     return PanelArray(packed, column, tile, "packed")
 
@@ -128,13 +139,19 @@ def plan(
     rows = math.prod(sizes[label] for label in c.strides if label not in b.strides)
     terms = math.prod(sizes[label] for label in depth)
     # The tile decides what is copied, and a copy can join axes of the depth, and so move blocks.
-    tile = register_tile(plan.target, type, sizes[column], len(depth) < 2 or terms <= _KC)
+    may_open = len(depth) < 2 or terms <= _KC
+    # For a vector times a transpose, the copy takes the time, and its columns are often a batch.
+    is_packed = not (plan.is_fixed(b.buffer) or b.is_consecutive(column, sizes))
+    if is_general := may_open and is_packed and rows == 1:
+        tile = _tile_for_any(plan.target, type)
+    else:
+        tile = register_tile(plan.target, type, sizes[column], may_open)
     if _is_turned(plan.target, sizes, a, depth, sizes[column] // tile.form.size):
         a = laid_out(plan, type, [*a.without(depth).order(), *depth], sizes, a)
     batch = [label for label in b.order() if label in c.strides and label != column]
     form = _form_of(plan, tile, sizes, b, column, batch, depth, -(-rows // tile.rows))
     if form == "packed":
-        panels = pack(plan, type, sizes, b, column, batch + depth)
+        panels = pack(plan, type, sizes, b, column, batch + depth, tile if is_general else None)
     else:
         panels = PanelArray(b.also({"panel": tile.form.size * type.size}), column, tile, form)
 

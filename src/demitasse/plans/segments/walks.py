@@ -38,6 +38,8 @@ from demitasse.plans.segments import bounds, radix
 
 #: Costly work takes two vectors of rows at a time, in segments of so many vectors or more.
 LONG = 8
+#: A formula of one run of up to so many vectors would gain nothing from a kernel for its length.
+SHORT = 128
 #: The most heads, and the most columns in each, that a kernel is compiled for.
 _MOST_HEADS, _WIDEST_HEAD = 32, 128
 
@@ -209,6 +211,8 @@ class Walker:
         row_sizes, rows = self._row_axes(views)
         positions = ragged.rows
         is_ragged = is_open(width) and not is_multiple(width, lanes)
+        if columns == "tiles or rows" and not (sizes or is_open(width)):
+            is_ragged = width <= SHORT * lanes
         if columns == "tiles or rows" and is_ragged and not (summed or sums_columns):
             # A last vector of rows is masked, so one kernel serves every width.
             positions, row_sizes, rows = width, [width], [[step] for step in steps]
