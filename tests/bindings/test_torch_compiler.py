@@ -204,9 +204,14 @@ def largest(x, y, index, features):
 
 @pytest.mark.parametrize("layer", [gated, attention, largest])
 def test_a_message_is_never_stored(layer, monkeypatch):
-    made, features = [], floats(EDGES, 32)
+    made, features, calls = [], floats(EDGES, 32), torch.zeros(())
     monkeypatch.setattr(regions, "_report", lambda graph: made.extend(graph.nodes))
-    check(lambda *given: layer(*given, features), floats(NODES, 32), floats(NODES, 32), edges())
+
+    def counted(*given):
+        calls.add_(1)  # As a batch norm writes to its buffers.
+        return layer(*given, features)
+
+    check(counted, floats(NODES, 32), floats(NODES, 32), edges())
     assert max(x.size for node in made for x in node.outputs) < EDGES * 32
     assert any(type(node.primitive).__name__ == "Softmax" for node in made) == (layer is attention)
 

@@ -61,7 +61,7 @@ def written_by(node: Node) -> list[Node]:
 
 
 def is_forward(node: Node) -> bool:
-    return node.meta.get("partitioner_tag") in ("is_forward", "must_be_in_forward")
+    return node.meta.get("partitioner_tag") == "is_forward"
 
 
 def copy_for_backward(node: Node, inputs: Callable[[Node], Node]) -> Node:

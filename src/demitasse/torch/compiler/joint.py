@@ -136,6 +136,8 @@ def simplify(graph: Graph, outputs: int | None = None) -> None:
                 aten.full.default,
                 {"dtype": made.dtype, "device": made.device},
             )
+        elif node.target is aten.native_batch_norm_backward.default and node.args[7]:
+            node.args = *node.args[:3], None, None, *node.args[5:]  # Running statistics, unread.
         elif _is(node, aten.t.default) and _is(inner := node.args[0], aten.t.default):
             product = inner.args[0]
             if _is(product, aten.mm.default) and len(product.users) == len(inner.users) == 1:
