@@ -55,7 +55,7 @@ def test_bad_input_has_the_cpus_words(name, arguments):
 
 
 def test_every_operator_has_a_form():
-    """But those for NumPy alone, batched tables, those that only passes or the back end make,
+    """But those for NumPy alone, batched tables, random draws, those that only passes make,
     and fused ones.
     """
     import inspect
@@ -64,14 +64,13 @@ def test_every_operator_has_a_form():
     kinds = {
         kind
         for name, module in list(sys.modules.items())
-        if name.startswith("demitasse.primitives.") and not name.endswith(".tables")
+        if name.startswith("demitasse.primitives.") and not name.endswith((".tables", ".draw"))
         for _, kind in inspect.getmembers(module, inspect.isclass)
         if kind.__module__ == name and hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
         "Accumulate",
         "ScatterRows",
-        "DrawMask",
         "Recurrence",
         "Rowwise",
         "WithEpilogue",

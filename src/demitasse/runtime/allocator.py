@@ -31,6 +31,8 @@ _LEAST_BYTES = 1 << 17
 MOST_IDLE_BYTES = 1 << 30
 #: Between runs, a machine keeps its blocks if they are no larger than this.
 KEPT_BYTES = 16 << 20
+#: A block up to this size may serve a far smaller array. It is likely to be in cache still.
+_CACHED_BYTES = 4 << 20
 _MOST_BLOCKS, _MOST_MACHINES = 32, 8
 
 
@@ -67,9 +69,10 @@ class CachingAllocator:
 
     def _lend(self, size: int) -> NumPyArray:
         idle, needed, outgrown = self.idle, size + ALIGNMENT, False
+        most = min(8 * needed, _CACHED_BYTES) if 2 * needed < _CACHED_BYTES else 2 * needed
         try:
             for _ in range(len(idle)):
-                if needed <= len(memory := idle.pop()) <= 2 * needed:
+                if needed <= len(memory := idle.pop()) <= most:
                     return np.asarray(_Loan(memory, size, self))
                 if outgrown or not needed * 3 // 4 < len(memory) < needed:
                     idle.appendleft(memory)
@@ -77,7 +80,8 @@ class CachingAllocator:
                     outgrown = True
         except IndexError:  # Another thread has taken the last.
             pass
-        return np.asarray(_Loan(np.empty(needed + needed // 8, np.uint8), size, self))
+        spare = needed // 2 if outgrown else needed // 8  # Pages cost nothing until they are used.
+        return np.asarray(_Loan(np.empty(needed + spare, np.uint8), size, self))
 
     def take_back(self, memory: NumPyArray) -> None:
         self.idle.append(memory)
