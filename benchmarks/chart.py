@@ -10,6 +10,12 @@ from benchmarks import streams
 FILE = Path(__file__).parent.parent / "docs" / "speed.svg"
 #: For each group of cases that has a bar, its label.
 BARS = {
+    "GCN, graph: install()": "GCN step, install()",
+    "GAT, graph: install()": "GAT step, install()",
+    "TransformerConv, graph: back end": "TransformerConv step, compiled",
+    "GraphSAGE, samples: back end": "GraphSAGE step, compiled",
+    "GIN, molecules: back end": "GIN step, compiled",
+    "tables, batch 2000": "26 tables, lookup and update",
     streams.BAGS: "New sizes: embedding bags",
     streams.MOLECULES: "New sizes: sum, molecules",
     streams.SAMPLED: "New sizes: sum, sampled graph",
@@ -33,7 +39,7 @@ BARS = {
     "ResNet-50, batch 1": "ResNet-50",
     "MobileNetV2, batch 1": "MobileNetV2",
 }
-_LEFT, _TOP, _ROW, _DOUBLING, _TICKS = 210, 56, 22, 80, (0.5, 1, 2, 4, 8, 16)
+_LEFT, _TOP, _ROW, _DOUBLING, _TICKS = 230, 56, 22, 80, (0.5, 1, 2, 4, 8, 16)
 
 
 def _place(ratio):

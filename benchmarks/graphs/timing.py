@@ -9,7 +9,7 @@ from functools import partial
 from unittest import mock
 
 import demitasse as dm
-from benchmarks import graphs
+from benchmarks import chart, graphs
 from benchmarks.harness import ROUNDS, Contest, check_agreement
 
 CONTENDERS = {"eager": "eager", "CSR": "csr", "Inductor": "inductor"}
@@ -29,8 +29,10 @@ def run(options):
                 for variable in "DEMITASSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR":
                     os.environ[variable] = os.path.join(folder, module, variable)
             contest.start(name, module)
-        _report(contest, cases)
+        ratios = _report(contest, cases)
         contest.close()
+    if not options.only:
+        chart.redraw(ratios)
 
 
 def _report(contest, cases):
@@ -40,7 +42,7 @@ def _report(contest, cases):
     names = [name for name, reason in reasons.items() if reason is None]
     for name in reasons.keys() - names:
         print(f"{name} is skipped: {reasons[name]}")
-    ours, firsts = [name for name in names if name in RIVALS], {}
+    ours, firsts, groups = [name for name in names if name in RIVALS], {}, {}
     _heading("Step, ms", [*names, *[f"{name}, ratio" for name in ours]])
     for case in cases:
         found = {name: contest.ask(name, partial(steps.first_step, case)) for name in names}
@@ -57,6 +59,7 @@ def _report(contest, cases):
         times = {name: statistics.median(each[name] for each in rounds[1:]) for name in names}
         ratios = [min(times[x] for x in RIVALS[name] if x in times) / times[name] for name in ours]
         _row(case, [*[f"{x * 1e3:.1f}" for x in times.values()], *[f"{x:.2f}x" for x in ratios]])
+        groups |= {f"{case}: {name}": [x] for name, x in zip(ours, ratios, strict=True)}
     _heading("First step, s", names)
     for case, figures in firsts.items():
         _row(case, figures)
@@ -67,6 +70,7 @@ def _report(contest, cases):
                 contest.start(name, CONTENDERS[name])
             request = partial(steps.peak_megabytes, case)
             _row(case, [f"{contest.ask(name, request):.0f}" for name in names])
+    return groups
 
 
 def _heading(title, columns):
