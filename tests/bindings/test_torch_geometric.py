@@ -441,3 +441,21 @@ def test_another_version_is_left_alone(monkeypatch, caplog, calls):
     check_layer(nn.GCNConv(WIDTH, WIDTH), floats(NODES, WIDTH), edges())
     assert not calls
     assert "2.80.0" in caplog.text
+
+
+def test_weights_may_change_if_only_they_need_a_gradient():
+    x, edge_index, leaf = floats(NODES, WIDTH).detach(), edges(), weight()
+
+    def function():
+        out = nn.SimpleConv()(x, edge_index, weights := leaf * 2)
+        weights.add_(1)
+        return out
+
+    check(function, leaf)
+
+
+@pytest.mark.parametrize("base", [nn.SAGEConv, nn.GATConv])
+def test_a_layer_with_its_own_gather(base):
+    layer = base(WIDTH, WIDTH)
+    layer._index_select = lambda rows, index: 2 * rows[index]
+    check_layer(layer, floats(NODES, WIDTH), edges())

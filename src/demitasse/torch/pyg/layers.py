@@ -98,6 +98,7 @@ def _reducer(layer: Any) -> str | None:
         or layer._message_forward_hooks
         or layer._aggregate_forward_pre_hooks
         or layer._aggregate_forward_hooks
+        or not _has_stock_gather(layer)
         or stock_name(layer.aggregate) != "MessagePassing.aggregate"
         or stock_name(layer.update) != "MessagePassing.update"
     ):
@@ -131,7 +132,12 @@ def _targets(layer: Any, edge_index: Any, given: Any, size: Any) -> tuple[int, A
 def _is_gat(layer: Any) -> bool:
     if layer._edge_update_forward_pre_hooks or layer._edge_update_forward_hooks:
         return False
-    return stock_name(layer.edge_update) == "GATConv.edge_update" and layer.node_dim == 0
+    is_stock = stock_name(layer.edge_update) == "GATConv.edge_update" and _has_stock_gather(layer)
+    return is_stock and layer.node_dim == 0
+
+
+def _has_stock_gather(layer: Any) -> bool:
+    return stock_name(layer._index_select) == "MessagePassing._index_select"
 
 
 def _are_scores(scores: list[Any]) -> bool:

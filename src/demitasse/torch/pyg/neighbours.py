@@ -122,7 +122,8 @@ def reduce_neighbours(
     if weights is None:
         total = recording.run(_Sum(flow), x, keeps_first=False)
     elif weights.requires_grad:
-        total = recording.run(_Sum(flow), recording.private(x), weights)
+        kept = weights if x.requires_grad else recording.private(weights)
+        total = recording.run(_Sum(flow), recording.private(x), kept)
     else:
         total = recording.run(_Sum(flow), x, weights, keeps_first=False)
     return total if reduce == "sum" else total / along(flow.edges().divisors, 0, x.ndim).to(x.dtype)
