@@ -200,3 +200,34 @@ def test_refusals():
         made(dt.optim, "SGD", differentiable=True).step()
     with pytest.raises(dm.Error, match="eps is -1"):
         made(dt.optim, "RowwiseAdagrad", eps=-1)
+
+
+@pytest.mark.filterwarnings("ignore:optimizer contains a parameter group with duplicate")
+@pytest.mark.parametrize(("name", "options"), [DENSE[3], DENSE[4]])
+def test_a_parameter_that_is_listed_twice_takes_two_steps(name, options):
+    found = []
+    for library in dt.optim, torch.optim:
+        param = torch.nn.Parameter(torch.ones(16))
+        optimizer = getattr(library, name)([param, param], lr=0.1, **options)
+        step([optimizer], 1)
+        found.append((param, optimizer.state[param]))
+    assert_close(*found)
+
+
+def test_settings_may_be_tensors():
+    optimizers = pair("Adagrad", eps=torch.tensor(0.5), lr_decay=torch.tensor(0.25))
+    step(optimizers, 0), step(optimizers, 1)
+    assert_close(*map(params_of, optimizers))
+
+
+def test_the_first_sum_of_a_half_is_not_rounded():
+    optimizer = made(dt.optim, "Adagrad", dtype=torch.float16, initial_accumulator_value=1e-8)
+    assert_close(optimizer.state[params_of(optimizer)[2]]["sum"] * 1e8, torch.ones(16))
+
+
+def test_a_step_on_the_meta_device():
+    param = torch.nn.Parameter(torch.ones(3, device="meta"))
+    param.grad, optimizer = torch.ones_like(param), dt.optim.Adam([param])
+    optimizer.step()
+    assert optimizer.state[param]["step"] == 1
+    assert optimizer.state[param]["exp_avg"].is_meta

@@ -30,7 +30,7 @@ class SGD(Stepper, torch.optim.SGD):
 
     def _settings(self, group: Group, step: int) -> Sequence[float]:
         keep = bounded(number(group["momentum"]), "momentum", 0)
-        take = 1 if step == 1 else 1 - bounded(group["dampening"], "dampening")
+        take = 1 if step == 1 else 1 - bounded(number(group["dampening"]), "dampening")
         return [number(group["lr"]), *([keep, take] if keep else [])]
 
     def _gradient(self, group: Group, grad: Tensor) -> Tensor:
@@ -39,14 +39,20 @@ class SGD(Stepper, torch.optim.SGD):
 
 class _Adagrad(Stepper):
     def _settings(self, group: Group, step: int) -> Sequence[float]:
-        rate = number(group["lr"]) / (1 + (step - 1) * group["lr_decay"])
-        return rate, bounded(group["eps"], "eps", 0)
+        rate = number(group["lr"]) / (1 + (step - 1) * number(group["lr_decay"]))
+        return rate, bounded(number(group["eps"]), "eps", 0)
 
 
 class Adagrad(_Adagrad, torch.optim.Adagrad):
     """`torch.optim.Adagrad`. Weight decay goes with sparse gradients too, on their rows."""
 
     __module__ = _MODULE
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        for param, kept in self.state.items():
+            if param.itemsize < 4:  # PyTorch has rounded the first value to the parameter's dtype.
+                kept["sum"] = self._initial(self.defaults, param, torch.float32)
 
     def _rule(self, group: Group) -> Rule:
         return Rule("adagrad", ("sum",))
@@ -93,7 +99,7 @@ class _Adam(Stepper):
 
     def _settings(self, group: Group, step: int) -> Sequence[float]:
         beta1, beta2 = map(number, group["betas"])
-        return number(group["lr"]), *adam_settings(step, beta1, beta2, group["eps"])
+        return number(group["lr"]), *adam_settings(step, beta1, beta2, number(group["eps"]))
 
 
 class Adam(_Adam, torch.optim.Adam):

@@ -92,12 +92,16 @@ class Stepper(torch.optim.Optimizer):
     def _step_group(self, group: Group) -> None:
         if group.get("differentiable"):
             raise BadValue("differentiable is True, but a step in place has no gradient")
+        params = [param for param in group["params"] if param.grad is not None]
+        # One that is listed twice takes two steps, as in PyTorch, and each counts.
+        for some in [params] if len({*map(id, params)}) == len(params) else zip(params):
+            self._step_distinct(group, some)
+
+    def _step_distinct(self, group: Group, params: Sequence[Tensor]) -> None:
         rule, batches = self._rule(group), defaultdict[Any, list[list[Tensor]]](list)
-        for param in group["params"]:
-            if param.grad is not None:
-                step, arrays = self._operands(group, rule, param)
-                kind = step, len(arrays), param.dtype, param.ndim, param.device
-                batches[kind].append(arrays)
+        for param in params:
+            step, arrays = self._operands(group, rule, param)
+            batches[step, len(arrays), param.dtype, param.ndim, param.device].append(arrays)
         for (step, *_), batch in batches.items():
             for start in range(0, len(batch), _MOST_TOGETHER):
                 self._descend(group, rule, step, batch[start : start + _MOST_TOGETHER])
@@ -142,7 +146,8 @@ class Stepper(torch.optim.Optimizer):
             "ascends": bool(group.get("maximize")),
             "decouples": bool(group.get("decoupled_weight_decay")),
         }
-        devices.compute(Call(_DESCEND, options, _NAMES[: len(tensors)]), tensors)
+        if not params[0].is_meta:
+            devices.compute(Call(_DESCEND, options, _NAMES[: len(tensors)]), tensors)
         torch.autograd.graph.increment_version(params)
         for kept in map(self.state.get, params) if self._zero else ():
             count = kept["step"]  # type: ignore[index]
