@@ -6,8 +6,11 @@ import pickle
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
+from torch.nn.utils import prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import demitasse as dm
 import demitasse.torch as dt
@@ -304,6 +307,15 @@ def test_conversions():
     train(bags, Reference(bags), SMALL, 5)
 
 
+def test_a_conversion_between_the_passes():
+    ours, batch = dt.TableBatchedEmbeddingBag(SMALL), draw(SMALL, 8)
+    theirs, loss = copy.deepcopy(ours), ours(*batch).square().sum()
+    ours.double()
+    loss.backward()
+    step(theirs, batch)
+    assert_near(ours.state_dict(), theirs.state_dict())
+
+
 def test_replaced_tables():
     bags = dt.TableBatchedEmbeddingBag(SMALL)
     bags.tables[0] = torch.nn.Parameter(torch.randn(16, 7).T)
@@ -475,3 +487,67 @@ def test_transforms_take_no_steps():
     bags.requires_grad_(False)
     expected = torch.func.grad(lambda weights: pooled(bags.tables, *batch, weights).sum())(weights)
     assert_near(slopes(weights), expected)
+
+
+@pytest.mark.parametrize("optimizer", [None, "adam"])
+def test_a_functional_call_uses_the_given_tensors_in_both_passes(optimizer):
+    bags, other = (dt.TableBatchedEmbeddingBag(SMALL, optimizer) for _ in range(2))
+    before, twin, batch = copy.deepcopy(bags), copy.deepcopy(other), draw(SMALL, 5)
+    weights = torch.randn(len(batch[0]), requires_grad=True)
+    out = torch.func.functional_call(bags, other.state_dict(keep_vars=True), (*batch, weights))
+    found = [torch.autograd.grad(x.sum(), weights) for x in (out, twin(*batch, weights))]
+    assert_close(*found, rtol=0, atol=0)
+    assert_equal(other, twin)
+    assert_equal(bags, before)
+
+
+def test_tables_that_were_pruned_or_transposed():
+    shapes = [(16, 16)] * 2
+    bags, batch = dt.TableBatchedEmbeddingBag(shapes), draw(shapes, 5)
+    prune.l1_unstructured(bags.tables, "0", 0.5)
+    with pytest.raises(dm.Error, match="2 parameters, with no pruning"):
+        bags(*batch)
+    prune.remove(bags.tables, "0")
+    assert_near(bags(*batch), pooled(bags.tables, *batch))
+    bags.tables[1].data = bags.tables[1].data.T
+    assert_near(bags(*batch), pooled(bags.tables, *batch))
+
+
+@pytest.mark.parametrize("is_reentrant", [False, True])
+def test_a_checkpoint_repeats_a_lookup_only_on_the_same_rows(is_reentrant):
+    ours, batch = dt.TableBatchedEmbeddingBag(SMALL, lr=0.5), draw(SMALL, 5)
+    theirs, scale = copy.deepcopy(ours), torch.ones([], requires_grad=True)
+
+    def loss():
+        return checkpoint(lambda x: x * ours(*batch).square(), scale, use_reentrant=is_reentrant)
+
+    for _ in range(2):
+        loss().sum().backward()
+        step(theirs, batch)
+    assert_equal(ours, theirs)
+    with pytest.raises(dm.Error, match="a checkpoint repeats a lookup"):
+        (loss() + loss()).sum().backward()
+    loss().sum().backward()
+
+
+def test_dense_gradients_can_be_clipped():
+    bags, batch = dt.TableBatchedEmbeddingBag(SMALL, None, sparse=False), draw(SMALL, 5)
+    step(bags, batch)
+    pooled(tables := doubled(bags.tables), *batch).square().sum().backward()
+    assert_near(*[torch.nn.utils.clip_grad_norm_(x, 1) for x in (bags.parameters(), tables)])
+    assert_near([x.grad for x in bags.tables], [x.grad for x in tables])
+    with pytest.raises(dm.Error, match="sparse is False, but 'adagrad' gives"):
+        dt.TableBatchedEmbeddingBag(SMALL, sparse=False)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Forward mode loads TorchScript.
+def test_tangents_are_right_and_second_gradients_are_refused():
+    bags, batch = dt.TableBatchedEmbeddingBag(SMALL, None), draw(SMALL, 5)
+    weights, tangent = torch.randn(2, len(batch[0]))
+    with forward_ad.dual_level():
+        out = bags(*batch, forward_ad.make_dual(weights, tangent))
+        assert_near(forward_ad.unpack_dual(out).tangent, pooled(bags.tables, *batch, tangent))
+    loss = bags(*batch, weights.requires_grad_()).sum()
+    (slopes,) = torch.autograd.grad(loss, weights, create_graph=True)
+    with pytest.raises(RuntimeError, match="differentiate twice"):
+        (slopes * weights).sum().backward()

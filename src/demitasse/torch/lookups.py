@@ -16,20 +16,32 @@ from demitasse.torch import devices, state
 from demitasse.torch.checks import named
 
 NAME = "TableBatchedEmbeddingBag"
-#: Completes a backward pass with the tables and the optimizer, and runs it.
+#: Completes a backward pass with the tables and the state that the lookup saw, and runs it.
 Finish: TypeAlias = Callable[[Backward, dict[str, Tensor | None]], list[Tensor]]
 
 
 class Readers(WeakSet["Lookup"]):
     """The lookups whose weights' gradient has yet to read the tables. A copy has none."""
 
+    #: The backward pass that took the last step.
+    _last_pass = -1
+
     def __reduce__(self) -> Any:
         return Readers, ()
 
     def release(self, flat: Tensor) -> None:
         """Before the tables change, give each a copy of its rows."""
+        self._last_pass = state.backward_pass()
         while self:
             self.pop().keep_rows(flat)
+
+    def check_unchanged(self) -> None:
+        """A checkpoint repeats a lookup within the backward pass, and must get the same rows."""
+        if 0 <= state.backward_pass() <= self._last_pass:
+            raise BadValue(
+                "a checkpoint repeats a lookup, but the step of a later one has changed the "
+                "tables; look them up outside the checkpoint, or use optimizer=None"
+            )
 
 
 @dataclass(eq=False)
@@ -39,6 +51,7 @@ class Lookup:
     #: The numbers of those that require grad.
     trained: tuple[int, ...]
     #: The backward pass gives them gradients, and takes no step.
+    gives_gradients: bool
     is_sparse: bool
     readers: Readers
     finish: Finish
@@ -49,7 +62,7 @@ class Lookup:
 
     def record(self, given: Mapping[str, Tensor | None]) -> Tensor:
         # A step gives the tables no gradient, so one may stand for all.
-        leaves = self.tables if self.is_sparse else [self.tables[n] for n in self.trained[:1]]
+        leaves = self.tables if self.gives_gradients else [self.tables[n] for n in self.trained[:1]]
         return _Recorded.apply(self, given, given["per_sample_weights"], *leaves)  # type: ignore[no-any-return]
 
     def will_read(self, offsets: Tensor, pairs: Tensor) -> None:
@@ -76,9 +89,12 @@ class Lookup:
         layout, is_mean = self.pool.tables, self.pool.is_mean
         results = self.finish(Backward(layout, is_mean, weighs, self.trained), given)
         found: list[Tensor | None] = [results.pop(0) if weighs else None]
-        if not self.is_sparse:
+        if not self.gives_gradients:
             return found + [None] * bool(self.trained)
-        return found + (self._sparse(*results) if results else [None] * len(self.tables))
+        grads = self._sparse(*results) if results else [None] * len(self.tables)
+        return found + (
+            grads if self.is_sparse else [x if x is None else x.to_dense() for x in grads]
+        )
 
     def _sparse(self, rows: Tensor, values: Tensor, starts: Tensor) -> list[Tensor | None]:
         at_row, at_value = [x[1:] for x in starts.T.tolist()]
@@ -104,8 +120,15 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
         return out
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     @state.untraced
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad = grad.to_dense() if grad.is_sparse else grad
-        return None, None, *named(NAME, ctx.lookup.gradients, grad, ctx.saved_tensors, ctx.weighs)
+        if torch.is_grad_enabled() and ctx.weighs and ctx.lookup.trained:
+            # Each gradient depends on the other's tensor, so it must not pass for a constant.
+            grad = grad.detach().requires_grad_()
+        return None, None, *_gradients(ctx, grad)
+
+
+@torch.autograd.function.once_differentiable
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    return (*named(NAME, ctx.lookup.gradients, grad, ctx.saved_tensors, ctx.weighs),)

@@ -37,7 +37,7 @@ class Slab:
 
     def joining(self, tensors: Collection[Any]) -> Tensor:
         """The flat tensor that these lie in."""
-        if self._flat is None or [*map(Tensor.data_ptr, tensors)] != self._addresses:
+        if self._flat is None or _addresses_of(tensors) != self._addresses:
             return self._join([*tensors])
         return self._flat
 
@@ -68,7 +68,7 @@ class Slab:
     @torch.inference_mode(False)
     def _join(self, tensors: list[Tensor]) -> Tensor:
         self._check(tensors)
-        if self._flat is not None and self._places(self._flat) == [x.data_ptr() for x in tensors]:
+        if self._flat is not None and self._places(self._flat) == _addresses_of(tensors):
             self._addresses = self._places(self._flat)
             return self._flat
         flat = self._allocate(tensors[0].dtype)
@@ -88,3 +88,8 @@ class Slab:
                 raise BadValue(f"{name} has shape {(*tensor.shape,)}, but must have shape {shape}")
             if tensor.dtype != first:
                 raise BadType(f"{name} has dtype {tensor.dtype}, but {self._name}[0] has {first}")
+
+
+def _addresses_of(tensors: Collection[Any]) -> list[int] | None:
+    """None if one is strided: a transposed view starts where its base does."""
+    return [*map(Tensor.data_ptr, tensors)] if all(map(Tensor.is_contiguous, tensors)) else None

@@ -201,9 +201,9 @@ def versions_of(tensors: Sequence[Tensor]) -> list[int]:
     return [tensor._version for tensor in tensors]
 
 
-def parameters_of(module: torch.nn.Module) -> list[Any]:
-    """Its own, without the Python that `parameters` spends on each."""
-    return [*module._parameters.values()]
+def parameters_named(module: torch.nn.Module, names: Sequence[str]) -> list[Any]:
+    """None for one that is missing. Their own order changes when one is registered anew."""
+    return [*map(module._parameters.get, names)]
 
 
 def buffers_of(module: torch.nn.Module) -> list[Any]:
@@ -213,6 +213,11 @@ def buffers_of(module: torch.nn.Module) -> list[Any]:
 def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
     """The rows and the values of a COO tensor, coalesced or not."""
     return sparse._indices()[0], sparse._values()
+
+
+def backward_pass() -> int:
+    """The number of the one that is running, or -1. One that starts later has a higher number."""
+    return torch._C._current_graph_task_id()
 
 
 def keeps_graph() -> bool:

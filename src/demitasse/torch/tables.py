@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import compress, count
 from typing import Any, Literal
 
@@ -35,10 +36,12 @@ class TableBatchedEmbeddingBag(nn.Module):
 
     Args:
         shapes: The rows and the width of each table.
-        optimizer: One of `demitasse.optim`'s, by name. With None, the tables get sparse gradients.
+        optimizer: One of `demitasse.optim`'s, by name. With None, the tables get gradients.
         lr, eps, betas, weight_decay: The optimizer's settings. Each is an attribute, and may be
             changed between steps.
         mode: A mean divides by the length of the bag, whatever its weights.
+        sparse: Whether those gradients are sparse. Clipping and `DistributedDataParallel` need
+            dense ones.
         dtype: That of the tables. Steps on halves are rounded at random, so that small ones count.
         output_dtype: By default float32, or float64 if the tables are.
     """
@@ -57,6 +60,7 @@ class TableBatchedEmbeddingBag(nn.Module):
         betas: tuple[float, float] = (0.9, 0.999),
         weight_decay: float = 0,
         mode: Literal["sum", "mean"] = "sum",
+        sparse: bool = True,
         dtype: torch.dtype | None = None,
         output_dtype: torch.dtype | None = None,
     ) -> None:
@@ -66,11 +70,14 @@ class TableBatchedEmbeddingBag(nn.Module):
             self._layout = layout = _layout_of(shapes)
             self._optimizer = None if optimizer is None else choice(optimizer, "optimizer", STATE)
             self.mode = choice(mode, "mode", ("sum", "mean"))
+            if optimizer and not sparse:
+                raise BadValue(f"sparse is False, but {optimizer!r} gives the tables no gradients")
+            self.sparse = bool(sparse)
             dtype = _floating(dtype or torch.get_default_dtype(), "dtype")
             self.output_dtype = output_dtype and _floating(output_dtype, "output_dtype")
             self._settings(1)
         sizes: list[tuple[int, ...]] = [*zip(*layout, strict=True)]
-        self._slab = Slab("tables", sizes)
+        self._slab, self._names = Slab("tables", sizes), [*map(str, range(len(sizes)))]
         self.tables = nn.ParameterList(self._slab.empty(dtype))
         sizes = [size[:1] for size in sizes] if optimizer == "rowwise_adagrad" else sizes
         names = STATE[optimizer] if optimizer else ()
@@ -105,8 +112,15 @@ class TableBatchedEmbeddingBag(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
-        named(NAME, self._slab.moved, state.parameters_of(self.tables))
+        named(NAME, lambda: self._slab.moved(self._tables()))
         return self
+
+    def _tables(self) -> list[Tensor]:
+        tables = state.parameters_named(self.tables, self._names)
+        if len(self.tables) != len(tables) or type(None) in map(type, tables):
+            kind = "parameters, with no pruning or parametrization in force"
+            raise BadValue(f"tables must hold {len(tables)} {kind}")
+        return tables
 
     def _look_up(self, indices: Tensor, offsets: Tensor, weights: Tensor | None) -> Tensor:
         given = {"indices": indices, "offsets": offsets, "per_sample_weights": weights}
@@ -116,12 +130,14 @@ class TableBatchedEmbeddingBag(nn.Module):
         is_mean = choice(self.mode, "mode", ("sum", "mean")) == "mean"
         if state.is_exporting() or state.is_jit_tracing():
             return self._one_by_one(indices, offsets, weights, is_mean)
-        tables = state.parameters_of(self.tables)
+        tables = self._tables()
         trained = (*compress(count(), map(_requires_grad, tables)),)
-        if state.is_transformed() or not tables[0].is_cpu:
+        if state.is_transformed() or state.is_forward_mode() or not tables[0].is_cpu:
             if self._optimizer and trained and torch.is_grad_enabled() and not tables[0].is_meta:
-                rule = "takes steps only on the CPU and outside torch.func; None gives gradients"
-                raise BadValue(f"optimizer is {self._optimizer!r}, which {rule}")
+                raise BadValue(
+                    f"optimizer is {self._optimizer!r}, which takes steps only on the CPU and "
+                    "outside torch.func and forward mode; None gives gradients"
+                )
             return self._one_by_one(indices, offsets, weights, is_mean)
         flat = self._slab.joining(tables)
         records = (bool(trained) and torch.is_grad_enabled()) or state.needs_autograd([weights])
@@ -130,13 +146,18 @@ class TableBatchedEmbeddingBag(nn.Module):
         given = {"tables": flat} | given
         if not records:
             return devices.compute_on_cpu(pool, given)[0]
-        is_sparse = self._optimizer is None
-        return Lookup(pool, tables, trained, is_sparse, self._readers, self._finish).record(given)
+        self._readers.check_unchanged()
+        # `functional_call` puts the module's own tensors back before the backward pass.
+        moments = {name: state.buffers_of(each) for name, each in self.state.items()}
+        finish = partial(self._finish, tables, moments, self._optimizer and self.steps)
+        gives = self._optimizer is None
+        lookup = Lookup(pool, tables, trained, gives, self.sparse, self._readers, finish)
+        return lookup.record(given)
 
     def _one_by_one(
         self, indices: Tensor, offsets: Tensor, weights: Tensor | None, is_mean: bool
     ) -> Tensor:
-        is_sparse = not state.is_transformed()
+        is_sparse = self.sparse and not state.is_transformed()
         out = pool_each([*self.tables], indices, offsets, weights, is_mean, is_sparse)
         return out.to(self.output_dtype or out.dtype)
 
@@ -150,15 +171,20 @@ class TableBatchedEmbeddingBag(nn.Module):
             numbers.append(bounded(self.eps, "eps", 0))
         return np.array([*numbers, step], np.float64)
 
-    def _finish(self, backward: Backward, given: dict[str, Tensor | None]) -> list[Tensor]:
-        tables = state.parameters_of(self.tables)
+    def _finish(
+        self,
+        tables: list[Tensor],
+        moments: dict[str, list[Tensor]],
+        steps: Any,
+        backward: Backward,
+        given: dict[str, Tensor | None],
+    ) -> list[Tensor]:
         given["tables"] = flat = self._slab.joining(tables)
         if self._optimizer is None or not backward.trained:
             return devices.compute_on_cpu(backward, given)
         self._readers.release(flat)
         for name, each in self.state.items():
-            given[name] = each.joined()  # type: ignore[operator]
-        steps = self.steps
+            given[name] = each.joined(moments[name])  # type: ignore[operator]
         numbers = self._settings(step := int(steps) + 1)
         backward = replace(backward, optimizer=self._optimizer, decays=bool(numbers[1]))
         results = devices.compute_on_cpu(backward, given, numbers)
@@ -185,8 +211,8 @@ class _State(nn.Module):
     def __getitem__(self, place: int) -> Tensor:
         return state.buffers_of(self)[place]  # type: ignore[no-any-return]
 
-    def joined(self) -> Tensor:
-        flat = self._slab.joining(state.buffers_of(self))
+    def joined(self, tensors: list[Tensor]) -> Tensor:
+        flat = self._slab.joining(tensors)
         if flat.itemsize < 4:
             raise BadType(f"the optimizer's state has dtype {flat.dtype}, which would stop growing")
         return flat
@@ -194,7 +220,11 @@ class _State(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         def keeping_digits(tensor: Tensor) -> Tensor:
             like = fn(tensor.new_empty(0))
-            return tensor.to(like.device, torch.float32) if like.itemsize < 4 else fn(tensor)
+            new = tensor.to(like.device, torch.float32) if like.itemsize < 4 else fn(tensor)
+            if new is tensor or not (new.is_cpu and tensor.is_cpu):
+                return new
+            tensor.data = new  # As for a parameter, so that a step that is pending reaches it.
+            return tensor
 
         super()._apply(keeping_digits, recurse)
         named(NAME, self._slab.moved, state.buffers_of(self))
