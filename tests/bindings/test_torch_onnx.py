@@ -182,6 +182,16 @@ def test_sequences_of_other_lengths(dynamo):
     check(function, first, second, dynamo, [[0, 1], [0]])
 
 
+def test_results_that_are_not_used():
+    gru = [torch.randn(12, size) for size in (3, 4)]
+
+    def function(x, ids, offsets):
+        dt.gru(x[:, None], *gru)
+        return scatter.scatter_max(x, ids, 0)[0], scatter.segment_min_csr(x, offsets)[1]
+
+    check(function, graph(9, 4), graph(20, 12), False, [[0]] * 3)
+
+
 def test_a_program_that_was_exported_before():
     model, inputs = Model(lambda x, ids: scatter.scatter_mean(x, ids, 0, None, 5)), graph(9, 4)[:2]
     run = exported(torch.export.export(model, inputs), inputs, dynamo=True)

@@ -17,14 +17,18 @@ def traced_node(
     """`examples` gives the results with which the trace goes on."""
     with state.without_tracer():
         results = [x.detach() for x in examples()]
-    found: Sequence[Tensor] = _Node.apply(name, attributes, lambda: results, *inputs)
-    return found
+    found = _Node.apply(name, attributes, lambda: results, *inputs)
+    if len(results) == 1:
+        return [found]
+    # The exporter fails on a tuple that nothing reads, and it never drops a node of Python's.
+    return [*traced_node("Identity", found[:1], {}, lambda: results[:1]), *found[1:]]
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, name: str, attributes: Any, results: Any, *inputs: Any) -> Any:
-        return tuple([x.clone() for x in results()])
+        copies = [x.clone() for x in results()]
+        return tuple(copies) if len(copies) > 1 else copies[0]
 
     @staticmethod
     def symbolic(graph: Any, name: str, attributes: Any, results: Any, *inputs: Any) -> Any:
