@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -233,6 +234,21 @@ def test_same_bits_on_any_threads(threads):
         step(bags, batch)
     assert first.state["moment"][1].dtype == torch.float32
     assert_equal(first, second)
+
+
+def test_no_step_is_lost_among_threads():
+    bags, batch = dt.TableBatchedEmbeddingBag(SMALL, "sgd", lr=1), draw(SMALL, 200)
+    for table in bags.tables:
+        torch.nn.init.zeros_(table)
+    pooled(tables := doubled(bags.tables), *batch).sum().backward()
+
+    def train(_):
+        bags(*batch, torch.ones(len(batch[0]), requires_grad=True)).sum().backward()
+
+    with ThreadPoolExecutor(3) as pool:
+        [*pool.map(train, range(300))]
+    assert bags.steps == 300
+    assert_near([*bags.tables], [-300 * x.grad for x in tables], 0)
 
 
 def test_new_sizes_and_rates_build_nothing():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from threading import RLock
 from typing import Any, TypeAlias
 from weakref import WeakSet
 
@@ -23,8 +24,12 @@ Finish: TypeAlias = Callable[[Backward, dict[str, Tensor | None]], list[Tensor]]
 class Readers(WeakSet["Lookup"]):
     """The lookups whose weights' gradient has yet to read the tables. A copy has none."""
 
-    #: The backward pass that took the last step.
-    _last_pass = -1
+    def __init__(self) -> None:
+        super().__init__()
+        #: Held through a backward pass, and through a lookup that one will read again.
+        self.lock = RLock()
+        #: The backward pass that took the last step.
+        self._last_pass = -1
 
     def __reduce__(self) -> Any:
         return Readers, ()
@@ -112,11 +117,14 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
 
     @staticmethod
     def forward(ctx: Any, lookup: Lookup, given: Any, weights: Any, *leaves: Tensor) -> Tensor:
-        out, *recorded = devices.compute_on_cpu(lookup.pool, given)
         ctx.lookup, ctx.weighs = lookup, weights is not None and weights.requires_grad
-        ctx.save_for_backward(*recorded)
         if ctx.weighs:
-            lookup.will_read(*recorded[:2])
+            with lookup.readers.lock:
+                out, *recorded = devices.compute_on_cpu(lookup.pool, given)
+                lookup.will_read(*recorded[:2])
+        else:
+            out, *recorded = devices.compute_on_cpu(lookup.pool, given)
+        ctx.save_for_backward(*recorded)
         return out
 
     @staticmethod
@@ -131,4 +139,6 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
 
 @torch.autograd.function.once_differentiable
 def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return (*named(NAME, ctx.lookup.gradients, grad, ctx.saved_tensors, ctx.weighs),)
+    lookup, saved = ctx.lookup, ctx.saved_tensors
+    with lookup.readers.lock:
+        return (*named(NAME, lookup.gradients, grad, saved, ctx.weighs),)
