@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -294,6 +295,19 @@ def test_a_copy_trains_alike_and_apart(clone):
     step(bags, batch)
     assert_equal(bags, other)
     del pending
+
+
+class Subclass(dt.TableBatchedEmbeddingBag):
+    pass
+
+
+@pytest.mark.parametrize("kind", [dt.TableBatchedEmbeddingBag, Subclass])
+def test_what_is_sent_to_a_process_trains_the_same_tables(kind):
+    bags, batch = kind(SMALL), draw(SMALL, 8)
+    alone, sent = copy.deepcopy(bags), pickle.loads(ForkingPickler.dumps(bags))
+    for each in sent, bags, sent:
+        step(each, batch), step(alone, batch)
+    assert_equal(bags, alone)
 
 
 def test_each_table_is_saved_once():

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import compress, count
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, Literal
 
 import numpy as np
@@ -86,6 +87,10 @@ class TableBatchedEmbeddingBag(nn.Module):
             self.register_buffer("steps", torch.zeros([], dtype=torch.int64))
         self._readers = Readers()
         self.reset_parameters()
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        ForkingPickler.register(cls, _sent)
 
     @property
     def optimizer(self) -> str | None:
@@ -191,6 +196,16 @@ class TableBatchedEmbeddingBag(nn.Module):
         steps.fill_(step)
         torch.autograd.graph.increment_version(tables)
         return results
+
+
+def _sent(bags: TableBatchedEmbeddingBag) -> Any:
+    """To another process. PyTorch would share the tables one by one, and joining them copies."""
+    if all(table.is_cpu for table in bags.tables):
+        bags.share_memory()
+    return bags.__reduce_ex__(2)
+
+
+ForkingPickler.register(TableBatchedEmbeddingBag, _sent)
 
 
 class _State(nn.Module):
