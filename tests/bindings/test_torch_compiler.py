@@ -84,6 +84,7 @@ def formulas(x, y):
     unary = torch.neg, torch.abs, torch.relu, torch.exp, torch.tanh, torch.sigmoid, torch.sign
     unary += torch.reciprocal, torch.rsqrt, torch.log, torch.sqrt, torch.floor, torch.round
     unary += F.leaky_relu, F.elu, F.softplus, torch.isnan, torch.isinf, torch.erf, torch.log1p
+    unary += (lambda x: F.gelu(x, approximate="tanh"),)
     binary = torch.add, torch.sub, torch.mul, torch.div, torch.maximum, torch.minimum
     binary += torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge
     numbers = x * 0, 0 / x, 1 - x, x.add(y, alpha=0), x.clamp(-1, 0), x**2, x**-1, x.bool()
@@ -114,6 +115,7 @@ def dtypes(x, whole):
         x.double() * 3,
         (x * 4).long(),
         (x > 0).sum(0),
+        whole.sum(dtype=torch.bool),
     )
 
 
@@ -231,6 +233,33 @@ def test_what_only_resembles_a_softmax_stays_as_it_is():
     check(others, floats(EDGES, 3), edges(), tolerance=1e-3)
 
 
+def test_a_softmax_of_an_infinity_is_nan():
+    def shares(x, ids):
+        return x.softmax(1), x.log_softmax(1), edge_softmax(x, ids, 3)
+
+    inf = math.inf
+    x = torch.tensor([[inf, 1, 2], [0, 1, -inf], [-inf, -inf, -inf], [inf, inf, 0], [1, 2, 3]])
+    check(shares, x, torch.tensor([0, 0, 1, 2, 2]))
+
+
+def test_a_mask_may_leave_nothing_to_reduce(report):
+    mean = compiled(lambda x: (x[x[:, 0] > 0] * 2).mean(0), fullgraph=True)
+    assert mean(torch.ones(3, 2)).tolist() == [2, 2]
+    assert mean(-torch.ones(3, 2)).isnan().all()
+    assert "mean" not in report("left to PyTorch: ")[0]
+    with pytest.raises((RuntimeError, IndexError)):
+        compiled(lambda x: x[x > 0].max(), fullgraph=True)(-torch.ones(3))
+
+
+def test_integers_are_compared_with_floats_in_the_default_dtype():
+    torch.set_default_dtype(torch.float64)
+    try:
+        found = compiled(lambda x: x > 2**24 + 0.5)(torch.tensor([2**24, 2**24 + 1]))
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert found.tolist() == [False, True]
+
+
 def test_sizes_may_change(report):
     ours = compiled(attention, dynamic=True)
     for number, (nodes, count) in enumerate([(20, 90), (31, 140), (27, 111), (25, 129), (33, 99)]):
@@ -260,6 +289,12 @@ def test_a_bad_index_raises(row, value):
     index[row, 77] = value
     with pytest.raises(IndexError, match=rf"\[77\] is {value}, but"):
         compiled(attention)(floats(NODES, 32), floats(NODES, 32), index, None)
+
+
+def test_a_scatter_of_another_dtype_raises():
+    ours = compiled(lambda x, ids: torch.zeros(4).index_add(0, ids, x))
+    with pytest.raises(RuntimeError, match="same scalar type"):
+        ours(torch.ones(2, dtype=torch.float64), torch.tensor([0, 1]))
 
 
 def test_an_operator_that_we_lack_runs_between_ours(report):

@@ -33,9 +33,9 @@ def find_extreme(x: Array, reduce: str, axis: int) -> Array:
     return ir.apply(over_axes(reduce, axis, 1), (x, *[None] * 5))[0]
 
 
-def softmax_along(x: Array, axis: int) -> Array:
-    """Where all is -inf the result is NaN, as the formula has it."""
-    primitive = Softmax(Grouping("even", 1), axis, log=False, name="x", masks=False)
+def softmax_along(x: Array, axis: int, limits: bool = True) -> Array:
+    """Where all is -inf the result is NaN, as the formula has it. Without `limits`, at inf too."""
+    primitive = Softmax(Grouping("even", 1), axis, log=False, name="x", masks=False, limits=limits)
     return ir.apply(primitive, (x, None, None, None))[0]
 
 

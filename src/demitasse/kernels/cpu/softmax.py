@@ -24,6 +24,7 @@ def _normalise(
     out: Operand,
     in_logs: bool,
     masks: bool,
+    limits: bool,
     has_exponentials: bool = False,
 ) -> None:
     peak, total = summary.fields
@@ -34,6 +35,8 @@ def _normalise(
         factor = (~masked).to(total.type) / total
     if not masks:
         factor = where(masked, peak.like(math.nan), factor)
+    if not limits:
+        factor = where(peak == math.inf, peak.like(math.nan), factor)
 
     def write(row: Row) -> None:
         if has_exponentials:
@@ -55,6 +58,7 @@ def softmax_segments(
     out: Operand,
     in_logs: bool,
     masks: bool,
+    limits: bool,
 ) -> None:
     """Finish each segment that is one piece, and shelve a summary of every other piece."""
     # The exponentials wait in the result, if it can hold them exactly and give them back fast.
@@ -78,7 +82,7 @@ def softmax_segments(
         with k.when(~piece.whole, rarely=True):
             blocking.shelve(segment, piece, summary)
         with k.otherwise():
-            _normalise(segment, piece, summand, summary, out, in_logs, masks, keeps)
+            _normalise(segment, piece, summand, summary, out, in_logs, masks, limits, keeps)
 
 
 def softmax_pieces(
@@ -90,9 +94,10 @@ def softmax_pieces(
     out: Operand,
     in_logs: bool,
     masks: bool,
+    limits: bool,
 ) -> None:
     """Finish the segments that were cut, once their summaries are merged."""
     with each_piece(k, walk, grid, blocking.piece) as (segment, piece), k.when(~piece.whole):
         slot = walk.offsets.at(piece.segment) // blocking.piece
         summary = blocking.shelf.load(k, slot, segment.site)
-        _normalise(segment, piece, summand, summary, out, in_logs, masks)
+        _normalise(segment, piece, summand, summary, out, in_logs, masks, limits)

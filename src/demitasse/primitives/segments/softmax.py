@@ -37,6 +37,8 @@ class Softmax(NamedTuple):
     name: str = "data"
     #: Otherwise a segment that is -inf throughout gets NaN, as ONNX's formula gives.
     masks: bool = True
+    #: Otherwise a segment that holds inf gets NaN, as in PyTorch.
+    limits: bool = True
 
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         natural = inexact(real(inputs[0].dtype, self.name))
@@ -62,7 +64,7 @@ class Softmax(NamedTuple):
                 ordering, [walker.view(out, POSITION)], type, costly=True
             )
             blocking = schedules.blocking_for(walker, walk, LogSumExp(), summand)
-            last = summand, operand, self.log, self.masks
+            last = summand, operand, self.log, self.masks, self.limits
             for tasks, *first in schedules.piece_launches(walk, blocking, costly=True):
                 plan.launch(softmax.softmax_segments, tasks, *first, *last)
             schedules.merge_pieces(walker, walk, blocking, LogSumExp(), None)

@@ -9,18 +9,18 @@ from typing import Any
 import torch
 
 from demitasse import ir
+from demitasse.errors import BadValue
 from demitasse.ir.dtypes import DType, working
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.ops import normalization
 from demitasse.ops.axes import reduce_axes, softmax_along
 from demitasse.ops.linear import contract, matmul
-from demitasse.ops.losses import log_shares
 from demitasse.ops.movement import check_range, resized, take, take_along
 from demitasse.ops.series import arange
 from demitasse.primitives.draw import DrawMask
 from demitasse.primitives.rows import RowFormulas, RowResult
-from demitasse.torch.compiler.pointwise import computed, converted, scaled_where_kept
+from demitasse.torch.compiler.pointwise import computed, converted, number, scaled_where_kept
 from demitasse.torch.compiler.table import aten
 
 _MEAN = 1  # ATen's number for that reduction of a loss. 0 is for none, and 2 for the sum.
@@ -46,7 +46,13 @@ def _linear(bias: Value, a: Value, b: Value) -> Any:
 
 def _reduced(x: Value, how: str, dims: Sequence[int] | None, keeps: bool) -> Any:
     axes = {dim % x.ndim for dim in dims or range(x.ndim)}
-    y = reduce_axes(x, how, axes)
+    if how != "sum" and any(x.shape[axis] == 0 for axis in axes):  # As a mask may leave it.
+        if how != "mean":
+            raise BadValue(f"an empty axis has no {how}")
+        shape = [1 if axis in axes else n for axis, n in enumerate(x.shape)]
+        y = number(math.nan, x.dtype).broadcast(shape)
+    else:
+        y = reduce_axes(x, "max" if x.dtype.kind == "b" and how == "sum" else how, axes)
     return y if keeps else ir.reshape(y, [n for axis, n in enumerate(x.shape) if axis not in axes])
 
 
@@ -70,12 +76,14 @@ def _norm(x: Value, order: int = 2, dims: Any = None, keeps: bool = False, *, dt
 
 @aten("_softmax", covers=_has_floats)
 def _softmax(x: Value, dim: int, widens: bool) -> Any:
-    return softmax_along(x, dim % x.ndim)
+    return softmax_along(x, dim % x.ndim, limits=False)
 
 
 @aten("_log_softmax", covers=_has_floats)
 def _log_softmax(x: Value, dim: int, widens: bool) -> Any:
-    return log_shares(x, dim % x.ndim, masks=False)
+    rows = RowFormulas(x.shape, [dim % x.ndim], working(x.dtype))
+    gaps = rows.at(x) - rows.max(rows.at(x))
+    return rows.arrays(RowResult(gaps - rows.let(f.log(rows.sum(f.exp(gaps)))), x.dtype))[0]
 
 
 @aten("_softmax_backward_data", covers=_has_floats)
@@ -203,14 +211,14 @@ def _layer_norm_backward(
     return ir.reshape(of_x, x.shape), *[ir.reshape(y, shape) for y in sums]
 
 
-def seeded_dropout(x: Any, chance: float, seeds: Any, number: int) -> Any:
+def seeded_dropout(x: Any, chance: float, seeds: Any, place: int) -> Any:
     """As ATen's `native_dropout`, with one of some seeds."""
-    generator = torch.Generator().manual_seed(int(seeds[number]))
+    generator = torch.Generator().manual_seed(int(seeds[place]))
     mask = torch.rand(x.shape, generator=generator) >= chance
     return x * (mask / (1 - chance)), mask
 
 
 @aten(seeded_dropout, covers=_has_floats)
-def _dropout(x: Value, chance: float, seeds: Value, number: int) -> Any:
-    (mask,) = ir.apply(DrawMask(x.shape, 1 - chance), [seeds.picked(0, number)])
+def _dropout(x: Value, chance: float, seeds: Value, place: int) -> Any:
+    (mask,) = ir.apply(DrawMask(x.shape, 1 - chance), [seeds.picked(0, place)])
     return scaled_where_kept(x, mask, 1 / (1 - chance), dtype=x.dtype), mask

@@ -88,9 +88,7 @@ def _sums(source: Value, axis: int, ids: Value, count: int, **options: Any) -> A
     return segment_reduce(source, "sum", ids=ids, **options)
 
 
-@aten(
-    "index_add", covers=lambda x, dim, index, source, **_: x.ndim and _has_numbers(x) and index.ndim
-)
+@aten("index_add", covers=lambda x, dim, i, source, **_: x.ndim and i.ndim and _can_add(x, source))
 def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) -> Value:
     sums: Value = _sums(source, dim % x.ndim, index, x.shape[dim])
     if _number_in(x) == 0 and alpha == 1:
@@ -98,12 +96,14 @@ def _index_add(x: Value, dim: int, index: Value, source: Value, alpha: Any = 1) 
     return computed(lambda x, sums, alpha: x + sums * alpha, x, sums, alpha, dtype=x.dtype)
 
 
-def _has_numbers(x: Any) -> bool:
-    return "bool" not in str(x.dtype)
+def _can_add(x: Any, source: Any) -> bool:
+    return x.dtype == source.dtype and "bool" not in str(x.dtype)
 
 
 def _scatters_slices(x: Any, dim: int, index: Any, source: Any) -> bool:
-    return is_line(index, dim, source) and is_line(index, dim, x, along=False) and _has_numbers(x)
+    return (
+        is_line(index, dim, source) and is_line(index, dim, x, along=False) and _can_add(x, source)
+    )
 
 
 @aten("scatter_add", covers=_scatters_slices)
@@ -141,7 +141,7 @@ def _scatter_reduce(
 
 
 def _accumulates_slices(x: Any, indices: Sequence[Any], values: Any, adds: bool = False) -> bool:
-    return adds and _has_numbers(x) and _only(indices) is not None
+    return adds and _can_add(x, values) and _only(indices) is not None
 
 
 @aten("index_put", covers=_accumulates_slices)
@@ -170,5 +170,6 @@ def softmax_by_ids(x: Any, dim: int, ids: Any, totals: Any) -> Any:
 
 @aten(softmax_by_ids)
 def _softmax_by_ids(x: Value, dim: int, ids: Value, totals: Value) -> Any:
-    primitive = Softmax(Grouping("ids", totals.shape[dim]), dim, log=False, masks=False)
+    grouping = Grouping("ids", totals.shape[dim])
+    primitive = Softmax(grouping, dim, log=False, masks=False, limits=False)
     return ir.apply(primitive, (x, ids, None, None))[0]

@@ -7,9 +7,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import torch
 
 from demitasse import ir
-from demitasse.ir.dtypes import FLOAT32, INT64, DType, is_float
+from demitasse.cuda.tensors import TO_NUMPY
+from demitasse.ir.dtypes import INT64, DType, is_float
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import ONE, ZERO, Formula
@@ -66,7 +68,9 @@ def _promoted(*operands: Any) -> DType:
         return "bif".index(x.dtype.kind), 1 + bool(x.ndim), x.dtype.itemsize
 
     first = max(operands, key=rank)
-    return first.dtype if isinstance(first, Value) else (_BOOL, INT64, FLOAT32)[rank(first)[0]]
+    if type(first) is float:
+        return TO_NUMPY[torch.get_default_dtype()]
+    return first.dtype if isinstance(first, Value) else (_BOOL, INT64)[rank(first)[0]]
 
 
 def _truth(x: Formula) -> Formula:
@@ -201,8 +205,9 @@ def _leaky_relu_backward(grad: Value, x: Value, slope: float, _: bool, *, dtype:
 
 @aten("gelu", kind=Kind.POINTWISE)
 def _gelu(x: Value, *, approximate: str = "none", dtype: DType) -> Value:
-    exact = approximate == "none"
-    return computed(activations.gelu if exact else activations.gelu_by_tanh, x, dtype=dtype)
+    """PyTorch multiplies -inf by 0, where ours has the limit."""
+    unit = activations.gelu if approximate == "none" else activations.gelu_by_tanh
+    return computed(lambda x: f.where(f.same(x, -math.inf), math.nan, unit(x)), x, dtype=dtype)
 
 
 @aten("native_dropout_backward", kind=Kind.POINTWISE)

@@ -7,6 +7,8 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from demitasse import ir
 from demitasse.ir.dtypes import DType
 from demitasse.ir.values import Value
@@ -17,6 +19,9 @@ from demitasse.torch.compiler.table import Kind, aten, is_surely
 
 for _function in operator.add, operator.sub, operator.mul, operator.floordiv, operator.neg:
     aten(_function, kind=Kind.FREE)(_function)
+aten(torch.sym_sum, kind=Kind.FREE)(
+    lambda *sizes: sum(sizes[0] if isinstance(sizes[0], Sequence) else sizes)
+)
 
 
 @aten("sym_size.int", kind=Kind.FREE)
