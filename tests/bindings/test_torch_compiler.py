@@ -322,6 +322,21 @@ def test_results_alias_and_inputs_change_as_in_pytorch():
     assert copied.data_ptr() != turned.data_ptr() == x.data_ptr()
 
 
+@pytest.mark.parametrize("way", ["two inputs", "unfold", "split"])
+def test_a_table_may_change_through_memory_that_it_shares(way):
+    def step(x, table, other, ids):
+        if way != "two inputs":
+            table = other.view(-1).unfold(0, 20, 20) if way == "unfold" else other.split(3)[0]
+        found = table[ids].tanh() * x
+        other.mul_(3)
+        return found
+
+    x, memory, ids = floats(3, 20).requires_grad_(), floats(5, 20), torch.tensor([2, 0, 2])
+    expected = memory[ids].tanh()
+    found = compiled(step)(x, memory[:3], memory, ids)
+    torch.testing.assert_close(torch.autograd.grad(found.sum(), x)[0], expected)
+
+
 def test_dropout_follows_the_seed_and_its_own_mask():
     ours = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
     x = torch.ones(300, 301, requires_grad=True)

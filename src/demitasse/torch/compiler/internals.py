@@ -12,6 +12,7 @@ from torch._functorch.partitioners import default_partition
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.multiprocessing.reductions import StorageWeakRef
 
 __all__ = ["FakeTensor", "statically_known_true"]
 
@@ -58,6 +59,14 @@ def written_by(node: Node) -> list[Node]:
     """The tensors that it may change in place."""
     schema = getattr(node.target, "_schema", None)
     return node.all_input_nodes[:1] if schema is not None and schema.is_mutable else []
+
+
+def memory_of(node: Node) -> Any:
+    """Equal for tensors that share memory, whichever operators made them."""
+    x = node.meta.get("val")
+    if isinstance(x, torch.Tensor) and x.layout is torch.strided:
+        return StorageWeakRef(x.untyped_storage())
+    return node
 
 
 def is_forward(node: Node) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,8 +22,10 @@ _ON_CPU: Any = {"device": torch.device("cpu")}
 _RESHAPES = aten.view.default, aten.expand.default, aten.unsqueeze.default
 
 
-def _written(nodes: Iterable[Node]) -> set[Node]:
-    return {x for node in nodes for x in internals.written_by(node)}
+def _written(nodes: Sequence[Node]) -> set[Node]:
+    """The tensors that the graph changes in place, and all that share their memory."""
+    changed = {internals.memory_of(x) for node in nodes for x in internals.written_by(node)}
+    return {x for x in nodes if internals.memory_of(x) in changed} if changed else set()
 
 
 def repeated(nodes: Sequence[Node]) -> set[Node]:
@@ -36,8 +38,8 @@ def repeated(nodes: Sequence[Node]) -> set[Node]:
     for node in nodes:
         kind, inputs = kind_of(node), node.all_input_nodes
         if unsafe.intersection(inputs):
-            unsafe |= {node} if kind is Kind.VIEW else set()
-        elif kind is Kind.GATHER:
+            continue
+        if kind is Kind.GATHER:
             stored[node] = set()
         elif kind is Kind.VIEW and inputs[0] in stored:
             stored[node] = stored[inputs[0]]
@@ -72,9 +74,8 @@ def repeat_in_backward(graph: Graph, outputs: int) -> None:
     written, forward = _written(nodes), nodes[: last + 1]
     cheap = repeated(nodes).intersection(forward)
     for node in forward:
-        if kind_of(node) is Kind.VIEW:
-            (written if node.all_input_nodes[0] in written else cheap).add(node)
-        elif _is(node, aten.full.default) or _is_needless_copy(node):
+        is_view = kind_of(node) is Kind.VIEW and node not in written
+        if is_view or _is(node, aten.full.default) or _is_needless_copy(node):
             cheap.add(node)
     copies: dict[Node, Node] = {}
 
