@@ -337,6 +337,18 @@ def test_a_table_may_change_through_memory_that_it_shares(way):
     torch.testing.assert_close(torch.autograd.grad(found.sum(), x)[0], expected)
 
 
+def test_a_result_may_be_freed_between_two_graphs(plain_allocations):
+    def broken(x):
+        freed = x.exp()
+        torch._dynamo.graph_break()
+        return freed + 1
+
+    traced, ours = [], compiled(lambda x: broken(x) * 2, dynamic=True)
+    with torch._dynamo.convert_frame.register_bytecode_hook(lambda code, _: traced.append(code)):
+        ours(torch.zeros(1 << 16))
+    assert {code.co_filename for code in traced} == {__file__}
+
+
 def test_dropout_follows_the_seed_and_its_own_mask():
     ours = compiled(lambda x: (F.dropout(x, 0.25), F.dropout(x, 0.25)))
     x = torch.ones(300, 301, requires_grad=True)

@@ -39,15 +39,15 @@ _MOST_BLOCKS, _MOST_MACHINES = 32, 8
 class _Loan:
     """Every view of the array keeps this alive, so its end shows that the memory is free."""
 
-    __slots__ = ("__array_interface__", "_home", "_memory")
+    __slots__ = ("__array_interface__", "_home", "memory")
 
     def __init__(self, memory: NumPyArray, size: int, home: CachingAllocator) -> None:
-        self._memory, self._home = memory, home
+        self.memory, self._home = memory, home
         data = address_of(memory) + ALIGNMENT - 1 & -ALIGNMENT, False
         self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
 
     def __del__(self) -> None:
-        self._home.take_back(self._memory)
+        self._home.take_back(self)
 
 
 class CachingAllocator:
@@ -83,8 +83,9 @@ class CachingAllocator:
         spare = needed // 2 if outgrown else needed // 8  # Pages cost nothing until they are used.
         return np.asarray(_Loan(np.empty(needed + spare, np.uint8), size, self))
 
-    def take_back(self, memory: NumPyArray) -> None:
-        self.idle.append(memory)
+    def take_back(self, loan: _Loan) -> None:
+        """It may run within `torch.compile`, which traces any function that takes an array."""
+        self.idle.append(loan.memory)
         while sum(map(len, tuple(self.idle))) > self._most_idle_bytes:
             with suppress(IndexError):
                 self.idle.popleft()
