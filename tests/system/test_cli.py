@@ -103,6 +103,16 @@ def test_profile_covers_each_node(command):
     assert "GFLOP/s" in command("profile net.onnx --shape x=7,3 --runs 1")
 
 
+def test_profile_totals_by_operator(command):
+    text = "g (float[4,4] x) => (float[4,4] y) { a = MatMul(x, x) b = Softmax(a) y = MatMul(b, x) }"
+    onnx.save(parsed(text), "net.onnx")
+    facts = command("profile net.onnx --runs 1 --json")
+    first, _, last = facts["steps"]
+    seconds = first["seconds"] + last["seconds"]
+    assert facts["totals"]["MatMul"] == {"steps": 2, "seconds": seconds, "flops": 256}
+    assert re.search(r"\nMatMul +2 ", command("profile net.onnx --runs 1"))
+
+
 def test_names_stay_text(command):
     name = '"]; evil [URL="x"] \\N &lt; [bold]\x1b[2J\n\u202e'
     model = parsed("g (float[2] x) => (float[2] y) { y = Neg(x) }")

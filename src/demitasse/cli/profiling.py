@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +31,26 @@ def _made_up(name: str, spec: Any) -> NumPyArray:
     return np.asarray(np.random.default_rng(0).random(spec.shape, np.float32), spec.dtype)
 
 
+def _totals(kinds: Sequence[str], timings: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    """For each kind of step, the slowest first."""
+    totals: dict[str, dict[str, Any]] = {}
+    for kind, timing in zip(kinds, timings, strict=True):
+        total = totals.setdefault(kind, {"steps": 0, "seconds": 0.0, "flops": 0})
+        total["steps"] += 1
+        total["seconds"] += timing.seconds
+        total["flops"] += timing.flops
+    return dict(sorted(totals.items(), key=lambda pair: -pair[1]["seconds"]))
+
+
+def _cells(step: dict[str, Any], total: float) -> list[str]:
+    seconds = step["seconds"]
+    return [
+        f"{seconds * 1e3:.3f}",
+        f"{seconds / total:.1%}",
+        f"{step['flops'] / seconds / 1e9:.1f}",
+    ]
+
+
 def profile(
     model: options.ModelPath,
     inputs: options.Inputs = None,
@@ -40,7 +61,7 @@ def profile(
     trace: Annotated[Path | None, Option(help="Write a trace for Chrome or Perfetto.")] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Time each node, or each group that was fused. Inputs that are not given are made up."""
+    """Time each node or fused group, and total them by operator. Missing inputs are made up."""
     with terminal.progress("Loading") as track:
         net = Model(graph := read_graph(model, init), track)
         arrays, _, sources = files.read_inputs(graph, inputs or [], images.Coding())
@@ -70,20 +91,15 @@ def profile(
         with files.replacing(trace) as file:
             file.write(json.dumps({"traceEvents": events}).encode())
     flops, total = sum(x.flops for x in timings), sum(x.seconds for x in timings)
+    totals = _totals([kind for kind, _ in names], timings)
     if as_json:
-        terminal.say_json({"seconds": whole, "flops": flops, "steps": steps})
+        terminal.say_json({"seconds": whole, "flops": flops, "steps": steps, "totals": totals})
         return
-    rows = [
-        [
-            name,
-            kind,
-            f"{x.seconds * 1e3:.3f}",
-            f"{x.seconds / total:.1%}",
-            f"{x.flops / x.seconds / 1e9:.1f}",
-        ]
-        for (kind, name), x in zip(names, timings, strict=True)
-    ]
+    rows = [[name, kind, *_cells(x, total)] for (kind, name), x in zip(names, steps, strict=True)]
     terminal.say_table([["Node", "Operators", "ms", "Share", "GFLOP/s"], *rows], "<<>>>")
+    rows = [[kind, str(x["steps"]), *_cells(x, total)] for kind, x in totals.items()]
+    terminal.say("")
+    terminal.say_table([["Operators", "Steps", "ms", "Share", "GFLOP/s"], *rows], "<>>>>")
     terminal.say(
         "", f"A whole run takes {whole * 1e3:.3f} ms, at {flops / whole / 1e9:.1f} GFLOP/s."
     )

@@ -56,6 +56,12 @@ class SourceGraph(NamedTuple):
     unread: Collection[str] = ()
     #: Those that it was read from.
     files: Collection[Path] = ()
+    #: The notes that its file holds.
+    metadata: Mapping[str, str] = {}
+    #: For inputs and outputs of a declared rank, each axis's size or name, if it has either.
+    axes: Mapping[str, tuple[int | str | None, ...]] = {}
+    #: Its format, and the bytes and arrays from which that can make it again. Pickles hold this.
+    stored: tuple[Any, ...] = ()
 
     def unsupported(self) -> dict[str, int]:
         """How often each operator that we lack occurs."""

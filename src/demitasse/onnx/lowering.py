@@ -7,7 +7,6 @@ import inspect
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from demitasse.errors import BadType, BadValue, TooLarge
@@ -18,15 +17,14 @@ from demitasse.onnx.bodies import Closure, NodeCall, Subgraph
 from demitasse.onnx.registry import Definition, NodeContext
 from demitasse.onnx.signatures import signature_of
 from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto
-from demitasse.onnx.tensors import TensorReader, spec_from, text_from
+from demitasse.onnx.tensors import TensorReader, axes_from, readable, spec_from, text_from
 
 
-def lower(model: Any, source: str, path: Path | None = None) -> SourceGraph:
-    """`path` is that of the model's file, beside which any external data lies."""
+def lower(model: Any, source: str, reader: TensorReader | None = None) -> SourceGraph:
     with blaming(lambda: source):
         if not (model.HasField("graph") and model.opset_import):
             raise BadValue("it is cut off or is no ONNX model: it lacks a graph or an opset")
-        lowering = _Lowering(model, path)
+        lowering = _Lowering(model, reader or TensorReader())
         body = lowering.body(model.graph, _Scope(_opsets(model), {}, 0))
         if body.captures:
             missing = listing(body.captures)
@@ -35,7 +33,12 @@ def lower(model: Any, source: str, path: Path | None = None) -> SourceGraph:
         inputs = {each.name: _input_spec(each) for each in fed}
         outputs = dict(zip(body.outputs, body.declared, strict=True))
         nodes = [*body.nodes, *lowering.lacking]
-        return SourceGraph(source, inputs, outputs, body.weights, nodes, files=lowering.array.files)
+        ranked = [x for x in (*fed, *model.graph.output) if x.type.tensor_type.HasField("shape")]
+        return SourceGraph(source, inputs, outputs, body.weights, nodes)._replace(
+            files=lowering.array.files,
+            metadata={readable(x.key): readable(x.value) for x in model.metadata_props},
+            axes={each.name: axes_from(each) for each in ranked},
+        )
 
 
 def _input_spec(info: Any) -> Any:
@@ -71,8 +74,8 @@ class _Scope(NamedTuple):
 
 
 class _Lowering:
-    def __init__(self, model: Any, path: Path | None) -> None:
-        self.array, self._count = TensorReader(path), 0
+    def __init__(self, model: Any, reader: TensorReader) -> None:
+        self.array, self._count = reader, 0
         self._functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         #: Stand-ins for the unsupported nodes within bodies, so that all are listed at once.
         self.lacking: list[SourceNode] = []

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
 from demitasse.errors import BadValue
+from demitasse.ir.dtypes import NumPyArray
 from demitasse.ir.source import SourceGraph
 from demitasse.onnx.lowering import lower
 from demitasse.onnx.standard import ModelProto
-from demitasse.runtime.files import read_bytes
+from demitasse.onnx.tensors import TensorReader
+from demitasse.runtime.files import File, read_bytes
 
 
-def read_model(path: Path) -> SourceGraph:
+def read_model(file: File) -> SourceGraph:
     try:
-        model = ModelProto.FromString(read_bytes(path))
+        model = ModelProto.FromString(read_bytes(file))
     except (DecodeError, UnicodeError):
-        raise BadValue(f"{path} is cut off, is nested too deeply, or is no ONNX model") from None
-    return lower(model, str(path), path)
+        raise BadValue(f"{file} is cut off, is nested too deeply, or is no ONNX model") from None
+    reader = TensorReader(file if isinstance(file, Path) else file.path)
+    graph, held = lower(model, str(file), reader), reader.take_out()
+    return graph._replace(stored=("onnx", model.SerializeToString(), held))
+
+
+def restored(source: str, data: bytes, held: Sequence[NumPyArray]) -> SourceGraph:
+    """From what a graph has `stored`."""
+    return lower(ModelProto.FromString(data), source, TensorReader(held=held))

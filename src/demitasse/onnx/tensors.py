@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,8 @@ TYPE_NAMES = {"float": "float32", "double": "float64", "string": "object"} | {
 }
 _FIELDS = {"float32": "float", "float64": "double", "int64": "int64"}
 _FIELDS |= {"uint32": "uint64", "uint64": "uint64"}
+#: The key of external data that is in memory, which pickles hold. Small tensors stay put.
+_HELD, _SMALL = "held", 1024
 FLOAT_CODES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 
 
@@ -43,6 +46,20 @@ def spec_from(info: Any) -> Spec | None:
         return None
     sizes = [dim.dim_value if dim.HasField("dim_value") else -1 for dim in tensor.shape.dim]
     return Spec([size if size >= 0 else None for size in sizes], dtype)
+
+
+def axes_from(info: Any) -> tuple[int | str | None, ...]:
+    return tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else readable(dim.dim_param) or None
+        for dim in info.type.tensor_type.shape.dim
+    )
+
+
+def readable(text: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return text if isinstance(text, str) else text.decode(errors="backslashreplace")
 
 
 def text_from(data: bytes, name: str) -> str:
@@ -69,11 +86,23 @@ def _listed(tensor: Any, dtype: DType) -> NumPyArray:
     return values.astype(np.uint16).view(dtype) if is_half else values.astype(dtype, copy=False)
 
 
-class TensorReader:
-    """External data comes from the folder of the model's file, if it has one."""
+def _place_of(tensor: Any) -> int | None:
+    """Among the arrays that are held in memory."""
+    entries = tensor.external_data if tensor.data_location == TensorProto.EXTERNAL else ()
+    return next(
+        (_whole_number({_HELD: x.value}, _HELD, 0) for x in entries if x.key == _HELD), None
+    )
 
-    def __init__(self, model: Path | None) -> None:
-        self._model = model
+
+class TensorReader:
+    """External data comes from the folder of the model's file, if it has one.
+
+    Or it is `held` in memory, by a model whose tensors `take_out` has emptied.
+    """
+
+    def __init__(self, model: Path | None = None, held: Sequence[NumPyArray] = ()) -> None:
+        self._model, self._held = model, held
+        self._large: list[tuple[Any, NumPyArray]] = []
         self._external: dict[tuple[Path, int, int], NumPyArray] = {}
         #: How many bytes of each file no tensor has claimed.
         self._left: dict[Path, int] = {}
@@ -82,7 +111,30 @@ class TensorReader:
     def files(self) -> list[Path]:
         return [self._model, *self._left] if self._model else []
 
+    def take_out(self) -> list[NumPyArray]:
+        """Empty the large tensors that were read, so that the model need not hold them twice."""
+        held: list[NumPyArray] = []
+        for tensor, array in self._large:
+            if _place_of(tensor) is None:  # A function's tensors are read at each call.
+                for field in tensor.DESCRIPTOR.fields_by_name:
+                    if field.endswith("_data"):
+                        tensor.ClearField(field)
+                tensor.data_location = TensorProto.EXTERNAL
+                tensor.external_data.add(key=_HELD, value=str(len(held)))
+                held.append(array)
+        return held
+
     def __call__(self, tensor: Any) -> NumPyArray:
+        if (place := _place_of(tensor)) is not None:
+            if not 0 <= place < len(self._held):
+                raise BadValue("its data is not in the model")
+            return self._held[place]
+        array = self._array(tensor)
+        if array.nbytes > _SMALL or tensor.data_location == TensorProto.EXTERNAL:
+            self._large.append((tensor, array))
+        return array
+
+    def _array(self, tensor: Any) -> NumPyArray:
         dtype, shape = dtype_from(tensor.data_type), tuple(tensor.dims)
         if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")

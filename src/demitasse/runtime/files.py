@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import stat
 from pathlib import Path
+from typing import NamedTuple, TypeAlias
 
 import webencodings
 
@@ -15,26 +16,48 @@ _LARGEST_MESSAGE = 2**31 - 1
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def size_of(path: Path, may_be_empty: bool = False) -> int:
-    """That of a regular file. A pipe or a device could hang a reader."""
+class InMemory(NamedTuple):
+    """A file's bytes, which the caller has read."""
+
+    name: str
+    data: bytes
+    #: Where they were read from, if that is known.
+    path: Path | None = None
+
+    def __str__(self) -> str:
+        return self.name
+
+
+File: TypeAlias = Path | InMemory
+
+
+def _size_and_start(file: File) -> tuple[int, bytes]:
+    if isinstance(file, InMemory):
+        return len(file.data), file.data[: len(_LFS_POINTER)]
     try:
-        if not stat.S_ISREG((info := path.stat()).st_mode):
-            raise BadValue(f"{path} is not a regular file")
-        with path.open("rb") as file:
-            start = file.read(len(_LFS_POINTER))
+        if not stat.S_ISREG((info := file.stat()).st_mode):  # A pipe could hang a reader.
+            raise BadValue(f"{file} is not a regular file")
+        with file.open("rb") as stream:
+            return info.st_size, stream.read(len(_LFS_POINTER))
     except (OSError, UnicodeError) as error:
-        raise BadValue(f"{path} cannot be read: {getattr(error, 'strerror', error)}") from None
+        raise BadValue(f"{file} cannot be read: {getattr(error, 'strerror', error)}") from None
+
+
+def size_of(path: File, may_be_empty: bool = False) -> int:
+    size, start = _size_and_start(path)
     if not start and not may_be_empty:
         raise BadValue(f"{path} is empty")
     if start == _LFS_POINTER:
         raise BadValue(f"{path} is a Git LFS pointer: fetch the file itself with `git lfs pull`")
-    return info.st_size
+    return size
 
 
-def read_bytes(path: Path, count: int = -1) -> bytes:
+def read_bytes(path: File, count: int = -1) -> bytes:
     """All of a protobuf file, or its first bytes."""
     if size_of(path) > _LARGEST_MESSAGE:
         raise TooLarge(f"{path} is larger than protobuf's limit of 2 GiB")
+    if isinstance(path, InMemory):
+        return path.data if count < 0 else path.data[:count]
     with path.open("rb") as file:
         return file.read(count)
 

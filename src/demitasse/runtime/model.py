@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,17 +24,23 @@ MOST_GRAPHS = 16
 
 
 class Model:
-    """A net that `load` has read. It may be run from several threads at once."""
+    """A net that `load` has read. It may be run from several threads at once, and pickled."""
 
     __module__ = "demitasse"
 
-    def __init__(self, graph: SourceGraph, _track: Tracker = silently) -> None:
+    def __init__(
+        self,
+        graph: SourceGraph,
+        _track: Tracker = silently,
+        _restore: Callable[..., Model] | None = None,
+    ) -> None:
         if not isinstance(graph, SourceGraph):
             raise BadType("a Model is made by demitasse.load")
         if missing := graph.unsupported():
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
             raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
         self._graph, self._track, self._runs = graph, _track, itertools.count()
+        self._restore = _restore
         options = BuildOptions(is_model=True, track=_track)
         self._compiler = Compiler(EVALUATOR, options, MOST_GRAPHS, MOST_GRAPHS)
 
@@ -47,6 +53,21 @@ class Model:
     def outputs(self) -> dict[str, Spec | None]:
         """What `run` gives unless it is asked for others."""
         return dict(self._graph.outputs)
+
+    @property
+    def axes(self) -> dict[str, tuple[int | str | None, ...]]:
+        """For each input and output of a declared rank, its sizes, with the names of open ones."""
+        return dict(self._graph.axes)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The `metadata_props` of an ONNX file, such as a vocabulary or a sample rate."""
+        return dict(self._graph.metadata)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self._restore is None:
+            raise BadType("only a model that demitasse.load has made can be pickled or copied")
+        return self._restore, (self._graph.source, *self._graph.stored)
 
     def __repr__(self) -> str:
         ends = f"from {listing(self.inputs)} to {listing(self.outputs)}"

@@ -11,13 +11,13 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime.lowering import lower
+from demitasse.caffe2.runtime.lowering import lower, with_weights
 from demitasse.errors import BadValue, Error
 from demitasse.ir.source import SourceGraph, listing
-from demitasse.runtime.files import decoded, read_bytes, size_of
+from demitasse.runtime.files import File, decoded, read_bytes, size_of
 
 
-def read_net(path: Path) -> Any:
+def read_net(path: File) -> Any:
     """It may have no operators, as an init net may. Such a net may be an empty file."""
     if not size_of(path, may_be_empty=True):
         return caffe2_pb2.NetDef()
@@ -41,7 +41,7 @@ def read_net(path: Path) -> Any:
     raise BadValue(f"{path} is neither an ONNX model nor a Caffe2 net: {problem}")
 
 
-def _require_operators(net: Any, path: Path) -> None:
+def _require_operators(net: Any, path: File) -> None:
     if not net.op:
         size_of(path)
         raise BadValue(f"{path} is neither an ONNX model nor a predict net: it has no operators")
@@ -57,26 +57,34 @@ def _is_init(net: Any) -> bool:
     return True
 
 
-def _paired(net: Any, path: Path, init: Any, init_path: Path | None) -> SourceGraph:
+def _paired(net: Any, path: File, init: Any, init_path: File | None) -> SourceGraph:
     graph = lower(net, str(path), init, str(init_path))
-    return graph._replace(files=[path, init_path] if init_path else [path])
+    stored = "caffe2", net.SerializePartialToString(), [*graph.inputs], graph.weights
+    return graph._replace(
+        files=[x for x in (path, init_path) if isinstance(x, Path)], stored=stored
+    )
 
 
-def read_pair(path: Path, init_path: Path | None, neighbours: Sequence[Path]) -> SourceGraph:
+def restored(source: str, data: bytes, inputs: Sequence[str], weights: Any) -> SourceGraph:
+    """From what a graph has `stored`. Its init net is not run again, as that may draw at random."""
+    return with_weights(caffe2_pb2.NetDef.FromString(data), source, inputs, weights)
+
+
+def read_pair(path: File, init_path: File | None, neighbours: Sequence[Path]) -> SourceGraph:
     """Unless the init net is named, it is the one among the neighbours that fills this net."""
     _require_operators(net := read_net(path), path)
     init = None if init_path is None else read_net(init_path)
     if _is_init(net) and all("Fill" in op.type for op in net.op):
         hint = "the two are swapped" if init and not _is_init(init) else "name the predict net"
         raise BadValue(f"{path} only fills blobs, so it is an init net: {hint}")
-    if init_path is not None:
+    if init_path is not None or not isinstance(path, Path):
         return _paired(net, path, init, init_path)
     nets, damaged = _read_all([each for each in neighbours if each != path])
     return _with_its_init(net, path, nets, damaged)
 
 
 def read_folder(
-    folder: Path, paths: Sequence[Path], init_path: Path | None, expected: Sequence[Path]
+    folder: Path, paths: Sequence[Path], init_path: File | None, expected: Sequence[Path]
 ) -> SourceGraph:
     """Only of the `expected` files is it a fault not to be a net."""
     nets, damaged = _read_all(paths)

@@ -161,10 +161,20 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> SourceGraph:
         owes_weights = fillers or (init is not None and not init.ByteSize())
         inputs = _inputs(net, lowered, outside, weights, init_source if owes_weights else None)
     weights = {name: array for name, array in weights.items() if name not in inputs}
+    return _graph(net, source, lowered, inputs, weights)
+
+
+def with_weights(net: Any, source: str, inputs: Collection[str], weights: Any) -> SourceGraph:
+    return _graph(net, source, _checked_nodes(net), inputs, weights)
+
+
+def _graph(
+    net: Any, source: str, nodes: Sequence[SourceNode], inputs: Collection[str], weights: Any
+) -> SourceGraph:
+    outputs = dict.fromkeys(_outputs(net, nodes))
+    outside = read_first([*nodes, SourceNode("", "", tuple(outputs), (), None)])
     unread = set(net.external_input).difference(outside)
-    return SourceGraph(
-        source, dict.fromkeys(inputs), dict.fromkeys(outputs), weights, lowered, unread
-    )
+    return SourceGraph(source, dict.fromkeys(inputs), outputs, weights, nodes, unread)
 
 
 def _outputs(net: Any, lowered: Sequence[SourceNode]) -> list[str]:

@@ -1,0 +1,146 @@
+"""What a server does with a model: it loads it from memory, copies it and asks what it takes."""
+
+import copy
+import io
+import pickle
+import tarfile
+
+import numpy as np
+import onnx
+import pytest
+from caffe2.python import core
+from google.protobuf import text_format
+from onnx import helper, numpy_helper
+
+import demitasse as dm
+from demitasse import loading
+from tests.formats.onnx.onnx_models import assert_close, floats, parsed
+
+LAYER = "g (float[batch,?,64] x) => (float[batch,?,32] y) { y = MatMul(x, w) }"
+W, X = floats(64, 32), floats(2, 3, 64)
+
+
+def archived(data):
+    """A member of an archive, whose name is that of no file."""
+    with tarfile.open(fileobj=(whole := io.BytesIO()), mode="w") as archive:
+        (member := tarfile.TarInfo("net.onnx")).size = len(data)
+        archive.addfile(member, io.BytesIO(data))
+    return tarfile.TarFile(fileobj=io.BytesIO(whole.getvalue())).extractfile("net.onnx")
+
+
+def copies(model):
+    return pickle.loads(pickle.dumps(model)), copy.deepcopy(model), copy.copy(model)
+
+
+def caffe2_pair():
+    init, net = core.Net("init"), core.Net("net")
+    init.GaussianFill([], "w", shape=[32, 64])
+    init.ConstantFill([], "b", shape=[32])
+    net.FC(["x", "w", "b"], "y", axis=2)
+    return init.Proto(), net.Proto()
+
+
+@pytest.mark.parametrize("form", [bytes, bytearray, memoryview, io.BytesIO, archived])
+def test_onnx_from_memory(form):
+    model = dm.load(form(parsed(LAYER, w=W).SerializeToString()))
+    assert_close(model.run({"x": X})["y"], X @ W)
+
+
+def test_a_message_is_left_as_it_was():
+    model = dm.load(proto := parsed(LAYER, w=W))
+    assert proto == parsed(LAYER, w=W)
+    proto.graph.initializer[0].raw_data = bytes(W.nbytes)
+    assert_close(model.run({"x": X})["y"], X @ W)
+
+
+def test_external_data_is_found_beside_an_open_file_and_nowhere_for_bytes(tmp_path, monkeypatch):
+    onnx.save(parsed(LAYER, w=W), path := tmp_path / "net.onnx", save_as_external_data=True)
+    monkeypatch.chdir(tmp_path)
+    with path.open("rb") as file:
+        assert_close(dm.load(file).run({"x": X})["y"], X @ W)
+    with pytest.raises(dm.Error, match="must be loaded from its file"):
+        dm.load(path.read_bytes())
+
+
+@pytest.mark.parametrize(
+    "form",
+    [lambda x: x, lambda x: x.SerializeToString(), lambda x: text_format.MessageToBytes(x)],
+)
+def test_caffe2_from_memory(form):
+    init, net = caffe2_pair()
+    found = dm.load(form(net), form(init)).run({"x": X}, ["y", "w"])
+    assert_close(found["y"], X @ found["w"].T)
+    with pytest.raises(dm.Error, match="the two are swapped"):
+        dm.load(form(init), form(net))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (b"", "the model is empty"),
+        (b"net.onnx", "neither an ONNX model nor a Caffe2 net"),
+        (b"\x08\x07\x12\xff", "cut off"),
+        (b"version https://git-lfs.github.com/spec/v1", "Git LFS pointer"),
+        (io.StringIO("op {}"), "opened as 'rb'"),
+        (7, "is a int, but must be a path, bytes"),
+    ],
+)
+def test_what_is_no_model(given, message):
+    with pytest.raises(dm.Error, match=message):
+        dm.load(given)
+
+
+def test_copies_need_no_files_and_hold_each_weight_once(tmp_path):
+    text = """g (float[2,3,64] x, bool c) => (float[2,3,32] y) {
+        k = Constant<value = float[1] {0}>() a = MatMul(x, w) b = MatMul(x, k)
+        y = If(c) <then_branch = t () => (float[] p) { p = MatMul(x, v) },
+                   else_branch = e () => (float[] q) { q = Add(a, b) }> }"""
+    proto = parsed(text, w=W)
+    proto.graph.node[0].attribute[0].t.CopyFrom(numpy_helper.from_array(2 * W))
+    proto.graph.node[3].attribute[0].g.initializer.append(numpy_helper.from_array(-W, "v"))
+    options = {"save_as_external_data": True, "convert_attribute": True}
+    onnx.save(proto, tmp_path / "net.onnx", **options)
+    model = dm.load(tmp_path)
+    for file in tmp_path.iterdir():
+        file.unlink()
+    model.run({"x": X, "c": True})
+    assert 3 * W.nbytes < len(pickle.dumps(model)) < 3 * W.nbytes + 2048
+    for each in (*copies(model), *copies(copies(model)[0])):
+        assert (repr(each), each.axes) == (repr(model), model.axes)
+        for is_taken, weights in (True, -W), (False, 3 * W):
+            assert_close(each.run({"x": X, "c": is_taken})["y"], X @ weights)
+
+
+def test_a_copy_has_the_weights_that_were_drawn():
+    init, net = caffe2_pair()
+    expected = (model := dm.load(net, init)).run({"x": X})["y"]
+    for each in copies(model):
+        assert each.inputs == {"x": None}
+        np.testing.assert_array_equal(each.run({"x": X})["y"], expected)
+
+
+def test_the_stored_form():
+    """Pickles call `restore` so. Later releases must open them."""
+    proto = parsed(LAYER)
+    weights = proto.graph.initializer.add(name="w", dims=W.shape, data_type=1, data_location=1)
+    weights.external_data.add(key="held", value="0")
+    stored = "the model", "onnx", proto.SerializeToString(), [W]
+    assert_close(loading.restore(*stored).run({"x": X})["y"], X @ W)
+    assert b"cdemitasse.loading\nrestore\n" in pickle.dumps(dm.load(parsed(LAYER, w=W)), 2)
+    with pytest.raises(dm.Error, match="its data is not in the model"):
+        dm.load(proto)
+    parameters = {"w": W.T.copy(), "b": np.zeros(32, "f")}
+    stored = "net", "caffe2", caffe2_pair()[1].SerializeToString(), ["x"], parameters
+    assert_close(loading.restore(*stored).run({"x": X})["y"], X @ W)
+
+
+def test_metadata_and_axes():
+    helper.set_model_props(proto := parsed(LAYER, w=W), {"rate": "16000", "letters": "aé\nß"})
+    model = dm.load(proto)
+    assert model.axes == {"x": ("batch", None, 64), "y": ("batch", None, 32)}
+    model.metadata.clear()
+    assert model.metadata == {"rate": "16000", "letters": "aé\nß"}
+    assert dm.load(proto.SerializeToString().replace(b"16000", b"16\xff00")).metadata == {
+        "rate": "16\\xff00",
+        "letters": "aé\nß",
+    }
