@@ -147,12 +147,20 @@ class Assembler:
     def atom(self, number: int) -> Operand:
         if number in self.atoms:
             return self.atoms[number], 0
-        if number not in self._known:
-            name, a, b, *_ = self.scope.atoms[number]
+        pending = [number]  # The offsets in a large arena make a chain too long for recursion.
+        while pending:
+            if pending[-1] in self._known:
+                pending.pop()
+                continue
+            name, a, b, *_ = self.scope.atoms[pending[-1]]
+            read = [n for x in (a, b) if type(x) is Size for atoms, _ in x.terms for n in atoms]
+            if missing := [n for n in read if n not in self._known and n not in self.atoms]:
+                pending += reversed(missing)
+                continue
             op = Op[name.upper()]
             if op == Op.DIVIDE and type(b) is int and not b & (b - 1):
                 op, b = Op.SHIFT_DOWN, b.bit_length() - 1
-            self._known[number] = self.computed(op, self.operand(a), self.operand(b))[0]
+            self._known[pending.pop()] = self.computed(op, self.operand(a), self.operand(b))[0]
         return self._known[number], 0
 
     def guards(self, stage: int = 0) -> None:

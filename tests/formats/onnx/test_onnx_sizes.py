@@ -213,3 +213,14 @@ def test_a_product_of_sizes_wraps_as_at_fixed_sizes():
     model = compiled(text)
     for size in 3, 5, 300, 200, 70_000, 7:
         assert model.run({"x": floats(size)})["y"] == np.int64([size]) ** 8
+
+
+def test_hundreds_of_arrays_that_live_together():
+    """Each one's offset follows from that of the one before."""
+    layers = " ".join(f"h{n + 1} = MatMul(h{n}, w)" for n in range(400))
+    joined = ", ".join(f"h{n}" for n in range(400, 0, -1))
+    text = f"g (float[N,2] h0) => (y) {{ {layers} s = Max({joined}) y = Neg(s) }}"
+    model, leaks = compiled(text, w=np.float32([[0, 1], [1, 0]])), counters.leaks
+    for x in floats(3, 2), floats(5, 2):
+        assert_close(model.run({"h0": x})["y"], -np.maximum(x, x[:, ::-1]))
+    assert counters.leaks == leaks
