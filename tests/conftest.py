@@ -37,8 +37,8 @@ def runnable(name):
 
     triple, features = llvm.describe_host()
     wanted = getattr(target, name.upper()).on(triple)
-    if name != "neon" and target.choose(triple, features, name) == wanted:
-        return wanted
+    if name != "neon" and (own := target.choose(triple, features, name)).name == name:
+        return own
     best = target.choose(triple, features, "avx512")
     return replace(wanted, cpu=best.cpu, features=best.features, converts_half=best.converts_half)
 

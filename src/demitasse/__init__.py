@@ -24,8 +24,8 @@ __version__ = "0.1.0"
 # `make generate` writes the rest.
 __all__ = [
     "Error", "Inference", "Model", "Pullback", "QuantizedRows", "Segments", "SparseRows", "Spec",
-    "Window", "add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
-    "conv_transpose", "cpu_target", "crop_and_resize", "cross_entropy", "depthwise_conv",
+    "Window", "add_n", "attention", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im",
+    "conv", "conv_transpose", "cpu_target", "crop_and_resize", "cross_entropy", "depthwise_conv",
     "dynamic_partition", "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu",
     "gemm", "get_num_threads", "group_norm", "gru", "im2col", "infer", "instance_norm",
     "layer_norm", "load", "local_response_norm", "locally_connected", "log_softmax", "lp_pool",

@@ -56,11 +56,10 @@ def read_graph(path: Source, init: Source | None = None) -> SourceGraph:
         if not models:
             return _read_folder(file, init_file)
         file = models[0]
-    graph: SourceGraph
     if read_bytes(file, 1) == _ONNX_START or file.name.lower().endswith(".onnx"):
         if init_file is not None:
             raise BadValue(f"{file} is an ONNX model, which has no init net")
-        graph = _onnx_reader(str(file)).read_model(file)
+        graph: SourceGraph = _onnx_reader(str(file)).read_model(file)
     else:
         nets = _nets(file.parent) if isinstance(file, Path) else []
         beside = [each for each in nets if isinstance(file, Path) and is_beside(each, file)]
@@ -103,9 +102,7 @@ def _file(given: Any, name: str) -> File:
     if hasattr(given, "SerializePartialToString"):
         return InMemory(called, _serialized(given, called))
     if isinstance(given, io.TextIOBase):
-        raise BadType(
-            f"load: {name} was opened for text, but must be opened as 'rb'"
-        )
+        raise BadType(f"load: {name} was opened for text, but must be opened as 'rb'")
     if not (hasattr(given, "read") and isinstance(data := given.read(), bytes)):
         kinds = "a path, bytes, a binary file or a protobuf message"
         raise BadType(f"load: {name} is a {type(given).__name__}, but must be {kinds}")

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.ops import reference_layers as reference
-from tests.ops.records import WIDTHS, Record, integers, pick, values
+from tests.ops.records import FLOATS, WIDTHS, Record, integers, pick, values
 from tests.ops.records_dense import along_an_axis, any_array, any_shape
 
 LAYOUTS = ["channels_first", "channels_last"]
@@ -118,6 +118,25 @@ def resize(rng, dtype):
     }
 
 
+def attention(rng, dtype):
+    dtype, groups = dtype if dtype in FLOATS else FLOATS[0], pick(rng, [1, 2])
+    heads = pick(rng, [[], [groups * 2], [groups], [2, groups * 3]])
+    shared = pick(rng, [heads, [*heads[:-1], groups][: len(heads)], heads[1:]])
+    queries, keys = pick(rng, [0, 1, 1, 2, 3, 3, 19, 70]), pick(rng, [0, 1, 2, 3, 5, 5, 20, 101])
+    features, others = pick(rng, [1, 2, 3, 8, 19]), pick(rng, [1, 2, 3, 8, 37])
+    arguments = {
+        "query": values(rng, [*heads, queries, features], dtype),
+        "key": values(rng, [*shared, keys, features], dtype),
+        "value": values(rng, [*shared, keys, others], dtype),
+        "causal": rng.random() < 0.4,
+        "scale": pick(rng, [None, 0.3]),
+    }
+    if rng.random() < 0.6:
+        shape = [pick(rng, [1, size, size]) for size in (*heads, queries, keys)]
+        arguments["mask"] = values(rng, shape[rng.integers(2) :], pick(rng, [dtype, bool]))
+    return arguments
+
+
 RECORDS = [
     Record(name, draw, share, False, reference)
     for name, draw, share in [
@@ -130,6 +149,7 @@ RECORDS = [
         ("gelu", gelu, 1),
         ("log_softmax", along_an_axis(), 1),
         ("cross_entropy", cross_entropy, 2),
+        ("attention", attention, 2),
         ("gather", gather, 1),
         ("pad", pad, 1),
         ("resize", resize, 2),

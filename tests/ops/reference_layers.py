@@ -76,6 +76,20 @@ def log_softmax(x, axis=-1):
     return _floats(x) - np.logaddexp.reduce(_floats(x), axis, keepdims=True, initial=-np.inf)
 
 
+def attention(query, key, value, mask=None, causal=False, scale=None):
+    query, key, value = map(_floats, (query, key, value))
+    if key.ndim > 2 and query.shape[-3] > key.shape[-3]:
+        key, value = (x.repeat(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query @ key.swapaxes(-1, -2) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + _floats(mask)
+    if causal:
+        queries, keys = scores.shape[-2:]
+        scores = np.where(np.tri(queries, keys, keys - queries, bool), scores, -np.inf)
+    weights = np.exp(scores - scores.max(-1, keepdims=True, initial=-1e300))
+    return weights / np.maximum(weights.sum(-1, keepdims=True), 1) @ value
+
+
 def cross_entropy(
     logits, targets, weights=None, axis=1, ignore_index=None, label_smoothing=0, reduction="mean"
 ):

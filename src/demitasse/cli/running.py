@@ -55,6 +55,8 @@ def run(
         if suffix != ".npz" and len(wanted := fetch or graph.outputs) != 1:
             raise BadValue(f"{output} holds one array: choose among {listing(wanted)} with --fetch")
         results = net.run(dtypes.fitted(graph, arrays, fetch), fetch or None)
+    if others := [name for name, x in results.items() if not isinstance(x, np.ndarray)]:
+        raise BadValue(f"the output {listing(others)} is not a tensor: --fetch those that are")
     count = top or (5 if labels else 0)
     best = {name: _best(name, x, count, names) for name, x in results.items() if count}
     if output:

@@ -22,19 +22,21 @@ DType: TypeAlias = "np.dtype[Any]"
 FLOAT32, FLOAT64, INT32, INT64, UINT8, UINT64 = (
     np.dtype(name) for name in ("float32", "float64", "int32", "int64", "uint8", "uint64")
 )
+#: A model may store these, each in a byte of its own. No kernel reads them.
+NIBBLES = {"int4": np.dtype("int8"), "uint4": UINT8}
 
 
 @cache
-def _bfloat16() -> DType:
+def _from_ml_dtypes(name: str) -> DType:
     with llvm.lock:
         import ml_dtypes
-    dtype: DType = np.dtype(ml_dtypes.bfloat16)
+    dtype: DType = np.dtype(getattr(ml_dtypes, name))
     return dtype
 
 
 def as_dtype(dtype: DTypeLike, name: str) -> DType:
-    if isinstance(dtype, str) and dtype == "bfloat16":
-        return _bfloat16()
+    if isinstance(dtype, str) and dtype in ("bfloat16", *NIBBLES):
+        return _from_ml_dtypes(dtype)
     with suppress(TypeError, ValueError, SyntaxError):
         if dtype is not None:
             return np.dtype(dtype)

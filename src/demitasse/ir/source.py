@@ -28,6 +28,24 @@ from demitasse.jit.sizes import Leak
 _REFUSALS = (Error, ValueError, LookupError, TypeError, ArithmeticError, MemoryError)
 
 
+class Tensors(tuple[Value, ...]):
+    """An ONNX sequence. Its length is known while tracing, so it leaves no step behind."""
+
+    def apart(self) -> Tensors:
+        return self
+
+
+class Nothing(Tensors):
+    """An ONNX optional that is empty. One that is not is only what it holds."""
+
+
+class Container(NamedTuple):
+    """What an input is, if not just a tensor. Its spec is that of the tensors within."""
+
+    is_sequence: bool
+    is_optional: bool
+
+
 class SourceNode(NamedTuple):
     """An operator. An empty name stands for an input or an output that is left out."""
 
@@ -62,6 +80,9 @@ class SourceGraph(NamedTuple):
     axes: Mapping[str, tuple[int | str | None, ...]] = {}
     #: Its format, and the bytes and arrays from which that can make it again. Pickles hold this.
     stored: tuple[Any, ...] = ()
+    containers: Mapping[str, Container] = {}
+    #: The versions of its operators, in words.
+    opsets: str = ""
 
     def unsupported(self) -> dict[str, int]:
         """How often each operator that we lack occurs."""
@@ -150,19 +171,23 @@ def follow(nodes: Sequence[SourceNode], values: MutableMapping[str, Any]) -> Non
         values.update(zip(node.outputs, results, strict=False))
 
 
-def begin(graph: SourceGraph, feeds: Mapping[str, Value]) -> dict[str, Any]:
+def begin(graph: SourceGraph, feeds: Mapping[str, Value | Tensors]) -> dict[str, Any]:
     """Make the current trace that of a model, and give a value for each feed and weight."""
-    held, fed = (sum(x.nbytes for x in each.values()) for each in (graph.weights, feeds))
+    arrays = [x for each in feeds.values() for x in (each if isinstance(each, Tensors) else [each])]
+    held, fed = (sum(x.nbytes for x in each) for each in (graph.weights.values(), arrays))
     tracer().budget = Budget(held, fed)
-    for value in feeds.values():
+    for value in arrays:
         check_axes(value)
     return {name: tracer().constant(x) for name, x in graph.weights.items()} | dict(feeds)
 
 
-def trace(graph: SourceGraph, feeds: Mapping[str, Value], outputs: Sequence[str]) -> list[Value]:
+def trace(graph: SourceGraph, feeds: Mapping[str, Any], outputs: Sequence[str]) -> list[Any]:
+    """For each output a value, a list of them, or None."""
     values = begin(graph, feeds)
     follow(needed(graph.nodes, outputs)[0], values)
     for name in outputs:
-        if not isinstance(values[name], Value):
+        if isinstance(found := values[name], Tensors):
+            values[name] = None if isinstance(found, Nothing) else [*found.apart()]
+        elif not isinstance(found, Value):
             raise BadValue(f"the output {name!r} is not a tensor")
     return [values[name] for name in outputs]

@@ -5,6 +5,7 @@ from demitasse.jax.binding import bind
 from demitasse.ops import public
 
 add_n = bind(public.add_n)
+attention = bind(public.attention)
 avg_pool = bind(public.avg_pool)
 axpy = bind(public.axpy)
 batch_norm = bind(public.batch_norm)
@@ -56,12 +57,12 @@ upsample = bind(public.upsample)
 weighted_cross_entropy = bind(public.weighted_cross_entropy)
 
 __all__ = [
-    "add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv", "conv_transpose",
-    "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition", "dynamic_stitch",
-    "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm", "gru", "im2col",
-    "instance_norm", "layer_norm", "local_response_norm", "locally_connected", "log_softmax",
-    "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad", "reduce_back",
-    "reduce_front", "reduce_padded", "relu", "resize", "rms_norm", "segment_broadcast",
-    "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv", "sincos", "softmax",
-    "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
+    "add_n", "attention", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
+    "conv_transpose", "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition",
+    "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm",
+    "gru", "im2col", "instance_norm", "layer_norm", "local_response_norm", "locally_connected",
+    "log_softmax", "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad",
+    "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
+    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
+    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
 ]  # fmt: skip

@@ -41,6 +41,12 @@ def nearest(x: KernelValue) -> KernelValue:
     return where(abs(x) < whole, x + shifter - shifter, x)
 
 
+def round_within(x: KernelValue, low: KernelValue, high: KernelValue) -> KernelValue:
+    """For bounds of at most 2^22 in size. NaN counts as 0."""
+    shifter = 1.5 * 2.0 ** _FORMATS[x.type].fraction_bits
+    return minimum(maximum(where(x == x, x, 0), low), high) + shifter - shifter
+
+
 def floor(x: KernelValue) -> KernelValue:
     rounded = nearest(x)
     return where(rounded > x, rounded - 1, rounded)

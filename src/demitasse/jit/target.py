@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Literal
 
 from demitasse.errors import BadValue
 from demitasse.jit import llvm
@@ -30,6 +33,9 @@ class Target:
     triple: str = ""
     cache_line: int = 64
     l2_bytes: int = 512 << 10
+    #: If one instruction adds the products of four bytes, whether the first factor's are signed.
+    #: Sums of integers are exact, so this changes no result.
+    dots_bytes: Literal["", "unsigned", "signed"] = ""
 
     def lanes(self, type: Type) -> int:
         return self.vector_bytes // type.size
@@ -53,11 +59,26 @@ class Target:
     def on(self, triple: str) -> Target:
         return replace(self, triple=triple)
 
+    def with_dots(self, features: set[str]) -> Target:
+        """With the dot product of bytes, if a CPU with these features has one for this level."""
+        if (feature := DOT_FEATURES.get(self.name)) not in features:
+            return self
+        listed = ",".join(filter(None, [self.features, f"+{feature}"]))
+        return replace(self, features=listed, dots_bytes="signed" if self.is_arm else "unsigned")
+
+    @property
+    def has_dots(self) -> bool:
+        """LLVM aborts on an instruction whose feature is off."""
+        return f"+{DOT_FEATURES.get(self.name)}" in self.features.split(",")
+
 
 AVX512 = Target("avx512", "x86-64-v4", 64, 32, True, 1, "-prefer-256-bit", l2_bytes=1 << 20)
 AVX2 = Target("avx2", "x86-64-v3", 32, 16, True, 4)
 BASELINE = Target("baseline", "x86-64", 16, 16, False, None)
 NEON = Target("neon", "generic", 16, 32, True, None, "+neon", l2_bytes=1 << 20)
+
+DOT_FEATURES = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 _V3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
@@ -70,18 +91,28 @@ def choose(triple: str, features: set[str], cap: str) -> Target:
     if cap not in names:
         raise BadValue(f"DEMITASSE_MAX_ISA is {cap!r}, but must be one of {', '.join(names)}")
     if NEON.on(triple).is_arm:
-        return NEON.on(triple)
+        return NEON.on(triple).with_dots(features)
     if not BASELINE.on(triple).is_x86:
         raise RuntimeError(f"Demitasse runs on x86-64 and 64-bit Arm, but this is {triple}")
     allowed = _X86_LEVELS[names.index(cap) :]
-    return next(level for level, needs in allowed if needs <= features).on(triple)
+    best = next(level for level, needs in allowed if needs <= features)
+    return best.on(triple).with_dots(features)
+
+
+def _arm_features() -> set[str]:
+    """LLVM reports none on some systems, such as QEMU. All of Apple's have dot products."""
+    has_dots = sys.platform == "darwin"
+    if sys.platform == "linux":
+        has_dots = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return {"dotprod"} if has_dots else set()
 
 
 @cache
 def host() -> Target:
     """The target of this process."""
     cap = os.environ.get("DEMITASSE_MAX_ISA", "").strip().lower() or AVX512.name
-    return choose(*llvm.describe_host(), cap)
+    triple, features = llvm.describe_host()
+    return choose(triple, features | (_arm_features() if NEON.on(triple).is_arm else set()), cap)
 
 
 def cpu_target() -> str:

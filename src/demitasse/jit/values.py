@@ -70,6 +70,10 @@ class KernelValue:
             return self
         if type is BOOL:
             return self != 0
+        if source.is_float and type.size < I32.size and not type.is_float:
+            # LLVM would saturate lane by lane.
+            within = minimum(maximum(where(is_nan(self), 0, self), type.lowest), type.highest)
+            return within._map(I32, b.fptosi).to(type)
         if source.is_float and not type.is_float:
             name = "fptosi.sat" if type.kind == "int" else "fptoui.sat"
             return self._map(type, lambda x, to: intrinsic(b, name, to, [x], [to, x.type]))

@@ -20,6 +20,7 @@ _FLAT = {
     "constant",
     "stop_gradient",
     "floor",
+    "round_within",
     "quotient",
     "same",
     "greater",
@@ -179,6 +180,11 @@ def sign(x: Formula) -> Formula:
 
 def floor(x: Formula) -> Formula:
     return Formula("floor", x)
+
+
+def round_within(x: Formula, low: Term, high: Term) -> Formula:
+    """The nearest whole number between two of up to 22 bits, and of two the even. NaN gives 0."""
+    return Formula("round_within", x, low, high)
 
 
 def quotient(a: Formula, b: Formula) -> Formula:

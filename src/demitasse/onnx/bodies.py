@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import FLOAT32, NumPyArray
-from demitasse.ir.source import SourceNode, count_work, follow
+from demitasse.ir.source import SourceNode, Tensors, count_work, follow
 from demitasse.ir.values import Value
 from demitasse.onnx.precision import to_widen
-from demitasse.onnx.registry import Definition, Stacked, Tensors
+from demitasse.onnx.registry import Definition, Stacked
 from demitasse.onnx.signatures import Signature
 from demitasse.onnx.sizes import worked_out
 from demitasse.ops.halves import twin

@@ -9,15 +9,23 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
-from demitasse.errors import BadType, BadValue, TooLarge
+from demitasse.errors import BadValue, TooLarge
 from demitasse.ir.limits import MOST_NESTING, MOST_STEPS
 from demitasse.ir.source import SourceGraph, SourceNode, blaming, listing, naming
 from demitasse.onnx import operators
 from demitasse.onnx.bodies import Closure, NodeCall, Subgraph
-from demitasse.onnx.registry import Definition, NodeContext
-from demitasse.onnx.signatures import signature_of
-from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto
-from demitasse.onnx.tensors import TensorReader, axes_from, readable, spec_from, text_from
+from demitasse.onnx.functions import function_body
+from demitasse.onnx.registry import Definition, NodeContext, by_function_body
+from demitasse.onnx.signatures import Signature, signature_of
+from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto, ModelProto
+from demitasse.onnx.tensors import (
+    TensorReader,
+    axes_from,
+    container_from,
+    readable,
+    spec_from,
+    text_from,
+)
 
 
 def lower(model: Any, source: str, reader: TensorReader | None = None) -> SourceGraph:
@@ -30,7 +38,10 @@ def lower(model: Any, source: str, reader: TensorReader | None = None) -> Source
             missing = listing(body.captures)
             raise BadValue(f"the weight or input {missing} is missing, and no node makes it")
         fed = [each for each in model.graph.input if each.name not in body.weights]
-        inputs = {each.name: _input_spec(each) for each in fed}
+        inputs, containers = {}, {}
+        for each in fed:
+            with blaming(lambda each=each: f"the input {each.name!r}"):  # type: ignore[misc]
+                inputs[each.name], containers[each.name] = spec_from(each), container_from(each)
         outputs = dict(zip(body.outputs, body.declared, strict=True))
         nodes = [*body.nodes, *lowering.lacking]
         ranked = [x for x in (*fed, *model.graph.output) if x.type.tensor_type.HasField("shape")]
@@ -38,14 +49,9 @@ def lower(model: Any, source: str, reader: TensorReader | None = None) -> Source
             files=lowering.array.files,
             metadata={readable(x.key): readable(x.value) for x in model.metadata_props},
             axes={each.name: axes_from(each) for each in ranked},
+            containers={name: each for name, each in containers.items() if any(each)},
+            opsets=f"opset {_opsets(model).get('', 'none')}",
         )
-
-
-def _input_spec(info: Any) -> Any:
-    with blaming(lambda: f"the input {info.name!r}"):
-        if info.type.WhichOneof("value") not in ("tensor_type", None):
-            raise BadType("only tensors are supported as inputs")
-        return spec_from(info)
 
 
 def _domain(name: str) -> str:
@@ -81,9 +87,10 @@ class _Lowering:
         self.lacking: list[SourceNode] = []
 
     def body(self, graph: Any, scope: _Scope) -> Subgraph:
-        if graph.sparse_initializer:
-            raise BadValue("sparse weights are not supported")
         weights = {}
+        for sparse in graph.sparse_initializer:
+            with blaming(lambda x=sparse: f"the weight {x.values.name!r}"):  # type: ignore[misc]
+                weights[sparse.values.name] = self.array.dense(sparse)
         for tensor in graph.initializer:
             with blaming(lambda tensor=tensor: f"the weight {tensor.name!r}"):  # type: ignore[misc]
                 weights[tensor.name] = self.array(tensor)
@@ -129,10 +136,15 @@ class _Lowering:
         }
         with blaming(lambda: naming(node)):
             if function := self._functions.get((domain, proto.op_type, proto.overload)):
-                return self._inlined(node, function, given, scope)
+                return self.inlined(node, function, given, scope)
             if definition is None or signature is None:
                 return node
             signature.check_node(len(inputs), len(outputs), given)
+            if definition is by_function_body:
+                arguments = {
+                    n: x.SerializeToString() for n, x in (signature.defaults | given).items()
+                }
+                return node._replace(define=partial(_expanded, node, signature, arguments))
             takes = _keywords(definition)
             if odd := [name for name in given if name not in takes]:
                 return node._replace(kind=f"{kind} with {' and '.join(odd)}")
@@ -145,7 +157,7 @@ class _Lowering:
         call: Any = NodeCall(kind, definition, signature, attributes, captures)
         return node._replace(inputs=(*inputs, *captures), define=call)
 
-    def _inlined(self, node: SourceNode, function: Any, given: Any, scope: _Scope) -> SourceNode:
+    def inlined(self, node: SourceNode, function: Any, given: Any, scope: _Scope) -> SourceNode:
         arguments = {each.name: each for each in function.attribute_proto} | given
         inner = _Scope({**scope.opsets, **_opsets(function)}, arguments, scope.depth + 1)
         body = self._connected(function.node, [*function.input], [*function.output], {}, inner)
@@ -159,6 +171,8 @@ class _Lowering:
                 return self.body(attribute.g, scope._replace(depth=scope.depth + 1))
             case AttributeProto.TENSOR:
                 return self.array(attribute.t)
+            case AttributeProto.SPARSE_TENSOR:
+                return self.array.dense(attribute.sparse_tensor)
             case AttributeProto.STRING:
                 return text_from(attribute.s, f"the attribute {attribute.name!r}")
             case AttributeProto.STRINGS:
@@ -172,6 +186,21 @@ class _Lowering:
                     else [*attribute.floats]
                 )
         return attribute.i if attribute.type == AttributeProto.INT else attribute.f
+
+
+def _expanded(
+    node: SourceNode, signature: Signature, attributes: Mapping[str, bytes], *inputs: Any
+) -> Sequence[Any]:
+    """The body that a schema has for an operator can depend on the types of its inputs."""
+    signature.check_values(inputs)
+    arguments = {name: AttributeProto.FromString(data) for name, data in attributes.items()}
+    function = function_body(node, signature.version, arguments, inputs)
+    lowering, scope = (
+        _Lowering(ModelProto(), TensorReader()),
+        _Scope({"": signature.version}, {}, 0),
+    )
+    define: Any = lowering.inlined(node, function, arguments, scope).define
+    return define(*inputs)  # type: ignore[no-any-return]
 
 
 def _call_function(body: Subgraph, *inputs: Any) -> Sequence[Any]:

@@ -16,7 +16,9 @@ from demitasse.ops.halves import is_rounded
 _AS_STORED = {
     *("EyeLike", "RandomNormalLike", "RandomUniformLike", "Shape", "Size"),
     *("Identity", "If", "Loop", "Scan", "SequenceConstruct", "SequenceInsert", "SplitToSequence"),
-    *("DequantizeLinear", "QuantizeLinear", "IsInf", "Range"),
+    *("DequantizeLinear", "QuantizeLinear", "IsInf", "Range", "BitCast", "QLinearMatMul"),
+    *("com.microsoft.DequantizeLinear", "com.microsoft.QuantizeLinear"),
+    *("Optional", "OptionalGetElement", "OptionalHasElement", "SequenceMap"),
 }
 #: These only move or choose elements, so a table or a cache of halves is not widened for them.
 _EXACT = {
@@ -24,7 +26,7 @@ _EXACT = {
     *("Flatten", "Gather", "GatherElements", "GatherND", "GlobalMaxPool", "MaxPool", "NonZero"),
     *("OneHot", "Pad", "ReduceMax", "ReduceMin", "Reshape", "ReverseSequence", "Scatter"),
     *("ScatterElements", "ScatterND", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "TopK"),
-    *("Transpose", "Trilu", "Unique", "Unsqueeze", "Where"),
+    *("Transpose", "Trilu", "Unique", "Unsqueeze", "Where", "TensorScatter"),
 }
 
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from demitasse import ir
+from demitasse.ir.source import Tensors
 from demitasse.ir.values import Value
 
 Definition: TypeAlias = Callable[..., Any]
@@ -18,6 +19,8 @@ _D = TypeVar("_D", bound=Definition)
 
 #: By name, with any domain and a dot before it.
 OPERATORS: dict[str, Definition] = {}
+#: For those that the `onnx` package has no schema of, the types of their inputs and outputs.
+TYPES: dict[str, tuple[str, str]] = {}
 
 
 class NodeContext(NamedTuple):
@@ -25,10 +28,6 @@ class NodeContext(NamedTuple):
     version: int
     #: For each output, whether it has a name. One that has none is left out.
     wanted: tuple[bool, ...]
-
-
-class Tensors(tuple[Value, ...]):
-    """An ONNX sequence. Its length is known while tracing, so it leaves no step behind."""
 
 
 class Stacked(Tensors):
@@ -51,3 +50,16 @@ def operator(*names: str) -> Callable[[_D], _D]:
         return definition
 
     return register
+
+
+def by_function_body() -> None:
+    """Stands for the definition of an operator whose schema spells it out in others."""
+
+
+def contributed(name: str, inputs: str, outputs: str) -> Callable[[_D], _D]:
+    """One of ONNX Runtime's. Its types are a letter each, from `signatures.LETTERS`.
+
+    The rest of its schema follows from the annotations and defaults of its definition.
+    """
+    TYPES[name] = inputs, outputs
+    return operator(name)

@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import plural
+from demitasse.ir.source import Nothing
 from demitasse.ir.values import Value
+from demitasse.onnx.registry import OPERATORS, TYPES
 from demitasse.onnx.standard import SCHEMAS, AttributeProto
 from demitasse.onnx.tensors import TYPE_NAMES
 
 _ONNX_NAMES = {ours: theirs for theirs, ours in TYPE_NAMES.items()}
+#: The types of ONNX Runtime's own operators. Inputs with one letter have one type, but for A.
+LETTERS = {
+    "T": ["float", "double", "float16", "bfloat16"],
+    "F": ["float"],
+    "I": ["int32"],
+    **{letter: ["int8", "uint8"] for letter in "PQR"},
+    "A": [*TYPE_NAMES],
+}
+_KINDS = {"int": "INT", "float": "FLOAT", "str": "STRING"}
 
 
 class Signature:
@@ -35,6 +47,8 @@ class Signature:
             if is_required and name not in attributes:
                 raise BadValue(f"it lacks the attribute {name!r}")
         for name, each in attributes.items():
+            if name not in self._attributes and self._schema.get("is_partial"):
+                continue
             if name not in self._attributes:
                 raise BadValue(f"it has the attribute {name!r}, which its opset does not know")
             if each.type != (wanted := self._attributes[name][0]):
@@ -55,9 +69,15 @@ class Signature:
                 if option != "Optional" and not self._is_mixed:
                     raise BadValue(f"its input {name} is left out")
             elif not isinstance(value, Value):
-                if not any("seq(" in each for each in allowed):
-                    raise BadType(f"its input {name} must be a tensor, not a sequence")
-            elif (kind := f"tensor({_ONNX_NAMES.get(value.dtype.name)})") not in allowed:
+                if not any(
+                    ("optional(" if isinstance(value, Nothing) else "seq(") in each
+                    for each in allowed
+                ):
+                    held = "an empty optional" if isinstance(value, Nothing) else "a sequence"
+                    raise BadType(f"its input {name} must be a tensor, not {held}")
+            elif (
+                kind := f"tensor({_ONNX_NAMES.get(value.dtype.name)})"
+            ) not in allowed and f"optional({kind})" not in allowed:
                 raise BadType(f"its input {name} cannot be a {kind}")
             elif not (self._is_mixed and option == "Variadic"):
                 first = chosen.setdefault(variable, (name, kind))
@@ -65,8 +85,30 @@ class Signature:
                     raise BadType(f"its input {first[0]} is a {first[1]}, but {name} is a {kind}")
 
 
+def _schema_of(kind: str) -> dict[str, Any]:
+    (letters, outputs), inputs, attributes = TYPES[kind], list[Any](), {}
+    for name, each in inspect.signature(OPERATORS[kind]).parameters.items():
+        is_required = each.default is each.empty
+        if each.kind is not each.KEYWORD_ONLY:
+            letter, option = letters[len(inputs)], "Single" if is_required else "Optional"
+            allowed = [f"tensor({x})" for x in LETTERS[letter]]
+            inputs.append([name, name if letter == "A" else letter, allowed, option, True])
+        elif name != "site":
+            element = each.annotation.removesuffix(" | None").removeprefix("Sequence[")
+            type = _KINDS[element.rstrip("]")] + "S" * element.endswith("]")
+            attributes[name] = AttributeProto.AttributeType.Value(type), is_required, ""
+    counts = {"input_counts": (sum(x[3] == "Single" for x in inputs), len(inputs))}
+    counts["output_counts"] = 1, len(outputs)
+    parts = {"inputs": inputs, "outputs": outputs, "attributes": attributes}
+    return {"version": 1, "is_partial": True, **parts, **counts}
+
+
 @lru_cache(maxsize=1024)
 def signature_of(kind: str, opset: int) -> Signature | None:
     """None if the opset has no such operator."""
+    if kind in TYPES:
+        return Signature(_schema_of(kind))
+    if kind == "LayerNormalization":  # ONNX Runtime's optimizer writes it into any opset.
+        opset = max(opset, 17)
     versions = [each for each in SCHEMAS.get(kind, ()) if each["version"] <= opset]
     return Signature(max(versions, key=lambda each: each["version"])) if versions else None

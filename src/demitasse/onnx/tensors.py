@@ -9,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.errors import BadType, BadValue, TooLarge, brief
-from demitasse.ir.dtypes import DType, NumPyArray, as_dtype
+from demitasse.errors import BadIndex, BadType, BadValue, TooLarge, brief
+from demitasse.ir.dtypes import NIBBLES, UINT8, DType, NumPyArray, as_dtype
 from demitasse.ir.limits import MOST_AXES
+from demitasse.ir.source import Container
 from demitasse.ir.spec import Spec
 from demitasse.onnx.standard import TensorProto
 from demitasse.runtime.files import is_beside, size_of
@@ -19,13 +20,14 @@ from demitasse.runtime.files import is_beside, size_of
 #: From ONNX's names to NumPy's.
 TYPE_NAMES = {"float": "float32", "double": "float64", "string": "object"} | {
     name: name
-    for name in ["float16", "bfloat16", "bool"]
+    for name in ["float16", "bfloat16", "bool", *NIBBLES]
     + [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
 }
 _FIELDS = {"float32": "float", "float64": "double", "int64": "int64"}
 _FIELDS |= {"uint32": "uint64", "uint64": "uint64"}
 #: The key of external data that is in memory, which pickles hold. Small tensors stay put.
 _HELD, _SMALL = "held", 1024
+_MOST_SPARSE = 4 << 30
 FLOAT_CODES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 
 
@@ -38,9 +40,22 @@ def dtype_from(code: int) -> DType:
     return as_dtype(TYPE_NAMES[name], "dtype")
 
 
+def _innermost(type: Any) -> Any:
+    type = type.optional_type.elem_type if type.HasField("optional_type") else type
+    return type.sequence_type.elem_type if type.HasField("sequence_type") else type
+
+
+def container_from(info: Any) -> Container:
+    if _innermost(info.type).WhichOneof("value") not in ("tensor_type", None):
+        raise BadType("only tensors, and sequences and optionals of those, are supported")
+    is_optional = info.type.HasField("optional_type")
+    held = info.type.optional_type.elem_type if is_optional else info.type
+    return Container(held.HasField("sequence_type"), is_optional)
+
+
 def spec_from(info: Any) -> Spec | None:
     """None unless it declares a tensor's element type and rank."""
-    tensor = info.type.tensor_type
+    tensor = _innermost(info.type).tensor_type
     dtype = dtype_from(tensor.elem_type) if tensor.elem_type else None
     if dtype is None or not tensor.HasField("shape"):
         return None
@@ -101,7 +116,7 @@ class TensorReader:
     """
 
     def __init__(self, model: Path | None = None, held: Sequence[NumPyArray] = ()) -> None:
-        self._model, self._held = model, held
+        self._model, self._held, self._spelt_out = model, held, 0
         self._large: list[tuple[Any, NumPyArray]] = []
         self._external: dict[tuple[Path, int, int], NumPyArray] = {}
         #: How many bytes of each file no tensor has claimed.
@@ -134,22 +149,49 @@ class TensorReader:
             self._large.append((tensor, array))
         return array
 
+    def dense(self, sparse: Any) -> NumPyArray:
+        """Its indices count through the whole array, or have a column for each axis."""
+        values, indices, shape = self(sparse.values), self(sparse.indices), tuple(sparse.dims)
+        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+            raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")
+        self._spelt_out += math.prod(shape) * values.dtype.itemsize
+        if self._spelt_out > _MOST_SPARSE:
+            raise TooLarge(f"the sparse tensors stand for over {_MOST_SPARSE >> 30} GiB")
+        shapes = (values.size,), (values.size, len(shape))
+        if values.ndim != 1 or indices.shape not in shapes or indices.dtype != np.int64:
+            raise BadValue(f"{values.size:,} values cannot have indices of shape {indices.shape}")
+        array = (
+            np.full(shape, "", object) if values.dtype.hasobject else np.zeros(shape, values.dtype)
+        )
+        bounds = array.size if indices.ndim == 1 else shape
+        if ((indices < 0) | (indices >= bounds)).any():
+            raise BadIndex(f"it has an index outside its shape {shape}")
+        places = indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), shape)
+        array.reshape(-1)[places] = values
+        return array
+
     def _array(self, tensor: Any) -> NumPyArray:
         dtype, shape = dtype_from(tensor.data_type), tuple(tensor.dims)
         if len(shape) > MOST_AXES or min(shape, default=0) < 0:
             raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")
+        is_packed, count = dtype.name in NIBBLES, math.prod(shape)
+        size = (count + 1) // 2 if is_packed else count * dtype.itemsize
         if tensor.data_location == TensorProto.EXTERNAL:
-            data = self._read(tensor, math.prod(shape) * dtype.itemsize)
+            data = self._read(tensor, size)
         elif tensor.HasField("raw_data"):
             data = np.frombuffer(tensor.raw_data, np.uint8)
+        elif is_packed:
+            data = _listed(tensor, UINT8)
         else:
             if (listed := _listed(tensor, dtype)).size != math.prod(shape):
                 raise BadValue(f"it holds {listed.size:,} values, but is declared as {shape}")
             return listed.reshape(shape)
         if dtype.hasobject:
             raise BadValue("strings cannot be stored as raw data")
-        if data.size != math.prod(shape) * dtype.itemsize:
+        if data.size != size:
             raise BadValue(f"it holds {data.size:,} bytes, but is declared as {dtype} {shape}")
+        if is_packed:
+            data = np.stack([data & 15, data >> 4], 1).ravel()[:count]
         array: NumPyArray = data != 0 if dtype.kind == "b" else data.view(dtype)
         return (array if np.little_endian else array.byteswap()).reshape(shape)
 

@@ -204,6 +204,14 @@ def locally_connected(
     return _apply("local", ir.array(x, "x"), weight, bias, options)
 
 
+def conv_primitive(
+    x: Array, weight: Array, *, stride: Any, padding: Any, dilation: Any, groups: int
+) -> Convolve:
+    """That of `conv`, with no bias."""
+    options = stride, padding, dilation, 0, groups, "channels_first", None, "auto"
+    return _operator("conv", "weight", x, weight, None, *options)
+
+
 def _apply(kind: Kind, x: Array, weight: Any, bias: Any, options: Any) -> Array:
     weight, bias = (
         ir.array(weight, "weight"),

@@ -30,7 +30,7 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
         `[..., m, n]`, less the axis that a vector lacks, in the inputs' common dtype.
     """
     a, b = ir.array(a, "a"), ir.array(b, "b")
-    return ir.apply(_matmul(a.shape, b.shape, a.dtype, b.dtype), (a, b))[0]
+    return ir.apply(matmul_primitive(a.shape, b.shape, a.dtype, b.dtype), (a, b))[0]
 
 
 @op(autocast="narrow")
@@ -97,7 +97,7 @@ def contract(
     return ir.apply(Einsum(first, second, result, real(a.dtype, "a")), inputs)[0]
 
 
-def _matmul(a: tuple[int, ...], b: tuple[int, ...], *dtypes: DType) -> Einsum:
+def matmul_primitive(a: tuple[int, ...], b: tuple[int, ...], *dtypes: DType) -> Einsum:
     for name, shape in ("a", a), ("b", b):
         if not shape:
             raise BadValue(f"{name} has shape (), but must have an axis")

@@ -11,6 +11,7 @@ from demitasse.ops.arithmetic import (
     softmax,
     sum_squares,
 )
+from demitasse.ops.attention import attention
 from demitasse.ops.boxes import crop_and_resize, non_max_suppression
 from demitasse.ops.convolution import (
     conv,
@@ -47,12 +48,12 @@ from demitasse.ops.segments import segment_broadcast, segment_softmax, segment_t
 from demitasse.ops.selection import top_k
 
 __all__ = [
-    "add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv", "conv_transpose",
-    "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition", "dynamic_stitch",
-    "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm", "gru", "im2col",
-    "instance_norm", "layer_norm", "local_response_norm", "locally_connected", "log_softmax",
-    "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad", "quantize_rows",
-    "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
+    "add_n", "attention", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
+    "conv_transpose", "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition",
+    "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm",
+    "gru", "im2col", "instance_norm", "layer_norm", "local_response_norm", "locally_connected",
+    "log_softmax", "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad",
+    "quantize_rows", "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
     "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
     "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy",
 ]  # fmt: skip

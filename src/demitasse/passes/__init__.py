@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from demitasse.ir.control import Cond, Scan
 from demitasse.ir.graph import Graph
+from demitasse.passes.attention import fuse_attention
 from demitasse.passes.bags import gather_in_reductions
 from demitasse.passes.batches import split_batches
 from demitasse.passes.control import inline_bodies
@@ -28,6 +29,7 @@ FOR_MODELS: Passes = (
     fold_scales,
     gather_in_reductions,
     merge_elementwise,
+    fuse_attention,
     channels_last,
     follow_products,
     fuse_stores,

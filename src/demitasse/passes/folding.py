@@ -128,7 +128,7 @@ def _weights_place(op: Convolve) -> int:
 
 def _takes_scales(graph: Graph, node: Node) -> bool:
     op = node.primitive
-    if not isinstance(op, Convolve) or op.dtype not in (FLOAT32, FLOAT64):
+    if type(op) is not Convolve or op.dtype not in (FLOAT32, FLOAT64):
         return False
     is_shared = "y0" not in op.weight_labels
     is_plain = op.result == "y" or (op.result == "x" and op.counts[1] == 1)

@@ -25,7 +25,7 @@ from demitasse.primitives.segments.reduce import Reduce
 from demitasse.primitives.windows.convolve import Convolve
 
 #: A formula is a tree, so one that uses a result twice doubles. These keep it quick to compile.
-_LONGEST_TEXT, _MOST_OPERANDS = 4000, 8
+_LONGEST_TEXT, _MOST_OPERANDS, _MOST_NUMBERS = 4000, 8, 8
 #: A formula of so few steps costs less to compute again than to store and load.
 _FEW_STEPS = 2
 
@@ -81,7 +81,9 @@ def _merged(maker: Node, node: Node) -> Node | None:
     if not _feeds(maker, node) or maker.primitive.type is not op.type:
         return None
     formula = operands.formula(node, {maker.outputs[0].slot: operands.formula(maker, {})})
-    if len(formula.text) > _LONGEST_TEXT or len(operands.values) > _MOST_OPERANDS:
+    numbers = sum(all(is_same(size, 1) for size in x.shape) for x in operands.values)
+    most = _MOST_OPERANDS + min(numbers, _MOST_NUMBERS)
+    if len(formula.text) > _LONGEST_TEXT or len(operands.values) > most:
         return None
     inputs, origin = operands.values, together(maker, node)
     if isinstance(op, Elementwise):

@@ -11,6 +11,7 @@ import math
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
+from demitasse.jit.dots import Terms
 from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum, pin
 from demitasse.jit.target import Target
 from demitasse.jit.types import Type, VectorShape
@@ -20,6 +21,7 @@ from demitasse.kernels.cpu.operands import Fixed
 from demitasse.kernels.cpu.product import Matrices, Nest
 from demitasse.kernels.cpu.register_tile import RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
+from demitasse.kernels.formula import operand
 from demitasse.plans.epilogues import Epilogue, finish_in_place
 from demitasse.plans.plan import Plan
 from demitasse.plans.strided import (
@@ -133,8 +135,12 @@ def plan(
     column: str,
     bias: Strided | None = None,
     then: Epilogue | None = None,
+    words: Terms | None = None,
 ) -> None:
-    """`C = sum(A * B) + bias`, in any layout. A must hold the type, and no size may be 0."""
+    """`C = sum(A * B) + bias`, in any layout. A must hold the type, and no size may be 0.
+
+    With `words`, A and B hold those in int32, and C holds int32 or float32.
+    """
     depth = [label for label in a.order() if label not in c.strides]
     rows = math.prod(sizes[label] for label in c.strides if label not in b.strides)
     terms = math.prod(sizes[label] for label in depth)
@@ -154,6 +160,7 @@ def plan(
         panels = pack(plan, type, sizes, b, column, batch + depth, tile if is_general else None)
     else:
         panels = PanelArray(b.also({"panel": tile.form.size * type.size}), column, tile, form)
+    panels = panels._replace(tile=replace(panels.tile, terms=words))
 
     # A deep sum is shared out by its terms, or else every task would read all of B from memory.
     results = math.prod(sizes[label] for label in c.strides)
@@ -166,6 +173,8 @@ def plan(
             multiply(plan, sizes, a, panels, each, bias, parts=parts)
         finish_in_place(plan, sizes, c, then)
     else:
+        if words and not c.holds(type):
+            type, then = c.buffer.type, then or Epilogue(operand(0), [])
         with writable(plan, type, column, sizes, c) as result:
             multiply(plan, sizes, a, panels, result, bias, then)
 

@@ -229,8 +229,9 @@ def padded(
     sizes: Sizes,
     source: Strided,
     ranges: Mapping[str, Interval],
+    margin: Strided | None = None,
 ) -> Strided:
-    """A copy that covers the given range of some labels, with 0 wherever the source has none.
+    """A copy that covers the given range of some labels, with 0 or `margin` beyond the source.
 
     It keeps the source's coordinates.
     """
@@ -242,12 +243,12 @@ def padded(
         corner = {label: r.start for label, r in part.items()}
         copy(plan, {k: r.size for k, r in part.items()}, values.at(corner), target.at(corner))
 
-    zeros = Strided(plan.constant(type, [0]), {})
+    beyond = margin or Strided(plan.constant(type, [0]), {})
     for label, whole in ranges.items():
         start = min(maximum(whole.start, 0), whole.stop)
         box[label] = Interval(start, max(min(sizes[label], whole.stop), start))
-        for margin in Interval(whole.start, start), Interval(box[label].stop, whole.stop):
-            fill(box | {label: margin}, zeros)
+        for edge in Interval(whole.start, start), Interval(box[label].stop, whole.stop):
+            fill(box | {label: edge}, beyond)
     fill(box, source)
     return target
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from demitasse.errors import BadType, BadValue, brief
 from demitasse.ir.dtypes import DType, NumPyArray, real
 from demitasse.ir.randomness import Run
-from demitasse.ir.source import SourceGraph, blaming, listing, needed, trace
+from demitasse.ir.source import Nothing, SourceGraph, Tensors, blaming, listing, needed, trace
 from demitasse.ir.spec import Spec
 from demitasse.runtime.arrays import as_array
 from demitasse.runtime.compiler import Compiler, Define
@@ -38,6 +38,7 @@ class Model:
             raise BadType("a Model is made by demitasse.load")
         if missing := graph.unsupported():
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
+            counts += f". It uses {graph.opsets}" * bool(graph.opsets)
             raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
         self._graph, self._track, self._runs = graph, _track, itertools.count()
         self._restore = _restore
@@ -80,6 +81,7 @@ class Model:
 
         Args:
             inputs: An array for each input that the outputs need. One for a weight overrides it.
+                A sequence is a list of arrays, and an empty optional is None, as in the results.
             outputs: The names of any values in the net. By default, those of `self.outputs`.
         """
         with blaming(lambda: self._graph.source):
@@ -90,7 +92,16 @@ class Model:
 
     def _call(self, inputs: Any, outputs: Any) -> tuple[Hashable, Request, Define]:
         graph, feeds, names = self._graph, self._feeds(inputs), self._names(outputs)
-        arrays = list(feeds.values())
+        arrays, lengths = list(feeds.values()), dict[str, int | None]()
+        if graph.containers:
+            lengths = {
+                n: None if x is None else len(x)
+                for n, x in feeds.items()
+                if not isinstance(x, np.ndarray)
+            }
+            arrays = [
+                x for n, each in feeds.items() for x in ((each or ()) if n in lengths else [each])
+            ]
 
         def define(values: list[Any], *_: Any) -> dict[str, Any]:
             wanted = needed(graph.nodes, names)[1] - graph.weights.keys() - feeds.keys()
@@ -98,10 +109,10 @@ class Model:
                 raise BadValue(f"it has no value called {listing(unknown)}")
             if missing := sorted(wanted, key=[*graph.inputs, *wanted].index):
                 raise BadValue(f"no array was given for the input {listing(missing)}")
-            results = trace(graph, dict(zip(feeds, values, strict=True)), names)
+            results = trace(graph, _grouped(values, feeds, lengths), names)
             return dict(zip(names, results, strict=True))
 
-        return (names, *feeds), Request(arrays).describe(arrays), define
+        return (names, *feeds, *lengths.items()), Request(arrays).describe(arrays), define
 
     def _names(self, outputs: Any) -> tuple[str, ...]:
         if outputs is None:
@@ -111,7 +122,7 @@ class Model:
             raise BadType(f"outputs is {brief(outputs)}, but must be a list of names")
         return tuple(dict.fromkeys(names))
 
-    def _feeds(self, inputs: Any) -> dict[str, NumPyArray]:
+    def _feeds(self, inputs: Any) -> dict[str, Any]:
         graph = self._graph
         if not isinstance(inputs, Mapping):
             kind = type(inputs).__name__
@@ -119,9 +130,40 @@ class Model:
         names = [name for name in inputs if name not in graph.unread]
         if odd := [x for x in names if x not in graph.inputs and x not in graph.weights]:
             raise BadValue(f"it has no input {listing(odd)}: it takes {listing(graph.inputs)}")
+        if graph.containers:
+            inputs = {n: None for n, x in graph.containers.items() if x.is_optional} | dict(inputs)
+            return {n: _contents(graph, n, inputs[n]) for n in sorted(inputs)}
         return {
             name: _checked(name, inputs[name], graph.inputs.get(name)) for name in sorted(names)
         }
+
+
+def _contents(graph: SourceGraph, name: str, given: Any) -> Any:
+    """An array, a list of them, or None."""
+    (is_sequence, is_optional), spec = graph.containers.get(name, (0, 0)), graph.inputs.get(name)
+    if is_optional and given is None:
+        return None
+    if not is_sequence:
+        return _checked(name, given, spec)
+    if not isinstance(given, list | tuple):
+        raise BadType(
+            f"the input {name!r} is a {type(given).__name__}, but must be a list of arrays"
+        )
+    arrays = [_checked(f"{name}[{number}]", x, spec) for number, x in enumerate(given)]
+    if len({x.dtype for x in arrays}) > 1:
+        raise BadType(f"the arrays of the input {name!r} must have one dtype")
+    return arrays
+
+
+def _grouped(values: Sequence[Any], names: Iterable[str], lengths: Mapping[str, Any]) -> Any:
+    rest, found = iter(values), dict[str, Any]()
+    for name in names:
+        if name not in lengths:
+            found[name] = next(rest)
+        else:
+            length = lengths[name]
+            found[name] = Nothing() if length is None else Tensors(itertools.islice(rest, length))
+    return found
 
 
 def _checked(name: str, given: Any, spec: Spec | None) -> NumPyArray:
@@ -131,6 +173,8 @@ def _checked(name: str, given: Any, spec: Spec | None) -> NumPyArray:
         if not all(isinstance(each, str | bytes) for each in array.flat):
             raise BadType(f"{called} holds objects that are neither numbers nor strings")
         dtype = np.dtype(object)
+    elif spec and array.dtype == spec.dtype:
+        dtype = spec.dtype
     else:
         dtype = real(array.dtype, called)
     is_plain = isinstance(given, list | tuple | int | float) and not hasattr(given, "dtype")

@@ -33,6 +33,8 @@ _resize_rounding: TypeAlias = Literal["round_prefer_ceil", "round_prefer_floor",
 _upsample_mode: TypeAlias = Literal["nearest", "linear"]
 
 def add_n(arrays: Sequence[_ArrayLike]) -> torch.Tensor: ...
+def attention(query: _ArrayLike, key: _ArrayLike, value: _ArrayLike, mask: _ArrayLike | None = None,
+    *, causal: bool | np.bool_ = False, scale: SupportsFloat | None = None) -> torch.Tensor: ...
 def avg_pool(x: _ArrayLike, kernel: _PerAxis, *, stride: _PerAxis | None = None,
     padding: PaddingName | _PerAxis | Sequence[_PerAxis] = "valid", dilation: _PerAxis = 1,
     ceil_mode: bool | np.bool_ = False, layout: _avg_pool_layout = "channels_first",
@@ -213,11 +215,12 @@ def upsample(x: _ArrayLike, factor: _PerAxis, *, layout: _avg_pool_layout = "cha
 def weighted_cross_entropy(logits: _ArrayLike, targets: _ArrayLike,
     pos_weight: _ArrayLike = 1) -> torch.Tensor: ...
 
-__all__ = ["add_n", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im", "conv",
-    "conv_transpose", "crop_and_resize", "cross_entropy", "depthwise_conv", "dynamic_partition",
-    "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu", "gemm", "group_norm",
-    "gru", "im2col", "instance_norm", "layer_norm", "local_response_norm", "locally_connected",
-    "log_softmax", "lp_pool", "lstm", "matmul", "max_pool", "non_max_suppression", "pad",
-    "quantize_rows", "reduce_back", "reduce_front", "reduce_padded", "relu", "resize", "rms_norm",
-    "segment_broadcast", "segment_reduce", "segment_softmax", "segment_top_k", "separable_conv",
-    "sincos", "softmax", "sum_squares", "top_k", "transpose", "upsample", "weighted_cross_entropy"]
+__all__ = ["add_n", "attention", "avg_pool", "axpy", "batch_norm", "check_numerics", "col2im",
+    "conv", "conv_transpose", "crop_and_resize", "cross_entropy", "depthwise_conv",
+    "dynamic_partition", "dynamic_stitch", "embedding_bag", "fake_quantize", "gather", "gelu",
+    "gemm", "group_norm", "gru", "im2col", "instance_norm", "layer_norm", "local_response_norm",
+    "locally_connected", "log_softmax", "lp_pool", "lstm", "matmul", "max_pool",
+    "non_max_suppression", "pad", "quantize_rows", "reduce_back", "reduce_front", "reduce_padded",
+    "relu", "resize", "rms_norm", "segment_broadcast", "segment_reduce", "segment_softmax",
+    "segment_top_k", "separable_conv", "sincos", "softmax", "sum_squares", "top_k", "transpose",
+    "upsample", "weighted_cross_entropy"]

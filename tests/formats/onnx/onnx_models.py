@@ -14,7 +14,7 @@ def floats(*shape, seed=0):
 
 
 def parsed(text, opset=18, **weights):
-    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1]>\n'
+    header = f'<ir_version: 10, opset_import: ["" : {opset}, "local" : 1, "com.microsoft" : 1]>\n'
     model = onnx.parser.parse_model(header + text)
     model.graph.initializer.extend(
         numpy_helper.from_array(np.asarray(x), name) for name, x in weights.items()
@@ -41,6 +41,12 @@ def steps_of(model):
     """The kinds of node in the last of those."""
     stages = executables(model)[-1].stages
     return [type(node.primitive).__name__ for stage in stages for node in stage.nodes]
+
+
+def operators_of(model):
+    """As `steps_of`, with each product in place of its epilogue."""
+    primitives = [node.primitive for stage in executables(model)[-1].stages for node in stage.nodes]
+    return [type(getattr(each, "op", each)).__name__ for each in primitives]
 
 
 def with_open_sizes(model, inputs):

@@ -20,7 +20,7 @@ from tests.formats.onnx.onnx_models import floats, parsed, with_open_sizes
 MANUAL = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
 #: These must fail, so that the list cannot outlive its reasons.
 KNOWN = {
-    r"bernoulli.*_expanded": "it expects one generator's draws",
+    r"bernoulli.*": "it expects one generator's draws",
     r"logsoftmax_small_.*float(32|64).*_expanded(_ver18)?": "the expansion loses their digits",
     r"attention_4d_causal_fp16_expanded": "it is off by one float16 place",
     r"averagepool_3d_.*pad_is_1_ceil_mode_is_True": "it counts places beyond the padding",
@@ -29,10 +29,12 @@ KNOWN = {
 PINNED = {
     "affine_grid": "theta is multiplied by coordinates with a fixed number of entries",
     "constantofshape": "it is the rank of the result",
+    "dft_(inverse|irfft)": "a complex number has two parts",
     "nonmaxsuppression": "a box has four numbers",
 }
-UNTESTED_BY_ONNX = {"ConcatFromSequence", "GlobalLpPool", "SplitToSequence"}
-UNTESTED_BY_ONNX |= {x for x in OPERATORS if x.startswith(("Random", "Sequence"))}
+UNTESTED_BY_ONNX = {"ConcatFromSequence", "GlobalLpPool", "Optional", "SplitToSequence"}
+UNTESTED_BY_ONNX |= {x for x in OPERATORS if x.startswith(("Random", "Sequence", "com."))}
+UNTESTED_BY_ONNX -= {"SequenceMap", "SequenceInsert"}
 
 
 def kinds_in(graph):
@@ -44,15 +46,13 @@ def kinds_in(graph):
 
 def is_in_scope(model):
     """Decided from the model alone, so that a fault of ours cannot excuse a case."""
-    ends = [*model.graph.input, *model.graph.output]
-    if not all(x.type.HasField("tensor_type") for x in ends):
-        return False
-    types = [x.type.tensor_type.elem_type for x in ends]
+    ends = " ".join(str(x.type) for x in [*model.graph.input, *model.graph.output])
+    types = [*map(int, re.findall(r"elem_type: (\d+)", ends))]
     types += [a.i for node in model.graph.node for a in node.attribute if a.name == "to"]
     names = " ".join(map(onnx.TensorProto.DataType.Name, types))
     kinds = set(kinds_in(model.graph))
     is_old_scan = "Scan" in kinds and model.opset_import[0].version < 9
-    is_odd = re.search(r"FLOAT[468]|INT[24]\b|COMPLEX", names)
+    is_odd = re.search(r"FLOAT[468]|INT2\b|COMPLEX", names)
     return kinds <= OPERATORS.keys() and not (is_odd or is_old_scan)
 
 
@@ -73,16 +73,25 @@ def cases():
 
 
 def as_array(x):
+    if x is None or isinstance(x, list):
+        return x and [*map(as_array, x)]
     return numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
+def tensor_pairs(ours, theirs):
+    assert type(ours) is type(theirs)
+    if isinstance(theirs, list):
+        return [pair for x, y in zip(ours, theirs, strict=True) for pair in tensor_pairs(x, y)]
+    return [] if theirs is None else [(ours, theirs)]
 
 
 def check(case, run=lambda model, arrays: model.run(arrays)):
     model = backend.prepare(case.model)
     for inputs, outputs in case.data_sets:
         results = run(model, list(map(as_array, inputs)))
-        for ours, theirs in zip(results, map(as_array, outputs), strict=True):
+        for ours, theirs in tensor_pairs([*results], as_array([*outputs])):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), case.name
-            if theirs.dtype.hasobject:
+            if theirs.dtype.hasobject or "int4" in theirs.dtype.name:
                 np.testing.assert_array_equal(ours, theirs, case.name)
             elif theirs.dtype.name == "bfloat16":  # ONNX's runner allows this.
                 pair = ours.astype("f"), theirs.astype("f")
@@ -111,7 +120,7 @@ def test_operator_with_open_sizes(cases, kind):
     def run(prepared, arrays):
         feeds = dict(zip(prepared._model.inputs, arrays, strict=True))
         results, graph = with_open_sizes(prepared._model, feeds)
-        for name in list(feeds)[:1]:
+        for name in [] if prepared._model._graph.containers else list(feeds)[:1]:
             shape = graph.slots[graph.inputs[sorted(feeds).index(name)]].shape
             guards = filter(None, [graph.scope.guards.get(size.terms) for size in shape])
             if any(guard.low == guard.high > 1 for guard in guards):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from demitasse.jit.builder import Function
-from demitasse.jit.math import exp, exp_nonpositive, floor, log, sqrt
+from demitasse.jit.math import exp, exp_nonpositive, floor, log, round_within, sqrt
 from demitasse.jit.special import expm1, log1p, normal_cdf, sigmoid, softplus, tanh
 from demitasse.jit.trigonometry import sine
 from demitasse.jit.types import Type, VectorShape
@@ -40,6 +40,7 @@ _OPERATIONS: dict[str, Callable[..., KernelValue]] = {
     "exp": exp,
     "log": log,
     "floor": lambda x: call("copysign", floor(x), x),
+    "round_within": round_within,
     "power": lambda x, exponent: exp(log(x) * exponent),
     "softplus": softplus,
     "sigmoid": sigmoid,

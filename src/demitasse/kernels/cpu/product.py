@@ -280,20 +280,21 @@ def _multiply_tile(k: Kernel, p: Product, spot: _Spot, tile: RegisterTile) -> No
         if depth.is_far_apart and ahead is None:
             ahead = a[-1].bytes_on(k.target.cache_line), span(1, depth.a_step, a[0])
         totals.add(a, depth.a_step, b.bytes_on(run[1]), depth.b_step, run[2], b_mask, ahead)
+    sums = [row.cast(tile.type) for row in c_rows]  # Integers wait in a C of floats as bits.
     with k.when(True if p.adds else ~spot.is_first):
-        totals.add_rows(c_rows, mask)
+        totals.add_rows(sums, mask)
     if (formula := p.finish) is None:
-        totals.store(c_rows, mask)
+        totals.store(sums, mask)
         return
     with k.when(spot.block + 1 < depth.blocks.shares):
-        totals.store(c_rows, mask)
+        totals.store(sums, mask)
     with k.otherwise():
         extras = _extras(p, spot, lambda row: (row + column).load(tile.form, mask))
         together = max(_CHAINS // tile.form.parts, 1) if formula.is_costly else 1
         for first in range(0, tile.rows, together):
             group = range(first, min(first + together, tile.rows))
             operands = [[totals.row(i), *extras(i)] for i in group]
-            values = evaluate_together(k, formula, tile.type, tile.form, operands)
+            values = evaluate_together(k, formula, p.c.pointer.type, tile.form, operands)
             for i, value in zip(group, values, strict=True):
                 c_rows[i].store(value, mask)
 

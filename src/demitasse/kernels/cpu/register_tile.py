@@ -7,8 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from demitasse.jit.builder import Kernel
+from demitasse.jit.dots import Terms, add_dots
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I32, Type, VectorShape
 from demitasse.jit.values import Int, KernelValue, fma
@@ -29,6 +31,8 @@ class RegisterTile:
     has_rest: bool = False
     #: How many terms ahead B is brought into the first-level cache, if at all.
     lead: int = 0
+    #: The elements of A and B are words that each hold several narrow integers.
+    terms: Terms | None = None
 
     def present(self, k: Kernel, columns: Int) -> KernelValue | None:
         """The lanes that hold the first so many columns, unless all always do."""
@@ -60,6 +64,7 @@ class Accumulators:
     def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[KernelValue] = ()) -> None:
         self._k, self._form, self._unroll, self._lead = k, tile.form, tile.unroll, tile.lead
         self._has_rest = tile.has_rest
+        self._step = fma if tile.terms is None else partial(add_dots, k.target, tile.terms)
         initial = initial or [k.value(0, tile.type)] * tile.rows
         self._totals = [k.var(value.spread(tile.form)) for value in initial]
 
@@ -82,7 +87,8 @@ class Accumulators:
                 b.bytes_on(span(i + self._lead, b_step, b) + line).prefetch()
             vectors = b.bytes_on(span(i, b_step, b)).load(self._form, mask)
             for total, row in zip(self._totals, a, strict=True):
-                total.value = fma(row.bytes_on(span(i, a_step, row)).load(), vectors, total.value)
+                element = row.bytes_on(span(i, a_step, row)).load()
+                total.value = self._step(element, vectors, total.value)
 
         rest: Int = 0
         if self._has_rest:

@@ -11,6 +11,7 @@ from typing import Any
 
 from demitasse import ir
 from demitasse.ir.dtypes import INT64, is_float
+from demitasse.ir.source import Tensors
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.bodies import Closure
@@ -27,7 +28,7 @@ from demitasse.onnx.patterns import (
     number,
     outer,
 )
-from demitasse.onnx.registry import Stacked, Tensors
+from demitasse.onnx.registry import Stacked
 from demitasse.onnx.tensors import FLOAT_CODES
 from demitasse.ops.movement import take
 from demitasse.ops.reductions import segment_reduce

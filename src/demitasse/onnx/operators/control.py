@@ -24,7 +24,7 @@ from demitasse.ir.control import Scan, While, cond, flipped, scan
 from demitasse.ir.dtypes import FLOAT32, INT64
 from demitasse.ir.limits import MOST_STEPS, Budget, most_turns
 from demitasse.ir.primitive import Arrays
-from demitasse.ir.source import SourceNode
+from demitasse.ir.source import SourceNode, Tensors
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value, is_half
@@ -40,7 +40,7 @@ from demitasse.onnx.operators.common import (
     single,
     stacked,
 )
-from demitasse.onnx.registry import NodeContext, Stacked, Tensors, operator
+from demitasse.onnx.registry import NodeContext, Stacked, operator
 from demitasse.ops.bodies import CompiledBody
 from demitasse.ops.halves import twin
 

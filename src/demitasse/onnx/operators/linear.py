@@ -13,16 +13,30 @@ from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import is_float
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import at_least, converted
+from demitasse.onnx.operators.common import at_least, converted, mapped
 from demitasse.onnx.operators.reductions import reduced
 from demitasse.onnx.registry import NodeContext, operator
+from demitasse.ops import levels, nibbles
 from demitasse.ops.elementwise import broadcast_shapes
 from demitasse.ops.linear import contract, gemm, matmul
 
 _Labelled: TypeAlias = tuple[Value, Sequence[str]]
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 
-operator("MatMul")(matmul)
+
+def _of_quantized(a: Value, b: Value) -> Value | None:
+    """The product, if it can be found from the integers that its factors were made of."""
+    if b.ndim == 2 and a.ndim and (found := nibbles.matmul(a, b)):
+        return found
+    if b.ndim > 1 and (parts := levels.as_integers(a, b, -1)):
+        return mapped(lambda sums, scale: sums * scale, None, [levels.matmul(*parts[:2]), parts[2]])
+    return None
+
+
+@operator("MatMul")
+def product(a: Value, b: Value) -> Value:
+    result: Value = _of_quantized(a, b) or matmul(a, b)
+    return result
 
 
 @operator("Gemm")
@@ -47,6 +61,10 @@ def _gemm(
         return ir.reshape(_gemm(ir.reshape(a, (rows, a.shape[-1])), b, c, **options), shape)
     scales = [int(x) if not is_float(a.dtype) and x % 1 == 0 else x for x in (alpha, beta)]
     turned = {"trans_a": bool(transA), "trans_b": bool(transB)}
+    if a.ndim == b.ndim == 2 and alpha == beta == 1:
+        factors = [x.permuted([1, 0]) if turns else x for x, turns in ((a, transA), (b, transB))]
+        if y := _of_quantized(*factors):
+            return mapped(lambda y, c: y + c, None, [y, c.broadcast(y.shape)]) if c else y
     is_layer = is_float(a.dtype) and a.ndim == b.ndim == 2 and alpha == beta == 1
     if is_layer and c and c.shape == (b.shape[not transB],):
         labels = "km" if transA else "mk", "nk" if transB else "kn", "mn"

@@ -39,6 +39,7 @@ from demitasse.ops.series import arange
 def constant(
     *,
     value: Any = None,
+    sparse_value: Any = None,
     value_float: Any = None,
     value_floats: Any = None,
     value_int: Any = None,
@@ -46,6 +47,7 @@ def constant(
     value_string: Any = None,
     value_strings: Any = None,
 ) -> Value:
+    value = sparse_value if value is None else value
     values = value, value_float, value_floats, value_int, value_ints, value_string, value_strings
     dtypes = None, FLOAT32, FLOAT32, INT64, INT64, object, object
     given = [pair for pair in zip(values, dtypes, strict=True) if pair[0] is not None]
@@ -172,6 +174,14 @@ def _uniform(
         return np.where(values == end, np.nextafter(end, first), values)
 
     return _drawn(draw, shape, kind, seed)
+
+
+@operator("Bernoulli")
+def _bernoulli(chances: Value, *, dtype: int = 0, seed: Any = None) -> Value:
+    """The body in its schema gives 1 with the opposite chance."""
+    draws = _drawn(lambda random, shape: random.random(shape), chances.shape, FLOAT64, seed)
+    is_one = mapped(lambda p, x: f.where(f.greater(p, x), 1, 0), None, [chances, draws], BOOL)
+    return converted(is_one, dtype_from(dtype) if dtype else chances.dtype)
 
 
 @operator("Dropout")

@@ -1,16 +1,18 @@
-"""Sequences of tensors, within a model."""
+"""Sequences of tensors, and optionals."""
 
 from __future__ import annotations
+
+from typing import Any
 
 from demitasse import ir
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ir.arguments import axis_of, integer
 from demitasse.ir.dtypes import INT64
-from demitasse.ir.source import count_work
+from demitasse.ir.source import Nothing, Tensors, count_work
 from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import axis_in, number, one_size, sizes, stacked
 from demitasse.onnx.operators.shapes import cut
-from demitasse.onnx.registry import Stacked, Tensors, operator
+from demitasse.onnx.registry import Stacked, operator
 from demitasse.ops.movement import concatenate
 
 
@@ -85,3 +87,29 @@ def _split(x: Value, split: Value | None = None, *, axis: int, keepdims: int) ->
     count_work(count := ir.pin(-(-size // each)))
     pieces = [x.sliced(axis, slice(n * each, (n + 1) * each)) for n in range(count)]
     return Tensors(pieces if split or keepdims else [piece.picked(axis, 0) for piece in pieces])
+
+
+@operator("SequenceMap")
+def _map(items: Tensors, *others: Any, body: Any) -> list[Tensors]:
+    lists = [x if isinstance(x, Tensors) else [x] * len(items) for x in (items, *others)]
+    if any(len(each) != len(items) for each in lists):
+        raise BadValue(f"its sequences have lengths {[*map(len, lists)]}, but must have one")
+    results = [body(*given) for given in zip(*lists, strict=True)]
+    return [Tensors(each[n] for each in results) for n in range(len(body.body.outputs))]
+
+
+@operator("Optional")
+def _optional(x: Any = None, *, type: Any = None) -> Any:
+    return Nothing() if x is None else x
+
+
+@operator("OptionalHasElement")
+def _has_element(x: Any = None) -> Value:
+    return ir.constant(not (x is None or isinstance(x, Nothing)), bool)
+
+
+@operator("OptionalGetElement")
+def _element(x: Any) -> Any:
+    if isinstance(x, Nothing):
+        raise BadValue("the optional is empty")
+    return x

@@ -14,10 +14,19 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, per_axis
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.values import Value
-from demitasse.onnx.operators.common import along, at_least, counting, mapped, numbers, sizes
+from demitasse.onnx.operators.common import (
+    along,
+    at_least,
+    counting,
+    mapped,
+    numbers,
+    shaped,
+    sizes,
+)
 from demitasse.onnx.registry import NodeContext, operator
 from demitasse.ops import convolution as functions
 from demitasse.ops import images as columns
+from demitasse.ops import levels
 from demitasse.ops import pooling as pools
 from demitasse.ops.movement import padded
 
@@ -38,6 +47,21 @@ def _rank(x: Value, weight: Value, kernel: Sequence[int] | None) -> int:
     return x.ndim - 2
 
 
+def window_of(
+    x: Value,
+    weight: Value,
+    auto_pad: str,
+    group: int,
+    dilations: Any,
+    kernel: Any,
+    pads: Any,
+    strides: Any,
+) -> dict[str, Any]:
+    """The options of `conv`."""
+    padding = _padding(auto_pad, pads, _rank(x, weight, kernel))
+    return {"stride": strides, "padding": padding, "dilation": dilations, "groups": group}
+
+
 @operator("Conv")
 def _conv(
     x: Value,
@@ -51,9 +75,14 @@ def _conv(
     pads: Any = None,
     strides: Any = 1,
 ) -> Any:
-    padding = _padding(auto_pad, pads, _rank(x, weight, kernel_shape))
-    window = {"stride": strides, "padding": padding, "dilation": dilations}
-    return functions.conv(x, weight, bias, groups=group, **window)
+    window = window_of(x, weight, auto_pad, group, dilations, kernel_shape, pads, strides)
+    if (found := levels.as_integers(x, weight, 0)) is None:
+        return functions.conv(x, weight, bias, **window)
+    terms = [levels.conv(*found[:2], **window), along(found[2], 1, x.ndim)]
+    if bias is None:
+        return mapped(lambda sums, scale: sums * scale, None, terms)
+    terms.append(along(shaped(bias, weight.shape[:1], "B"), 1, x.ndim))
+    return mapped(lambda sums, scale, bias: sums * scale + bias, None, terms)
 
 
 @operator("ConvTranspose")

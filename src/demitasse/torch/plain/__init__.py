@@ -81,6 +81,8 @@ def _widened(call: Call, arguments: dict[str, Any], dtype: torch.dtype) -> dict[
             return x.long()
         if x.is_floating_point():
             return x.to(torch.promote_types(torch.promote_types(x.dtype, dtype), torch.float32))
+        if (definition.name, name) == ("attention", "mask"):
+            return x
         return x.long() if (definition.name, name) == ("cross_entropy", "targets") else x.to(dtype)
 
     parameters = definition.signature.parameters

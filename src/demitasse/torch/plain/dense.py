@@ -34,6 +34,27 @@ def gemm(
     return y if c is None or (not isinstance(beta, Tensor) and beta == 0) else y + beta * c
 
 
+def attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Any, causal: bool, scale: Any
+) -> Tensor:
+    if query.ndim > 2:
+        key, value = (x if x.ndim < 3 else _for_heads(x, query.shape[-3]) for x in (key, value))
+    scores = query @ moved(key, -1, -2)
+    scores = scores * (larger(query.shape[-1], 1) ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores = chosen(mask, scores, -math.inf) if mask.dtype == torch.bool else scores + mask
+    if causal:
+        queries, keys = (counting(x.shape[-2], x) - x.shape[-2] for x in (query, key))
+        scores = chosen(keys <= queries[:, None], scores, -math.inf)
+    return softmax(scores, -1) @ value
+
+
+def _for_heads(x: Tensor, heads: Any) -> Tensor:
+    """With the head of each group repeated."""
+    count = larger(heads, x.shape[-3])
+    return x.index_select(x.ndim - 3, counting(count, x) * x.shape[-3] // count)
+
+
 def relu(x: Tensor) -> Tensor:
     return x.relu()
 

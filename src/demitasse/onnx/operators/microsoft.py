@@ -1,0 +1,259 @@
+"""What ONNX Runtime's optimizer and quantizer write, but for attention."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from demitasse import ir
+from demitasse.errors import BadValue
+from demitasse.ir.arguments import integer
+from demitasse.ir.dtypes import FLOAT32, UINT8
+from demitasse.ir.values import Value
+from demitasse.kernels.formula import Formula
+from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped, single
+from demitasse.onnx.operators.linear import product
+from demitasse.onnx.operators.quantization import (
+    dequantize,
+    factor,
+    quantize,
+    requantized,
+    scaled,
+    spread,
+)
+from demitasse.onnx.registry import OPERATORS, contributed
+from demitasse.ops import activations, levels
+from demitasse.ops.axes import reduce_axes
+from demitasse.ops.nibbles import packed_product
+from demitasse.ops.normalization import by_rows
+
+
+def _microsoft(name: str, inputs: str, outputs: str) -> Callable[[Any], Any]:
+    return contributed(f"com.microsoft.{name}", inputs, outputs)
+
+
+def _biased(x: Value, bias: Value | None) -> Value:
+    if bias is None:
+        return x
+    return mapped(Formula.__add__, None, [x, shaped(bias, at_least(x, 1).shape[-1:], "bias")])
+
+
+@_microsoft("FusedMatMul", "TT", "T")
+def _fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    def turned(x: Value, matrix: int, batch: int) -> Value:
+        axes = [*range(1, x.ndim - 1), 0, x.ndim - 1] if batch and x.ndim > 2 else [*range(x.ndim)]
+        return x.permuted([*axes[:-2], *axes[:-3:-1]] if matrix else axes)
+
+    y = product(turned(a, transA, transBatchA), turned(b, transB, transBatchB))
+    return y if alpha == 1 else mapped(Formula.__mul__, None, [y, ir.constant(alpha, exact(y))])
+
+
+@_microsoft("Gelu", "TT", "T")
+@_microsoft("BiasGelu", "TT", "T")
+def _gelu(x: Value, bias: Value | None = None) -> Value:
+    return mapped(activations.gelu, None, [_biased(x, bias)])
+
+
+@_microsoft("FastGelu", "TT", "T")
+def _fast_gelu(x: Value, bias: Value | None = None) -> Value:
+    return mapped(activations.gelu_by_tanh, None, [_biased(x, bias)])
+
+
+@_microsoft("QuickGelu", "T", "T")
+def _quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
+    result: Value = OPERATORS["Swish"](x, alpha=alpha)
+    return result
+
+
+def _skipped(x: Value, skip: Value, bias: Value | None) -> Value:
+    return mapped(Formula.__add__, None, [_biased(x, bias), skip.broadcast(at_least(x, 1).shape)])
+
+
+@_microsoft("SkipLayerNormalization", "TTTTT", "TFFT")
+def _skip_norm(
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> list[Value]:
+    y, mean, _, inverse = by_rows(
+        total := _skipped(x, skip, bias), x.ndim - 1, gamma, beta, epsilon
+    )
+    return [y, converted(mean, FLOAT32), converted(inverse, FLOAT32), total]
+
+
+@_microsoft("MatMulNBits", "TQTAIT", "T")
+def _matmul_bits(
+    a: Value,
+    codes: Value,
+    scales: Value,
+    zeros: Value | None = None,
+    groups: Value | None = None,
+    bias: Value | None = None,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    accuracy_level: int = 0,
+    bits: int = 4,
+) -> Value:
+    if bits != 4 or groups or codes.dtype != UINT8:
+        raise BadValue("only unsigned codes of 4 bits are supported, and no g_idx")
+    if block_size < 16 or block_size & block_size - 1:
+        raise BadValue(f"block_size is {block_size}, but must be a power of 2 from 16 on")
+    shape = integer(N, "N", 0), -(-integer(K, "K", 0) // block_size)
+
+    def holding(x: Value, name: str, *shape: int) -> Value:
+        if x.size != np.prod(shape, dtype=object):
+            raise BadValue(f"{name} has shape {x.shape}, but must hold as much as {shape}")
+        return ir.reshape(x, shape)
+
+    def unpacked(x: Any) -> Any:
+        return np.stack([x & 15, x >> 4], 2).reshape(N, 2 * x.shape[1])[:, : shape[1]]
+
+    codes, scales = holding(codes, "B", *shape, block_size // 2), holding(scales, "scales", *shape)
+    if zeros is None:
+        zeros = ir.constant(8, UINT8).broadcast(shape)
+    elif zeros.dtype == UINT8:
+        zeros = ir.host(
+            unpacked, [holding(zeros, "zero_points", N, (shape[1] + 1) // 2)], shape, UINT8
+        )
+    y = packed_product(a, K, codes, scales, holding(zeros, "zero_points", *shape))
+    return _biased(converted(y, a.dtype), bias)
+
+
+@_microsoft("QGemm", "PFPQFQIFR", "R")
+def _quantized_gemm(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    c: Value | None = None,
+    scale: Value | None = None,
+    zero: Value | None = None,
+    *,
+    alpha: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    if a.ndim != 2 or b.ndim != 2 or bool(scale) != bool(zero):
+        raise BadValue("A and B must have 2 axes, and y_scale and y_zero_point go together")
+    a, b = (x.permuted([1, 0]) if turns else x for x, turns in ((a, transA), (b, transB)))
+    sums = levels.matmul(factor(a, single(a_zero, "a_zero_point"), -2), factor(b, b_zero, -1))
+    if c:
+        sums = mapped(Formula.__add__, None, [sums, converted(c, FLOAT32).broadcast(sums.shape)])
+    scales = [
+        mapped(lambda x: x * alpha, None, [single(a_scale, "a_scale")]),
+        spread(b_scale, b, 1),
+    ]
+    return requantized(sums, scales, scale, zero) if scale and zero else scaled(sums, *scales)
+
+
+def _floats(x: Value, scale: Value, zero: Value | None) -> Value:
+    return dequantize(x, single(scale, "a scale"), zero and single(zero, "a zero point"))
+
+
+def _stored(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
+    zero = single(zero, "a zero point") if zero else ir.constant(0, like.dtype)
+    return quantize(y, single(scale, "a scale"), zero)
+
+
+def _quantized_pair(formula: Callable[..., Formula]) -> Callable[..., Value]:
+    def define(
+        a: Value,
+        a_scale: Value,
+        a_zero: Value | None = None,
+        b: Value | None = None,
+        b_scale: Value | None = None,
+        b_zero: Value | None = None,
+        scale: Value | None = None,
+        zero: Value | None = None,
+    ) -> Value:
+        if not (b and b_scale and scale):
+            raise BadValue("only its zero points may be left out")
+        y = mapped(formula, None, [_floats(a, a_scale, a_zero), _floats(b, b_scale, b_zero)])
+        return _stored(y, scale, zero, a)
+
+    return define
+
+
+_microsoft("QLinearAdd", "QFQQFQFQ", "Q")(_quantized_pair(Formula.__add__))
+_microsoft("QLinearMul", "QFQQFQFQ", "Q")(_quantized_pair(Formula.__mul__))
+
+
+@_microsoft("QLinearGlobalAveragePool", "QFQFQ", "Q")
+def _quantized_average(
+    x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
+) -> Value:
+    axes = range(2 - bool(channels_last), at_least(x, 3).ndim - bool(channels_last))
+    return _stored(reduce_axes(_floats(x, x_scale, x_zero), "mean", axes), scale, zero, x)
+
+
+@_microsoft("DynamicQuantizeLSTM", "FQQFIFFFFQFQ", "FFF")
+def _quantized_lstm(
+    x: Value,
+    w: Value,
+    r: Value,
+    bias: Value | None = None,
+    lengths: Value | None = None,
+    first_h: Value | None = None,
+    first_c: Value | None = None,
+    peepholes: Value | None = None,
+    w_scale: Value | None = None,
+    w_zero: Value | None = None,
+    r_scale: Value | None = None,
+    r_zero: Value | None = None,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    input_forget: int = 0,
+) -> Any:
+    """Only the weights are quantized, where ONNX Runtime also rounds each step's inputs."""
+
+    def floats(stored: Value, scale: Value | None, zero: Value | None) -> Value:
+        if not (scale and zero and stored.ndim == 3):
+            raise BadValue("W and R must have 3 axes, and each its scale and zero point")
+        directions, _, gates = stored.shape
+        shape = (directions, gates) if scale.ndim > 1 else (directions,)
+        terms = [
+            ir.reshape(shaped(y, shape, "a scale or zero point"), (*shape, 1, 1)[:3])
+            for y in (zero, scale)
+        ]
+        return mapped(
+            lambda x, zero, scale: (x - zero) * scale,
+            None,
+            [stored.permuted([0, 2, 1]), *terms],
+            FLOAT32,
+        )
+
+    return OPERATORS["LSTM"](
+        *(x, floats(w, w_scale, w_zero), floats(r, r_scale, r_zero)),
+        *(bias, lengths, first_h, first_c, peepholes),
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        activations=activations,
+        clip=clip,
+        direction=direction,
+        hidden_size=hidden_size,
+        input_forget=input_forget,
+    )
