@@ -15,7 +15,7 @@ from benchmarks.harness import OURS, Contest
 from benchmarks.streams import timing
 
 SUITES = ("segments", "windows", "dense", "caffe2", "training", "models", "predictors", "bindings")
-SUITES += ("tables",)
+SUITES += "tables", "serving"
 #: These have no peers.
 REPORTS = {"distributed": distributed.report, "latency": latency.report}
 REPORTS |= {"scaling": scaling.report}

@@ -22,6 +22,8 @@ import numpy as np
 OURS = "demitasse"
 ROUNDS = 7
 ROUND_SECONDS = 0.03
+#: Of the norm of a difference, beside that of a peer's result. A case may have its own.
+TOLERANCE = 2e-3
 #: A process counts as idle once it uses less than a tenth of a core for this long.
 IDLE_SECONDS = 0.004
 
@@ -123,7 +125,9 @@ class Contest:
         ready = {name: answer for name, answer in ready.items() if answer is not None}
         for name, (way, _, samples) in ready.items():
             for theirs, ours in zip(samples, ready[OURS][2], strict=True):
-                check_agreement(ours, theirs, f"{case}: {name}'s {way}")
+                check_agreement(
+                    ours, theirs, f"{case}: {name}'s {way}", getattr(case, "tolerance", TOLERANCE)
+                )
         # A peer far behind another cannot become the fastest, and would take most of the time.
         fastest = min((answer[1] for name, answer in ready.items() if name != OURS), default=0)
         close = [name for name, answer in ready.items() if name == OURS or answer[1] < 3 * fastest]
@@ -138,11 +142,11 @@ class Contest:
             connection.send(None)
 
 
-def check_agreement(ours, theirs, what):
+def check_agreement(ours, theirs, what, tolerance=TOLERANCE):
     """Peers differ over empty segments, giving -inf or NaN, so only finite values count."""
     finite = np.isfinite(theirs)
     error = np.linalg.norm(ours[finite] - theirs[finite])
-    if not error <= 2e-3 * np.linalg.norm(theirs[finite]) or finite.mean() < 0.5:
+    if not error <= tolerance * np.linalg.norm(theirs[finite]) or finite.mean() < 0.5:
         raise AssertionError(f"{what} disagrees with ours by {error} in norm")
 
 

@@ -59,18 +59,18 @@ class Unavailable(Exception):
     """A model cannot be downloaded."""
 
 
-def _download(repository, file):
+def download(repository, file):
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     try:
         from huggingface_hub import hf_hub_download
 
-        return hf_hub_download(f"{repository}/{streams.MINILM}", file)
+        return hf_hub_download(repository, file)
     except Exception as error:  # Its HTTP client's errors share no other base.
         raise Unavailable(f"{repository}'s {file} cannot be downloaded: {error}") from error
 
 
 def _minilm_weights():
-    return _download("sentence-transformers", "model.safetensors")
+    return download(f"sentence-transformers/{streams.MINILM}", "model.safetensors")
 
 
 def minilm():
@@ -161,7 +161,7 @@ def prepare(case):
     """The case with its ONNX file, if it has one."""
     path = os.path.join(folder(), "stream.onnx")
     if case.name == streams.MINILM:
-        path, _ = _download("Xenova", "onnx/model.onnx"), _minilm_weights()
+        path, _ = download(f"Xenova/{streams.MINILM}", "onnx/model.onnx"), _minilm_weights()
     elif case.name in _TEXTS:
         text = _TEXTS[case.name]
         model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> net {text}')

@@ -1,0 +1,6 @@
+import demitasse as dm
+
+
+def ways(case):
+    model = dm.load(case.path)
+    return {"run": case.way(lambda inputs: list(model.run(inputs).values()))}
