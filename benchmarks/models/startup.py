@@ -1,23 +1,23 @@
-"""From the start of a process to ResNet-50's first result, and the peak of its memory. Needs Linux.
+"""From the start of a process to a model's first result, and the peak of its memory. Needs Linux.
 
 python -m benchmarks.models.startup
 """
 
 import os
+import pickle
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 
-from benchmarks import models
+from benchmarks import models, serving
 
 _PROGRAM = """
-import importlib, re, sys
+import importlib, pickle, re, sys
 sys.modules["openvino_telemetry"] = None
-from benchmarks.models import Case
-ways = importlib.import_module("benchmarks.models.with_" + sys.argv[1]).ways
-(run,) = ways(Case("ResNet-50", int(sys.argv[2]), folder=sys.argv[3])).values()
+case = pickle.loads(bytes.fromhex(sys.argv[2]))
+(run,) = importlib.import_module(f"{case.__module__}.with_{sys.argv[1]}").ways(case).values()
 run(0)
 print(flush=True)
 for repeat in range(5):
@@ -28,7 +28,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def _measure(library, case, cache):
     environment = os.environ | {"DEMITASSE_CACHE_DIR": cache, "ORT_DISABLE_TELEMETRY": "1"}
-    command = [sys.executable, "-c", _PROGRAM, library, str(case.batch), case.folder]
+    command = [sys.executable, "-c", _PROGRAM, library, pickle.dumps(case).hex()]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
         process.stdout.readline()
@@ -36,17 +36,21 @@ def _measure(library, case, cache):
 
 
 def main():
-    print("| Library | Batch | First result | Peak memory |\n|---|--:|--:|--:|")
-    for batch in 1, 8:
-        case, rounds = models.prepare(models.Case("ResNet-50", batch)), []
-        libraries = {"Demitasse, empty cache": "demitasse", "Demitasse, warm cache": "demitasse"}
-        libraries |= {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+    print("| Library | Model | First result | Peak memory |\n|---|---|--:|--:|")
+    cases = (
+        models.prepare(models.Case("ResNet-50", 1)),
+        serving.prepare(serving.Case("MiniLM", False)),
+    )
+    libraries = {"Demitasse, empty cache": "demitasse", "Demitasse, warm cache": "demitasse"}
+    libraries |= {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
+    for case in cases:
+        rounds = []
         for _ in range(3):
             with tempfile.TemporaryDirectory() as cache:
                 rounds.append([_measure(library, case, cache) for library in libraries.values()])
         for name, results in zip(libraries, zip(*rounds, strict=True), strict=True):
             seconds, megabytes = map(statistics.median, zip(*results, strict=True))
-            print(f"| {name} | {batch} | {seconds:.2f} s | {megabytes:.0f} MB |", flush=True)
+            print(f"| {name} | {case.name} | {seconds:.2f} s | {megabytes:.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":

@@ -136,6 +136,16 @@ def test_choice_of_target(features, cap, expected):
     assert target.choose("arm64-apple-darwin", set(), cap).name == "neon"
 
 
+def test_cpus_with_and_without_dot_products_share_other_kernels():
+    for triple, level, dots in [
+        ("x86_64-unknown-linux-gnu", target._V4, "avx512vnni"),
+        ("x86_64-unknown-linux-gnu", target._V3, "avxvnni"),
+        ("aarch64-unknown-linux-gnu", set(), "dotprod"),
+    ]:
+        plain, rich = (target.choose(triple, level | more, "avx512") for more in (set(), {dots}))
+        assert (rich.has_dots, plain.has_dots, rich.without_dots()) == (True, False, plain)
+
+
 def test_cap_from_the_environment():
     program = "import demitasse as dm; print(dm.reduce_back([1.0, 2]), dm.cpu_target())"
     expected = "baseline" if target.host().is_x86 else "neon"

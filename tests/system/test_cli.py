@@ -15,6 +15,7 @@ from PIL import Image
 import demitasse as dm
 from demitasse.cli import main
 from tests.formats.onnx.onnx_models import assert_close, floats, parsed, saved
+from tests.support.processes import run_python
 
 LAYER = "g (float[N,3] x) => (float[N,2] y) { t = Gemm(x, w) y = Relu(t) }"
 SAME = "g (float[1,3,H,W] x) => (float[] y) { y = Identity(x) }"
@@ -104,13 +105,39 @@ def test_profile_covers_each_node(command):
 
 
 def test_profile_totals_by_operator(command):
-    text = "g (float[4,4] x) => (float[4,4] y) { a = MatMul(x, x) b = Softmax(a) y = MatMul(b, x) }"
+    text = "g (float[4,4] x) => (float[4,4] y) { a = MatMul(x, x) b = Hardmax(a) y = MatMul(b, x) }"
     onnx.save(parsed(text), "net.onnx")
     facts = command("profile net.onnx --runs 1 --json")
     first, _, last = facts["steps"]
     seconds = first["seconds"] + last["seconds"]
     assert facts["totals"]["MatMul"] == {"steps": 2, "seconds": seconds, "flops": 256}
     assert re.search(r"\nMatMul +2 ", command("profile net.onnx --runs 1"))
+
+
+def test_compile_fills_the_cache_for_other_sizes(command, tmp_path):
+    environment = {"DEMITASSE_CACHE_DIR": str(cache := tmp_path / "cache")}
+    program = (
+        "from demitasse.cli import main; main('compile net.onnx --size N=1:40 --json'.split())"
+    )
+    facts = json.loads(run_python(program, **environment).stdout)
+    assert facts["added"] == len(entries := {*cache.iterdir()}) > 2
+    program = """import numpy as np, demitasse as dm
+for rows in range(1, 41):
+    model = dm.load("net.onnx")
+    for count in rows, 41 - rows:
+        model.run({"x": np.ones((count, 3), "f")})"""
+    run_python(program, **environment)
+    assert {*cache.iterdir()} == entries
+
+
+def test_compile_says_what_it_cannot_try(command):
+    assert "the open axes are 'N'" in command("compile net.onnx --size M=3", 1)
+    assert "must be like N=1:128" in command("compile net.onnx --size N=5:2", 1)
+    onnx.save(parsed("g (float[N] x) => (y) { y = MatMul(x, w) }", w=floats(600, 2)), "net.onnx")
+    assert "must match" in command("compile net.onnx", 1)
+    onnx.save(parsed("g (x) => (y) { y = Neg(x) }"), "net.onnx")
+    assert "give a file for it" in command("compile net.onnx", 1)
+    assert command("compile net.onnx x.npy --json")["trials"] == 1
 
 
 def test_names_stay_text(command):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from demitasse import __version__
-from demitasse.cli import inspecting, machine, profiling, running
+from demitasse.cli import compiling, inspecting, machine, profiling, running
 from demitasse.cli.terminal import complain, say
 from demitasse.errors import Error
 
@@ -19,7 +19,7 @@ _PLAIN: dict[str, Any] = {
     "rich_markup_mode": None,
 }
 _app = typer.Typer(pretty_exceptions_enable=False, **_PLAIN)
-for _command in running.run, inspecting.inspect, profiling.profile, machine.info:
+for _command in running.run, inspecting.inspect, profiling.profile, compiling.compile, machine.info:
     _app.command()(_command)
 _app.add_typer(
     _cache := typer.Typer(help="Manage the compiled kernels on disk.", **_PLAIN), name="cache"

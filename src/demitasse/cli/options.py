@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
+import numpy as np
 from typer import Argument, Option
 
 from demitasse.errors import BadValue
-from demitasse.ir.dtypes import FLOAT32, as_dtype, real
+from demitasse.ir.dtypes import FLOAT32, NumPyArray, as_dtype, is_float, real
 from demitasse.ir.source import SourceGraph, blaming, listing
 from demitasse.ir.spec import Spec
+from demitasse.runtime.allocator import room_for
 from demitasse.runtime.model import check_fits
 
 ModelPath = Annotated[
@@ -74,3 +76,13 @@ def specs_of(graph: SourceGraph, shapes: Sequence[str]) -> dict[str, Spec]:
             is_open = spec.shape[:1] == (None,)
             specs[name] = Spec((1, *spec.shape[1:]), spec.dtype) if is_open else spec
     return specs
+
+
+def made_up(name: str, spec: Any) -> NumPyArray:
+    if spec is None or None in spec.shape:
+        raise BadValue(f"the shape of the input {name!r} is open: give a file for it, or --shape")
+    with blaming(lambda: f"the input {name!r}"):
+        room_for([(spec.shape, np.dtype(float))])
+    if not is_float(spec.dtype):
+        return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
+    return np.asarray(np.random.default_rng(0).random(spec.shape, np.float32), spec.dtype)

@@ -8,27 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from typer import Option
 
 from demitasse.cli import dtypes, files, images, options, terminal
-from demitasse.errors import BadValue
-from demitasse.ir.dtypes import NumPyArray, is_float
-from demitasse.ir.source import blaming
 from demitasse.loading import read_graph
 from demitasse.runtime import profiling
-from demitasse.runtime.allocator import room_for
 from demitasse.runtime.model import Model
-
-
-def _made_up(name: str, spec: Any) -> NumPyArray:
-    if spec is None or None in spec.shape:
-        raise BadValue(f"the shape of the input {name!r} is open: give a file for it, or --shape")
-    with blaming(lambda: f"the input {name!r}"):
-        room_for([(spec.shape, np.dtype(float))])
-    if not is_float(spec.dtype):
-        return np.full(spec.shape, "" if spec.dtype.hasobject else 0, spec.dtype)
-    return np.asarray(np.random.default_rng(0).random(spec.shape, np.float32), spec.dtype)
 
 
 def _totals(kinds: Sequence[str], timings: Sequence[Any]) -> dict[str, dict[str, Any]]:
@@ -67,7 +52,7 @@ def profile(
         arrays, _, sources = files.read_inputs(graph, inputs or [], images.Coding())
         files.check_target(trace, [*graph.files, *sources])
         specs = options.specs_of(graph, shape or [])
-        arrays |= {x: _made_up(x, specs.get(x)) for x in graph.inputs if x not in arrays}
+        arrays |= {x: options.made_up(x, specs.get(x)) for x in graph.inputs if x not in arrays}
         timings, whole = profiling.profile(
             net, dtypes.fitted(graph, arrays, fetch), fetch or None, runs
         )

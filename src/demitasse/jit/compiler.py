@@ -110,11 +110,22 @@ def load(variant: Variant) -> llvm.Code:
     ours = function.__module__.startswith(("demitasse.kernels.", "demitasse.jit."))
     # The cache knows our own source. Any other kernel is known only by what it emits.
     name = f"{function.__module__}.{function.__name__}{variant.fixed}" if ours else variant.source()
-    return build(name, variant.source, [function.__name__], variant.target)
+    uses_dots = getattr(function, "uses_dots", False)
+    return build(name, variant.source, [function.__name__], variant.target, uses_dots)
 
 
-def build(name: str, source: Callable[[], str], symbols: list[str], target: Target) -> llvm.Code:
-    """Load code from the disk cache, compiling it first if it is not there."""
+def build(
+    name: str,
+    source: Callable[[], str],
+    symbols: list[str],
+    target: Target,
+    uses_dots: bool = False,
+) -> llvm.Code:
+    """Load code from the disk cache, compiling it first if it is not there.
+
+    Code that uses no dot product of bytes serves the CPUs that have one and those that lack it.
+    """
+    target = target if uses_dots else target.without_dots()
     with llvm.lock:
         key = cache.key_for(f"{name} for {target}")
         image = cache.read(key) if key else None

@@ -66,6 +66,11 @@ class Target:
         listed = ",".join(filter(None, [self.features, f"+{feature}"]))
         return replace(self, features=listed, dots_bytes="signed" if self.is_arm else "unsigned")
 
+    def without_dots(self) -> Target:
+        own = f"+{DOT_FEATURES.get(self.name)}"
+        others = ",".join(each for each in self.features.split(",") if each != own)
+        return replace(self, features=others, dots_bytes="")
+
     @property
     def has_dots(self) -> bool:
         """LLVM aborts on an instruction whose feature is off."""

@@ -332,7 +332,8 @@ def multiply(
             map(product.Extra, matrices[3:], has_rows, [column in x.strides for x in extras])
         ),
     )
-    plan.launch(product.multiply, items.tasks * row_cut.tasks * panel_cut.tasks * part_cut.tasks, p)
+    kernel = product.multiply_words if tile.terms else product.multiply
+    plan.launch(kernel, items.tasks * row_cut.tasks * panel_cut.tasks * part_cut.tasks, p)
 
 
 def _tasks(

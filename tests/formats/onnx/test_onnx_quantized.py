@@ -138,7 +138,7 @@ def test_each_cpu_gets_its_instruction(triple, features, instruction, monkeypatc
     model = compiled("g (a) => (y) { y = MatMulInteger(a, b) }", b=octets("i1", 64, 64))
     model.run({"a": octets("u1", 12, 64)})
     cache.clear()
-    (kernel,) = (x for x in variants if x.function is product.multiply)
+    (kernel,) = (x for x in variants if x.function is product.multiply_words)
     assert Variant(kernel.function, kernel.fixed, platform).assembly().count(instruction) >= 12
 
 

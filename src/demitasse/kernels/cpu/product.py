@@ -184,6 +184,14 @@ def multiply(k: Kernel, p: Product) -> None:
                     p.tile.fit(k, k.value(left), partial(_multiply_tile, k, p, spot))
 
 
+def multiply_words(k: Kernel, p: Product) -> None:
+    """For a tile that has `terms`."""
+    multiply(k, p)
+
+
+multiply_words.uses_dots = True  # type: ignore[attr-defined]
+
+
 class _Runs(NamedTuple):
     """For each of a block's: its start in A and in B, its length, and its start before staging."""
 
