@@ -296,3 +296,12 @@ def test_weights_for_each_head(heads, size, dtype):
     np.testing.assert_allclose([out, grads["data"]], expected, atol=2e-5)
     of_weights = (grad[ids] * table[indices]).sum(-1, np.float64, keepdims=True)
     np.testing.assert_allclose(grads["weights"], of_weights, atol=2e-5)
+
+
+@pytest.mark.parametrize("op", [dm.reduce_front, dm.reduce_back])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "max", "min", "logsumexp", "prod"])
+def test_a_reduction_over_no_axes_passes_each_gradient_on(op, reduce):
+    x = np.arange(1.0, 6)
+    weights = {"weights": x + 2} if reduce == "mean" else {}
+    out, pullback = dm.vjp(op, x, reduce, num_dims=0, **weights)
+    np.testing.assert_allclose([out, pullback(10 * x)["x"]], [x, 10 * x])

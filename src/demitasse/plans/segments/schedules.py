@@ -271,9 +271,10 @@ def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> No
     ordering = None if walker.ids is not None else walker.given_ordering()
     summand = Summand((formula,), type, walker.position_type)
     view, weight = walker.view(out, POSITION), COSTLY if formula.is_costly else 1
+    counts_rows = any(step.operation == "is_position" for step in formula.steps())
     walk, (operand,), summed = walker.layout(
         ordering, [view], type, costly=formula.is_costly, most_parts=plan.target.registers // 4,
-        columns="tiles" if ragged.span else "tiles or rows",
+        columns="tiles or rows" if walker.is_elementwise and not counts_rows else "tiles",
     )  # fmt: skip
     space = walk.space
     sums_columns = known(space.width) > 1 and operand.column == "same"

@@ -120,6 +120,12 @@ class Walker:
             self._add(View(trailer.bytes_on(type.size), place, (0,), rows, is_packed=True)),
         ]
 
+    @property
+    def is_elementwise(self) -> bool:
+        """No operand depends on which axis counts as the rows."""
+        is_plain = not (self.ragged.span or self.links or self._limits or self.ids)
+        return is_plain and all(view.place == POSITION for view in self._views)
+
     # The order of the rows
 
     @property
