@@ -55,21 +55,25 @@ def test_bad_input_has_the_cpus_words(name, arguments):
 
 
 def test_every_operator_has_a_form():
-    """But those for NumPy alone, batched tables, random draws, those that only passes make,
-    and fused ones.
+    """But those for NumPy alone, tables, shards, random draws, those that only passes or
+    models make, and fused ones.
     """
+    import importlib
     import inspect
-    import sys
+    import pkgutil
+
+    from demitasse import primitives
 
     kinds = {
         kind
-        for name, module in list(sys.modules.items())
-        if name.startswith("demitasse.primitives.") and not name.endswith((".tables", ".draw"))
-        for _, kind in inspect.getmembers(module, inspect.isclass)
+        for _, name, _ in pkgutil.walk_packages(primitives.__path__, "demitasse.primitives.")
+        if not name.endswith((".tables", ".draw", ".shards", ".integer_products", ".nibbles"))
+        for _, kind in inspect.getmembers(importlib.import_module(name), inspect.isclass)
         if kind.__module__ == name and hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
         "Accumulate",
+        "Attention",
         "ScatterRows",
         "Recurrence",
         "Rowwise",

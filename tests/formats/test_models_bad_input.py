@@ -7,7 +7,6 @@ import onnx
 import pytest
 from caffe2.proto import caffe2_pb2
 from caffe2.python import core, workspace
-from onnx import helper
 
 import demitasse as dm
 from demitasse.onnx.lowering import lower
@@ -37,9 +36,9 @@ def test_a_file_that_is_no_model(tmp_path, name, content, message):
 
 
 def test_a_file_cut_off_anywhere(tmp_path):
-    data = (path := saved(tmp_path, LAYER, w=W)).read_bytes()
-    unused_opset = len(helper.make_opsetid("local", 1).SerializeToString()) + 2
-    for size in set(range(len(data))) - {len(data) - unused_opset}:
+    model, path = parsed(LAYER, w=W), tmp_path / "net.onnx"
+    del model.opset_import[1:]  # Without an opset that it does not use, a model is still whole.
+    for size in range(len(data := model.SerializeToString())):
         path.write_bytes(data[:size])
         with pytest.raises(dm.Error, match=r"net\.onnx.*(cut off|empty)"):
             dm.load(path)
@@ -70,9 +69,9 @@ def test_damaged_bytes_give_a_result_or_our_error(tmp_path):
         ("y = Neg(x) y = Abs(x)", "'y' is made twice"),
         ("a = Det(x) b = Det(a) y = my.Thing(b)", r"'Det' \(2\), 'my.Thing' \(1\)"),
         (
-            "a = Det(x) y = If(a) <then_branch = p () => (float[] u) { u = DFT(x) },"
-            " else_branch = q () => (float[] v) { v = STFT(x) }>",
-            "'Det' .*'DFT' .*'STFT'",
+            "a = Det(x) y = If(a) <then_branch = p () => (float[] u) { u = ImageDecoder(x) },"
+            " else_branch = q () => (float[] v) { v = Multinomial(x) }>",
+            "'Det' .*'ImageDecoder' .*'Multinomial'",
         ),
         ("y = Relu(x, x)", "2 inputs, but must have at most 1"),
         ("y = Relu<alpha=1.0>(x)", "attribute 'alpha'"),

@@ -40,11 +40,20 @@ def test_a_pullback_and_a_call_agree_on_what_is_read(op, arguments, wrt, expecte
     assert [name for n, name in enumerate(arrays) if n not in unread] == expected.split()
 
 
+def _with_nothing_empty(name):
+    """Nothing is said of what an empty call leaves unread."""
+    rng = np.random.default_rng([0, *name.encode()])
+    while True:
+        options = RECORDS[name].draw(rng, np.dtype("f4"))
+        names = [key for key, value in options.items() if isinstance(value, np.ndarray)]
+        arrays, call = [options.pop(key) for key in names], Call(BY_NAME[name], options, names)
+        if all(x.size for x in [*arrays, *call.results(arrays)]):
+            return call, arrays
+
+
 @pytest.mark.parametrize("name", RECORDS)
 def test_what_is_unread_may_hold_anything(name):
-    options = RECORDS[name].draw(np.random.default_rng([0, *name.encode()]), np.dtype("f4"))
-    names = [key for key, value in options.items() if isinstance(value, np.ndarray)]
-    arrays, call = [options.pop(key) for key in names], Call(BY_NAME[name], options, names)
+    call, arrays = _with_nothing_empty(name)
     grads = [x if is_float(x.dtype) else None for x in call.results(arrays)]
     for number in [n for n, x in enumerate(arrays) if is_float(x.dtype)]:
         wanted = [n == number for n in range(len(arrays))]

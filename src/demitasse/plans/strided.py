@@ -25,9 +25,6 @@ from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
 
 Sizes: TypeAlias = Mapping[str, int]
 
-#: In elements.
-_SHORT_RUN = 1024
-
 
 class Strided(NamedTuple):
     buffer: Buffer
@@ -145,12 +142,13 @@ def copy(
             if axis.source == a.type.size:
                 _copy_across(plan, axes[:number] + axes[number + 1 :], axis, column, a, b)
                 return
+    widest = max(a.type, b.type, key=lambda type: 4 if type.is_half else type.size)
+    lanes = plan.target.lanes(widest)
     if not axes and column.source:  # One short run would gain nothing from a kernel of its own.
-        column = column._replace(is_loose=column.is_loose or column.size <= _SHORT_RUN)
+        column = column._replace(is_loose=column.is_loose or column.size <= 16 * lanes)
     row = axes.pop() if axes else single
     is_strided = column[1:3] not in (single[1:3], (0, b.type.size))
-    widest = max(a.type, b.type, key=lambda type: 4 if type.is_half else type.size)
-    lanes, parts = plan.target.lanes(widest), 1 if column.is_loose else 4
+    parts = 1 if column.is_loose else 4
     if is_strided:
         tile = Tile(_lanes_for(column, min(lanes, 16)), 1, False, False)
     elif column.is_loose or column.size > 16 * lanes:
