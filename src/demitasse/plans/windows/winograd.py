@@ -109,7 +109,8 @@ def convolve(
     # if that would take too much scratch, by each share again.
     room = _MOST_SHARED_BYTES - bands.tasks * band * POINTS * channels * F32.size
     shared = exceeds(minimum(16 - bands.tasks, count - 1, room + 1), 0)
-    shared = shared if is_open(shared) else bool(shared)
+    # Only a model's fixed size gets a kernel for one of the two ways.
+    shared = shared if is_open(shared) or not is_fixed else bool(shared)
     most = gemm.evenly(count, maximum(count * bands.tasks // 8, 2))
     shares = Partition.of(count, most * (1 - shared))
     chunk = min(cache // 2 // filter_bytes, _FUSED_CHUNK) if is_fused else _CHUNK
