@@ -101,6 +101,10 @@ def onnx_net(rng):
     return _model("a net", files | {"net.onnx": File([model], _binary)}, feeds)
 
 
+def _has_only_tensors(graph):
+    return all(each.type.HasField("tensor_type") for each in (*graph.input, *graph.output))
+
+
 @cache
 def _onnx_cases():
     with warnings.catch_warnings(), np.errstate(all="ignore"):
@@ -109,6 +113,7 @@ def _onnx_cases():
 
         cases = load_model_tests(kind="node")
     cases = [x for x in cases if is_in_scope(x.model) and len(x.model.graph.node) < 20]
+    cases = [x for x in cases if _has_only_tensors(x.model.graph)]
     return [x for x in cases if sum(as_array(y).size for y in x.data_sets[0][0]) < 10_000]
 
 

@@ -265,6 +265,8 @@ def test_caffe2_files_that_are_wrong(tmp_path, pair):
     init, net, _ = pair
     make = core.CreateOperator
     refused(r"init_net\.pb .* swapped", init, net, -1)
+    nameless = caffe2_pb2.OperatorDef(type="Concat", input=["prob", ""], output=["both", "sizes"])
+    refused("an input of 'Concat' has no name", init, plus(net, nameless))
     lacking = caffe2_pb2.NetDef(op=[op for op in init.op if op.output[0] != "fc_b"])
     refused(r"weight 'fc_b' is missing from .*init_net\.pb", lacking, net)
     refused("cycle: 'b'", init, plus(net, make("Add", ["prob", "b"], "a"), make("Relu", "a", "b")))

@@ -25,6 +25,8 @@ from demitasse.primitives.rows import RowFormulas, RowResult
 
 #: Float32 holds any sum of so many products of two levels of bytes.
 _EXACT_TERMS = (1 << 24) // 255**2
+#: And int32 any sum of so many.
+_SAFE_TERMS = (1 << 31) // 255**2
 
 
 class Levels(NamedTuple):
@@ -128,10 +130,13 @@ def _factored(x: Value, axis: int | None = None) -> tuple[Levels, Value] | None:
 def as_integers(a: Value, b: Value, axis: int) -> tuple[Levels, Levels, Value] | None:
     """Dequantized activations and weights as levels, and the scales of their product's columns.
 
-    The weights have their columns on `axis`.
+    The weights have their columns on `axis`: -1 for a matrix, and 0 for a convolution's.
     """
     first, second = _factored(a), _factored(b, axis) if ir.tracer().is_weight(b) else None
     if first is None or second is None:
+        return None
+    terms = b.shape[-2] if axis == -1 else math.prod(b.shape[1:])
+    if terms > _SAFE_TERMS:
         return None
     return first[0], second[0], _mapped(f.Formula.__mul__, FLOAT32, first[1], second[1])
 

@@ -191,6 +191,14 @@ def test_weights_whose_scales_lie_along_the_sum_stay_floats(axis, node, kind):
     assert kind in operators_of(model)
 
 
+@pytest.mark.parametrize("depth", [33_025, 40_000])
+def test_a_product_of_floats_never_wraps(depth):
+    text = "g (x) => (y) { a = DequantizeLinear(x, s) b = DequantizeLinear(w, s) y = MatMul(a, b) }"
+    model = compiled(text, w=np.full((depth, 2), 255, "u1"), s=np.float32(1))
+    found = model.run({"x": np.full((1, depth), 255, "u1")})["y"]
+    np.testing.assert_allclose(found, [[depth * 255**2] * 2], rtol=1e-4)
+
+
 def test_a_dynamic_layer_stays_in_native_code_at_any_length():
     text = """g (float[1,T,40] x) => (y) { q, s, z = DynamicQuantizeLinear(x)
         i = MatMulInteger(q, w, z) r = Cast<to=1>(i) both = Mul(s, t) y = Mul(r, both) }"""

@@ -22,6 +22,7 @@ LENGTHS, KEPT = np.int32([5, 3]), np.int32([[1, 1, 1, 1, 0], [0, 1, 1, 0, 1]])
 PROJECTION, CODES = [X, floats(8, 24), floats(24)], RNG.integers(0, 256, (7, 3, 8), "u1")
 PAIR = [octets(3, 4), SCALE, ZERO, octets(4), SCALE * 2, ZERO, SCALE, ZERO]
 FACTORS = [octets(3, 9), SCALE, ZERO, octets(5, 9, dtype="i1"), abs(floats(5)), np.zeros(5, "i1")]
+BYTES = octets(8, 5, dtype="i1")
 BOXES = np.float32([[0, 0, 7, 5], [-3, 2, 4, 30], [2, 2, 2, 2], [5, 1, 1, 4]])
 #: The node, its inputs, and the number of its outputs.
 CASES = [
@@ -45,6 +46,12 @@ CASES = [
     ),
     ("QGemm<transB=1, alpha=0.5>", [*FACTORS, octets(5, dtype="i4") * 9], 1),
     ("QGemm<transB=1>", [*FACTORS, None, np.float32(0.9), ZERO], 1),
+    (
+        "MatMulIntegerToFloat",
+        [octets(3, 8), BYTES, SCALE, abs(floats(5)), ZERO, None, floats(5)],
+        1,
+    ),
+    ("DynamicQuantizeMatMul", [X, BYTES, abs(floats(5)), np.zeros(5, "i1"), floats(5)], 1),
     ("QLinearAdd", PAIR, 1),
     ("QLinearMul", PAIR, 1),
     ("QLinearGlobalAveragePool", [octets(2, 3, 4, 5), SCALE, ZERO, SCALE / 3, ZERO], 1),

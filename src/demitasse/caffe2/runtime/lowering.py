@@ -137,6 +137,8 @@ def _checked_nodes(net: Any) -> list[SourceNode]:
     known = [schemas()[op.type] for op in operators_in(net) if op.type in schemas()]
     if kinds := {schema.name for schema in known if schema.is_collective}:
         raise BadValue(f"a loaded net may not use MPI, as {listing(sorted(kinds))} would")
+    if kinds := {op.type for op in net.op if "" in op.input}:
+        raise BadValue(f"an input of {listing(sorted(kinds))} has no name")
     return nodes_of(net)
 
 

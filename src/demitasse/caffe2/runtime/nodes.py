@@ -140,7 +140,7 @@ class NetOperator:
         proto, blobs = self.proto, [*self.inputs, *self.outputs]
         if sum(each.ByteSize() for each in proto.arg) > _MOST_SHARED_BYTES:
             return None
-        arguments = [each.SerializeToString() for each in proto.arg]
+        arguments = [each.SerializePartialToString() for each in proto.arg]
         return self.schema, proto.engine, tuple(arguments), tuple(map(blobs.index, blobs))
 
     def _run(self) -> None:

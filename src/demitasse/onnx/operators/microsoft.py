@@ -18,7 +18,9 @@ from demitasse.onnx.operators.linear import product
 from demitasse.onnx.operators.quantization import (
     dequantize,
     factor,
+    for_factor,
     quantize,
+    quantize_to_fit,
     requantized,
     scaled,
     spread,
@@ -163,6 +165,29 @@ def _quantized_gemm(
         spread(b_scale, b, 1),
     ]
     return requantized(sums, scales, scale, zero) if scale and zero else scaled(sums, *scales)
+
+
+@_microsoft("MatMulIntegerToFloat", "PQFFPQF", "F")
+def _matmul_to_floats(
+    a: Value,
+    b: Value,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Value | None = None,
+    b_zero: Value | None = None,
+    bias: Value | None = None,
+) -> Value:
+    sums = levels.matmul(factor(at_least(a, 2), a_zero, -2), factor(at_least(b, 2), b_zero, -1))
+    return _biased(scaled(sums, for_factor(a_scale, a, -2), for_factor(b_scale, b, -1)), bias)
+
+
+@_microsoft("DynamicQuantizeMatMul", "FQFQF", "F")
+def _dynamic_matmul(
+    a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
+) -> Value:
+    stored, scale, zero = quantize_to_fit(a)
+    result: Value = _matmul_to_floats(stored, b, scale, b_scale, zero, b_zero, bias)
+    return result
 
 
 def _floats(x: Value, scale: Value, zero: Value | None) -> Value:

@@ -103,7 +103,7 @@ def quantize_to_fit(x: Value) -> list[Value]:
     return [quantize(x, scale, zero), scale, zero]
 
 
-def _for_factor(each: Value, x: Value, axis: int) -> Value:
+def for_factor(each: Value, x: Value, axis: int) -> Value:
     """A scale or a zero point for a whole factor, or for each row (-2) or column (-1) of it."""
     if each.ndim < 2 or each.size == 1:
         return (
@@ -114,7 +114,7 @@ def _for_factor(each: Value, x: Value, axis: int) -> Value:
 
 
 def factor(x: Value, zero: Value | None, axis: int) -> Levels:
-    return levels_of(x, _for_factor(zero, x, axis) if zero else ir.constant(0, x.dtype))
+    return levels_of(x, for_factor(zero, x, axis) if zero else ir.constant(0, x.dtype))
 
 
 def scaled(sums: Value, *scales: Value) -> Value:
@@ -148,7 +148,7 @@ def _matmul(
     zero: Value,
 ) -> Value:
     sums = levels.matmul(factor(a, a_zero, -2), factor(b, b_zero, -1))
-    scales = [_for_factor(a_scale, a, -2), _for_factor(b_scale, b, -1)]
+    scales = [for_factor(a_scale, a, -2), for_factor(b_scale, b, -1)]
     if min(a.ndim, b.ndim) == 1:  # The result lacks the vector's axis.
         scales = [
             x.picked(x.ndim - 2 + n, 0) if x.ndim else x
