@@ -303,3 +303,11 @@ def test_large_results_take_over_memory_only_once_nothing_views_it():
         seen.add(blob.value.ctypes.data)
     assert (view.tolist(), blob.value[0]) == ([2, 2], 2.0**41)
     assert len(seen) <= 9
+
+
+@pytest.mark.parametrize(("kind", "options"), [("Conv", {"kernel": 1}), ("Sum", {})])
+def test_a_blob_that_holds_nothing_is_no_absent_input(kind, options):
+    workspace.FeedBlob("x", np.ones((1, 1, 1, 1), np.float32))
+    workspace.CreateBlob("empty")
+    with pytest.raises(RuntimeError, match="must be a tensor"):
+        workspace.RunOperatorOnce(core.CreateOperator(kind, ["x", "x", "empty"], "y", **options))

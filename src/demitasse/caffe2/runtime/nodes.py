@@ -176,6 +176,9 @@ class NetOperator:
         return [*map(devices.moved, results, places)]
 
     def _define(self, values: list[Any], *_: Any) -> list[Value]:
+        for number, value in enumerate(values):
+            if value is None:  # An empty blob, which a definition would take for an absent input.
+                raise BadType(f"{self.schema.inputs.name(number)} must be a tensor")
         outputs, tracer = self._outputs(values), ir.tracer()
         for number in self.unwanted:
             outputs[number] = ir.constant(0)
