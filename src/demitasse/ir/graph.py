@@ -68,6 +68,17 @@ class Graph:
         whole = self.slots[value.slot]
         return value is whole or value.elements == whole.elements
 
+    def makers(self) -> dict[int, Node]:
+        return {x.slot: node for node in self.nodes for x in node.outputs}
+
+    def readers(self) -> dict[int, set[int]]:
+        """By slot, the `id` of each node that reads it, and 0 if it is an output."""
+        readers = defaultdict[int, set[int]](set, {x.slot: {0} for x in self.outputs})
+        for node in self.nodes:
+            for value in filter(None, node.inputs):
+                readers[value.slot].add(id(node))
+        return readers
+
     def is_constant(self, value: Value | None) -> bool:
         return value is None or (value.slot in self.constants and not self.varies(value))
 

@@ -101,6 +101,13 @@ def _listed(tensor: Any, dtype: DType) -> NumPyArray:
     return values.astype(np.uint16).view(dtype) if is_half else values.astype(dtype, copy=False)
 
 
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    shape = tuple(tensor.dims)
+    if len(shape) > MOST_AXES or min(shape, default=0) < 0:
+        raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")
+    return shape
+
+
 def _place_of(tensor: Any) -> int | None:
     """Among the arrays that are held in memory."""
     entries = tensor.external_data if tensor.data_location == TensorProto.EXTERNAL else ()
@@ -151,9 +158,7 @@ class TensorReader:
 
     def dense(self, sparse: Any) -> NumPyArray:
         """Its indices count through the whole array, or have a column for each axis."""
-        values, indices, shape = self(sparse.values), self(sparse.indices), tuple(sparse.dims)
-        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
-            raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")
+        values, indices, shape = self(sparse.values), self(sparse.indices), _shape_of(sparse)
         self._spelt_out += math.prod(shape) * values.dtype.itemsize
         if self._spelt_out > _MOST_SPARSE:
             raise TooLarge(f"the sparse tensors stand for over {_MOST_SPARSE >> 30} GiB")
@@ -171,9 +176,7 @@ class TensorReader:
         return array
 
     def _array(self, tensor: Any) -> NumPyArray:
-        dtype, shape = dtype_from(tensor.data_type), tuple(tensor.dims)
-        if len(shape) > MOST_AXES or min(shape, default=0) < 0:
-            raise BadValue(f"a shape has up to {MOST_AXES} sizes, none negative: not {shape[:40]}")
+        dtype, shape = dtype_from(tensor.data_type), _shape_of(tensor)
         is_packed, count = dtype.name in NIBBLES, math.prod(shape)
         size = (count + 1) // 2 if is_packed else count * dtype.itemsize
         if tensor.data_location == TensorProto.EXTERNAL:

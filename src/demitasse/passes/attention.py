@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -68,11 +67,7 @@ class _Search:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._members = graph, list[Node]()
-        self._makers = {x.slot: node for node in graph.nodes for x in node.outputs}
-        self._readers = defaultdict[int, set[int]](set, {x.slot: {0} for x in graph.outputs})
-        for node in graph.nodes:
-            for value in filter(None, node.inputs):
-                self._readers[value.slot].add(id(node))
+        self._makers, self._readers = graph.makers(), graph.readers()
 
     def _maker(self, x: Value, readers: int = 1) -> Node | None:
         is_own = self._graph.is_whole(x) and len(self._readers[x.slot]) == readers

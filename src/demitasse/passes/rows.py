@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
-
 import numpy as np
 
 from demitasse.ir.dtypes import dtype_of
@@ -26,11 +24,7 @@ _MOST_NODES = 8
 
 def fuse_rows(graph: Graph) -> None:
     """A formula takes in the sums along its last axis that it alone needs."""
-    makers = {x.slot: node for node in graph.nodes for x in node.outputs}
-    readers: dict[int, set[int]] = defaultdict(set, {x.slot: {0} for x in graph.outputs})
-    for node in graph.nodes:
-        for value in filter(None, node.inputs):
-            readers[value.slot].add(id(node))
+    makers, readers = graph.makers(), graph.readers()
     nodes = list[Node]()
     for node in graph.nodes:
         op = node.primitive

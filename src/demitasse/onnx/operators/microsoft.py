@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -120,7 +121,7 @@ def _matmul_bits(
     shape = integer(N, "N", 0), -(-integer(K, "K", 0) // block_size)
 
     def holding(x: Value, name: str, *shape: int) -> Value:
-        if x.size != np.prod(shape, dtype=object):
+        if x.size != math.prod(shape):
             raise BadValue(f"{name} has shape {x.shape}, but must hold as much as {shape}")
         return ir.reshape(x, shape)
 
