@@ -17,7 +17,7 @@ from demitasse.onnx.tensors import dtype_from
 from demitasse.ops.linear import matmul
 from demitasse.ops.movement import resized
 
-#: Frames of up to this length are multiplied by a matrix, which is faster than NumPy's transform.
+#: Frames of up to this length are multiplied by a matrix.
 _LONGEST_FRAME = 1024
 
 
