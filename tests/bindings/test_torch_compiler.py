@@ -204,7 +204,15 @@ def largest(x, y, index, features):
     )
 
 
-@pytest.mark.parametrize("layer", [gated, attention, largest])
+def shared_weights(x, y, index, features):
+    """A vector for all edges, as in GATv2, and one number for all their features."""
+    sources, targets = index
+    messages = F.leaky_relu(x[sources] + y[targets]).view(-1, 4, 8)
+    scores = (messages * y[:1].view(1, 4, 8)).sum(-1, keepdim=True).sigmoid()
+    return summed((scores * x.view(-1, 4, 8)[sources] * y[1, 0]).tanh(), targets, len(x))
+
+
+@pytest.mark.parametrize("layer", [gated, attention, largest, shared_weights])
 def test_a_message_is_never_stored(layer, monkeypatch):
     made, features, calls = [], floats(EDGES, 32), torch.zeros(())
     monkeypatch.setattr(regions, "_report", lambda graph: made.extend(graph.nodes))

@@ -73,6 +73,7 @@ CAFFE2 = {
     [
         (OURS, "pass", None),
         (OURS, "sys.exit(1)", ""),
+        (OURS, "raise SystemExit(3)", ""),
         (OURS, "exit('no data')", "no data"),
         (OURS, "sys.excepthook = print; open('')", "FileNotFoundError"),
         (CAFFE2, "1 / 0", "ZeroDivisionError"),

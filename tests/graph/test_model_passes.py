@@ -1,6 +1,7 @@
 """Each pass alone: what it leaves, and that the results stay."""
 
 import copy
+import functools
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from demitasse import passes
 from demitasse.ir.interpreter import using
 from demitasse.ir.source import trace
 from demitasse.ir.tracer import Tracer
+from demitasse.kernels import formula as f
 from demitasse.onnx.lowering import lower
 from demitasse.passes import folding
 from demitasse.runtime.arena import Life, arrange
@@ -245,3 +247,14 @@ def test_fixed_weights_in_each_kind_of_tile(each_target, channels, size):
         dm.conv(x.astype(float), weights["w"].astype(float), padding=1), weights["p"].astype(float)
     )
     assert_close(model.run({"x": x})["y"], expected.astype("f"))
+
+
+def test_a_formula_that_uses_each_part_several_times_stays_small():
+    def largest(*terms):
+        return functools.reduce(f.maximum, terms)
+
+    formula = largest(*map(f.operand, range(40)))
+    assert len(formula.steps()) == 4 * 39
+    assert formula.replace({n: f.operand(n // 20) for n in range(40)}).operands() == {0, 1}
+    assert formula != largest(f.operand(1), *map(f.operand, range(1, 40)))
+    assert f.derivative(formula, f.operand(0)).operands() == {*range(40)}

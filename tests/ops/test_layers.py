@@ -308,3 +308,23 @@ def test_bad_input(call, kind, text):
         call()
     assert isinstance(caught.value, dm.Error)
     assert text in str(caught.value)
+
+
+@pytest.mark.parametrize("name", [*NORMS, "rms_norm"])
+@pytest.mark.parametrize(("dtype", "scale"), [("f4", 2.0**70), ("f4", 2.0**110), ("f8", 2.0**900)])
+def test_norms_of_values_whose_squares_overflow(name, dtype, scale):
+    x, grad = X.astype(dtype), X[::-1].astype(dtype)
+    options = {"eps": 0, **NORMS.get(name, {})}
+    (y, pullback), (expected, of_expected) = (
+        dm.vjp(getattr(dm, name), each, **options) for each in (x * scale, x)
+    )
+    np.testing.assert_allclose(y, expected, atol=1e-5)
+    np.testing.assert_allclose(pullback(grad)["x"] * scale, of_expected(grad)["x"], atol=1e-4)
+
+
+@pytest.mark.parametrize("layout", ["channels_first", "channels_last"])
+@pytest.mark.parametrize("factor", [2, 1.5])
+def test_the_nearest_element_keeps_the_sign_of_zero(layout, factor):
+    x = np.float32([-0.0, 0.0] * 8).reshape(1, 4, 2, 2)
+    y, of_ones = (dm.resize(each, factor=factor, layout=layout) for each in (x, np.copysign(1, x)))
+    np.testing.assert_array_equal(np.copysign(1, y), of_ones)

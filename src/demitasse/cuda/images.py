@@ -105,12 +105,12 @@ def gather_sums(geometry: Geometry, terms: Callable[[Block], Tensor]) -> Tensor:
     return sum(sums, start=next(sums))
 
 
-def spread_sums(geometry: Geometry, terms: Callable[[Block], Tensor]) -> Tensor:
+def spread_sums(geometry: Geometry, terms: Callable[[Block], Tensor], start: float = 0) -> Tensor:
     """For each element, the sum over the taps that read it. Blocks take turns, so nothing races."""
     sums = None
     for block in blocks(geometry):
         values = terms(block)
         if sums is None:
-            sums = _filled(geometry, values, [axis.reach.size for axis in geometry.axes], 0)
+            sums = _filled(geometry, values, [axis.reach.size for axis in geometry.axes], start)
         windows(geometry, sums)[block] += values
     return unpadded(geometry, sums)  # type: ignore[arg-type]

@@ -117,7 +117,7 @@ def _resample(op: Resample, inputs: Arrays, job: Job) -> list[Tensor]:
         fold = images.spread_sums if op.adjoint else images.gather_sums
         x = fold(geometry, lambda block: taps[block] * weights[block])
     elif op.adjoint:
-        x = images.spread_sums(geometry, taps.__getitem__)
+        x = images.spread_sums(geometry, taps.__getitem__, -0.0 if op.repeats else 0)
     elif _suits_avg_pool(geometry) and type.is_float:
         _, _, kernel, stride, *_ = zip(*axes, strict=True)
         x = functional.avg_pool2d(padded(geometry, x), kernel, stride, divisor_override=1)

@@ -105,14 +105,12 @@ def _revise_rows(
 def _rule(formulas: Sequence[Formula], is_wide: Sequence[bool], type: Any) -> Rule:
     sums: dict[Formula, Formula] = {}
 
-    def without_sums(formula: Formula) -> Formula:
-        if formula.operation == "across":
-            return sums.setdefault(formula.arguments[0], f.operand(len(is_wide) + len(sums)))
-        if not formula.arguments:
-            return formula
-        return Formula(formula.operation, *map(without_sums, formula.arguments))
+    def without_sums(part: Formula, arguments: list[Formula]) -> Formula:
+        if part.operation == "across":
+            return sums.setdefault(arguments[0], f.operand(len(is_wide) + len(sums)))
+        return Formula(part.operation, *arguments) if arguments else part
 
-    formulas, fields = [*map(without_sums, formulas)], []
+    formulas, fields = [formula.fold(without_sums) for formula in formulas], []
     for wanted in True, False:
         targets = [number for number in range(len(formulas)) if is_wide[number] == wanted]
         fields.append(program(tuple([formulas[number] for number in targets]), type))

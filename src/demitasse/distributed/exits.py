@@ -5,38 +5,38 @@ for it in a collective call.
 from __future__ import annotations
 
 import atexit
-import builtins
+import ctypes
+import gc
 import inspect
 import sys
-from collections.abc import Callable
-from functools import wraps
-from typing import Any
+from typing import Any, NoReturn
 
 from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
+_CODE = vars(SystemExit)["code"]
 
-class _Exit(SystemExit):
-    """No hook learns the status of an exit. But if nothing catches this, the interpreter itself
+
+def _noted_code(request: SystemExit) -> Any:
+    """No hook learns the status of an exit. But if nothing catches one, the interpreter itself
     reads its code, from below all frames.
     """
-
-    def __getattribute__(self, name: str) -> Any:
-        value, frame = super().__getattribute__(name), inspect.currentframe()
-        if name == "code" and frame is not None and frame.f_back is None:
-            set_abort_status(SystemExit(value))
-        return value
+    code, frame = _CODE.__get__(request), inspect.currentframe()
+    if frame is not None and frame.f_back is None:
+        set_abort_status(SystemExit(code))
+    return code
 
 
-def _noting(leave: Callable[..., Any]) -> Callable[..., Any]:
-    @wraps(leave)
-    def exit(*args: Any, **kwargs: Any) -> None:
-        try:
-            leave(*args, **kwargs)
-        except SystemExit as request:
-            raise _Exit(*request.args) from None
+def _define_code(descriptor: Any) -> None:
+    """On the built-in class itself, as a program may raise that by any name."""
+    (attributes,) = gc.get_referents(vars(SystemExit))
+    attributes["code"] = descriptor
+    ctypes.PYFUNCTYPE(None, ctypes.py_object)(("PyType_Modified", ctypes.pythonapi))(SystemExit)
 
-    return exit
+
+def _exit(status: Any = None, /) -> NoReturn:
+    """Before Python 3.12, `sys.exit` hands the interpreter a status with no exception around it."""
+    raise SystemExit(status)
 
 
 def _note_an_uncaught_exception() -> None:
@@ -53,6 +53,7 @@ def end_the_job_on_failure() -> None:
     if MPI.Is_initialized() and not MPI.Is_finalized() and MPI.COMM_WORLD.Get_size() == 1:
         return
     atexit.register(_note_an_uncaught_exception)
-    for module, name in (sys, "exit"), (builtins, "exit"), (builtins, "quit"):
-        if hasattr(module, name):
-            setattr(module, name, _noting(getattr(module, name)))
+    atexit.register(_define_code, _CODE)
+    _define_code(property(_noted_code, _CODE.__set__, _CODE.__delete__))
+    if sys.version_info < (3, 12):
+        sys.exit = _exit

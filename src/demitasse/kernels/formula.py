@@ -7,13 +7,17 @@ the gradient of a sum of formulas is a sum of formulas.
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import lru_cache
-from typing import TypeAlias, Union
+from typing import TypeAlias, TypeVar, Union
 
 Term: TypeAlias = Union["Formula", float]
+T = TypeVar("T")
 
+#: Written out, a formula doubles with each part that it uses twice. Past this, a digest serves.
+_LONGEST_TEXT = 1000
 _COSTLY = {"exp", "shifted_exp", "expm1", "log", "log1p", "sqrt", "power", "sin", "cos"}
 _COSTLY |= {"softplus", "sigmoid", "tanh", "normal_cdf"}
 _FLAT = {
@@ -31,16 +35,20 @@ _FLAT = {
 
 
 class Formula:
-    """An expression tree. A leaf holds the number of an operand, or a constant."""
+    """An expression, whose parts may be shared. A leaf holds an operand's number or a constant."""
 
-    __slots__ = ("arguments", "number", "operation", "text")
+    __slots__ = ("arguments", "is_costly", "number", "operation", "text")
 
     def __init__(self, operation: str, *arguments: Term, number: float = 0) -> None:
         self.operation = operation
         self.arguments = tuple(map(term, arguments))
         self.number = number
         inside = ", ".join(a.text for a in self.arguments) if arguments else repr(number)
+        if len(inside) > _LONGEST_TEXT:
+            inside = hashlib.blake2b(inside.encode(), digest_size=20).hexdigest()
         self.text: str = f"{operation}({inside})"
+        #: Whether it is worth filling vectors lane by lane, and needs many registers.
+        self.is_costly: bool = operation in _COSTLY or any(a.is_costly for a in self.arguments)
 
     def __repr__(self) -> str:
         return self.text
@@ -89,26 +97,40 @@ class Formula:
     def __rtruediv__(self, other: float) -> Formula:
         return term(other) / self
 
+    def parts(self) -> list[Formula]:
+        """The distinct formulas in it, each after its own parts, and so itself last."""
+        found: dict[str, Formula] = {}
+
+        def visit(part: Formula) -> None:
+            for argument in part.arguments:
+                if argument.text not in found:
+                    visit(argument)
+            found[part.text] = part
+
+        visit(self)
+        return [*found.values()]
+
+    def steps(self) -> list[Formula]:
+        """The distinct operations in it."""
+        return [part for part in self.parts() if part.arguments]
+
     def operands(self) -> set[int]:
-        if self.operation == "operand":
-            return {int(self.number)}
-        return set[int]().union(*(argument.operands() for argument in self.arguments))
+        return {int(part.number) for part in self.parts() if part.operation == "operand"}
+
+    def fold(self, rule: Callable[[Formula, list[T]], T]) -> T:
+        """Call `rule` once for each part, with what it gave for the arguments of that."""
+        done: dict[str, T] = {}
+        for part in self.parts():
+            done[part.text] = rule(part, [done[argument.text] for argument in part.arguments])
+        return done[self.text]
 
     def replace(self, operands: Mapping[int, Formula]) -> Formula:
-        if self.operation == "operand":
-            return operands[int(self.number)]
-        if not self.arguments:
-            return self
-        return Formula(self.operation, *(a.replace(operands) for a in self.arguments))
+        def replaced(part: Formula, arguments: list[Formula]) -> Formula:
+            if part.operation == "operand":
+                return operands[int(part.number)]
+            return Formula(part.operation, *arguments) if arguments else part
 
-    @property
-    def is_costly(self) -> bool:
-        """Whether it is worth filling vectors lane by lane, and needs many registers."""
-        return self.operation in _COSTLY or any(a.is_costly for a in self.arguments)
-
-    def steps(self) -> set[Formula]:
-        """The distinct operations in it."""
-        return {self}.union(*(a.steps() for a in self.arguments)) if self.arguments else set()
+        return self.fold(replaced)
 
 
 def term(value: Term) -> Formula:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import axis_of, bounded, integer, plural
@@ -262,6 +264,7 @@ def standardize(
     """By its own statistics over some axes. Unless it `centres`, the mean counts as 0."""
     (rows, count), exact = _rows(x, axes), exact_dtype(x)
     deviation, mean = rows.at(x), ZERO
+    size = rows.max(abs(deviation)) if not centres else ZERO
     if centres and all(x.shape[axis] for axis in axes):
         # Counted from a row's first element, a large mean takes no digits from the deviations.
         first = x
@@ -270,9 +273,14 @@ def standardize(
         origin = rows.at(first)
         origin = rows.let(f.stop_gradient(f.where(f.is_finite(origin), origin, 0)))
         rest = rows.let(rows.sum(deviation - origin) / count)
-        deviation, mean = deviation - origin - rest, origin + rest
-    variance = rows.let(rows.sum(deviation * deviation) / count)
-    inverse = rows.let(1 / f.sqrt(variance + rows.at(parameter(eps, "eps", exact))))
+        deviation, mean, size = deviation - origin - rest, origin + rest, abs(rest)
+    # A power of two keeps large squares in range. Any that still overflow give NaN, not zeros.
+    most = np.finfo(exact).maxexp
+    unit = rows.let(f.where(f.greater(size, 2.0 ** (most // 3)), 2.0 ** -(most * 9 // 16), 1))
+    scaled = rows.let(rows.sum((deviation * unit) ** 2) / count)
+    total = scaled + rows.at(parameter(eps, "eps", exact)) * unit * unit
+    inverse = rows.let(unit * rows.let(f.where(f.is_finite(scaled), 1 / f.sqrt(total), math.nan)))
+    variance = scaled / unit / unit
     y = deviation * (inverse * (rows.at(scale) if scale else ONE))
     y += rows.at(bias) if bias else ZERO
     statistics = [RowResult(each, exact, False) for each in (mean, variance, inverse)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -136,9 +137,8 @@ def _takes_scales(graph: Graph, node: Node) -> bool:
     return is_shared and is_plain and all(map(graph.is_weight, parameters))
 
 
-def _degree(formula: Formula, x: Formula) -> int:
+def _degree(x: Formula, formula: Formula, degrees: list[int]) -> int:
     """0 if it does not depend on `x`, 1 if it is affine in `x`, and otherwise more."""
-    degrees = [_degree(argument, x) for argument in formula.arguments]
     match formula.operation:
         case "operand":
             return int(formula == x)
@@ -160,7 +160,8 @@ def _scaled(graph: Graph, convolution: Node, node: Node, is_shifted: bool) -> No
     if (after.out, after.type) != (Spec(y.shape, y.dtype), type) or len(places) > 1:
         return None
     x, channels = f.operand(places[0]), y.shape[axis]
-    if _degree(after.formula, x) != 1 or any(each.size != each.shape[axis] for each in others):
+    degree = after.formula.fold(partial(_degree, x))
+    if degree != 1 or any(each.size != each.shape[axis] for each in others):
         return None
 
     def constant(formula: Formula, first: Value, along: int) -> Value:

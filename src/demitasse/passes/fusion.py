@@ -24,8 +24,8 @@ from demitasse.primitives.segments.gather_apply import Elementwise, GatherApplyR
 from demitasse.primitives.segments.reduce import Reduce
 from demitasse.primitives.windows.convolve import Convolve
 
-#: A formula is a tree, so one that uses a result twice doubles. These keep it quick to compile.
-_LONGEST_TEXT, _MOST_OPERANDS, _MOST_NUMBERS = 4000, 8, 8
+#: These keep a formula within the registers, and quick to compile.
+_MOST_STEPS, _MOST_OPERANDS, _MOST_NUMBERS = 64, 8, 8
 #: A formula of so few steps costs less to compute again than to store and load.
 _FEW_STEPS = 2
 
@@ -83,7 +83,7 @@ def _merged(maker: Node, node: Node) -> Node | None:
     formula = operands.formula(node, {maker.outputs[0].slot: operands.formula(maker, {})})
     numbers = sum(all(is_same(size, 1) for size in x.shape) for x in operands.values)
     most = _MOST_OPERANDS + min(numbers, _MOST_NUMBERS)
-    if len(formula.text) > _LONGEST_TEXT or len(operands.values) > most:
+    if len(formula.steps()) > _MOST_STEPS or len(operands.values) > most:
         return None
     inputs, origin = operands.values, together(maker, node)
     if isinstance(op, Elementwise):

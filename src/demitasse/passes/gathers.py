@@ -28,8 +28,8 @@ from demitasse.primitives.segments.reduce import Reduce
 from demitasse.primitives.segments.softmax import Softmax
 from demitasse.primitives.segments.sorting import SortIds
 
-#: A formula is a tree, so one that uses a result twice doubles. These keep it quick to compile.
-_LONGEST_TEXT, _MOST_OPERANDS = 12_000, 12
+#: These keep a formula quick to compile.
+_MOST_STEPS, _MOST_OPERANDS = 160, 12
 #: Rows of no more elements cost less to store than to compute again.
 NARROW = 16
 
@@ -69,20 +69,39 @@ def fuse_gathers(graph: Graph) -> None:
     for value in graph.outputs:
         readers[value.slot].append(None)
 
-    for number, node in enumerate(graph.nodes):
-        op = node.primitive
+    nodes = list[Node]()
+    for node in graph.nodes:
+        op, made = node.primitive, [node]
         if isinstance(op, Gather) and op.axis == 0 and op.grouping.ignore_id is None:
             read = _Read(*node.inputs[:2])
             known[node.outputs[0].slot] = _Terms(f.operand(0), [read], None, [node])
         elif _can_absorb(node):
             (out,), terms = node.outputs, _absorbing(graph, node, known)
-            if len(terms.nodes) > 1:
-                graph.nodes[number] = _node(node, terms)
+            if _sums_rows(op):
+                made = _summed_rows(graph, node, terms) if terms.gathers else made
+            elif len(terms.nodes) > 1:
+                made = [_node(node, terms)]
             is_exact = out.dtype.kind == "b" or type_of(out.dtype) is terms.type
             users = readers[out.slot]
             pays = len(users) == 1 or (terms.gathers and _is_worth_repeating(terms, out))
             if isinstance(op, Elementwise) and is_exact and all(users) and pays:
                 known[out.slot] = terms
+        nodes += made
+    graph.nodes = nodes
+
+
+def _sums_rows(op: Any) -> bool:
+    return isinstance(op, Reduce) and op.grouping.is_whole and op.axis == 0
+
+
+def _summed_rows(graph: Graph, node: Node, terms: _Terms) -> list[Node]:
+    """Such as the gradient of a weight that all edges share. Any other axes are summed after."""
+    op = node.primitive
+    if op.span == 1:
+        return [_node(node, terms)]
+    rows = graph.node(op._replace(span=1), node.inputs, node.origin)
+    rest = [*rows.outputs, *node.inputs[1:]]
+    return [_node(rows, terms), node._replace(primitive=op._replace(span=op.span - 1), inputs=rest)]
 
 
 def _is_wide(shape: Sequence[int]) -> bool:
@@ -103,8 +122,8 @@ def _can_absorb(node: Node) -> bool:
         return False
     if node.outputs[0].dtype != data.dtype:
         return False
-    if op.grouping.is_whole:  # Within each row.
-        return op.options.reduce == "sum" and op.axis > 0 and not node.inputs[2] and op.fill is None
+    if op.grouping.is_whole:
+        return op.options.reduce == "sum" and op.span > 0 and not node.inputs[2] and op.fill is None
     is_plain = op.grouping.kind == "ids" and op.grouping.ignore_id is None and op.axis == 0
     return is_plain and op.options.reduce in ("sum", "max", "min")
 
@@ -117,11 +136,11 @@ def _absorbing(graph: Graph, node: Node, known: dict[int, _Terms]) -> _Terms:
     else:
         formula, inputs = f.operand(0), node.inputs[:1]
         type, shape = working(inputs[0].dtype), inputs[0].shape
-    room = _LONGEST_TEXT - len(formula.text)
+    room = _MOST_STEPS - len(formula.steps())
     for place, x in enumerate(inputs):
         terms, seen = known.get(x.slot), None
         if terms and terms.type in (None, type):
-            length = len(terms.formula.text) * formula.text.count(f.operand(place).text)
+            length = len(terms.formula.steps())
             fits = len({*reads, *[y.key for y in terms.reads]}) + len(inputs[place + 1 :])
             if length <= room and fits <= _MOST_OPERANDS:
                 seen = _seen(terms, graph.slots[x.slot], x, shape)
@@ -169,13 +188,13 @@ def _node(node: Node, terms: _Terms) -> Node:
     if isinstance(op, Elementwise):
         if not terms.gathers:
             return Node(replace(op, formula=terms.formula), arrays, [out], origin)
-    elif op.grouping.is_whole:
+    elif op.grouping.is_whole and not _sums_rows(op):
         shape = node.inputs[0].shape
         kept = (*shape[: op.axis], *[1] * op.span, *shape[op.axis + op.span :])
         out = Value.filling(out.slot, kept, out.dtype)
         out.is_view = True
     else:
-        shape, grouping, ids = node.inputs[0].shape, op.grouping, node.inputs[2]
+        shape, grouping, ids = node.inputs[0].shape, op.ragged(node.inputs).grouping, node.inputs[2]
         reducer = op.options.reduce
         fill = None if reducer == "sum" and op.fill is None else op.empty_value(out.dtype)
 

@@ -103,7 +103,8 @@ class StencilArray(NamedTuple):
 class StencilRule:
     type: Type
     term: Formula
-    fold: Literal["sum", "max", "argmax"] = "sum"
+    #: `copy` is a sum of one term, which keeps the sign of a zero.
+    fold: Literal["sum", "copy", "max", "argmax"] = "sum"
     #: The number of a field that multiplies each term.
     weight: int | None = None
     #: The result, from the fields and then the fold.
@@ -271,7 +272,7 @@ class _Tile:
     def term(self, row: Tap, lane: Tap, otherwise: float) -> KernelValue:
         term, fields = self._s.rule.term, self._s.fields
         used = [fields[n] for n in term.operands()]
-        used += [self._s.position] * ("is_position" in term.text)
+        used += [self._s.position] * any(x.operation == "is_position" for x in term.parts())
         key = row.source, lane.source, *(self._key(field, (row, lane)) for field in used)
         return self._once(
             key, lambda: self.among_sources(row, lane, self.evaluate(term, row, lane), otherwise)
@@ -389,8 +390,9 @@ def _fold(
     positions: Sequence[StencilArray],
 ) -> None:
     rule, (rows, lanes) = s.rule, (line.taps for line in s.lines[-2:])
-    monoid, seeks = ADD if rule.fold == "sum" else LARGEST, rule.fold == "argmax"
-    identity, form = monoid.identity(rule.type), VectorShape(lanes.windows)
+    monoid, seeks = LARGEST if "max" in rule.fold else ADD, rule.fold == "argmax"
+    identity = -0.0 if rule.fold == "copy" else monoid.identity(rule.type)
+    form = VectorShape(lanes.windows)
     slots = list(itertools.product(range(rows.windows * rows.steps[1]), range(lanes.steps[1])))
     totals = {slot: k.var(k.value(identity, rule.type).spread(form)) for slot in slots}
     firsts = {slot: k.var(k.value(0, rule.position_type).spread(form)) for slot in slots * seeks}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
@@ -49,21 +49,18 @@ class Rule:
     varies: tuple[Varies, ...]
 
     def variation(self, formula: Formula) -> Varies:
-        if formula.operation == "operand":
-            return self.varies[int(formula.number)]
-        if formula.operation == "across":
-            return Varies.BY_ROW
-        return max(map(self.variation, formula.arguments), default=Varies.NEVER)
+        def of(part: Formula, arguments: list[Varies]) -> Varies:
+            if part.operation == "operand":
+                return self.varies[int(part.number)]
+            if part.operation == "across":
+                return Varies.BY_ROW
+            return max(arguments, default=Varies.NEVER)
+
+        return formula.fold(of)
 
     def parts(self, variation: Varies) -> list[Formula]:
         """Those of the formulas that vary so, each after its own parts."""
-
-        def walk(formula: Formula) -> Iterator[Formula]:
-            for argument in formula.arguments:
-                yield from walk(argument)
-            yield formula
-
-        everything = dict.fromkeys(part for formula in self.formulas for part in walk(formula))
+        everything = dict.fromkeys(part for formula in self.formulas for part in formula.parts())
         return [part for part in everything if self.variation(part) == variation]
 
 

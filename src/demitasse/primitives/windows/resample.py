@@ -44,6 +44,14 @@ class Resample(NamedTuple):
     adjoint: bool
     dtype: DType
 
+    @property
+    def repeats(self) -> bool:
+        """Each result is a copy of one element, as in nearest upsampling."""
+        return (self.kind, self.adjoint) == ("sum", True) and all(
+            (a.kernel, a.dilation, a.before, a.size) == (a.stride, 1, 0, a.count * a.stride)
+            for a in self.geometry.axes
+        )
+
     def shapes(self, inputs: Arrays) -> Sequence[Spec]:
         return [self.geometry.spec("x" if self.adjoint else "y", inputs[0], self.dtype)]
 
@@ -82,7 +90,7 @@ class Resample(NamedTuple):
             scale = functools.reduce(operator.mul, factors, f.ONE)
         term, finish = f.operand(0), f.operand(len(fields))
         term, finish = (term * scale, finish) if side == source else (term, finish * scale)
-        rule = StencilRule(type, term, "sum", weight, finish)
+        rule = StencilRule(type, term, "copy" if self.repeats else "sum", weight, finish)
         stencils.slide(plan, geometry, sizes, self.adjoint, rule, fields, [out])
 
     def _plan_global(self, plan: Plan, type: Type, given: Tensor, out: Tensor) -> None:
