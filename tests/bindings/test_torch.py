@@ -446,3 +446,36 @@ def test_tensors_with_no_values_of_their_own_as_numpy_arrays():
     ]:
         with pytest.raises(dm.Error, match="reduce_front: x cannot be read"):
             call()
+
+
+def test_calls_that_differ_from_an_earlier_one_take_no_shortcut_of_its():
+    x, ids = torch.arange(12.0).reshape(6, 2), torch.tensor([0, 2, 1, 1, 0, 2])
+
+    def summed(data, count, **more):
+        out = dt.segment_reduce(data, "sum", ids=ids, num_segments=count, **more)
+        torch.testing.assert_close(out, data.new_zeros(count, 2).index_add(0, ids, data))
+        return out
+
+    for count in 3, 5, 4:
+        for data in x, x.double(), x.flip(0).T.contiguous().T, torch._neg_view(x):
+            leaf = data.detach().requires_grad_()
+            seed = torch.arange(count * 2, dtype=data.dtype).reshape(count, 2)
+            for grad in seed, seed[:1].expand(count, 2), seed.to_sparse():
+                (found,) = torch.autograd.grad(summed(leaf, count), leaf, grad)
+                torch.testing.assert_close(found, grad.to_dense()[ids])
+            (first,) = torch.autograd.grad(
+                summed(leaf, count).square().sum(), leaf, None, True, True
+            )
+            assert torch.autograd.grad(first.sum(), leaf)[0].unique().tolist() == [4]
+    for count, text in (2, r"ids\[1\] is 2"), (-1, "num_segments is -1"), (3.0, "num_segments"):
+        with pytest.raises(dm.Error, match=f"segment_reduce: {text}"):
+            dt.segment_reduce(x, "sum", ids=ids, num_segments=count)
+    images, axes = x.reshape(1, 1, 6, 2), [0, 1, 3, 2]
+    assert dt.transpose(images, axes).shape == (1, 1, 2, 6)
+    axes.reverse()
+    assert dt.transpose(images, axes).shape == (6, 2, 1, 1)
+    with pytest.raises(dm.Error, match="axes"):
+        dt.transpose(images, [2.0, 3, 1, 0])
+    for fill in 1.5, 2.5, 0.0, -0.0, 7:
+        out = dt.segment_reduce(x, "max", ids=ids, num_segments=4, fill_value=fill)
+        assert repr(out[3, 0].item()) == repr(float(fill))

@@ -30,14 +30,14 @@ NODES, EDGES, WIDTH = 12, 40, 4
 @pytest.fixture(autouse=True)
 def calls(monkeypatch):
     """The names of what has run natively."""
-    names, compute = [], devices.compute
+    names, run = [], devices.Route.run
 
-    def spy(call, tensors):
-        results = compute(call, tensors)
-        names.append(call.definition.name)
+    def spy(route, *arguments):
+        results = run(route, *arguments)
+        names.append(route.key[0].name)
         return results
 
-    monkeypatch.setattr(devices, "compute", spy)
+    monkeypatch.setattr(devices.Route, "run", spy)
     monkeypatch.setattr(neighbours, "_FEW_EDGES", 0)
     torch.manual_seed(0)
     yield names

@@ -581,3 +581,12 @@ def test_tangents_are_right_and_second_gradients_are_refused():
     (slopes,) = torch.autograd.grad(loss, weights, create_graph=True)
     with pytest.raises(RuntimeError, match="differentiate twice"):
         (slopes * weights).sum().backward()
+
+
+def test_a_module_that_is_assigned_the_state_of_another_counts_its_own_steps():
+    first, second = (dt.TableBatchedEmbeddingBag([(5, 4), (3, 4)], "adam") for _ in range(2))
+    second.load_state_dict(first.state_dict(), assign=True)
+    for bags in second, first, second, first:
+        bags(torch.tensor([1, 2]), torch.tensor([0, 1, 2])).square().sum().backward()
+    assert first.steps == second.steps == 2
+    torch.testing.assert_close([*first.tables], [*second.tables], rtol=0, atol=0)

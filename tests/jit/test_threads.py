@@ -191,6 +191,7 @@ def test_ranks_divide_a_machines_cores(variable, ranks, bound, quota, expected, 
     monkeypatch.setattr(pool, "cpu_quota", lambda: quota)
     monkeypatch.setattr(pool, "_threads", None)
     monkeypatch.setattr(pool, "_default", 0)
+    monkeypatch.setattr(pool, "_settled", 0)
     assert dm.get_num_threads() == expected
 
 

@@ -119,6 +119,11 @@ class Value:
             return replace(self)
         return Value.filling(self.slot, shape, self.dtype).through(self)
 
+    def unrepeated(self) -> Value:
+        """With size 1 in each axis along which it is broadcast."""
+        pairs = zip(self.shape, self.strides, strict=True)
+        return replace(self, shape=tuple([size if step else 1 for size, step in pairs]))
+
     def sliced(self, axis: int, places: slice) -> Value:
         size, step = self.shape[axis], 1 if places.step is None else places.step
         ends = (0, size) if step > 0 else (-1, size - 1)

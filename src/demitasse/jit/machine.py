@@ -38,9 +38,9 @@ class Machine:
 
     def __init__(self, allocate: Callable[[int], NDArray[Any]]) -> None:
         """`allocate` gives at least so many bytes, aligned."""
-        self._allocate, self._execute = allocate, runtime.load().execute
+        self._allocate, self.execute = allocate, runtime.load().execute
         self._state = (ctypes.c_int64 * State.SIZE)()
-        self._address = ctypes.addressof(self._state)
+        self.address = ctypes.addressof(self._state)
         self.blocks: dict[int, Any] = {}
         self.registers: Any = ()
         #: The size of the largest block that `allocate` gave.
@@ -79,19 +79,15 @@ class Machine:
 
     def accepts(self, chain: Chain, section: Section, sizes: Sequence[int]) -> bool:
         """Run a section that only works sizes out, and tell whether its guards hold."""
-        return not self._execute(
-            self._address, section[1](chain.start + section[0], 0, 1, 1, *sizes)
-        )
+        return not self.execute(self.address, section[1](chain.start + section[0], 0, 1, 1, *sizes))
 
     def run(self, chain: Chain, section: Section, words: Sequence[int]) -> Halt | None:
         """With a section whose start is -1, go on after a halt. Call `fit` first."""
         (start, pack), era = section, chain.era
         start = 0 if start < 0 else chain.start + start
         while True:
-            tasks, threads, workers = chain.most_tasks, 1, 0
-            if tasks > 1 and (threads := min(pool.get_num_threads(), tasks)) > 1:
-                workers = pool.ready(threads)
-            stop = self._execute(self._address, pack(start, workers, threads, tasks, *words))
+            workers, threads = pool.crew(tasks) if (tasks := chain.most_tasks) > 1 else (0, 1)
+            stop = self.execute(self.address, pack(start, workers, threads, tasks, *words))
             if not stop:
                 return None
             if (halt := self._attend(Stop(stop), chain, era)) is not None:

@@ -59,19 +59,14 @@ class Team:
     """Another library's OpenMP threads, given the address of its `GOMP_parallel`."""
 
     def __init__(self, entry: int, size: Callable[[], int]) -> None:
-        self._words, self._size, self._forks = _words(), size, _forks
+        self._words, self.size, self.forks = _words(), size, _forks
         self._words[Pool.TEAM] = entry
-        self._address, self._told = ctypes.addressof(self._words), 0
+        self.address, self.seated = ctypes.addressof(self._words), 0
         llvm.keep_forever(self._words)
 
-    def ready(self, threads: int) -> int:
-        """The address of its pool, or 0 if it is too small or has been lost in a fork."""
-        if (size := self._size()) < threads or self._forks != _forks:
-            return 0
-        if size != self._told:
-            self._words[Pool.MEMBER], self._words[Pool.TEAM_SIZE] = runtime.load().member, size
-            self._told = size
-        return self._address
+    def seat(self, size: int) -> None:
+        self._words[Pool.MEMBER], self._words[Pool.TEAM_SIZE] = runtime.load().member, size
+        self.seated = size
 
 
 class _Caller(threading.local):
@@ -111,37 +106,49 @@ _workers: _Workers | None = None
 #: The number that was chosen for this library, and the one to use where none was.
 _threads: int | None = None
 _default = 0
+#: That default, in a process that cannot yet become a worker of another.
+_settled = 0
 #: How many forks lie between the process that imported this and the present one.
 _forks = 0
 
 
 def _forget_workers() -> None:
-    global _workers, _forks
-    _workers, _forks = None, _forks + 1
+    global _workers, _forks, _settled
+    _workers, _forks, _settled = None, _forks + 1, 0
 
 
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_forget_workers)
 
 
-def ready(threads: int) -> int:
-    """The address of a pool that has workers for a job of so many threads."""
+def crew(tasks: int) -> tuple[int, int]:
+    """The address of a pool that has workers for so many tasks, and how many threads to use."""
     global _workers
-    if (team := caller.team) is not None and (address := team.ready(threads)):
-        return address
+    if (threads := _threads or _settled or get_num_threads()) > tasks:
+        threads = tasks
+    if threads == 1:
+        return 0, 1
+    # A team may be too small, or have been lost in a fork.
+    if (team := caller.team) and (size := team.size()) >= threads and team.forks == _forks:
+        if size != team.seated:
+            team.seat(size)
+        return team.address, threads
     if _workers is None or _workers.threads < threads:
         with llvm.lock:
             _workers = _workers or _Workers()
             _workers.grow(threads)
-    return _workers.address
+    return _workers.address, threads
 
 
 def get_num_threads() -> int:
     """The most threads that one call uses, the caller's included."""
-    global _threads, _default
+    global _threads, _default, _settled
     if _threads is None and not _default:
         _threads = _chosen_threads()
         _default = min(_openmp_threads() or _usable_cores(), MAX_THREADS)
+        processes = sys.modules.get("multiprocessing")
+        is_child = _forks or (processes and processes.current_process().name != "MainProcess")
+        _settled = 0 if is_child else _default
     if _threads is not None:
         return _threads
     # A process becomes a `DataLoader`'s worker only after it has run the program's imports.

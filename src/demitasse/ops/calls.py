@@ -7,9 +7,9 @@ call like any other, which they can trace, batch and differentiate again.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -26,8 +26,8 @@ from demitasse.ops.arguments import Arguments
 from demitasse.ops.quantized_rows import checked_table
 from demitasse.ops.registry import NUMPY, Definition, Runner
 from demitasse.passes import autodiff
+from demitasse.runtime.compiler import Define
 from demitasse.runtime.evaluator import EVALUATOR
-from demitasse.runtime.requests import Request
 
 
 @dataclass(slots=True)
@@ -42,8 +42,6 @@ class Call:
     #: For each order of derivative, the arrays whose gradients are its results. The `grads` are
     #: those of each order's results in turn, from the function's own on. Any may be None.
     wrt: tuple[tuple[str, ...], ...] = ()
-    #: The options, once a run has sorted them. Its derivatives need not do so again.
-    rest: Arguments | None = field(default=None, init=False, compare=False)
 
     def derivative(self, results: int, wanted: Iterable[bool]) -> Call:
         """The call that takes these arrays, then a gradient for each result."""
@@ -52,9 +50,7 @@ class Call:
         known = len(names) - names.index("grads[0]") if self.wrt else 0
         for number in range(known, known + results):
             names.append(f"grads[{number}]")
-        call = Call(self.definition, self.options, names, self.packing, (*self.wrt, wrt))
-        call.rest = self.rest
-        return call
+        return Call(self.definition, self.options, names, self.packing, (*self.wrt, wrt))
 
     def tangent(self, has_tangent: Sequence[bool], wanted: Iterable[bool]) -> Call:
         """Forward mode. A gradient is linear in its seeds, so its own gradient is the tangent.
@@ -85,20 +81,19 @@ class Call:
         with error_context(self.definition.name):
             if not self.writes:
                 rest = Arguments(self.definition.kinds, self.options, kept)
-                return self.run(rest, runner.request([*arrays, *rest.arrays], rest), runner)
+                key, define = self.function(rest)
+                request = runner.request([*arrays, *rest.arrays], rest)
+                return runner.compiler.call(key, request, define)  # type: ignore[no-any-return]
             given = self.arguments(arrays)
             if self.packing:
                 given[self.names[0]] = checked_table(arrays[0], self.packing)
             self.definition.run(Arguments(self.definition.kinds, given, kept), runner)
         return ()
 
-    def run(self, rest: Arguments, request: Request, runner: Runner = NUMPY) -> Sequence[Any]:
-        """A call that only reads. Its request has these arrays, then those among the options."""
+    def function(self, rest: Arguments) -> tuple[Hashable, Define]:
+        """A call that only reads, for a compiler. It takes these arrays, then those of `rest`."""
         key = self.definition, self.packing, self.wrt, *self.names, None, *rest.parts
-        found: Sequence[Any] = runner.compiler.call(
-            key if rest.is_keyed else None, request, partial(self._traced, rest)
-        )
-        return found
+        return key if rest.is_keyed else None, partial(self._traced, rest)
 
     def _traced(self, rest: Arguments, values: Arrays, *sorts: Sequence[Any]) -> Sequence[Any]:
         options = rest.joined(values[len(self.names) :], *sorts)

@@ -170,8 +170,7 @@ def _in_shape(graph: Graph, node: Node, product: Value) -> list[Value]:
     for x in node.inputs:
         if (view := x.broadcast(shape).reshaped(product.shape)) is None:
             return []
-        sizes = [size if step else 1 for size, step in zip(view.shape, view.strides, strict=True)]
-        found.append(product if x.slot == product.slot else replace(view, shape=tuple(sizes)))
+        found.append(product if x.slot == product.slot else view.unrepeated())
     return found
 
 

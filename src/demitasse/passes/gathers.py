@@ -53,6 +53,8 @@ class _Terms(NamedTuple):
     #: None for a bare gather.
     type: Type | None
     nodes: Sequence[Node]
+    #: That of the formula. The slot may have fewer axes.
+    shape: Sequence[int]
 
     @property
     def gathers(self) -> bool:
@@ -73,10 +75,11 @@ def fuse_gathers(graph: Graph) -> None:
     for node in graph.nodes:
         op, made = node.primitive, [node]
         if isinstance(op, Gather) and op.axis == 0 and op.grouping.ignore_id is None:
-            read = _Read(*node.inputs[:2])
-            known[node.outputs[0].slot] = _Terms(f.operand(0), [read], None, [node])
+            read, (out,) = _Read(*node.inputs[:2]), node.outputs
+            known[out.slot] = _Terms(f.operand(0), [read], None, [node], out.shape)
         elif _can_absorb(node):
-            (out,), terms = node.outputs, _absorbing(graph, node, known)
+            made = [node := _with_split_axes(node, known)]
+            (out,), terms = node.outputs, _absorbing(node, known)
             if _sums_rows(op):
                 made = _summed_rows(graph, node, terms) if terms.gathers else made
             elif len(terms.nodes) > 1:
@@ -128,7 +131,33 @@ def _can_absorb(node: Node) -> bool:
     return is_plain and op.options.reduce in ("sum", "max", "min")
 
 
-def _absorbing(graph: Graph, node: Node, known: dict[int, _Terms]) -> _Terms:
+def _with_split_axes(node: Node, known: dict[int, _Terms]) -> Node:
+    """In the shape of a formula that it reads flattened, such as one with an axis of heads."""
+    op, (out,) = node.primitive, node.outputs
+    is_formula = isinstance(op, Elementwise)
+    if not (is_formula or (op.axis, op.span) == (0, 1)):
+        return node
+    shape = (out if is_formula else node.inputs[0]).shape
+    for x in node.inputs[: None if is_formula else 1]:
+        terms = known.get(x.slot)
+        if not (terms and len(terms.shape) > len(shape) > 1 and x.shape == shape):
+            continue
+        fine = (*terms.shape,)
+        if _seen(terms, x, shape) is not None or x.offset or not x.is_contiguous:
+            continue
+        if fine[0] != shape[0] or math.prod(fine[1:]) != math.prod(shape[1:]):
+            continue
+        rows = out.shape[: out.ndim - len(shape) + 1]
+        split = replace(Value.filling(out.slot, (*rows, *fine[1:]), out.dtype), is_view=True)
+        if not is_formula:
+            return node._replace(inputs=[x.reshaped(fine), *node.inputs[1:]], outputs=[split])
+        if all(views := [y.broadcast(shape).reshaped(fine) for y in node.inputs]):
+            inputs = [y.unrepeated() for y in views if y]
+            return Node(replace(op, out=Spec(fine, out.dtype)), inputs, [split], node.origin)
+    return node
+
+
+def _absorbing(node: Node, known: dict[int, _Terms]) -> _Terms:
     """The formula that a node computes or reduces, with those of its inputs in it."""
     op, reads, leaves, nodes = node.primitive, dict[Any, _Read](), [], [node]
     if isinstance(op, Elementwise):
@@ -143,7 +172,7 @@ def _absorbing(graph: Graph, node: Node, known: dict[int, _Terms]) -> _Terms:
             length = len(terms.formula.steps())
             fits = len({*reads, *[y.key for y in terms.reads]}) + len(inputs[place + 1 :])
             if length <= room and fits <= _MOST_OPERANDS:
-                seen = _seen(terms, graph.slots[x.slot], x, shape)
+                seen = _seen(terms, x, shape)
         if terms and seen is not None:
             room, nodes = room - length, [*terms.nodes, *nodes]
         else:
@@ -153,11 +182,13 @@ def _absorbing(graph: Graph, node: Node, known: dict[int, _Terms]) -> _Terms:
         leaf = terms.formula.replace(dict(enumerate(operands))) if terms else operands[0]
         leaves.append(f.where(f.same(leaf, 0), 0, 1) if terms and x.dtype.kind == "b" else leaf)
     unique = [*{id(each): each for each in nodes}.values()]
-    return _Terms(formula.replace(dict(enumerate(leaves))), [*reads.values()], type, unique)
+    formula = formula.replace(dict(enumerate(leaves)))
+    return _Terms(formula, [*reads.values()], type, unique, shape)
 
 
-def _seen(terms: _Terms, whole: Value, view: Value, shape: Sequence[int]) -> list[_Read] | None:
+def _seen(terms: _Terms, view: Value, shape: Sequence[int]) -> list[_Read] | None:
     """The same view of each operand, if it keeps the rows and no formula would be repeated."""
+    whole = Value.filling(view.slot, (*terms.shape,), view.dtype)
     if not whole.shape or not view.shape or view.shape[0] != shape[0]:
         return None
     is_repeated = any(step == 0 for n, step in zip(view.shape, view.strides, strict=True) if n != 1)
@@ -175,7 +206,7 @@ def _seen(terms: _Terms, whole: Value, view: Value, shape: Sequence[int]) -> lis
         base = replace(array, shape=array.shape[1:], strides=array.strides[1:], is_view=True)
         if (moved := row.through(base.broadcast(whole.shape[1:]))) is None:
             return None
-        sizes = [n if each else 1 for n, each in zip(moved.shape, moved.strides, strict=True)]
+        sizes = moved.unrepeated().shape
         moved = replace(moved, shape=(array.shape[0], *sizes), strides=(step, *moved.strides))
         found.append(_Read(moved, indices))
     return found

@@ -36,59 +36,59 @@ _CACHED_BYTES = 4 << 20
 _MOST_BLOCKS, _MOST_MACHINES = 32, 8
 
 
-class _Loan:
+class _Block(np.ndarray):
+    """NumPy lets a view skip the arrays between it and its memory, but only those of its class."""
+
+    __slots__ = ("home", "start")
+    home: CachingAllocator
+    #: Of its first cache line.
+    start: int
+
+
+class _Loan(np.ndarray):
     """Every view of the array keeps this alive, so its end shows that the memory is free."""
 
-    __slots__ = ("__array_interface__", "_home", "memory")
-
-    def __init__(self, memory: NumPyArray, size: int, home: CachingAllocator) -> None:
-        self.memory, self._home = memory, home
-        data = address_of(memory) + ALIGNMENT - 1 & -ALIGNMENT, False
-        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+    __slots__ = ()
 
     def __del__(self) -> None:
-        self._home.take_back(self)
+        block: Any = self.base
+        (idle := block.home.idle).append(block)
+        while sum(map(len, tuple(idle))) > block.home.most_idle_bytes:
+            with suppress(IndexError):
+                idle.popleft()
 
 
 class CachingAllocator:
     """Each step is atomic, so threads and finalizers need no lock."""
 
     def __init__(self, most_idle_bytes: int) -> None:
-        self._most_idle_bytes = most_idle_bytes
-        self.idle: deque[NumPyArray] = deque(maxlen=_MOST_BLOCKS)
+        self.most_idle_bytes = most_idle_bytes
+        self.idle: deque[_Block] = deque(maxlen=_MOST_BLOCKS)
 
-    def allocate(self, shape: tuple[int, ...], dtype: DType) -> NumPyArray:
-        size = math.prod(shape) * dtype.itemsize
-        if size < _LEAST_BYTES or dtype.hasobject:
+    def allocate(self, shape: Sequence[int], dtype: DType) -> NumPyArray:
+        needed = math.prod(shape) * dtype.itemsize + ALIGNMENT
+        if needed < _LEAST_BYTES or dtype.hasobject:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self._lend(size))
-
-    def block(self, size: int) -> NumPyArray:
-        """At least so many bytes, which start on a cache line."""
-        return self._lend(max(size + size // 8, _LEAST_BYTES))
-
-    def _lend(self, size: int) -> NumPyArray:
-        idle, needed, outgrown = self.idle, size + ALIGNMENT, False
+        idle, outgrown = self.idle, False
         most = min(8 * needed, _CACHED_BYTES) if 2 * needed < _CACHED_BYTES else 2 * needed
         try:
             for _ in range(len(idle)):
-                if needed <= len(memory := idle.pop()) <= most:
-                    return np.asarray(_Loan(memory, size, self))
-                if outgrown or not needed * 3 // 4 < len(memory) < needed:
-                    idle.appendleft(memory)
+                if needed <= len(block := idle.pop()) <= most:
+                    return np.ndarray(shape, dtype, block.view(_Loan), block.start)
+                if outgrown or not needed * 3 // 4 < len(block) < needed:
+                    idle.appendleft(block)
                 else:  # Sizes that keep growing would otherwise leave a trail of blocks.
                     outgrown = True
         except IndexError:  # Another thread has taken the last.
             pass
         spare = needed // 2 if outgrown else needed // 8  # Pages cost nothing until they are used.
-        return np.asarray(_Loan(np.empty(needed + spare, np.uint8), size, self))
+        block = _Block(needed + spare, UINT8)
+        block.home, block.start = self, -address_of(block) % ALIGNMENT
+        return np.ndarray(shape, dtype, block.view(_Loan), block.start)
 
-    def take_back(self, loan: _Loan) -> None:
-        """It may run within `torch.compile`, which traces any function that takes an array."""
-        self.idle.append(loan.memory)
-        while sum(map(len, tuple(self.idle))) > self._most_idle_bytes:
-            with suppress(IndexError):
-                self.idle.popleft()
+    def block(self, size: int) -> NumPyArray:
+        """At least so many bytes, which start on a cache line."""
+        return self.allocate((max(size + size // 8, _LEAST_BYTES),), UINT8)
 
 
 shared = CachingAllocator(MOST_IDLE_BYTES - 2 * _MOST_MACHINES * KEPT_BYTES)

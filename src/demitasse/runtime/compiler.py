@@ -160,6 +160,8 @@ class Compiler:
             result = define(*_arguments(tracer, request, groups))
         graph, sizes = tracer.graph, list[Any]()
         assemble = _flatten(result, graph.outputs, sizes)
+        if type(result) in (list, tuple) and all(type(x) is Value for x in result):
+            assemble = type(result)
         leaves = [*graph.outputs, *sizes]
         with using(None):
             chosen = passes.FOR_MODELS if options.is_model else passes.FOR_CALLS

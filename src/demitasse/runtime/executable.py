@@ -34,6 +34,8 @@ from demitasse.runtime.staging import (
     Staging,
 )
 
+_machines = allocator.machines
+
 
 class Executable:
     """It may be run from several threads at once."""
@@ -52,7 +54,7 @@ class Executable:
         #: The stages of a run that Python has no part in, but to allocate the results.
         self._head, self._lone = None, None
         kinds, last = [x.kind for x in self.stages], self.stages[-1:]
-        is_lone = kinds in ([KERNELS], [SIZES, KERNELS]) and not self._conditions
+        is_lone = kinds in ([KERNELS], [SIZES, KERNELS])
         if is_lone and [(x[0], None) for x in last[0].fresh] == self._outputs:
             self._head, self._lone = self.stages[0].section if kinds[1:] else None, last[0]
         examples = [atom.example for atom in graph.scope.atoms]
@@ -61,20 +63,32 @@ class Executable:
 
     def run(self, request: Request) -> list[Any]:
         """It may raise `GuardFailure`."""
+        for function, outcome in self._conditions:
+            if function(request.numbers) != outcome:
+                raise GuardFailure
         if (lone := self._lone) is None:
             return self.run_stages(request)
-        # Most calls need only this much of `run_stages`, and a tiny one would feel the rest.
+        # Most calls need only this much of `run_stages`. It is written out, because kernels push
+        # Python out of the caches, and then each function that is called takes a microsecond.
         results: list[Any] = []
-        chain, words = self._chain, [*request.addresses]
-        machine = allocator.borrow_machine(chain)
-        if self._head and not machine.accepts(chain, self._head, request.sizes):
-            allocator.give_back(machine)
+        chain, head, words = self._chain, self._head, [*request.addresses]
+        try:
+            machine = _machines.pop()
+        except IndexError:
+            machine = allocator.borrow_machine()
+        if len(registers := machine.registers) < chain.registers:
+            registers = machine.fit(chain).registers
+        if head and machine.execute(
+            machine.address, head[1](chain.start + head[0], 0, 1, 1, *request.sizes)
+        ):
+            _machines.append(machine)
             raise GuardFailure
         try:
             for _, shape, operands, dtype in lone.fresh:
                 if operands:
-                    registers = machine.registers
-                    shape = tuple([registers[r] + more for r, more in operands])
+                    shape = []
+                    for register, more in operands:
+                        shape.append(registers[register] + more)
                 results.append(result := allocator.shared.allocate(shape, dtype))
                 words.append(address_of(result))
             if halt := machine.run(chain, lone.section, words):
@@ -83,7 +97,9 @@ class Executable:
             self._fail(error, lone, machine)
         if self._sizes:
             results += map(machine.value, self._sizes)
-        allocator.give_back(machine)
+        if machine.largest > allocator.KEPT_BYTES:
+            machine.release()
+        _machines.append(machine)
         return results
 
     def run_stages(
@@ -92,9 +108,6 @@ class Executable:
         sizes: Sequence[int] = request.sizes
         addresses: Sequence[int] = request.addresses
         numbers, arrays = request.numbers, request.arrays
-        for function, outcome in self._conditions:
-            if function(numbers) != outcome:
-                raise GuardFailure
         machine: Any = allocator.borrow_machine(self._chain) if self._is_native else None
         frame, chain, allocate = self._frame(), self._chain, allocator.shared.allocate
         for number, slot in self._read:

@@ -18,7 +18,7 @@ from demitasse.runtime.arrays import as_array
 from demitasse.torch import constants, devices, state
 from demitasse.torch.checks import checked, named
 from demitasse.torch.dtypes import spec_of
-from demitasse.torch.library import Binding, binding_of, invoke
+from demitasse.torch.library import Binding, binding_of, by_shortcut, invoke
 from demitasse.torch.proxies import node_for, refuse_proxy
 from demitasse.torch.quantized_rows import QuantizedRows
 from demitasse.torch.schemas import LISTS, as_tensor, first_tensor, stacked
@@ -30,8 +30,11 @@ def bind(public: Callable[..., Any]) -> Callable[..., Any]:
     binding = binding_of(public)
     parameters, keeps_format = binding.signature.parameters, binding.traits.keeps_format
     table = binding.arrays[0] if binding.schema.takes_quantized else None
+    gives_one, gives_tensors = binding.returns == "Array", binding.returns != "QuantizedRows"
 
     def function(*args: Any, **kwargs: Any) -> Any:
+        if gives_tensors and (results := by_shortcut(binding, args, kwargs)) is not None:
+            return results[0] if gives_one else binding.packed(results)
         try:
             arguments = binding.named(args, kwargs)
             out = arguments.pop("out", None) if "out" in parameters else None
@@ -46,13 +49,13 @@ def bind(public: Callable[..., Any]) -> Callable[..., Any]:
             if (node := node_for(function, args, kwargs)) is None:
                 raise
             return node
-        if binding.returns == "QuantizedRows":
+        if not gives_tensors:
             width = as_tensor(arguments["table"], "table").shape[1]
             return QuantizedRows(results[0], int(arguments.get("bits", 8)), width)
         return binding.packed(results)
 
     binding.describe(function, "demitasse.torch")
-    if binding.returns != "QuantizedRows":
+    if gives_tensors:
         make_scriptable(function, _script_types(binding))
     return function
 

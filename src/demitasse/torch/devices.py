@@ -7,11 +7,12 @@ On a GPU, or under Triton's interpreter, the call runs through `cuda/`.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from itertools import starmap
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -106,14 +107,14 @@ def without_values(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
 
 def compute(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
     try:
-        caller.team = _TEAM
         if not (IS_INTERPRETED or call.writes):
-            call.rest = rest = call.rest or Arguments(call.definition.kinds, call.options)
-            if request := _request(tensors, call.names, rest):
-                return [*map(adopt, call.run(rest, request))]
+            rest = Arguments(call.definition.kinds, call.options)
+            with suppress(_NotOnCpu):
+                route = Route(CALLS, *call.function(rest), call.names)
+                return route.run(tensors, rest.sizes, rest.numbers, rest.arrays)
         if any(x is not None and x.is_meta for x in tensors):
             return without_values(call, tensors)
-        located = [*map(_locate, tensors, call.names)]
+        caller.team, located = _TEAM, [*map(_locate, tensors, call.names)]
         if any(x is not None and (IS_INTERPRETED or x.is_cuda) for x in tensors):
             return _on_device(call, [each[0] for each in located])
         return [*map(adopt, call.results([*starmap(_array, located)]))]
@@ -130,35 +131,18 @@ def compute_on_cpu(
     *arrays: NumPyArray,
 ) -> list[Tensor]:
     """Call a function of values that is no operator. Equal functions must trace alike."""
-    given = [*tensors.values()], [*tensors], Request(arrays)
-    return run_on_cpu(CALLS, function, lambda values, *_: function(*values), *given)
+    route = Route(CALLS, function, lambda values, *_: function(*values), [*tensors])
+    return route.run([*tensors.values()], (), (), arrays)
 
 
-def run_on_cpu(
-    compiler: Compiler,
-    key: Any,
-    define: Define,
-    tensors: Sequence[Any],
-    names: Sequence[str],
-    rest: Request,
-) -> list[Tensor]:
-    """As `Compiler.call`, for a function that gives a list. `rest` has its other arguments."""
-    if (request := _request(tensors, names, rest)) is None:
-        name, x = next(
-            (n, x) for n, x in zip(names, tensors, strict=True) if x is not None and not x.is_cpu
-        )
-        raise BadValue(
-            f"{name} is on {'meta' if x.is_meta else 'a CUDA device'}, but must be on the CPU"
-        )
-    try:
-        caller.team = _TEAM
-        return [*map(adopt, compiler.call(key, request, define))]
-    finally:
-        caller.team = None
+class _NotOnCpu(BadValue):
+    pass
 
 
 class _Arrays(list[Any]):
     """Tensors and arrays. A tensor is shown as an array only if Python needs it."""
+
+    __slots__ = ()
 
     def __getitem__(self, number: Any) -> Any:
         found = super().__getitem__(number)
@@ -167,37 +151,62 @@ class _Arrays(list[Any]):
         return _array(*_locate(found, "")) if isinstance(found, Tensor) else found
 
 
-def _request(tensors: Sequence[Any], names: Sequence[str], rest: Request) -> Request | None:
-    """None if a tensor is on a GPU or the meta device."""
-    request = Request(arrays := _Arrays(tensors), rest.sizes, rest.numbers)
-    kinds, sizes, addresses = request.kinds, request.sizes, request.addresses
-    for tensor in tensors:
-        if type(tensor) is Blank:
-            dtype, shape = TO_NUMPY[tensor.dtype], tensor.shape
-            kinds.append((dtype, len(shape), True))
-            addresses.append(address_of(_nan(dtype)))
-            sizes += *shape, *[0] * len(shape)
-            continue
-        try:  # What `_locate` finds of most tensors, in fewer steps.
-            if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-                shape, address, storage = tensor.shape, tensor.data_ptr(), tensor.untyped_storage()
-                if address and address + tensor.nbytes <= storage.data_ptr() + storage.nbytes():
-                    kinds.append((TO_NUMPY[tensor.dtype], len(shape), False))
-                    addresses.append(address)
-                    sizes += shape
-                    continue
-        except (AttributeError, KeyError, RuntimeError):
-            pass
-        if tensor is not None and (tensor.is_cuda or tensor.is_meta):
-            return None
-        arrays[len(kinds)], layout, address = _locate(tensor, names[len(kinds)])
-        kinds.append(layout and layout[0])
-        addresses.append(address)
-        sizes += layout[1] if layout else ()
-    if rest.arrays:
-        arrays += rest.arrays
-        request.describe(rest.arrays)
-    return request
+class Route(NamedTuple):
+    """A function of values that gives a list, as `Compiler.call` takes it."""
+
+    compiler: Compiler
+    key: Any
+    define: Define
+    #: Those of its tensors.
+    names: Sequence[str]
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        sizes: Sequence[int] = (),
+        numbers: Sequence[Any] = (),
+        arrays: Sequence[NumPyArray] = (),
+    ) -> list[Tensor]:
+        """On the CPU. Any NumPy arrays follow the tensors."""
+        request = Request(given := _Arrays(tensors), sizes, numbers)
+        kinds, words, addresses = request.kinds, request.sizes, request.addresses
+        for tensor in tensors:
+            if type(tensor) is Blank:
+                dtype, shape = TO_NUMPY[tensor.dtype], tensor.shape
+                kinds.append((dtype, len(shape), True))
+                addresses.append(address_of(_nan(dtype)))
+                words += *shape, *[0] * len(shape)
+                continue
+            try:  # What `_locate` finds of most tensors, in fewer steps.
+                if tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+                    shape, start, home = tensor.shape, tensor.data_ptr(), tensor.untyped_storage()
+                    if start and start + tensor.nbytes <= home.data_ptr() + home.nbytes():
+                        kinds.append((TO_NUMPY[tensor.dtype], len(shape), False))
+                        addresses.append(start)
+                        words += shape
+                        continue
+            except (AttributeError, KeyError, RuntimeError):
+                pass
+            name = self.names[len(kinds)]
+            if tensor is not None and (tensor.is_cuda or tensor.is_meta):
+                where = "meta" if tensor.is_meta else "a CUDA device"
+                raise _NotOnCpu(f"{name} is on {where}, but must be on the CPU")
+            given[len(kinds)], layout, start = _locate(tensor, name)
+            kinds.append(layout and layout[0])
+            addresses.append(start)
+            words += layout[1] if layout else ()
+        if arrays:
+            given += arrays
+            request.describe(arrays)
+        try:
+            caller.team = _TEAM
+            results = self.compiler.call(self.key, request, self.define)
+        finally:
+            caller.team = None
+        try:
+            return [*map(torch.from_numpy, results)]
+        except TypeError:
+            return [*map(adopt, results)]
 
 
 def _on_device(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:

@@ -8,11 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from demitasse.cuda.presence import IS_INTERPRETED
 from demitasse.errors import Error, error_context
 from demitasse.ops.calls import Call
 from demitasse.ops.registry import DEFINITIONS, Definition
@@ -21,10 +23,12 @@ from demitasse.torch.batching import Run, batch_first, batched, old_batched
 from demitasse.torch.devices import Blank
 from demitasse.torch.dtypes import numpy_options
 from demitasse.torch.schemas import TorchSchema
+from demitasse.torch.shortcuts import Shortcut, Shortcuts
 
 _LIBRARY = torch.library.Library("demitasse", "DEF")
 #: A call may wait for the GPU or copy from the CPU, and a CUDA graph can record neither.
 _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
+_requires_grad = attrgetter("requires_grad")
 
 
 class Binding(Definition):
@@ -33,6 +37,7 @@ class Binding(Definition):
     def __init__(self, operator: Callable[..., Any]) -> None:
         super().__init__(DEFINITIONS[operator].function, DEFINITIONS[operator].traits)
         self.schema = TorchSchema(self)
+        self.shortcuts = Shortcuts(self)
         self.casts = self.traits.autocast is not None
         self.forward = self._register(backward=False)
         self.backward = None if self.schema.returns == "()" else self._register(backward=True)
@@ -113,6 +118,25 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
     return devices.compute(call, tensors)
 
 
+@state.untraced
+def by_shortcut(binding: Binding, args: Any, kwargs: Any) -> Sequence[Tensor] | None:
+    """As `invoke`, for a plain call on the CPU. It leaves others to that, and errors too."""
+    if not state.is_unwatched() or IS_INTERPRETED or (binding.casts and _is_autocasting()):
+        return None
+    try:
+        if (found := binding.shortcuts.find(args, kwargs)) is None:
+            return None
+        shortcut, tensors, sizes, numbers = found
+        first = tensors[0]
+        if not first.is_cpu or (binding.traits.keeps_format and not first.is_contiguous()):
+            return None
+        if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
+            return _record_shortcut(shortcut, (sizes, numbers), *tensors)
+        return shortcut.route.run(tensors, sizes, numbers)
+    except Error:
+        return None
+
+
 def _is_autocasting() -> bool:
     return torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")
 
@@ -169,11 +193,22 @@ def _autocast(device: str, call: Call, tensors: Sequence[Any]) -> Sequence[Tenso
         return _dispatch(call, cast)
 
 
-def _is_last_on_cpu(call: Call, tensors: Sequence[Any], grad: Tensor) -> bool:
-    """Whether a derivative goes straight to its kernels, with none to watch it or to record it."""
-    if torch.compiler.is_dynamo_compiling() or call.rest is None or not grad.is_cpu:
-        return False
-    return not (state.is_watched(tensors) or state.needs_autograd(tensors))
+def _backward(ctx: Any, call: Call, saved: Any, grads: Any) -> tuple[Tensor | None, ...]:
+    wanted, dense, given = ctx.needs_input_grad, [], None
+    for grad in grads:
+        if grad is not None:
+            given = grad = grad.to_dense() if grad.is_sparse else grad
+        dense.append(grad)
+    if given is None:
+        return (None,) * len(wanted)
+    call, tensors = call.derivative(len(grads), wanted[2:]), [*saved, *dense]
+    try:
+        found = iter(invoke(call, saving.saved(ctx, tensors, given)))
+    except Error:
+        if not state.have_old_batch(dense):
+            raise
+        found = iter(old_batched(invoke, call, saving.saved(ctx, tensors, given)))
+    return tuple([next(found) if want else None for want in wanted])
 
 
 class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
@@ -183,7 +218,7 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
     def forward(ctx: Any, run: Run, call: Call, *tensors: Any) -> tuple[Tensor, ...]:
         results = tuple(run(call, tensors))
         ctx.call = call
-        saving.save(ctx, call, tensors)
+        saving.save(ctx, saving.unread(call, tensors, ctx.needs_input_grad[2:]) or (), tensors)
         if state.is_forward_mode():
             ctx.save_for_forward(*tensors)
             ctx.results = [Blank(x.shape, x.dtype) for x in results]
@@ -193,24 +228,7 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     @state.untraced
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        wanted, dense, given = ctx.needs_input_grad, [], None
-        for grad in grads:
-            if grad is not None:
-                given = grad = grad.to_dense() if grad.is_sparse else grad
-            dense.append(grad)
-        if given is None:
-            return (None,) * len(wanted)
-        call, tensors = ctx.call.derivative(len(grads), wanted[2:]), [*ctx.saved_tensors, *dense]
-        try:
-            if _is_last_on_cpu(call, tensors, given):
-                found = iter(devices.compute(call, saving.saved(ctx, tensors, None)))
-            else:
-                found = iter(invoke(call, saving.saved(ctx, tensors, given)))
-        except Error:
-            if not state.have_old_batch(dense):
-                raise
-            found = iter(old_batched(invoke, call, saving.saved(ctx, tensors, given)))
-        return tuple([next(found) if want else None for want in wanted])
+        return _backward(ctx, ctx.call, ctx.saved_tensors, grads)
 
     @staticmethod
     @state.untraced
@@ -228,4 +246,35 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
         return tuple([next(found) if is_float else None for is_float in floats])
 
 
+class _RecordedShortcut(state.SingleLevelFunction):  # type: ignore[misc]
+    """A backward step that nothing is watching or recording takes a shortcut too."""
+
+    @staticmethod
+    def forward(ctx: Any, shortcut: Shortcut, rest: Any, *tensors: Any) -> tuple[Tensor, ...]:
+        results, wanted = shortcut.route.run(tensors, *rest), ctx.needs_input_grad[2:]
+        if (unread := shortcut.unread.get(wanted)) is None:
+            unread = shortcut.unread[wanted] = saving.unread(shortcut.call(*rest), tensors, wanted)
+        saving.save(ctx, unread or (), tensors)
+        ctx.shortcut = shortcut, rest
+        ctx.set_materialize_grads(False)
+        return (*results,)
+
+    @staticmethod
+    @state.untraced
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        (shortcut, rest), wanted = ctx.shortcut, ctx.needs_input_grad
+        if grads[0] is not None and state.is_unwatched() and not torch.is_grad_enabled():
+            tensors = [*ctx.saved_tensors, *grads]
+            try:
+                if state.ORDINARY_OR_NONE.issuperset(map(type, tensors)):
+                    route = shortcut.derivative(len(grads), wanted[2:])
+                    found = iter(route.run(saving.saved(ctx, tensors, None), *rest))
+                    return (*[next(found) if want else None for want in wanted],)
+            except Error:
+                pass
+            return _backward(ctx, shortcut.call(*rest), tensors[: -len(grads)], grads)
+        return _backward(ctx, shortcut.call(*rest), ctx.saved_tensors, grads)
+
+
 _record: Callable[..., Sequence[Tensor]] = _Recorded.apply
+_record_shortcut: Callable[..., Sequence[Tensor]] = _RecordedShortcut.apply

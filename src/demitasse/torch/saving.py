@@ -23,11 +23,11 @@ _MOST_KNOWN = 1024
 _known: OrderedDict[Hashable, list[int]] = OrderedDict()
 
 
-def save(ctx: Any, call: Call, tensors: Sequence[Any]) -> None:
-    kept, ctx.unread = [*tensors], (unread := list[tuple[int, Blank]]())
-    for number in _unread(call, tensors, ctx.needs_input_grad[2:]):
+def save(ctx: Any, unread: Sequence[int], tensors: Sequence[Any]) -> None:
+    kept, ctx.unread = [*tensors], (blanks := [])
+    for number in unread:
         if (dtype := (x := tensors[number]).dtype).is_floating_point:
-            unread.append((number, Blank(x.shape, dtype)))
+            blanks.append((number, Blank(x.shape, dtype)))
             kept[number] = None
     ctx.save_for_backward(*kept)
 
@@ -41,8 +41,8 @@ def saved(ctx: Any, tensors: Sequence[Any], like: Tensor | None) -> list[Any]:
     return filled
 
 
-def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int]:
-    """What is found holds for all sizes and values of arrays, so the key has neither."""
+def unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> list[int] | None:
+    """It holds for all sizes and values of arrays, so the key has neither. None is for unknown."""
     binding: Any = call.definition
     parts: list[Any] = [binding, call.packing, call.wrt, wanted, *call.names]
     for name, value in call.options.items():
@@ -56,13 +56,13 @@ def _unread(call: Call, tensors: Sequence[Any], wanted: tuple[bool, ...]) -> lis
     except KeyError:
         pass
     except TypeError:  # An option such as a NumPy array has no hash.
-        return _found(call, tensors, wanted) or []
+        return _found(call, tensors, wanted)
     found = _found(call, tensors, wanted)
     if found is not None or call.wrt:  # Some gradients have no gradient, at any size.
         _known[key] = found or []
         if len(_known) > _MOST_KNOWN:
             _known.popitem(last=False)
-    return found or []
+    return found
 
 
 def _found(call: Call, tensors: Sequence[Any], wanted: Sequence[bool]) -> list[int] | None:

@@ -15,6 +15,7 @@ from torch.autograd import forward_ad
 F = TypeVar("F", bound=Callable[..., Any])
 
 _ORDINARY = Tensor, torch.nn.Parameter
+ORDINARY_OR_NONE = frozenset([*_ORDINARY, type(None)])
 _is_wrapper = torch._C._functorch.is_functorch_wrapped_tensor
 _is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
 _dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -43,6 +44,19 @@ def is_watched(tensors: Sequence[Tensor | None]) -> bool:
         or _has_function_modes()
         or is_jit_tracing()
         or _is_profiling()
+    )
+
+
+def is_unwatched() -> bool:
+    """Whether nothing but autograd's reverse mode would see a call on ordinary tensors."""
+    return not (
+        torch.compiler.is_dynamo_compiling()
+        or is_transformed()
+        or _dispatch_modes()
+        or _has_function_modes()
+        or is_jit_tracing()
+        or _is_profiling()
+        or forward_ad._current_level >= 0
     )
 
 

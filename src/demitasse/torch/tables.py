@@ -120,6 +120,11 @@ class TableBatchedEmbeddingBag(nn.Module):
         named(NAME, lambda: self._slab.moved(self._tables()))
         return self
 
+    def _load_from_state_dict(self, given: Any, prefix: str, metadata: Any, *more: Any) -> None:
+        super()._load_from_state_dict(given, prefix, metadata, *more)
+        if self._optimizer and metadata.get("assign_to_params_buffers"):
+            self.steps = self.steps.clone()  # The tables will be copied too, as they are joined.
+
     def _tables(self) -> list[Tensor]:
         tables = state.parameters_named(self.tables, self._names)
         if len(self.tables) != len(tables) or type(None) in map(type, tables):

@@ -15,12 +15,11 @@ from demitasse.errors import BadIndex, TooLarge
 from demitasse.ir.source import SourceNode, follow
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
-from demitasse.runtime.requests import Request
 from demitasse.runtime.staging import BuildOptions
-from demitasse.torch import devices
 from demitasse.torch.compiler.internals import FakeTensor, written_by
 from demitasse.torch.compiler.joint import repeated
 from demitasse.torch.compiler.table import Kind, example, kind_of, translated
+from demitasse.torch.devices import Route
 
 logger = logging.getLogger("demitasse.torch.compiler")
 
@@ -58,14 +57,14 @@ class Region:
     ) -> None:
         self.inputs = sorted(inputs, key=lambda x: type(example(x)) is not FakeTensor)
         self.outputs, self._nodes, self._has_warned = outputs, nodes, False
-        self._names = [x.name for x in self.inputs if type(example(x)) is FakeTensor]
+        names = [x.name for x in self.inputs if type(example(x)) is FakeTensor]
         options = BuildOptions(is_model=True, passes=(*passes.FOR_STEPS, _report))
-        self._compiler = Compiler(EVALUATOR, options)
+        self._route = Route(Compiler(EVALUATOR, options), (), self._traced, names)
 
     def __call__(self, *given: Any) -> Any:
-        tensors, rest = given[: len(self._names)], Request((), given[len(self._names) :])
+        count = len(self._route.names)
         try:
-            return devices.run_on_cpu(self._compiler, (), self._traced, tensors, self._names, rest)
+            return self._route.run(given[:count], given[count:])
         except (BadIndex, TooLarge):
             raise
         except Exception as error:  # If the fault is the caller's, PyTorch words it.

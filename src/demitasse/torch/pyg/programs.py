@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 from torch import Tensor
@@ -23,18 +22,19 @@ from demitasse.ops.series import arange
 from demitasse.passes import autodiff
 from demitasse.primitives.segments.sorting import SortIds
 from demitasse.torch import devices
+from demitasse.torch.shortcuts import Shortcuts
 
 
 def _program(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
     """Tensors go by position, and all else by name. Autograd sees nothing of it."""
     definition = Definition(function, Traits(public=False))
-
-    @lru_cache(16)  # A call sorts its options only once.
-    def call_of(count: int, /, **options: Any) -> Call:
-        return Call(definition, options, definition.positional[:count])
+    shortcuts = Shortcuts(definition)
 
     def run(*tensors: Tensor, **options: Any) -> list[Tensor]:
-        return devices.compute(call_of(len(tensors), **options), tensors)
+        if found := shortcuts.find(tensors, options):
+            return found[0].route.run(*found[1:])
+        names = definition.positional[: len(tensors)]
+        return devices.compute(Call(definition, options, names), tensors)
 
     return run
 
