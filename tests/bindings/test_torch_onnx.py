@@ -97,7 +97,7 @@ def test_the_plain_forms_of_random_calls(name, monkeypatch):
             continue
         with monkeypatch.context() as patch:
             patch.setattr(library.devices, "compute", plain.results_of)
-            patch.setattr(library.Shortcuts, "find", lambda *_: None)
+            patch.setattr(library.state, "is_unwatched", lambda: False)
             found = flat(getattr(dt, name)(**given))
         assert_close(found, expected, equal_nan=True)
 

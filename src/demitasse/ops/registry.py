@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from types import MethodType
 from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin, overload
 
 import numpy as np
@@ -18,8 +17,9 @@ from demitasse.ir.primitive import check_out
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Tracer
 from demitasse.ops.arguments import KINDS, LISTED, SINGLE, Arguments, Kind, Traced
+from demitasse.ops.forms import Forms
 from demitasse.runtime.arrays import check_writable, overlaps
-from demitasse.runtime.compiler import Compiler
+from demitasse.runtime.compiler import Compiler, Define
 from demitasse.runtime.evaluator import CALLS
 from demitasse.runtime.requests import Request
 
@@ -103,6 +103,12 @@ class Definition:
         result = self.function(**given)
         return result if given.get("out") is None else None
 
+    def function_of(self, rest: dict[str, Any], names: Sequence[str], _: Any) -> tuple[Any, Define]:
+        """For a compiler: a call on arrays of these names, and otherwise like `rest`."""
+        arguments = Arguments(self.kinds, rest)
+        arguments.parts += names
+        return self.key(arguments), functools.partial(self.traced, arguments)
+
     def run(self, arguments: Arguments, runner: Runner) -> Any:
         """The result, or None if it is written to `out`."""
         if self.targets or "out" in arguments.parts:
@@ -179,25 +185,22 @@ def op(function: Any = None, /, **fields: Any) -> Any:
         return functools.partial(op, **fields)
     traits = Traits(**fields)
     definition = Definition(function, traits)
-    kinds, traced = definition.kinds, definition.traced
+    kinds = definition.kinds
+    forms = Forms(kinds, definition.named, [np.ndarray], definition.function_of)
 
     @functools.wraps(function)
     def operator(*args: Any, **kwargs: Any) -> Any:
         if type(active()) is Tracer:
             return function(*args, **kwargs)
-        given = definition.named(args, kwargs)
         try:
+            if found := forms.find(args, kwargs):
+                (key, define), arrays, sizes, numbers = found
+                return CALLS.call(key, Request(arrays, sizes, numbers).describe(arrays), define)
+            given = definition.named(args, kwargs)
             try:
-                arguments = Arguments(kinds, given)
-                if definition.targets or "out" in given or not arguments.is_keyed:
-                    result = definition.run(arguments, NUMPY)
-                else:  # The same, with fewer calls of Python functions.
-                    request = arguments.describe(arguments.arrays)
-                    return CALLS.call(
-                        (function, *arguments.parts), request, MethodType(traced, arguments)
-                    )
-            except Traced as found:
-                return _in_a_users_trace(definition, given, found.args[0])
+                result = definition.run(Arguments(kinds, given), NUMPY)
+            except Traced as traced:
+                return _in_a_users_trace(definition, given, traced.args[0])
         except Error as error:
             error.operator = definition.name if traits.public else None
             raise

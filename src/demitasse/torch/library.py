@@ -23,7 +23,7 @@ from demitasse.torch.batching import Run, batch_first, batched, old_batched
 from demitasse.torch.devices import Blank
 from demitasse.torch.dtypes import numpy_options
 from demitasse.torch.schemas import TorchSchema
-from demitasse.torch.shortcuts import Shortcut, Shortcuts
+from demitasse.torch.shortcuts import Shortcut, shortcuts_of
 
 _LIBRARY = torch.library.Library("demitasse", "DEF")
 #: A call may wait for the GPU or copy from the CPU, and a CUDA graph can record neither.
@@ -37,7 +37,7 @@ class Binding(Definition):
     def __init__(self, operator: Callable[..., Any]) -> None:
         super().__init__(DEFINITIONS[operator].function, DEFINITIONS[operator].traits)
         self.schema = TorchSchema(self)
-        self.shortcuts = Shortcuts(self)
+        self.shortcuts = shortcuts_of(self)
         self.casts = self.traits.autocast is not None
         self.forward = self._register(backward=False)
         self.backward = None if self.schema.returns == "()" else self._register(backward=True)

@@ -185,7 +185,11 @@ class Row:
         for operand in walk.operands:
             if operand.extent is None:
                 continue
-            with k.when(operand.extent > near), self._slots_ahead() as slot:
+            # To ask for one line of a table costs less than the test.
+            size = self.segment.site.columns.form.size * operand.pointer.type.size
+            is_cheap = operand.place != POSITION and 16 <= size <= k.target.cache_line
+            wanted = nullcontext() if is_cheap else k.when(operand.extent > near)
+            with wanted, self._slots_ahead() as slot:
                 position = walk.position(k.min(slot, walk.positions - 1))
                 row = slot if walk.order is None else position
                 for lookup in walk.lookups:

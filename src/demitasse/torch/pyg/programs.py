@@ -22,13 +22,13 @@ from demitasse.ops.series import arange
 from demitasse.passes import autodiff
 from demitasse.primitives.segments.sorting import SortIds
 from demitasse.torch import devices
-from demitasse.torch.shortcuts import Shortcuts
+from demitasse.torch.shortcuts import shortcuts_of
 
 
 def _program(function: Callable[..., Any]) -> Callable[..., list[Tensor]]:
     """Tensors go by position, and all else by name. Autograd sees nothing of it."""
     definition = Definition(function, Traits(public=False))
-    shortcuts = Shortcuts(definition)
+    shortcuts = shortcuts_of(definition)
 
     def run(*tensors: Tensor, **options: Any) -> list[Tensor]:
         if found := shortcuts.find(tensors, options):
