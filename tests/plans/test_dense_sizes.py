@@ -363,3 +363,14 @@ def test_a_model_has_the_kernels_for_other_sizes_ready(node, weights, shape, mon
         return len(kernels)
 
     assert after([20, 21]) == after(range(4, 42))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_call_whose_sizes_keep_changing_is_planned_ahead(seed):
+    cache.clear()
+    weights = np.ones((64, 64, 3, 3), np.float32)
+    for number, size in enumerate(np.random.default_rng(seed).integers(28, 100, (100, 2))):
+        if number == 20:
+            before = counters.plans, compiler.load.cache_info().misses
+        dm.conv(np.ones((1, 64, *size), np.float32), weights, padding=1)
+    assert (counters.plans, compiler.load.cache_info().misses) == before

@@ -35,6 +35,8 @@ from demitasse.runtime.staging import (
 )
 
 _machines = allocator.machines
+#: After so many different sizes, a call is planned ahead.
+_CHANGING = 8
 
 
 class Executable:
@@ -57,6 +59,10 @@ class Executable:
         is_lone = kinds in ([KERNELS], [SIZES, KERNELS])
         if is_lone and [(x[0], None) for x in last[0].fresh] == self._outputs:
             self._head, self._lone = self.stages[0].section if kinds[1:] else None, last[0]
+        reads_sizes = any(node.late_sizes for node in graph.nodes)
+        is_watched = self._head and not (options.is_model or reads_sizes)
+        #: The different sizes of its runs, until they show that they will keep changing.
+        self._met = set[tuple[int, ...]]() if is_watched else None
         examples = [atom.example for atom in graph.scope.atoms]
         for number, site in enumerate(options.track(self._sites, "Compiling")):
             self._bind(number, [examples[atom] for atom in site.planner.atoms])
@@ -100,7 +106,17 @@ class Executable:
         if machine.largest > allocator.KEPT_BYTES:
             machine.release()
         _machines.append(machine)
+        if (met := self._met) is not None:
+            met.add((*request.sizes,))
+            if len(met) >= _CHANGING:
+                self._look_around([*met])
         return results
+
+    def _look_around(self, met: Sequence[Sequence[int]]) -> None:
+        self._met, values = None, [*map(self._chain.scope.values, met)]
+        with llvm.lock:
+            for planner in [site.planner for site in self._sites]:
+                planner.look_around([[each[atom] for atom in planner.atoms] for each in values])
 
     def run_stages(
         self, request: Request, after: Callable[[Stage], None] | None = None

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Sequence
+import itertools
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from demitasse.errors import BadValue, Error
 from demitasse.ir.constants import Constant, Store
@@ -19,12 +22,14 @@ from demitasse.jit.trees import map_sizes, pattern_of
 from demitasse.plans.plan import Plan, Prepack
 from demitasse.runtime import allocator
 from demitasse.runtime.arrays import address_of
-from demitasse.runtime.cache import GuardedCache, Variants, counters
+from demitasse.runtime.cache import GuardedCache, counters
 
 #: Moving a byte takes about as long as so many multiply-adds.
 _BYTE_WORK = 16
 #: A model's node is planned ahead for these multiples of the product of the sizes that it meets.
 _SCALES = [2 ** (step / 6) for step in range(-30, 13)]
+#: Any other node, once its sizes keep changing, for so many, up to this factor past those it met.
+_MOST_MIXTURES, _MARGIN = 144, 1.5
 
 
 class Planned(NamedTuple):
@@ -74,17 +79,27 @@ class Planner:
             if variants.is_rigid:
                 counters.leak(failure)
         variants.add(found)
-        if self._is_open and self.atoms and not variants.is_rigid:
-            self._look_around(values, variants)
+        if self._is_open and self.atoms:
+            root = 1 / len(values)
+            self._plan_ahead([[round(x * scale**root) for x in values] for scale in _SCALES])
         return found
 
-    def _look_around(self, values: Sequence[int], variants: Variants[Planned]) -> None:
-        """Plan for smaller and larger sizes too, so that no later request waits for a kernel."""
-        for scale in _SCALES:
-            near = [round(value * scale ** (1 / len(values))) for value in values]
+    def look_around(self, met: Sequence[Sequence[int]]) -> None:
+        """Plan for the mixtures of some values, and a little beyond them. Hold the lock."""
+        spans = [(min(each) / _MARGIN, max(each) * _MARGIN) for each in zip(*met, strict=True)]
+        count = int(_MOST_MIXTURES ** (1 / max(len(spans), 2)))
+        lines = [np.geomspace(max(low, 2), max(high, 2), count) for low, high in spans]
+        if spans and count > 1:
+            self._plan_ahead(itertools.product(*[x.round().astype(int).tolist() for x in lines]))
+
+    def _plan_ahead(self, candidates: Iterable[Sequence[int]]) -> None:
+        """So that no later request waits for a kernel."""
+        variants = plans[self._key]
+        for near in () if variants.is_rigid else candidates:
             if min(near) > 1 and not any(x.plan.scope.accepts(near) for x in variants.general):
                 with suppress(Exception):  # No graph need ever have these sizes.
-                    variants.add(self._finished(self.draft(near, "open")))
+                    draft = self.draft(near, "open" if self._is_open else "vary")
+                    variants.add(self._finished(draft))
 
     def draft(self, values: Sequence[int], mode: str) -> Plan:
         """A new plan, not yet compiled. Its sizes are plain, or vary, or are open too."""
