@@ -4,6 +4,7 @@ import copy
 import io
 import pickle
 import tarfile
+import weakref
 
 import numpy as np
 import onnx
@@ -14,7 +15,7 @@ from onnx import helper, numpy_helper
 
 import demitasse as dm
 from demitasse import loading
-from tests.formats.onnx.onnx_models import assert_close, floats, parsed
+from tests.formats.onnx.onnx_models import assert_close, floats, parsed, saved
 
 LAYER = "g (float[batch,?,64] x) => (float[batch,?,32] y) { y = MatMul(x, w) }"
 W, X = floats(64, 32), floats(2, 3, 64)
@@ -144,3 +145,33 @@ def test_metadata_and_axes():
         "rate": "16\\xff00",
         "letters": "aé\nß",
     }
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_weight_that_is_packed_is_held_once_and_can_be_had_back(dtype, tmp_path):
+    kind = "float" if dtype is np.float32 else "double"
+    weights = {name: floats(300, 203, seed=n).astype(dtype) for n, name in enumerate("wv")}
+    text = f"""g ({kind}[n,300] x, int64[2] rows) => ({kind}[n,203] y) {{
+        y = MatMul(x, w) picked = Gather(w, rows)
+        part = Slice(v, zero, some, one) z = MatMul(x, part)
+    }}"""
+    path = saved(tmp_path, text, **weights, zero=[0], one=[1], some=[200])
+    model, x = dm.load(path), floats(7, 300).astype(dtype)
+    path.write_bytes(b"")
+    originals = {name: weakref.ref(model._graph.weights[name].array()) for name in weights}
+    assert_close(model.run({"x": x})["y"], x @ weights["w"])
+    assert_close(model.run({"x": x}, ["z"])["z"], x @ weights["v"][:, :200])
+    assert originals["w"]() is None
+    for each in model, *copies(model):
+        found = each.run({"x": x[:1], "rows": [0, 299]}, ["picked", "w", "v", "y"])
+        assert_close(found["y"], x[:1] @ weights["w"])
+        for name, expected in (weights | {"picked": weights["w"][[0, 299]]}).items():
+            np.testing.assert_array_equal(found[name], expected)
+
+
+def test_a_file_that_is_cut_off_within_a_large_weight(tmp_path):
+    data = parsed(LAYER, w=W, unread=floats(300, 203)).SerializeToString()
+    assert_close(dm.load(data).run({"x": X})["y"], X @ W)
+    for end in len(data) // 2, len(data) - 60:
+        with pytest.raises(dm.Error, match="cut off"):
+            dm.load(data[:end])

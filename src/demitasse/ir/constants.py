@@ -12,21 +12,39 @@ from demitasse.ir.dtypes import NumPyArray
 SMALL_BYTES = 1 << 16
 
 
+class Weight:
+    """A large array of a model's. Once a packed copy holds all of it, only that one is kept."""
+
+    def __init__(self, array: NumPyArray) -> None:
+        self.shape, self.dtype, self.nbytes = array.shape, array.dtype, array.nbytes
+        self._original = Constant(lambda: array, 0)
+
+    def array(self) -> NumPyArray:
+        return self._original.array()
+
+    def release(self, restore: Callable[[], NumPyArray]) -> None:
+        self._original.make = restore
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.array().__reduce_ex__(protocol)
+
+
 class Constant:
     """It is made when asked for, so one that only leads to another need not be kept."""
 
     def __init__(self, make: Callable[[], NumPyArray], depth: int) -> None:
-        self._make = make
+        self.make = make
         self._made: Callable[[], NumPyArray | None] = lambda: None
         #: How many others may have to be made in turn for it.
         self.depth = depth
         #: What passes have found by reading it, so that no later plan need read it again.
         self.facts: dict[Hashable, Any] = {}
+        self.weight: Weight | None = None
 
     def array(self) -> NumPyArray:
         array = self._made()
         if array is None:
-            self._made = weakref.ref(array := self._make())
+            self._made = weakref.ref(array := self.make())
         return array
 
 
@@ -34,8 +52,12 @@ class Store:
     def __init__(self) -> None:
         self._known = weakref.WeakValueDictionary[Hashable, Constant]()
 
-    def given(self, array: NumPyArray) -> Constant:
+    def given(self, array: NumPyArray | Weight) -> Constant:
         """For a row-major array that will not change."""
+        if isinstance(array, Weight):
+            constant = self.derived(id(array), array.array, 0)
+            constant.weight = array
+            return constant
         is_small = array.nbytes <= SMALL_BYTES and not array.dtype.hasobject
         key = (array.shape, array.dtype, array.tobytes()) if is_small else id(array)
         return self.derived(key, lambda: array, 0)

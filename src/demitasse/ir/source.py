@@ -16,7 +16,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from demitasse.errors import BadIndex, BadType, BadValue, Error, TooLarge
+from demitasse.ir.constants import SMALL_BYTES, Weight
 from demitasse.ir.context import tracer
 from demitasse.ir.dtypes import NumPyArray
 from demitasse.ir.limits import MOST_NESTING, Budget, check_axes
@@ -68,7 +71,7 @@ class SourceGraph(NamedTuple):
     source: str
     inputs: Mapping[str, Spec | None]
     outputs: Mapping[str, Spec | None]
-    weights: Mapping[str, NumPyArray]
+    weights: Mapping[str, NumPyArray | Weight]
     nodes: Sequence[SourceNode]
     #: Inputs that the file declares and nothing reads. They may be given.
     unread: Collection[str] = ()
@@ -83,6 +86,21 @@ class SourceGraph(NamedTuple):
     containers: Mapping[str, Container] = {}
     #: The versions of its operators, in words.
     opsets: str = ""
+
+    def owning_weights(self) -> SourceGraph:
+        """With a `Weight` for each large array, wherever it has one."""
+        owned = {
+            id(x): Weight(x)
+            for x in self.weights.values()
+            if isinstance(x, np.ndarray) and x.nbytes > SMALL_BYTES and x.flags.c_contiguous
+        }
+
+        def swapped(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {name: owned.get(id(x), x) for name, x in part.items()}
+            return [owned.get(id(x), x) for x in part] if isinstance(part, list) else part
+
+        return self._replace(weights=swapped(self.weights), stored=(*map(swapped, self.stored),))
 
     def unsupported(self) -> dict[str, int]:
         """How often each operator that we lack occurs."""

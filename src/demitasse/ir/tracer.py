@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from demitasse.errors import BadValue, Error
-from demitasse.ir.constants import Store
+from demitasse.ir.constants import Store, Weight
 from demitasse.ir.dtypes import DType, NumPyArray
 from demitasse.ir.graph import Evaluates, Graph
 from demitasse.ir.interpreter import using
@@ -122,14 +122,14 @@ class Tracer:
         return value
 
     def constant(self, values: Any, dtype: Any = None) -> Value:
-        if not isinstance(values, np.ndarray) and sizes_in(values, (Size, Number)):
+        if not isinstance(values, np.ndarray | Weight) and sizes_in(values, (Size, Number)):
             like, entries = np.asarray(_examples_in(values), dtype), tuple(_leaves(values))
             kind = SizeArray if {*map(type, entries)} <= {Size, int} else HostCall
             specs = (Spec(like.shape, like.dtype),)
             return self.apply(kind(lambda *x: [np.array(x, like.dtype)], specs, entries), [])[0]
-        array = np.asarray(values, dtype, order="C")
+        array = values if isinstance(values, Weight) else np.asarray(values, dtype, order="C")
         value = self.new(array.shape, array.dtype)
-        self._examples[value.slot] = array
+        self._examples[value.slot] = array.array if isinstance(array, Weight) else array
         self.graph.constants[value.slot] = self.graph.store.given(array)
         self._fixed.add(value.slot)
         return value

@@ -12,7 +12,7 @@ from demitasse.ir.arguments import plural
 from demitasse.ir.source import Nothing
 from demitasse.ir.values import Value
 from demitasse.onnx.registry import OPERATORS, TYPES
-from demitasse.onnx.standard import SCHEMAS, AttributeProto
+from demitasse.onnx.standard import AttributeProto, schemas_of
 from demitasse.onnx.tensors import TYPE_NAMES
 
 _ONNX_NAMES = {ours: theirs for theirs, ours in TYPE_NAMES.items()}
@@ -110,5 +110,5 @@ def signature_of(kind: str, opset: int) -> Signature | None:
         return Signature(_schema_of(kind))
     if kind == "LayerNormalization":  # ONNX Runtime's optimizer writes it into any opset.
         opset = max(opset, 17)
-    versions = [each for each in SCHEMAS.get(kind, ()) if each["version"] <= opset]
+    versions = [each for each in schemas_of(kind) if each["version"] <= opset]
     return Signature(max(versions, key=lambda each: each["version"])) if versions else None

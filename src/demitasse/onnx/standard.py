@@ -15,7 +15,7 @@ from google.protobuf import descriptor_pool, message_factory
 from demitasse.jit import cache
 
 #: Raise it with any change to what a digest holds.
-_FORMAT = 2
+_FORMAT = 3
 
 
 def _described(schema: Any) -> dict[str, Any]:
@@ -44,7 +44,8 @@ def _digested() -> bytes:
         schemas.setdefault(name, []).append(_described(each))
     messages = onnx.ModelProto.DESCRIPTOR.file.serialized_pb.hex()
     opset = onnx.defs.onnx_opset_version()
-    return json.dumps({"messages": messages, "schemas": schemas, "opset": opset}).encode()
+    texts = {name: json.dumps(versions) for name, versions in schemas.items()}
+    return json.dumps({"messages": messages, "schemas": texts, "opset": opset}).encode()
 
 
 def _mark(library: Path) -> tuple[int, str]:
@@ -77,5 +78,9 @@ AttributeProto, ModelProto, TensorProto = map(
     _message, ("AttributeProto", "ModelProto", "TensorProto")
 )
 NEWEST_OPSET: int = _DIGEST["opset"]
-#: Every version of each operator, by its name with any domain and a dot before it.
-SCHEMAS: dict[str, list[dict[str, Any]]] = _DIGEST["schemas"]
+
+
+def schemas_of(name: str) -> list[dict[str, Any]]:
+    """Every version of an operator, by its name with any domain and a dot before it."""
+    versions: list[dict[str, Any]] = json.loads(_DIGEST["schemas"].get(name, "[]"))
+    return versions

@@ -125,6 +125,7 @@ class TensorReader:
     def __init__(self, model: Path | None = None, held: Sequence[NumPyArray] = ()) -> None:
         self._model, self._held, self._spelt_out = model, held, 0
         self._large: list[tuple[Any, NumPyArray]] = []
+        self._raw: dict[int, tuple[Any, NumPyArray]] = {}
         self._external: dict[tuple[Path, int, int], NumPyArray] = {}
         #: How many bytes of each file no tensor has claimed.
         self._left: dict[Path, int] = {}
@@ -132,6 +133,11 @@ class TensorReader:
     @property
     def files(self) -> list[Path]:
         return [self._model, *self._left] if self._model else []
+
+    def supply(self, tensors: Sequence[Any], raw_data: Sequence[NumPyArray | None]) -> None:
+        """That of some tensors, which was read apart from them."""
+        pairs = zip(tensors, raw_data, strict=True)
+        self._raw = {id(tensor): (tensor, data) for tensor, data in pairs if data is not None}
 
     def take_out(self) -> list[NumPyArray]:
         """Empty the large tensors that were read, so that the model need not hold them twice."""
@@ -152,7 +158,8 @@ class TensorReader:
                 raise BadValue("its data is not in the model")
             return self._held[place]
         array = self._array(tensor)
-        if array.nbytes > _SMALL or tensor.data_location == TensorProto.EXTERNAL:
+        is_apart = tensor.data_location == TensorProto.EXTERNAL or id(tensor) in self._raw
+        if array.nbytes > _SMALL or is_apart:
             self._large.append((tensor, array))
         return array
 
@@ -181,6 +188,8 @@ class TensorReader:
         size = (count + 1) // 2 if is_packed else count * dtype.itemsize
         if tensor.data_location == TensorProto.EXTERNAL:
             data = self._read(tensor, size)
+        elif id(tensor) in self._raw:
+            data = self._raw[id(tensor)][1]
         elif tensor.HasField("raw_data"):
             data = np.frombuffer(tensor.raw_data, np.uint8)
         elif is_packed:

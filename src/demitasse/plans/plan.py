@@ -95,6 +95,15 @@ class Plan(Program):
         return BadValue("an argument was changed while the call was reading it")
 
 
+class Move(NamedTuple):
+    """A copy of bits. Each side is an offset and strides."""
+
+    shape: tuple[int, ...]
+    itemsize: int
+    source: tuple[int, tuple[int, ...]]
+    target: tuple[int, tuple[int, ...]]
+
+
 class Prepack(Plan):
     """Runs once before its plan. It reads one slot, and its scratch is another, which is kept.
 
@@ -104,6 +113,8 @@ class Prepack(Plan):
     def __init__(self, target: Target, slots: int, source: int, result: int) -> None:
         super().__init__(target, slots, keeps_outputs=False)
         self.source, self.result, self.result_bytes = source, result, 0
+        #: From its source to its result, which nothing else overwrites. They can be undone.
+        self.moves: list[Move] = []
 
     def launch(self, kernel: KernelFunction, tasks: int, *arguments: Any, **options: Any) -> int:
         step = super().launch(kernel, pin(tasks), *arguments, **options)

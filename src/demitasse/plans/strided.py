@@ -21,7 +21,7 @@ from demitasse.kernels.cpu import copy as kernels
 from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
 from demitasse.kernels.cpu.tasks import Grid, Partition
 from demitasse.plans.layout import grid_for, stride_kind, tile_across
-from demitasse.plans.plan import TASK_ELEMENTS, Plan, Tensor
+from demitasse.plans.plan import TASK_ELEMENTS, Move, Plan, Prepack, Tensor
 
 Sizes: TypeAlias = Mapping[str, int]
 
@@ -123,6 +123,14 @@ def _merged_axes(sizes: Sizes, source: Strided, target: Strided, loose: str | No
     return axes
 
 
+def _move(sizes: Sizes, source: Strided, target: Strided) -> Move:
+    def side(x: Strided) -> tuple[int, tuple[int, ...]]:
+        return pin(x.buffer.offset), tuple([pin(x.stride(label)) for label in target.strides])
+
+    shape = tuple([pin(sizes[label]) for label in target.strides])
+    return Move(shape, source.buffer.type.size, side(source), side(target))
+
+
 def copy(
     plan: Plan, sizes: Sizes, source: Strided, target: Strided, loose: str | None = None
 ) -> None:
@@ -133,6 +141,9 @@ def copy(
     if any(sizes[x] == 0 for x in target.strides if x != loose and not is_open(sizes[x])):
         return
     axes, a, b = _merged_axes(sizes, source, target, loose), source.buffer, target.buffer
+    is_exact = a.type is b.type and not a.swapped
+    if is_exact and isinstance(plan, Prepack) and plan.slot_of(a) == plan.source:
+        plan.moves += [x for x in [_move(sizes, source, target)] if all(x.shape)]
     if a.type is b.type:  # As bits, so that halves need no rounding.
         a, b = a.cast(UNSIGNED[a.type.size]), b.cast(UNSIGNED[a.type.size])
     single = _Axis(1, a.type.size, b.type.size)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import os
 import stat
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import BinaryIO, NamedTuple, TypeAlias
 
 import webencodings
 
@@ -52,13 +53,15 @@ def size_of(path: File, may_be_empty: bool = False) -> int:
     return size
 
 
-def read_bytes(path: File, count: int = -1) -> bytes:
-    """All of a protobuf file, or its first bytes."""
+def opened(path: File) -> BinaryIO:
+    """A protobuf file."""
     if size_of(path) > _LARGEST_MESSAGE:
         raise TooLarge(f"{path} is larger than protobuf's limit of 2 GiB")
-    if isinstance(path, InMemory):
-        return path.data if count < 0 else path.data[:count]
-    with path.open("rb") as file:
+    return io.BytesIO(path.data) if isinstance(path, InMemory) else path.open("rb")
+
+
+def read_bytes(path: File, count: int = -1) -> bytes:
+    with opened(path) as file:
         return file.read(count)
 
 

@@ -40,7 +40,7 @@ class Model:
             counts = ", ".join(f"{kind!r} ({count})" for kind, count in missing.items())
             counts += f". It uses {graph.opsets}" * bool(graph.opsets)
             raise BadValue(f"{graph.source}: these operators are not supported: {counts}")
-        self._graph, self._track, self._runs = graph, _track, itertools.count()
+        self._graph, self._track, self._runs = graph.owning_weights(), _track, itertools.count()
         self._restore = _restore
         options = BuildOptions(is_model=True, track=_track)
         self._compiler = Compiler(EVALUATOR, options, MOST_GRAPHS, MOST_GRAPHS)

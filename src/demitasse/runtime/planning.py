@@ -5,21 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from demitasse.errors import BadValue, Error
 from demitasse.ir.constants import Constant, Store
-from demitasse.ir.dtypes import UINT8, NumPyArray
+from demitasse.ir.dtypes import UINT8, DType, NumPyArray
 from demitasse.ir.nodes import Node
 from demitasse.ir.values import Value
 from demitasse.jit import target
 from demitasse.jit.machine import Halt
 from demitasse.jit.sizes import Scope, pin, value_of
 from demitasse.jit.trees import map_sizes, pattern_of
-from demitasse.plans.plan import Plan, Prepack
+from demitasse.plans.plan import Move, Plan, Prepack
 from demitasse.runtime import allocator
 from demitasse.runtime.arrays import address_of
 from demitasse.runtime.cache import GuardedCache, counters
@@ -29,7 +29,7 @@ _BYTE_WORK = 16
 #: A model's node is planned ahead for these multiples of the product of the sizes that it meets.
 _SCALES = [2 ** (step / 6) for step in range(-30, 13)]
 #: Any other node, once its sizes keep changing, for so many, up to this factor past those it met.
-_MOST_MIXTURES, _MARGIN = 144, 1.5
+_MOST_MIXTURES, _MARGIN = 64, 1.35
 
 
 class Planned(NamedTuple):
@@ -85,12 +85,12 @@ class Planner:
         return found
 
     def look_around(self, met: Sequence[Sequence[int]]) -> None:
-        """Plan for the mixtures of some values, and a little beyond them. Hold the lock."""
-        spans = [(min(each) / _MARGIN, max(each) * _MARGIN) for each in zip(*met, strict=True)]
-        count = int(_MOST_MIXTURES ** (1 / max(len(spans), 2)))
-        lines = [np.geomspace(max(low, 2), max(high, 2), count) for low, high in spans]
-        if spans and count > 1:
-            self._plan_ahead(itertools.product(*[x.round().astype(int).tolist() for x in lines]))
+        """Plan for the mixtures of some values, and for smaller and larger ones. Hold the lock."""
+        spans = [(max(min(each), 1), max(*each, 1)) for each in zip(*met, strict=True)]
+        if spans and (count := int(_MOST_MIXTURES ** (1 / max(len(spans), 2)))) > 1:
+            mixtures = np.array([*itertools.product(*[np.geomspace(*x, count) for x in spans])])
+            for scale in 1, 1 / _MARGIN, _MARGIN:
+                self._plan_ahead((mixtures * scale).round().astype(int).tolist())
 
     def _plan_ahead(self, candidates: Iterable[Sequence[int]]) -> None:
         """So that no later request waits for a kernel."""
@@ -152,13 +152,13 @@ def packed(
     constants = dict(constants)
     for prepack, signature in zip(planned.plan.prepacks, planned.signatures, strict=True):
         source, offset = constants[prepack.source]
-        make = partial(_run, prepack, source, offset)
+        make = partial(_run, prepack, source, offset, prepack.result in planned.slots_used)
         made = store.derived((source, offset, signature), make, source.depth + 1)
         constants[prepack.result] = made, 0
     return {slot: each for slot, each in constants.items() if slot in planned.slots_used}
 
 
-def _run(prepack: Prepack, source: Constant, offset: int) -> NumPyArray:
+def _run(prepack: Prepack, source: Constant, offset: int, is_kept: bool) -> NumPyArray:
     given, addresses = source.array(), [0] * prepack.slots
     result = allocator.allocate_aligned((prepack.result_bytes,), UINT8)
     addresses[prepack.source] = address_of(given) + offset
@@ -166,4 +166,27 @@ def _run(prepack: Prepack, source: Constant, offset: int) -> NumPyArray:
     machine = allocator.borrow_machine()
     machine.run_alone(prepack, addresses)
     allocator.give_back(machine)
+    moves = tuple([x._replace(source=(x.source[0] + offset, x.source[1])) for x in prepack.moves])
+    if is_kept and source.weight and _covers(moves, given.size, given.itemsize):
+        source.weight.release(partial(_unpacked, moves, result, given.shape, given.dtype))
     return result
+
+
+@lru_cache(64)
+def _covers(moves: Sequence[Move], count: int, itemsize: int) -> bool:
+    """Whether they copy every element of their source."""
+    marks = np.zeros(count, bool)
+    for shape, size, (offset, strides), _ in moves:
+        if size != itemsize or any(x % size for x in (offset, *strides)):
+            return False
+        np.ndarray(shape, bool, marks, offset // size, [x // size for x in strides])[...] = True
+    return bool(marks.all())
+
+
+def _unpacked(moves: Sequence[Move], packed: NumPyArray, shape: Any, dtype: DType) -> NumPyArray:
+    whole = np.empty(shape, dtype)
+    for move in moves:
+        bits = f"u{move.itemsize}"
+        part = np.ndarray(move.shape, bits, whole.view(bits), *move.source)
+        part[...] = np.ndarray(move.shape, bits, packed, *move.target)
+    return whole
