@@ -184,3 +184,15 @@ def test_forked_children_of_a_net_draw_their_own_numbers(tmp_path, kind):
     for draw in in_the_workspace, lambda: model.run({"x": ONES})["z"]:
         draw()
         assert len({in_a_child(draw), in_a_child(draw), draw().tobytes()}) == 3
+
+
+def test_multinomial_draws_each_class_by_its_chance():
+    model = compiled("g (float[2,4] x) => (y) { y = Multinomial<sample_size=20000, seed=1.0>(x) }")
+    chances = np.float32([[0.1, 0, 0.6, 0.3], [0, 0, 0, 1]])
+    with np.errstate(divide="ignore"):
+        drawn = model.run({"x": np.log(chances) + 100})["y"]
+    shares = [np.bincount(row, minlength=4) / row.size for row in drawn]
+    assert drawn.dtype == np.int32
+    np.testing.assert_allclose(shares, chances, rtol=0.06)
+    with pytest.raises(dm.Error, match="finite score"):
+        model.run({"x": chances * np.nan})

@@ -67,11 +67,15 @@ def test_damaged_bytes_give_a_result_or_our_error(tmp_path):
         ("y = Gemm(x, v)", "weight or input 'v' is missing"),
         ("y = Add(x, b) b = Neg(a) a = Abs(b)", "cycle through (Neg|Abs)"),
         ("y = Neg(x) y = Abs(x)", "'y' is made twice"),
-        ("a = Det(x) b = Det(a) y = my.Thing(b)", r"'Det' \(2\), 'my.Thing' \(1\)"),
         (
-            "a = Det(x) y = If(a) <then_branch = p () => (float[] u) { u = ImageDecoder(x) },"
-            " else_branch = q () => (float[] v) { v = Multinomial(x) }>",
-            "'Det' .*'ImageDecoder' .*'Multinomial'",
+            "a = StringSplit(x) b = StringSplit(a) y = my.Thing(b)",
+            r"'StringSplit' \(2\), 'my.Thing' \(1\)",
+        ),
+        (
+            "a = StringSplit(x) y = If(a)"
+            " <then_branch = p () => (float[] u) { u = StringConcat(x) },"
+            " else_branch = q () => (float[] v) { v = TfIdfVectorizer(x) }>",
+            "'StringSplit' .*'StringConcat' .*'TfIdfVectorizer'",
         ),
         ("y = Relu(x, x)", "2 inputs, but must have at most 1"),
         ("y = Relu<alpha=1.0>(x)", "attribute 'alpha'"),

@@ -87,13 +87,15 @@ def test_inspect_counts_and_goes_past_what_is_unsupported(command, tmp_path):
     assert (gemm["flops"], gemm["parameter_bytes"], facts["parameter_bytes"]) == (60, 24, 24)
     assert facts["outputs"] == {"y": {"shape": [5, 2], "dtype": "float32"}}
     assert re.search(r"^t +Gemm +float32\[1,2\] +12 +24$", command("inspect net.onnx"), re.M)
-    saved(tmp_path, "g (float[3,3] x) => (float[] y) { d = Det(x) e = Neg(x) y = Add(d, e) }")
+    saved(
+        tmp_path, "g (float[3,3] x) => (float[] y) { d = StringSplit(x) e = Neg(x) y = Add(d, e) }"
+    )
     facts = command("inspect net.onnx --json")
     assert (facts["unsupported"], [x["flops"] for x in facts["nodes"]]) == (
-        {"Det": 1},
+        {"StringSplit": 1},
         [None, 9, None],
     )
-    assert "Unsupported: Det (1)" in command("inspect net.onnx")
+    assert "Unsupported: StringSplit (1)" in command("inspect net.onnx")
 
 
 def test_profile_covers_each_node(command):

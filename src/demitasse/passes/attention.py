@@ -118,7 +118,12 @@ class _Search:
             self._members += filter(None, [choice, test])
         if node is None or not isinstance(op := node.primitive, Softmax) or any(node.inputs[1:]):
             return None, "nan"
-        if op.log or op.grouping != Grouping("even", 1) or (op.axis + 1) % weights.ndim:
+        if (
+            op.log
+            or not op.limits
+            or op.grouping != Grouping("even", 1)
+            or (op.axis + 1) % weights.ndim
+        ):
             return None, "nan"
         self._members.append(node)
         return node, "guarded" if is_guarded else "zero" if op.masks else "nan"

@@ -33,6 +33,7 @@ PINNED = {
     "nonmaxsuppression": "a box has four numbers",
 }
 UNTESTED_BY_ONNX = {"ConcatFromSequence", "GlobalLpPool", "Optional", "SplitToSequence"}
+UNTESTED_BY_ONNX |= {"MaxRoiPool", "Multinomial"}
 UNTESTED_BY_ONNX |= {x for x in OPERATORS if x.startswith(("Random", "Sequence", "com."))}
 UNTESTED_BY_ONNX -= {"SequenceMap", "SequenceInsert"}
 
@@ -165,6 +166,6 @@ def test_the_interface():
     assert backend.run_model(model, [x, x])[0].tolist() == [0, 0]
     assert backend.run_node(helper.make_node("Neg", ["x"], ["y"]), [x])[0].tolist() == (-x).tolist()
     assert (backend.is_compatible(model), backend.is_compatible(model, "CUDA")) == (True, False)
-    assert not backend.is_compatible(parsed("g (float[2,2] a) => (float y) { y = Det(a) }"))
+    assert not backend.is_compatible(parsed("g (float[2,2] a) => (float y) { y = StringSplit(a) }"))
     with pytest.raises(dm.Error, match="takes 'a', 'b', but got 1"):
         prepared.run(x)

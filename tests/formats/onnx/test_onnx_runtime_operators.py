@@ -82,6 +82,22 @@ CASES = (
             ('coordinate_transformation_mode="output_half_pixel"', 4),
         ]
     ]
+    + [
+        (
+            f"MaxRoiPool<pooled_shape=[2, 3], spatial_scale={scale}>",
+            [floats(2, 3, 6, 8), np.c_[np.float32([1, 0, 0, 1]), BOXES]],
+            1,
+        )
+        for scale in (1.0, 0.5)
+    ]
+    + [
+        (
+            "DeformConv<group=2, offset_group=3, strides=[2, 1], dilations=[1, 2], pads=[1,0,2,1]>",
+            [floats(2, 6, 7, 8), floats(4, 3, 3, 2), floats(2, 36, 4, 7) * 3, floats(4), mask],
+            1,
+        )
+        for mask in (None, floats(2, 18, 4, 7))
+    ]
     + [("STFT", [floats(2, 3000, 1), np.int64(700), floats(size)], 1) for size in (30, 2048)]
 )
 

@@ -5,6 +5,7 @@ from demitasse.onnx.operators import (  # noqa: F401
     binary,
     casts,
     control,
+    decoding,
     indexing,
     linear,
     losses,

@@ -9,6 +9,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from demitasse import ir
 from demitasse.errors import BadValue
 from demitasse.ir.dtypes import is_float
@@ -128,3 +130,11 @@ def _einsum(*inputs: Value, equation: str) -> Value:
         total = contract(a, b, (rows, columns, kept)), kept
     result, order = _only(total, out)
     return result.permuted([order.index(label) for label in out])
+
+
+@operator("Det")
+def _det(x: Value) -> Value:
+    if at_least(x, 2).shape[-1] != x.shape[-2]:
+        raise BadValue(f"X has shape {x.shape}, but must hold square matrices")
+    flops = x.size * x.shape[-1]
+    return ir.host(lambda x: np.linalg.det(x.astype(float)), [x], x.shape[:-2], x.dtype, flops)

@@ -184,6 +184,23 @@ def _bernoulli(chances: Value, *, dtype: int = 0, seed: Any = None) -> Value:
     return converted(is_one, dtype_from(dtype) if dtype else chances.dtype)
 
 
+@operator("Multinomial")
+def _multinomial(logits: Value, *, dtype: int, sample_size: int, seed: Any = None) -> Value:
+    if logits.ndim != 2 or not logits.shape[1]:
+        raise BadValue(f"the input has shape {logits.shape}, but must be a batch of classes")
+    shape = logits.shape[0], integer(sample_size, "sample_size", 1)
+    draws = _drawn(lambda random, shape: random.random(shape), shape, FLOAT64, seed)
+
+    def classes(logits: Any, draws: Any) -> Any:
+        if not np.isfinite(peaks := logits.astype(float).max(1, keepdims=True)).all():
+            raise BadValue("each row must have a class with a finite score, and none with NaN")
+        totals = np.exp(logits - peaks).cumsum(1)
+        pairs = zip(totals, draws, strict=True)
+        return [row.searchsorted(shares * row[-1], "right") for row, shares in pairs]
+
+    return ir.host(classes, [logits, draws], shape, dtype_from(dtype))
+
+
 @operator("Dropout")
 def _dropout(
     x: Value,

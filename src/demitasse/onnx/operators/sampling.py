@@ -10,13 +10,15 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.errors import BadIndex, BadValue, TooLarge
-from demitasse.ir.arguments import choice, integer
+from demitasse.ir.arguments import choice, integer, per_axis
 from demitasse.ir.dtypes import FLOAT64, INT64, is_float
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import along, at_least, converted, counting, mapped, shaped
+from demitasse.onnx.operators.windows import window_of
 from demitasse.onnx.registry import operator
+from demitasse.ops.convolution import conv, conv_primitive
 from demitasse.ops.elementwise import rounded
 from demitasse.ops.movement import take
 from demitasse.ops.reductions import embedding_bag, segment_reduce
@@ -43,7 +45,7 @@ def _reflected(x: Formula, low: Formula, span: Formula) -> Formula:
 
 
 def _taps(
-    line: Value, size: Value, taps: Value, mode: str, padding: str, aligns: bool
+    place: Value, size: Value, taps: Value, mode: str, padding: str, aligns: bool
 ) -> Sequence[Value]:
     """For one axis: each tap's pixel, which is -1 if it lies outside, and its weight."""
 
@@ -66,16 +68,34 @@ def _taps(
             else f.ONE - distance
         )
 
-    place = mapped(
-        lambda x, size: (x + 1) * 0.5 * (size - 1) if aligns else ((x + 1) * size - 1) * 0.5,
-        None,
-        [line, size],
-    )
     place = place if mode == "cubic" else mapped(inside, None, [place, size])
     start = mapped(rounded if mode == "nearest" else f.floor, None, [place])
     return mapped(pixel, None, [start, taps, size], INT64), mapped(
         weight, None, [place, start, taps]
     )
+
+
+def _sampled(
+    x: Value, places: Sequence[Value], mode: str, padding: str = "zeros", aligns: bool = False
+) -> Value:
+    """`[batch, points, channels]`, from a `[batch, points]` of places in pixels for each axis."""
+    (batch, channels, *image), (first, count) = x.shape, _TAPS[mode]
+    rank, points, dtype = x.ndim, places[0].shape[1], places[0].dtype
+    rows, weights = counting(batch, 0, rank), ir.constant(1, dtype)
+
+    def onward(row: Formula, size: Formula, pixel: Formula) -> Formula:
+        return f.where(f.greater(f.ZERO, f.minimum(row, pixel)), -1, row * size + pixel)
+
+    for axis, (size, place) in enumerate(zip(image, places, strict=True), 2):
+        taps = along(arange(count, first, 1, dtype), axis, rank)
+        place = ir.reshape(place, (batch, points, *[1] * len(image)))
+        pixels, shares = _taps(place, ir.constant(size, dtype), taps, mode, padding, aligns)
+        rows = mapped(onward, None, [rows, ir.constant(size, INT64), pixels])
+        weights = mapped(Formula.__mul__, None, [weights, shares], dtype)
+    table = _by_pixel(x if is_float(x.dtype) else converted(x, FLOAT64))
+    rows, weights = (ir.reshape(y, (batch * points, count ** len(image))) for y in (rows, weights))
+    found = embedding_bag(table, rows, "sum", weights=weights, padding_idx=-1)
+    return ir.reshape(converted(found, x.dtype), (batch, points, channels))
 
 
 @operator("GridSample")
@@ -84,30 +104,67 @@ def _grid_sample(
 ) -> Value:
     mode = choice(mode.removeprefix("bi"), "mode", tuple(_TAPS))
     padding = choice(padding_mode, "padding_mode", ("zeros", "border", "reflection"))
-    (batch, channels, *image), (first, count) = at_least(x, 3).shape, _TAPS[mode]
+    batch, channels, *image = at_least(x, 3).shape
     shaped(grid, (batch, *at_least(grid, x.ndim).shape[1 : x.ndim - 1], len(image)), "grid")
-    rank, points, dtype = 2 + len(image), math.prod(grid.shape[1:-1]), grid.dtype
-    lines = ir.reshape(grid, (batch, points, *[1] * len(image), len(image)))
-    rows, weights = counting(batch, 0, rank), ir.constant(1, dtype)
+    lines = ir.reshape(grid, (batch, math.prod(grid.shape[1:-1]), len(image)))
 
-    def onward(row: Formula, size: Formula, pixel: Formula) -> Formula:
-        return f.where(f.greater(f.ZERO, f.minimum(row, pixel)), -1, row * size + pixel)
+    def in_pixels(x: Formula, size: Formula) -> Formula:
+        return (x + 1) * 0.5 * (size - 1) if align_corners else ((x + 1) * size - 1) * 0.5
 
-    for axis, size in enumerate(image):
-        taps, line = (
-            along(arange(count, first, 1, dtype), 2 + axis, rank),
-            lines.picked(rank, -1 - axis),
-        )
-        pixels, shares = _taps(
-            line, ir.constant(size, dtype), taps, mode, padding, bool(align_corners)
-        )
-        rows = mapped(onward, None, [rows, ir.constant(size, INT64), pixels])
-        weights = mapped(Formula.__mul__, None, [weights, shares], dtype)
-    table = _by_pixel(x if is_float(x.dtype) else converted(x, FLOAT64))
-    rows, weights = (ir.reshape(y, (batch * points, count ** len(image))) for y in (rows, weights))
-    found = embedding_bag(table, rows, "sum", weights=weights, padding_idx=-1)
-    found = ir.reshape(converted(found, x.dtype), (*grid.shape[:-1], channels))
+    places = [
+        mapped(in_pixels, None, [lines.picked(2, -1 - axis), ir.constant(size, grid.dtype)])
+        for axis, size in enumerate(image)
+    ]
+    found = _sampled(x, places, mode, padding, bool(align_corners))
+    found = ir.reshape(found, (*grid.shape[:-1], channels))
     return found.permuted([0, x.ndim - 1, *range(1, x.ndim - 1)])
+
+
+@operator("DeformConv")
+def _deform_conv(
+    x: Value,
+    weight: Value,
+    offset: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    dilations: Any = 1,
+    kernel_shape: Any = None,
+    pads: Any = None,
+    strides: Any = 1,
+) -> Value:
+    """The windows are sampled, and then a convolution of one tap multiplies them."""
+    window = window_of(x, weight, "NOTSET", group, dilations, kernel_shape, pads, strides)
+    axes = conv_primitive(x, weight, **window).geometry.axes
+    (batch, channels, *image), rank = x.shape, len(axes)
+    if channels % (sets := integer(offset_group, "offset_group", 1)):
+        raise BadValue(f"offset_group is {sets}, but must divide the {channels} channels")
+    kernel, counts = weight.shape[2:], [axis.count for axis in axes]
+    taps, windows, images = math.prod(kernel), math.prod(counts), batch * sets
+    shaped(offset, (batch, sets * taps * rank, *counts), "offset")
+    shifts, places = ir.reshape(offset, (images, *kernel, rank, *counts)), []
+    for number, axis in enumerate(axes):
+        tap = arange(axis.kernel, 0, axis.dilation, offset.dtype)
+        start = arange(axis.count, -axis.before, axis.stride, offset.dtype)
+        terms = [
+            along(tap, 1 + number, 1 + 2 * rank),
+            along(start, 1 + rank + number, 1 + 2 * rank),
+        ]
+        place = mapped(lambda a, b, c: a + b + c, None, [*terms, shifts.picked(1 + rank, number)])
+        places.append(ir.reshape(place, (images, taps * windows)))
+    found = _sampled(ir.reshape(x, (images, channels // sets, *image)), places, "linear")
+    if mask is not None:
+        shaped(mask, (batch, sets * taps, *counts), "mask")
+        found = mapped(
+            Formula.__mul__, None, [found, ir.reshape(mask, (images, taps * windows, 1))]
+        )
+    columns = ir.reshape(found.permuted([0, 2, 1]), (batch, channels * taps, windows))
+    flat = ir.reshape(weight, (weight.shape[0], weight.shape[1] * taps, 1))
+    y: Any = conv(columns, flat, bias, groups=group)
+    result: Value = ir.reshape(y, (batch, weight.shape[0], *counts))
+    return result
 
 
 def _region_bags(
@@ -177,4 +234,43 @@ def _roi_align(
         sums = embedding_bag(_by_pixel(x), rows, "sum", lengths=lengths, weights=weights)
         found = mapped(lambda x, n: x * 4 / f.maximum(n, 1), None, [sums, along(lengths, 0, 2)])
     result: Value = ir.reshape(found, (images.size, *bins, x.shape[1])).permuted([0, 3, 1, 2])
+    return result
+
+
+def _bin_pixels(rois: Any, shape: Sequence[int], bins: Sequence[int], scale: float) -> list[Any]:
+    """For each bin of each box, the pixels that it touches and their number."""
+    if not np.isfinite(corners := rois[:, 1:] * np.float32(scale)).all():
+        raise BadValue("rois must be finite")
+    if not ((rois[:, 0] >= 0) & (rois[:, 0] < shape[0])).all():
+        raise BadIndex(f"the batch index of a roi must be from 0 to {shape[0] - 1}")
+    corners, edges = np.trunc(corners + np.copysign(np.float32(0.5), corners)), list[Any]()
+    for axis, (size, count) in enumerate(zip(shape[1:], bins, strict=True)):
+        start = corners[:, 1 - axis, None]
+        step = np.maximum(corners[:, 3 - axis, None] - start + 1, 1) / np.float32(count)
+        marks = np.arange(count + 1, dtype=np.float32) * step
+        low, high = np.floor(marks[:, :-1]) + start, np.ceil(marks[:, 1:]) + start
+        low, high = (np.expand_dims(y.clip(0, size).astype(INT64), 2 - axis) for y in (low, high))
+        edges += low, np.maximum(high - low, 0)
+    images = rois[:, 0, None, None].astype(INT64)
+    images, top, height, left, width = map(np.ravel, np.broadcast_arrays(images, *edges))
+    if (counts := height * width).sum(dtype=float) > _MOST_SAMPLES:
+        raise TooLarge(f"the rois take over {_MOST_SAMPLES:,} pixels")
+    bag = np.arange(len(counts)).repeat(counts)
+    row, column = np.divmod(np.arange(len(bag)) - (counts.cumsum() - counts)[bag], width[bag])
+    return [(images[bag] * shape[1] + top[bag] + row) * shape[2] + left[bag] + column, counts]
+
+
+@operator("MaxRoiPool")
+def _max_roi_pool(x: Value, rois: Value, *, pooled_shape: Any, spatial_scale: float) -> Value:
+    if x.ndim != 4:
+        raise BadValue(f"X has shape {x.shape}, but must be a batch of images")
+    count = shaped(rois, (at_least(rois, 2).shape[0], 5), "rois").shape[0]
+    if math.prod(bins := per_axis(pooled_shape, "pooled_shape", 2, 1)) * count > _MOST_SAMPLES:
+        raise TooLarge(f"the rois have over {_MOST_SAMPLES:,} bins")
+    rows, lengths = ir.foreign(
+        lambda rois, shape: _bin_pixels(rois, shape.tolist(), bins, spatial_scale),
+        [rois, ir.constant([x.shape[0], *x.shape[2:]], INT64)],
+    )
+    found = embedding_bag(_by_pixel(x), rows, "max", lengths=lengths)
+    result: Value = ir.reshape(found, (count, *bins, x.shape[1])).permuted([0, 3, 1, 2])
     return result

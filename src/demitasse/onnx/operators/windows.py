@@ -11,13 +11,14 @@ import numpy as np
 
 from demitasse import ir
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import choice, per_axis
+from demitasse.ir.arguments import choice, integer, per_axis
 from demitasse.ir.dtypes import INT64
 from demitasse.ir.values import Value
 from demitasse.onnx.operators.common import (
     along,
     at_least,
     counting,
+    filled,
     mapped,
     numbers,
     shaped,
@@ -28,7 +29,8 @@ from demitasse.ops import convolution as functions
 from demitasse.ops import images as columns
 from demitasse.ops import levels
 from demitasse.ops import pooling as pools
-from demitasse.ops.movement import padded
+from demitasse.ops.movement import check_range, padded
+from demitasse.ops.series import scatter_rows
 
 _AUTO_PADS = {"NOTSET": None, "VALID": "valid", "SAME_UPPER": "same", "SAME_LOWER": "same_lower"}
 
@@ -162,6 +164,36 @@ def _pool(
     planes = ir.reshape(counting(math.prod(x.shape[:2])), x.shape[:2] + (1,) * len(image))
     terms = [planes, ir.constant(math.prod(image), INT64), places]
     return y, mapped(lambda plane, area, place: plane * area + place, None, terms)
+
+
+@operator("MaxUnpool")
+def _max_unpool(
+    x: Value,
+    places: Value,
+    output_shape: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Any = None,
+    strides: Any = 1,
+) -> Value:
+    rank = at_least(x, 3).ndim - 2
+    axes = zip(
+        x.shape[2:],
+        per_axis(kernel_shape, "kernel_shape", rank, 1),
+        per_axis(strides, "strides", rank, 1),
+        _padding("NOTSET", pads, rank),
+        strict=True,
+    )
+    least = *x.shape[:2], *[(n - 1) * stride + taps - sum(pad) for n, taps, stride, pad in axes]
+    shape = [integer(n, "a size", 0) for n in (sizes(output_shape) if output_shape else least)]
+    if len(shape) != x.ndim:
+        raise BadValue(f"output_shape is {shape}, but must have {x.ndim} sizes")
+    places = ir.reshape(shaped(places, x.shape, "I"), [x.size])
+    check_range(places, "I", math.prod(shape), "the result has {bound} elements")
+    zeros = filled(0, [math.prod(shape)], x.dtype)
+    flat = scatter_rows(zeros, places, ir.reshape(x, [x.size]), lambda _, y: y)
+    result: Value = ir.reshape(flat, shape)
+    return result
 
 
 def _global_pool(pool: Any, x: Value) -> Any:
