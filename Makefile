@@ -36,7 +36,7 @@ lint: $(VENV)/has-test
 # Exports, stubs and reference pages, from the operators' definitions.
 generate: $(VENV)/has-test
 	$(BIN)/python -m tools.generate
-	$(BIN)/python docs/list_operators.py
+	$(BIN)/python -m docs.list_operators
 
 # STRESS passes options, such as STRESS="--only files --seconds 60".
 stress: $(VENV)/has-test

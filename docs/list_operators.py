@@ -1,7 +1,6 @@
 """Writes caffe2-operators.md from the operators' schemas."""
 
 import inspect
-import runpy
 from collections import defaultdict
 from pathlib import Path
 
@@ -13,9 +12,9 @@ from demitasse.caffe2.runtime.backward import gradient_of
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import Argument, OperatorContext, schemas
 from demitasse.caffe2.runtime.workspaces import Workspace
+from tests.formats.caffe2.caffe2_cases import CASES
 
 PAGE = Path(__file__).with_name("caffe2-operators.md")
-SAMPLES = Path(__file__).parent.parent / "tests/formats/caffe2/caffe2_cases.py"
 HEAD = """# Caffe2 operators
 
 `docs/list_operators.py` writes this page from the schemas. After a blob, `?` means optional and
@@ -68,7 +67,7 @@ def on_the_cpu():
         workspace.run_operator(op)
         return {name: workspace.fetch_blob(name) for name in op.output}
 
-    for case in runpy.run_path(str(SAMPLES))["CASES"].values():
+    for case in CASES.values():
         op = CreateOperator(case.kind, case.names, case.outputs, **case.arguments)
         blobs = dict(zip(case.names, map(np.array, case.inputs), strict=True))
         blobs |= note(op, blobs)

@@ -1,10 +1,13 @@
 """Calls of Caffe2 operators. `record_caffe2.py` stores what the real Caffe2 gives for each.
 
-This file is also imported by the real one's Python 3.9, so it needs only NumPy.
+Each `cases_*.py` beside it adds more. The real one's Python 3.9 imports all these files too, so
+they need only NumPy.
 """
 
+import importlib
 import itertools
 from collections import Counter
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +15,8 @@ import numpy as np
 _random = np.random.RandomState(0)  # Unlike the newer generators, it never changes.
 _counts = Counter()
 CASES = {}
+#: Random or without a tensor for a result, and so tested in other ways.
+UNRECORDED = set()
 
 
 class Case(NamedTuple):
@@ -470,3 +475,20 @@ for _settings in {"forget_bias": 0.5}, {"drop_states": 1}, {"sequence_lengths": 
     _states = f(1, 2, 3), f(1, 2, 3)
     case("LSTMUnit", *_states, f(1, 2, 12), *_clock, outputs=2, losses=(0, 1), **_settings)
     case("GRUUnit", f(1, 2, 3), f(1, 2, 9), *_clock, **_settings)
+
+UNRECORDED |= {
+    *("UniformFill", "UniformIntFill", "UniqueUniformFill", "Float16UniformFill", "GaussianFill"),
+    *("XavierFill", "MSRAFill", "Print", "CreateMutex", "ZeroGradient", "BatchMatMulGradient"),
+    "PowGradient",
+    # The recording was made without a GPU.
+    *("CopyCPUToGPU", "CopyGPUToCPU"),
+    # test_caffe2_training.py and test_caffe2_checkpoints.py run these.
+    *("AtomicIter", "RecurrentNetwork", "RecurrentNetworkGradient", "RecurrentNetworkBlobFetcher"),
+    *("Save", "Load"),
+    # test_distributed.py runs these.
+    *("MPICreateCommonWorld", "MPIBroadcast", "MPIAllreduce", "MPIAllgather"),
+}
+
+for _file in sorted(Path(__file__).parent.glob("cases_*.py")):
+    _random.seed(0)
+    importlib.import_module(f"{__package__}.{_file.stem}")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from caffe2.python import core, workspace
 
-from tests.formats.caffe2.caffe2_cases import CASES, upstream
+from tests.formats.caffe2.caffe2_cases import CASES, UNRECORDED, upstream
 from tests.formats.caffe2.caffe2_programs import PROGRAMS
 from tests.formats.caffe2.record_caffe2 import RECORDING, decoded, encoded, operator_of, run
 
@@ -17,19 +17,6 @@ RECORDED = json.loads(RECORDING.read_text())
 #: Their gradients are other operators, which are right at 0, do not overwrite their input, have
 #: the shape of any input, or are for the weights too.
 OTHER_GRADIENTS = ("Pow", "Sqr", "Sqrt", "UnpackSegments", "ReduceFrontWeightedSum")
-#: Random or without a tensor for a result, and so tested in other ways.
-UNRECORDED = {
-    *("UniformFill", "UniformIntFill", "UniqueUniformFill", "Float16UniformFill", "GaussianFill"),
-    *("XavierFill", "MSRAFill", "Print", "CreateMutex", "ZeroGradient", "BatchMatMulGradient"),
-    "PowGradient",
-    # The recording was made without a GPU.
-    *("CopyCPUToGPU", "CopyGPUToCPU"),
-    # test_caffe2_training.py and test_caffe2_checkpoints.py run these.
-    *("AtomicIter", "RecurrentNetwork", "RecurrentNetworkGradient", "RecurrentNetworkBlobFetcher"),
-    *("Save", "Load"),
-    # test_distributed.py runs these.
-    *("MPICreateCommonWorld", "MPIBroadcast", "MPIAllreduce", "MPIAllgather"),
-}
 #: These write only the rows that are named.
 IN_ROWS = ("Scatter", "SparseAda", "SparseMom", "SparseFtrl", "SparseWn", "SparseSt", "RowWiseSp")
 each_case = pytest.mark.parametrize("name", CASES)

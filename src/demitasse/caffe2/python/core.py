@@ -25,18 +25,50 @@ from demitasse.caffe2.building.references import (
 )
 from demitasse.caffe2.building.scopes import DeviceScope, NameScope
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.python import _import_c_extension as C
 from demitasse.caffe2.python import scope, utils, workspace
 from demitasse.caffe2.python.workspace import GetGlobalInitArgs, GlobalInit
 from demitasse.caffe2.runtime.backward import GradientSlice
 
 __all__ = [
-    "IR", "BlobReference", "CreateOperator", "DataType", "DeviceOption", "DeviceScope",
-    "ExecutionStep", "GetGlobalInitArgs", "GlobalInit", "GradientRegistry", "GradientSlice",
-    "InferBlobDevices", "InferOpBlobDevices", "InferOpBlobDevicesAsDict", "IsGPUDeviceType",
-    "IsOperator", "IsOperatorWithEngine", "NameScope", "Net", "Plan", "RefreshRegisteredOperators",
-    "ScopedBlobReference", "ScopedName", "SetEnginePref", "SetGlobalEnginePref", "SetOpEnginePref",
-    "SetPerOpEnginePref", "caffe2_pb2", "device_option_equal", "execution_step", "get_net_name",
-    "output_to_list", "scope", "scoped_execution_step", "to_execution_step", "utils", "workspace",
+    "IR",
+    "BlobReference",
+    "C",
+    "CreateOperator",
+    "DataType",
+    "DeviceOption",
+    "DeviceScope",
+    "ExecutionStep",
+    "GetGlobalInitArgs",
+    "GlobalInit",
+    "GradientRegistry",
+    "GradientSlice",
+    "InferBlobDevices",
+    "InferOpBlobDevices",
+    "InferOpBlobDevicesAsDict",
+    "IsGPUDeviceType",
+    "IsOperator",
+    "IsOperatorWithEngine",
+    "NameScope",
+    "Net",
+    "Plan",
+    "RefreshRegisteredOperators",
+    "ScopedBlobReference",
+    "ScopedName",
+    "SetEnginePref",
+    "SetGlobalEnginePref",
+    "SetOpEnginePref",
+    "SetPerOpEnginePref",
+    "caffe2_pb2",
+    "device_option_equal",
+    "execution_step",
+    "get_net_name",
+    "output_to_list",
+    "scope",
+    "scoped_execution_step",
+    "to_execution_step",
+    "utils",
+    "workspace",
 ]  # fmt: skip
 
 #: The numbers of `TensorProto.DataType`, as attributes.
