@@ -409,6 +409,12 @@ def test_tensors_that_cannot_be_read():
             dt.reduce_front(x)
 
 
+@pytest.mark.filterwarnings("ignore:Sparse .* tensor support is in beta")
+def test_compressed_images_are_refused_in_our_words():
+    with pytest.raises(dm.Error, match=r"max_pool: x is a torch\.sparse_csr tensor"):
+        dt.max_pool(torch.ones(1, 4, 4).to_sparse_csr(), 2)
+
+
 class Boxed(torch.Tensor):
     """It has no memory of its own, like PyTorch Geometric's `EdgeIndex`."""
 

@@ -28,7 +28,7 @@ from demitasse.torch.shortcuts import Shortcut, shortcuts_of
 _LIBRARY = torch.library.Library("demitasse", "DEF")
 #: A call may wait for the GPU or copy from the CPU, and a CUDA graph can record neither.
 _TAGS = [torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe]
-_requires_grad = attrgetter("requires_grad")
+_requires_grad, _STRIDED = attrgetter("requires_grad"), torch.strided
 
 
 class Binding(Definition):
@@ -127,8 +127,9 @@ def by_shortcut(binding: Binding, args: Any, kwargs: Any) -> Sequence[Tensor] | 
         if (found := binding.shortcuts.find(args, kwargs)) is None:
             return None
         shortcut, tensors, sizes, numbers = found
-        first = tensors[0]
-        if not first.is_cpu or (binding.traits.keeps_format and not first.is_contiguous()):
+        if not (first := tensors[0]).is_cpu:
+            return None
+        if binding.traits.keeps_format and not (first.layout is _STRIDED and first.is_contiguous()):
             return None
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
             return _record_shortcut(shortcut, (sizes, numbers), *tensors)
