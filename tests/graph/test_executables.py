@@ -87,6 +87,17 @@ def test_memory_is_reused_only_when_no_view_of_it_is_left():
     assert 0 < sum(map(len, pool.idle)) <= 4 << 20
 
 
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_the_base_of_a_result_can_be_sliced_and_copied():
+    pool = CachingAllocator(4 << 20)
+    result = pool.allocate((1 << 18,), np.dtype(np.float32))
+    part, whole = result.base[:8], result.base.copy()
+    del result, whole
+    assert not pool.idle
+    del part
+    assert len(pool.idle) == 1
+
+
 def test_a_machine_gives_a_large_block_back(plain_allocations, monkeypatch):
     monkeypatch.setattr(allocator, "KEPT_BYTES", 1 << 18)
     dm.segment_reduce(np.ones((1 << 17, 32), "f"), ids=np.arange(1 << 17)[::-1])

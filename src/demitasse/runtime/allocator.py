@@ -51,7 +51,8 @@ class _Loan(np.ndarray):
     __slots__ = ()
 
     def __del__(self) -> None:
-        block: Any = self.base
+        if type(block := self.base) is not _Block:  # A copy or a slice of a result's `base`.
+            return
         (idle := block.home.idle).append(block)
         while sum(map(len, tuple(idle))) > block.home.most_idle_bytes:
             with suppress(IndexError):
