@@ -87,3 +87,22 @@ def test_a_softmax_over_the_queries_is_no_attention():
     powers = np.exp(q @ k)
     found = model.run({"q": q, "k": k, "v": v, "mask": np.float32(0)})["y"]
     assert_close(found, powers / powers.sum(0) @ v)
+
+
+@pytest.mark.parametrize("side", [2**31 - 1, 2**32, 2**63 - 1])
+@pytest.mark.parametrize("queries", [1, 3])
+def test_a_window_wider_than_the_keys_hides_none(side, queries):
+    options = f"right_window_size={side}, qk_matmul_output_mode=3, scale=1.0"
+    model = compiled(f"g (q, k) => (y, p) {{ y, a, b, p = Attention<{options}>(q, k, k) }}", 25)
+    q, k = floats(1, 2, queries, 4), floats(1, 2, 5, 4)
+    powers = np.exp(q @ k.swapaxes(2, 3))
+    found, weights = model.run({"q": q, "k": k}), powers / powers.sum(3, keepdims=True)
+    assert_close(found["p"], weights)
+    assert_close(found["y"], weights @ k)
+
+
+def test_the_results_have_the_dtype_of_the_queries():
+    model = compiled("g (q, v) => (y, b, s) { y, a, b, s = Attention(q, q, v) }", 23)
+    found = model.run({"q": floats(1, 2, 3, 4), "v": np.ones((1, 2, 3, 2))})
+    assert [x.dtype for x in found.values()] == ["f4", "f8", "f4"]
+    assert_close(found["y"], np.ones((1, 2, 3, 2), "f"))

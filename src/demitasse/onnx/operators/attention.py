@@ -100,7 +100,9 @@ def _attention(
         integer(left_window_size, "left_window_size", -1),
         0 if is_causal else integer(right_window_size, "right_window_size", -1),
     )
-    reach = past + sides[1] if sides[1] >= 0 and not lengths else None
+    reach = None
+    if 0 <= sides[1] < ir.LIMIT and not lengths:  # Kernels count on a reach within the keys.
+        reach = past + (sides[1] and ir.minimum(sides[1], keys))
     if lengths or sides[0] >= 0:
         ends = lengths and along(shaped(lengths, q.shape[:1], "nonpad_kv_seqlen"), 0, 4)
         offset = (
@@ -124,11 +126,12 @@ def _attention(
 
         return Heads(q, k, v, score, [factor, *masks * (stage > 1)])
 
-    y = heads(3).attended(reach, query.ndim == 3)
+    y = converted(heads(3).attended(reach, query.ndim == 3), query.dtype)
     results = [_joined_heads(y) if query.ndim == 3 else y, k, v]
     if any(site.wanted[3:]):
         stage = int(choice(str(qk_matmul_output_mode), "qk_matmul_output_mode", [*"0123"]))
-        results.append(heads(stage).scores(reach if stage > 1 else None, stage == 3))
+        scores = heads(stage).scores(reach if stage > 1 else None, stage == 3)
+        results.append(converted(scores, query.dtype))
     return results
 
 
