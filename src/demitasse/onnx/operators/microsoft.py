@@ -178,8 +178,12 @@ def _matmul_to_floats(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    sums = levels.matmul(factor(at_least(a, 2), a_zero, -2), factor(at_least(b, 2), b_zero, -1))
-    return _biased(scaled(sums, for_factor(a_scale, a, -2), for_factor(b_scale, b, -1)), bias)
+    """Unlike the scale of `QLinearMatMul`, that of `a` broadcasts to the result."""
+    rows = ir.reshape(a, (1, a.size)) if a.ndim == 1 else a
+    sums = levels.matmul(factor(rows, a_zero, -2), factor(at_least(b, 2), b_zero, -1))
+    a_scale = ir.reshape(a_scale, ()) if a_scale.size == 1 else a_scale.broadcast(sums.shape)
+    y = _biased(scaled(sums, a_scale.unrepeated(), for_factor(b_scale, b, -1)), bias)
+    return y.picked(y.ndim - 2, 0) if a.ndim == 1 else y
 
 
 @_microsoft("DynamicQuantizeMatMul", "FQFQF", "F")
