@@ -255,12 +255,18 @@ def test_weights_of_four_bits(each_target, dtype, block):
         ("com.microsoft.MatMulNBits<K=4, N=3, block_size=16>(f, codes, s)", "scales has shape"),
         ("com.microsoft.MatMulNBits<K=5, N=3, block_size=16>(f, codes, scales)", "rows of 5"),
         ("com.microsoft.MatMulNBits<K=4, N=3, block_size=16>(f, codes, scales, z)", "zero_points"),
+        ("com.microsoft.MatMulNBits<K=4, N=3, block_size=16>(f, codes, scales, i)", "dtype int8"),
+        ("DequantizeLinear<axis=0>(codes, s, three)", "the zero point has shape"),
+        ("DequantizeLinear<axis=0>(codes, scales, z)", "the zero point has shape"),
+        ("QuantizeLinear<axis=0>(scales, scales, z)", "the zero point has shape"),
+        ("QuantizeLinear<output_dtype=3>(f, s, z)", "output_dtype is int8"),
         ("com.microsoft.MatMulNBits<K=4, N=3, block_size=0>(f, codes, scales)", "power of 2"),
     ],
 )
 def test_parameters_that_do_not_fit(node, message):
     weights = {"w": octets("u1", 4, 5), "three": octets("u1", 3), "codes": octets("u1", 3, 1, 8)}
     weights |= {"s": np.float32(1), "z": np.uint8(1), "scales": floats(3), "f": floats(2, 4)}
+    weights["i"] = octets("i1", 3)
     with pytest.raises(dm.Error, match=message):
         compiled(f"g (x) => (y) {{ y = {node} }}", 21, **weights).run({"x": octets("u1", 2, 4)})
 

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from demitasse import ir
-from demitasse.errors import BadValue
+from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import integer
-from demitasse.ir.dtypes import FLOAT32, UINT8
+from demitasse.ir.dtypes import FLOAT32, UINT8, is_float
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped, single
@@ -135,6 +135,8 @@ def _matmul_bits(
         zeros = ir.host(
             unpacked, [holding(zeros, "zero_points", N, (shape[1] + 1) // 2)], shape, UINT8
         )
+    elif not is_float(zeros.dtype):
+        raise BadType(f"zero_points has dtype {zeros.dtype}, but must hold uint8 or floats")
     y = packed_product(a, K, codes, scales, holding(zeros, "zero_points", *shape))
     return _biased(converted(y, a.dtype), bias)
 

@@ -43,6 +43,11 @@ def spread(each: Value, x: Value, axis: int, block: int = 0) -> Value:
     return take(each, mapped(f.quotient, None, [counting(size), ir.constant(block, INT64)]), axis)
 
 
+def _check_pair(scale: Value, zero: Value | None) -> None:
+    if zero and not (zero.size == 1 and scale.size == 1):
+        shaped(zero, scale.shape, "the zero point")
+
+
 @operator("QuantizeLinear")
 @contributed("com.microsoft.QuantizeLinear", "TTA", "A")
 def quantize(
@@ -56,7 +61,10 @@ def quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    stored = zero.dtype if zero else dtype_from(output_dtype) if output_dtype else UINT8
+    _check_pair(scale, zero)
+    stored = dtype_from(output_dtype) if output_dtype else zero.dtype if zero else UINT8
+    if zero and zero.dtype != stored:
+        raise BadType(f"output_dtype is {stored}, but the zero point has dtype {zero.dtype}")
     zero = in_bytes(zero) if zero else ir.constant(0, NIBBLES.get(stored.name, stored))
     require_integers(zero.dtype, "the result")
     if zero.dtype.itemsize > 2:
@@ -82,6 +90,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Value:
+    _check_pair(scale, zero)
     dtype, stored = dtype_from(output_dtype) if output_dtype else scale.dtype, in_bytes(x)
     zero = in_bytes(zero) if zero else ir.constant(0, stored.dtype)
     scales, zeros = (
