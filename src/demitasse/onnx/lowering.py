@@ -19,13 +19,18 @@ from demitasse.onnx.registry import Definition, NodeContext, by_function_body
 from demitasse.onnx.signatures import Signature, signature_of
 from demitasse.onnx.standard import NEWEST_OPSET, AttributeProto, ModelProto
 from demitasse.onnx.tensors import (
+    TYPE_NAMES,
     TensorReader,
     axes_from,
     container_from,
     readable,
     spec_from,
     text_from,
+    type_name,
 )
+
+#: The attributes that name one.
+_ELEMENT_TYPES = "to", "dtype", "output_dtype", "output_datatype"
 
 
 def lower(model: Any, source: str, reader: TensorReader | None = None) -> SourceGraph:
@@ -68,8 +73,24 @@ def _opsets(holder: Any) -> dict[str, int]:
 
 
 @cache
-def _keywords(definition: Definition) -> Collection[str]:
-    return inspect.signature(definition).parameters.keys()
+def _parameters(definition: Definition) -> Mapping[str, inspect.Parameter]:
+    return inspect.signature(definition).parameters
+
+
+def _lacking(
+    takes: Mapping[str, inspect.Parameter], inputs: Sequence[str], attributes: Mapping[str, Any]
+) -> list[str]:
+    """What a node has that its definition cannot do."""
+    pairs = zip(takes.values(), inputs, strict=False)
+    found = [each.name for each, name in pairs if name and each.annotation == "None"]
+    for name, given in attributes.items():
+        if (each := takes.get(name)) is None:
+            found.append(name)
+        elif str(each.annotation).startswith("Literal[") and given.i != each.default:
+            found.append(f"{name} {given.i}" if each.default else name)
+        elif name in _ELEMENT_TYPES and given.i and type_name(given.i) not in TYPE_NAMES:
+            found.append(f"the element type {type_name(given.i)}")
+    return found
 
 
 class _Scope(NamedTuple):
@@ -145,8 +166,8 @@ class _Lowering:
                     n: x.SerializeToString() for n, x in (signature.defaults | given).items()
                 }
                 return node._replace(define=partial(_expanded, node, signature, arguments))
-            takes = _keywords(definition)
-            if odd := [name for name in given if name not in takes]:
+            takes = _parameters(definition)
+            if odd := _lacking(takes, inputs, given):
                 return node._replace(kind=f"{kind} with {' and '.join(odd)}")
             given = {name: x for name, x in signature.defaults.items() if name in takes} | given
             attributes = {name: self._attribute(each, scope) for name, each in given.items()}

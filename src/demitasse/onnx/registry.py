@@ -3,6 +3,7 @@
 A definition takes the inputs (None for one left out), and the attributes by
 keyword, with the defaults of the model's opset. An attribute that later opsets made an input keeps
 the place of that input, so one definition serves both. A keyword `site` gets a `NodeContext`.
+An input annotated `None` must be left out, and a `Literal` attribute must have its default.
 """
 
 from __future__ import annotations

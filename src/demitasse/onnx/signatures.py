@@ -95,6 +95,7 @@ def _schema_of(kind: str) -> dict[str, Any]:
             inputs.append([name, name if letter == "A" else letter, allowed, option, True])
         elif name != "site":
             element = each.annotation.removesuffix(" | None").removeprefix("Sequence[")
+            element = "int" if element.startswith("Literal[") else element
             type = _KINDS[element.rstrip("]")] + "S" * element.endswith("]")
             attributes[name] = AttributeProto.AttributeType.Value(type), is_required, ""
     counts = {"input_counts": (sum(x[3] == "Single" for x in inputs), len(inputs))}

@@ -31,11 +31,13 @@ _MOST_SPARSE = 4 << 30
 FLOAT_CODES = TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16
 
 
+def type_name(code: int) -> str:
+    known = TensorProto.DataType
+    return str(known.Name(code) if code in known.values() else code).lower()
+
+
 def dtype_from(code: int) -> DType:
-    name = (
-        TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else code
-    )
-    if name not in TYPE_NAMES:
+    if (name := type_name(code)) not in TYPE_NAMES:
         raise BadType(f"the element type {name} is not supported")
     return as_dtype(TYPE_NAMES[name], "dtype")
 

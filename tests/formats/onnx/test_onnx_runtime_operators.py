@@ -34,6 +34,7 @@ CASES = [
     ("QuickGelu", [X], 1),
     ("SkipLayerNormalization<epsilon=1e-3>", [X, floats(5, 8), GAIN, -GAIN, 2 * GAIN], 1),
     ("Attention<num_heads=2>", [*PROJECTION, LENGTHS], 1),
+    ("Attention<num_heads=2, do_rotary=0, past_present_share_buffer=0>", PROJECTION, 1),
     ("Attention<num_heads=2>", [*PROJECTION, np.int32([5, 4, 1, 2])], 1),
     ("Attention<num_heads=4, scale=0.1>", [*PROJECTION, KEPT, None, floats(1, 4, 5, 5)], 1),
     ("Attention<num_heads=2, qkv_hidden_sizes=[6, 6, 12]>", PROJECTION, 1),
@@ -150,6 +151,20 @@ def test_all_that_is_lacking_is_named_with_the_opset():
     lacks = "'com.microsoft.Attention with do_rotary' .*BeamSearch.*StringSplit.* uses opset 20"
     with pytest.raises(dm.Error, match=lacks):
         compiled(text, 20)
+
+
+@pytest.mark.parametrize(
+    ("node", "lacks"),
+    [
+        ("com.microsoft.MatMulNBits<K=16, N=1, block_size=16, bits=8>(x, x, x)", "bits 8"),
+        ('com.microsoft.MatMulNBits<K=16, N=1, block_size=16>(x, x, x, "", x)', "g_idx"),
+        ("Cast<to=17>(x)", "the element type float8e4m3fn"),
+        ("QuantizeLinear<output_dtype=19>(x, x)", "the element type float8e5m2"),
+    ],
+)
+def test_options_that_are_lacking_are_refused_at_load(node, lacks):
+    with pytest.raises(dm.Error, match=f"not supported: .* with {lacks}'.* uses opset 21"):
+        compiled(f"g (x) => (y) {{ y = {node} }}", 21)
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Literal
 
 from demitasse import ir
 from demitasse.errors import BadValue
@@ -163,7 +164,9 @@ def _projected_attention(
     shifts: Value | None = None,
     *,
     num_heads: int,
+    do_rotary: Literal[0] = 0,
     mask_filter_value: float = -10000,
+    past_present_share_buffer: Literal[0] = 0,
     qkv_hidden_sizes: Sequence[int] = (),
     scale: float = 0,
     unidirectional: int = 0,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -105,17 +105,18 @@ def _matmul_bits(
     codes: Value,
     scales: Value,
     zeros: Value | None = None,
-    groups: Value | None = None,
+    g_idx: None = None,
     bias: Value | None = None,
     *,
     K: int,
     N: int,
     block_size: int,
     accuracy_level: int = 0,
-    bits: int = 4,
+    bits: Literal[4] = 4,
+    weight_prepacked: Literal[0] = 0,
 ) -> Value:
-    if bits != 4 or groups or codes.dtype != UINT8:
-        raise BadValue("only unsigned codes of 4 bits are supported, and no g_idx")
+    if codes.dtype != UINT8:
+        raise BadType(f"B has dtype {codes.dtype}, but must have dtype uint8")
     if block_size < 16 or block_size & block_size - 1:
         raise BadValue(f"block_size is {block_size}, but must be a power of 2 from 16 on")
     shape = integer(N, "N", 0), -(-integer(K, "K", 0) // block_size)
