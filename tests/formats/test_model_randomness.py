@@ -196,3 +196,9 @@ def test_multinomial_draws_each_class_by_its_chance():
     np.testing.assert_allclose(shares, chances, rtol=0.06)
     with pytest.raises(dm.Error, match="finite score"):
         model.run({"x": chances * np.nan})
+
+
+def test_multinomial_takes_no_dtype_that_could_lose_a_class():
+    model = compiled("g (x) => (y) { y = Multinomial<dtype=3>(x) }")
+    with pytest.raises(dm.Error, match="dtype is int8, but must be int32 or int64"):
+        model.run({"x": np.zeros((1, 300), "f")})

@@ -218,3 +218,9 @@ def test_bernoulli_draws_with_each_chance():
     chances = np.float32([0, 0.2, 0.9, 1]).repeat(4000).reshape(4, -1)
     found = compiled("g (x) => (y) { y = Bernoulli<seed=1.0>(x) }").run({"x": chances})["y"]
     np.testing.assert_allclose(found.mean(1), chances[:, 0], atol=0.03)
+
+
+@pytest.mark.parametrize("data", [b"", b"P6 x 1 255 abc", b"P6 2 2 255 abc", b"P3 1 1 255 1 2"])
+def test_a_damaged_image_is_an_empty_one(data):
+    model = compiled("g (x) => (y) { y = ImageDecoder(x) }", 20)
+    assert model.run({"x": np.frombuffer(data, "u1")})["y"].shape == (0, 0, 3)

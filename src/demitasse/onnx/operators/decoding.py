@@ -33,11 +33,12 @@ def _image_decoder(stream: Value, *, pixel_format: str) -> Value:
     def decoded(data: Any) -> list[Any]:
         try:
             image: Any = Image.open(io.BytesIO(data.tobytes()), formats=_FORMATS)
-            if image.mode in ("I", "F") or ";" in image.mode:  # Pillow would clip, not scale.
-                image = Image.fromarray(_top_bytes(np.asarray(image)))
-            pixels = np.atleast_3d(image.convert("L" if is_grey else "RGB"))
-        except (OSError, SyntaxError, Image.DecompressionBombError):  # As its definition says.
-            pixels = np.empty((0, 0, 1 if is_grey else 3), UINT8)
+            image.load()
+        except (OSError, SyntaxError, ValueError, Image.DecompressionBombError):
+            return [np.empty((0, 0, 1 if is_grey else 3), UINT8)]  # As its definition says.
+        if image.mode in ("I", "F") or ";" in image.mode:  # Pillow would clip, not scale.
+            image = Image.fromarray(_top_bytes(np.asarray(image)))
+        pixels = np.atleast_3d(image.convert("L" if is_grey else "RGB"))
         return [pixels[..., ::-1] if pixel_format == "BGR" else pixels]
 
     return ir.foreign(decoded, [shaped(stream, [stream.size], "encoded_stream")])[0]

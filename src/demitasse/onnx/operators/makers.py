@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from demitasse import ir
-from demitasse.errors import BadValue
+from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import axis_of, bounded, integer
-from demitasse.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, INT32, INT64, is_float
 from demitasse.ir.randomness import RandomStream
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
@@ -188,6 +188,8 @@ def _bernoulli(chances: Value, *, dtype: int = 0, seed: Any = None) -> Value:
 def _multinomial(logits: Value, *, dtype: int, sample_size: int, seed: Any = None) -> Value:
     if logits.ndim != 2 or not logits.shape[1]:
         raise BadValue(f"the input has shape {logits.shape}, but must be a batch of classes")
+    if (kind := dtype_from(dtype)) not in (INT32, INT64):
+        raise BadType(f"dtype is {kind}, but must be int32 or int64")
     shape = logits.shape[0], integer(sample_size, "sample_size", 1)
     draws = _drawn(lambda random, shape: random.random(shape), shape, FLOAT64, seed)
 
@@ -198,7 +200,7 @@ def _multinomial(logits: Value, *, dtype: int, sample_size: int, seed: Any = Non
         pairs = zip(totals, draws, strict=True)
         return [row.searchsorted(shares * row[-1], "right") for row, shares in pairs]
 
-    return ir.host(classes, [logits, draws], shape, dtype_from(dtype))
+    return ir.host(classes, [logits, draws], shape, kind)
 
 
 @operator("Dropout")
