@@ -113,7 +113,9 @@ def _factored(x: Value, axis: int | None = None) -> tuple[Levels, Value] | None:
     if (known := ir.tracer().memo(_Dequantized).get(x.slot)) is None:
         return None
     whole, scale = known
-    levels = whole._replace(values=alike(x, whole.values))
+    if (values := x.through(whole.values)) is None:  # The levels may be a view themselves.
+        return None
+    levels = whole._replace(values=values)
     if not scale.shape:
         return levels, scale
     spread = None if axis is None else x.through(scale.broadcast(whole.values.shape))

@@ -276,3 +276,29 @@ def test_packed_weights_that_are_cut_off():
     model.graph.initializer[0].raw_data = bytes(4)
     with pytest.raises(dm.Error, match="holds 4 bytes, but is declared as int4"):
         dm.load(model)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "view"),
+    [
+        ("v = Slice(q, one, three) d = DequantizeLinear(v, s, z)", lambda x: x[1:3]),
+        (
+            "u, v = Split<axis=1, num_outputs=2>(q) d = DequantizeLinear(v, s, z)",
+            lambda x: x[:, 4:],
+        ),
+        ("v = Transpose(q) d = DequantizeLinear(v, s, z)", lambda x: x.T),
+        ("v = Expand(q, thrice) d = DequantizeLinear(v, s, z)", lambda x: np.stack([x] * 3)),
+        (
+            "v = Transpose(q) e = DequantizeLinear(v, s, z) d = Reshape(e, rows)",
+            lambda x: x.T.reshape(4, 8),
+        ),
+    ],
+)
+def test_a_product_of_bytes_that_were_moved(nodes, view):
+    x = np.arange(32, dtype="f").reshape(4, 8)
+    w = octets("i1", view(x).shape[-1], 5)
+    text = f"""g (x) => (y) {{ q = QuantizeLinear(x, s, z) {nodes}
+        k = DequantizeLinear(w, s) y = MatMul(d, k) }}"""
+    sizes = {"one": [1], "three": [3], "thrice": [3, 4, 8], "rows": [4, 8]}
+    model = compiled(text, 21, w=w, s=np.float32(1), z=np.uint8(9), **sizes)
+    np.testing.assert_array_equal(model.run({"x": x})["y"], view(x) @ w)
