@@ -328,3 +328,8 @@ def test_the_nearest_element_keeps_the_sign_of_zero(layout, factor):
     x = np.float32([-0.0, 0.0] * 8).reshape(1, 4, 2, 2)
     y, of_ones = (dm.resize(each, factor=factor, layout=layout) for each in (x, np.copysign(1, x)))
     np.testing.assert_array_equal(np.copysign(1, y), of_ones)
+
+
+def test_layer_norm_of_huge_values_that_cancel():
+    found = dm.layer_norm(np.float32([0, 1e20, -1e20]))
+    np.testing.assert_allclose(found, np.sqrt(1.5) * np.float32([0, 1, -1]), 1e-6)

@@ -273,7 +273,8 @@ def standardize(
         origin = rows.at(first)
         origin = rows.let(f.stop_gradient(f.where(f.is_finite(origin), origin, 0)))
         rest = rows.let(rows.sum(deviation - origin) / count)
-        deviation, mean, size = deviation - origin - rest, origin + rest, abs(rest)
+        size = rows.max(abs(deviation - origin)) if rows.is_fused else abs(rest)
+        deviation, mean = deviation - origin - rest, origin + rest
     # A power of two keeps large squares in range. Any that still overflow give NaN, not zeros.
     most = np.finfo(exact).maxexp
     unit = rows.let(f.where(f.greater(size, 2.0 ** (most // 3)), 2.0 ** -(most * 9 // 16), 1))
