@@ -12,7 +12,6 @@ from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, integer
 from demitasse.ir.dtypes import UINT8
 from demitasse.ir.values import Value
-from demitasse.jit import llvm
 from demitasse.onnx.operators.common import shaped
 from demitasse.onnx.registry import operator
 from demitasse.onnx.tensors import dtype_from
@@ -25,8 +24,7 @@ _FORMATS = "BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM"
 def _image_decoder(stream: Value, *, pixel_format: str) -> Value:
     is_grey = choice(pixel_format, "pixel_format", ("RGB", "BGR", "Grayscale")) == "Grayscale"
     try:
-        with llvm.lock:
-            from PIL import Image
+        from PIL import Image
     except ModuleNotFoundError:
         raise BadValue("it needs Pillow: pip install pillow") from None
 
@@ -53,9 +51,8 @@ def _top_bytes(pixels: Any) -> Any:
 @operator("DequantizePacked")
 def _dequantize_packed(x: Value, *, format: str, shape: Any, output_dtype: int) -> Value:
     """GGUF's formats. Most have a codebook, which the `onnx` package holds."""
-    with llvm.lock:
-        from onnx import helper
-        from onnx.reference import ReferenceEvaluator
+    from onnx import helper
+    from onnx.reference import ReferenceEvaluator
 
     shape, dtype = [integer(size, "a size", 0) for size in shape], dtype_from(output_dtype)
     options = {"format": format, "shape": shape, "output_dtype": output_dtype}
