@@ -7,6 +7,7 @@ import importlib.abc
 import importlib.util
 import os
 import sys
+from functools import partial
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -30,6 +31,34 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
             sys.modules[module.__name__] = importlib.import_module(f"demitasse.{module.__name__}")
 
 
+class _LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """For what no other importer has: a trained model of the zoo, or else a clear error."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if not name.startswith("caffe2."):
+            return None
+        package, _, last = name.rpartition(".")
+        message = (
+            f"Demitasse has no module {name}: docs/caffe2-compatibility.md lists what is missing"
+        )
+        if package == "caffe2.python.models":
+            zoo = importlib.import_module(f"demitasse.{package}")
+            if folder := zoo.folder_of(last):
+                return ModuleSpec(
+                    name, self, origin=str(folder), loader_state=partial(zoo.nets_in, folder)
+                )
+            places = ", ".join(map(str, zoo.zoos()))
+            message += (
+                f". If it is a trained model, put its folder {last}, with init_net.pb and "
+                f"predict_net.pb, in one that CAFFE2_MODELS names or in one of {places}"
+            )
+        # Under the name that was asked for, `from ... import` would put its own message in place.
+        raise ModuleNotFoundError(message, name=f"demitasse.{name}")
+
+    def exec_module(self, module: Any) -> None:
+        vars(module).update(module.__spec__.loader_state())
+
+
 _IMPORTER = _Importer()
 _STARTUP = os.path.join(os.path.dirname(__file__), "_startup")
 
@@ -41,5 +70,6 @@ def install() -> None:
         raise RuntimeError("install() must come first, but another caffe2 is imported already")
     if _IMPORTER not in sys.meta_path:
         sys.meta_path.insert(0, _IMPORTER)
+        sys.meta_path.append(_LastResort())
     if _STARTUP not in sys.path:
         sys.path.insert(1, _STARTUP)  # The first is the script's folder.

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.protobuf import descriptor_pb2, descriptor_pool
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 #: A field is its number, type and name. After the type, `[]` marks a list, `[packed]` a packed
 #: list and `!` a required field. A default follows the name.
@@ -86,7 +86,7 @@ def _add_field(message: Any, text: str) -> None:
     field, base = message.field.add(number=int(number), name=name), kind.split("[")[0].rstrip("!")
     label = "REPEATED" if "[" in kind else "REQUIRED" if "!" in kind else "OPTIONAL"
     field.label = getattr(field, f"LABEL_{label}")
-    if base in _MESSAGES or base in _ENUMS:
+    if base[0].isupper():
         field.type_name, base = f".caffe2.{base}", "enum" if base in _ENUMS else "message"
     field.type = getattr(field, f"TYPE_{base.upper()}")
     if default:
@@ -95,21 +95,35 @@ def _add_field(message: Any, text: str) -> None:
         field.options.packed = True
 
 
-def _descriptor() -> Any:
-    file = descriptor_pb2.FileDescriptorProto(name="caffe2/proto/caffe2.proto", package="caffe2")
+def _descriptor(stem: str, messages: dict[str, str], enums: dict[str, str], *needed: str) -> Any:
+    file = descriptor_pb2.FileDescriptorProto(
+        name=f"caffe2/proto/{stem}.proto", package="caffe2", dependency=needed
+    )
     scopes: dict[str, Any] = {"": file}
-    for path, fields in _MESSAGES.items():
+    for path, fields in messages.items():
         outer, _, name = path.rpartition(".")
         scopes[path] = (scopes[outer].nested_type if outer else file.message_type).add(name=name)
         for text in fields.split(";"):
             _add_field(scopes[path], text)
-    for path, names in _ENUMS.items():
+    for path, names in enums.items():
         outer, _, name = path.rpartition(".")
         enum = scopes[outer].enum_type.add(name=name)
         for number, value in enumerate(names.split()):
             if value != "-":
                 enum.value.add(name=value, number=number)
-    return descriptor_pool.DescriptorPool().AddSerializedFile(file.SerializeToString())
+    return _POOL.AddSerializedFile(file.SerializeToString())
 
 
-DESCRIPTOR = _descriptor()
+_POOL: Any = descriptor_pool.DescriptorPool()
+DESCRIPTOR = _descriptor("caffe2", _MESSAGES, _ENUMS)
+
+
+def more_messages(stem: str, messages: dict[str, str]) -> Any:
+    """The descriptor of a further file, whose messages may hold those above."""
+    return _descriptor(stem, messages, {}, DESCRIPTOR.name)
+
+
+def message_class(name: str, module: str) -> Any:
+    made = message_factory.GetMessageClass(_POOL.FindMessageTypeByName(f"caffe2.{name}"))
+    made.__module__, made.__qualname__ = module, name  # Where `pickle` will look for it.
+    return made

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from typing import Any
 
-from google.protobuf import message_factory
 from google.protobuf.internal.enum_type_wrapper import EnumTypeWrapper
 
-from demitasse.caffe2.proto._schema import DESCRIPTOR
+from demitasse.caffe2.proto._schema import DESCRIPTOR, message_class
 
 
 def _message(name: str) -> Any:
-    made = message_factory.GetMessageClass(DESCRIPTOR.pool.FindMessageTypeByName(f"caffe2.{name}"))
-    made.__module__, made.__qualname__ = __name__, name  # Where `pickle` will look for it.
-    return made
+    return message_class(name, __name__)
 
 
 Argument = _message("Argument")

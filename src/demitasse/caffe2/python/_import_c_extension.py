@@ -5,6 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from demitasse.caffe2.python._databases import (
+    DB,
+    Cursor,
+    Mode,
+    Transaction,
+    create_db,
+    registered_dbs,
+)
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.nets import CreatedNet as Net
 from demitasse.caffe2.runtime.predictor import Predictor
@@ -12,7 +20,20 @@ from demitasse.caffe2.runtime.schema import Argument, Ports, Schema, schemas
 from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.cuda.presence import device_count
 
-__all__ = ["Blob", "Net", "OpSchema", "Predictor", "Workspace", "registered_operators"]
+__all__ = [
+    "DB",
+    "Blob",
+    "Cursor",
+    "Mode",
+    "Net",
+    "OpSchema",
+    "Predictor",
+    "Transaction",
+    "Workspace",
+    "create_db",
+    "registered_dbs",
+    "registered_operators",
+]
 
 has_hip_support = has_mkldnn = use_mkldnn = False
 is_asan = has_fbgemm = define_caffe2_no_operator_schema = False

@@ -229,6 +229,28 @@ def spatial_bn(
     return model.net.SpatialBN([blob_in, *parameters], outputs, order=order, **kwargs)[0]
 
 
+def spatial_gn(
+    model: Any,
+    blob_in: Any,
+    blob_out: Any,
+    dim_in: int,
+    init_scale: float = 1.0,
+    init_bias: float = 0.0,
+    ScaleInitializer: Any = None,
+    BiasInitializer: Any = None,
+    RunningMeanInitializer: Any = None,
+    RunningVarianceInitializer: Any = None,
+    order: str = "NCHW",
+    **kwargs: Any,
+) -> Any:
+    """`GroupNorm`, with parameters that end in `_s` and `_b`. It keeps no running statistics."""
+    out = blob_out or model.net.NextName()
+    scale = _parameter(model, out + "_s", [dim_in], _WEIGHT, _filled(init_scale), ScaleInitializer)
+    bias = _parameter(model, out + "_b", [dim_in], _BIAS, _filled(init_bias), BiasInitializer)
+    outputs, layout = [out, out + "_mean", out + "_std"], None if order == "NCHW" else order
+    return model.net.GroupNorm([blob_in, scale, bias], outputs, order=layout, **kwargs)[0]
+
+
 def instance_norm(
     model: Any, blob_in: Any, blob_out: Any, dim_in: int, order: str = "NCHW", **kwargs: Any
 ) -> Any:

@@ -119,6 +119,32 @@ def _accuracy(
     return model.net.Accuracy(blob_in, blob_out, top_k=top_k, **_layers.without_hints(kwargs))
 
 
+def _db_input(model: Any, blobs_out: Any, batch_size: int, db: Any, db_type: str) -> Any:
+    """Batches of the tensors in a database."""
+    return model.TensorProtosDBInput([], blobs_out, batch_size, db, db_type)
+
+
+def _image_input(
+    model: Any,
+    blob_in: Any,
+    blob_out: Any,
+    order: str = "NCHW",
+    use_gpu_transform: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """`ImageInput` from a reader, with the images in this order."""
+    if "is_test" not in kwargs:
+        raise BadValue("brew.image_input: is_test must be given")
+    if order != "NCHW":
+        return model.net.ImageInput(blob_in, blob_out, **kwargs)
+    if use_gpu_transform:
+        return model.net.ImageInput(blob_in, blob_out, **kwargs, use_gpu_transform=1)
+    images, *labels = model.net.ImageInput(
+        blob_in, [blob_out[0] + "_nhwc", *blob_out[1:]], **kwargs
+    )
+    return model.net.NHWC2NCHW(images, blob_out[0]), *labels
+
+
 def _add_weight_decay(model: Any, weight_decay: float) -> None:
     """Add `weight_decay` times each weight of the current name scope to its gradient."""
     if weight_decay <= 0:
@@ -154,10 +180,10 @@ _register_plain("dropout", "Dropout", True, "_mask")
 _register_plain("lrn", "LRN", True, "_scale")
 _register_plain("concat", "Concat", hidden="_concat_dims")
 _register_plain("depth_concat", "Concat", hidden="_concat_dims")
-for _helper in _iter, _accuracy, _add_weight_decay:
+for _helper in _iter, _accuracy, _db_input, _image_input, _add_weight_decay:
     _named(_helper.__name__[1:], _helper)
 for _name in (
     *("fc", "conv", "conv_nd", "group_conv", "conv_transpose", "spatial_bn", "instance_norm"),
-    *("layer_norm", "prelu", "elementwise_linear"),
+    *("spatial_gn", "layer_norm", "prelu", "elementwise_linear"),
 ):
     Register(getattr(_layers, _name))

@@ -44,7 +44,9 @@ class CNNModelHelper(ModelHelper):
     Relu, PRelu, Concat, DepthConcat = map(_helper, ("relu", "prelu", "concat", "depth_concat"))
     Sum, Transpose, Iter, Accuracy = map(_helper, ("sum", "transpose", "iter", "accuracy"))
     MaxPool, AveragePool = map(_helper, ("max_pool", "average_pool"))
-    AddWeightDecay = _helper("add_weight_decay")
+    AddWeightDecay, ImageInput, SpatialGN = map(
+        _helper, ("add_weight_decay", "image_input", "spatial_gn")
+    )
 
     XavierInit = property(lambda self: ("XavierFill", {}))
     MSRAInit = property(lambda self: ("MSRAFill", {}))

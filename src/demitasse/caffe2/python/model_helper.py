@@ -101,6 +101,25 @@ class ModelHelper:
             for end, wanted in [("/param_init_net", True), ("/train_net", False)]
         )
 
+    # Databases
+
+    def CreateDB(self, blob_out: Any, db: Any, db_type: str, **kwargs: Any) -> Any:
+        """A reader, which the init net makes."""
+        return self.param_init_net.CreateDB([], blob_out, db=str(db), db_type=db_type, **kwargs)
+
+    def TensorProtosDBInput(
+        self,
+        unused_blob_in: Any,
+        blob_out: Any,
+        batch_size: int,
+        db: Any,
+        db_type: str,
+        **kwargs: Any,
+    ) -> Any:
+        """Batches through a new reader, `dbreader_{db}`. Further keywords are `CreateDB`'s."""
+        reader = self.CreateDB(f"dbreader_{db}", db, db_type, **kwargs)
+        return self.net.TensorProtosDBInput(reader, blob_out, batch_size=batch_size)
+
     # Parameters
 
     def create_param(
