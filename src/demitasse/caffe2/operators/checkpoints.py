@@ -82,6 +82,8 @@ def _saver(node: NetOperator) -> Callable[[str], None]:
         node.keywords.__getitem__, ("place", "blob_name_overrides", "chunk_size")
     )
     place.at(node, place.db)
+    if overrides and place.strip_prefix:
+        raise BadValue("blob_name_overrides and strip_prefix cannot both be given")
     names = overrides or map(place.stripped, node.proto.input)
     keys = _one_each(list(names), len(node.inputs), "the names to save under")
     chunks = {key: _chunk(key, node.keywords["options"] or b"", size) for key in keys}

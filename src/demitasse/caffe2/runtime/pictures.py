@@ -22,7 +22,7 @@ _FORMATS = "JPEG", "PNG", "BMP", "JPEG2000", "TIFF", "WEBP", "PPM"
 _LONGEST_SIDE = 2**14
 _SINGLE, _SPARSE, _DENSE, _WEIGHTED_SPARSE, _SINGLE_WEIGHTED, _EMBEDDING = range(6)
 #: The share of blue, green and red in grey.
-_GREY = np.float32([0.114, 0.587, 0.299])
+_GREY = np.array([0.114, 0.587, 0.299], np.float32)
 #: The principal components of ImageNet's colours, as columns in BGR order, and their strengths.
 _COMPONENTS = np.array(
     [[-0.5836, -0.6948, 0.4203], [-0.5808, -0.0045, -0.8140], [-0.5675, 0.7192, 0.4009]]
@@ -239,7 +239,7 @@ class Decoder:
         framing, crop, shortest = self._framing, self._framing.crop, min(image.size)
         side = framing.scale if framing.scale > 0 else max(framing.minsize, shortest)
         if max(framing.random_scale, default=0) > 0:
-            side = int(random.integers(*framing.random_scale, endpoint=True))
+            side = int(random.integers(framing.random_scale[0], framing.random_scale[1] + 1))
         if not framing.warp:
             sizes = [size * side // shortest for size in image.size]
         elif framing.scale > 0 or shortest < framing.minsize:

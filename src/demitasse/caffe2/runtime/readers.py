@@ -36,7 +36,7 @@ class Order(NamedTuple):
 
     #: Orders with equal keys give the same batch from the same records.
     key: Hashable
-    count: int
+    size: int
     #: From a value, and the numbers that tell this use of it from any other, to its arrays.
     decode: Callable[[bytes, tuple[int, int]], list[NumPyArray]]
     threads: int = 1
@@ -134,8 +134,8 @@ class Reader:
             start = START
 
     def _begun(self, order: Order, start: Bookmark, turn: int) -> _Batch:
-        records, size = self._records(start, order.count), -(-order.count // order.threads)
-        shares = [(turn + n, records[n : n + size]) for n in range(0, order.count, size)]
+        records, size = self._records(start, order.size), -(-order.size // order.threads)
+        shares = [(turn + n, records[n : n + size]) for n in range(0, order.size, size)]
         return _Batch(records, [_started(partial(_decoded, order, *share)) for share in shares])
 
     def take(self, order: Order) -> list[NumPyArray]:
@@ -153,9 +153,9 @@ class Reader:
             with suppress(Error):  # It is met again when its batch is due.
                 while is_repeated and len(ahead) < _BATCHES_AHEAD:
                     last = (ahead[-1] if ahead else batch).records[-1]
-                    later = turn + order.count * (len(ahead) + 1)
+                    later = turn + order.size * (len(ahead) + 1)
                     ahead.append(self._begun(order, last.after, later))
-            self._state, own.key = (batch.records[-1].after, turn + order.count), order.key
+            self._state, own.key = (batch.records[-1].after, turn + order.size), order.key
             return arrays
 
     def serialized(self, name: str) -> bytes:
