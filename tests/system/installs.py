@@ -58,6 +58,7 @@ USES = {
         "from PIL import Image\nImage.new('RGB', (5, 4)).save('in.png')",
         "run net.pbtxt in.png -o out.png",
     ],
+    "lmdb": [CAFFE2 + "core.C.create_db('lmdb', 'records', core.C.Mode.new).close()"],
     "testing": [CAFFE2 + "from caffe2.python import hypothesis_test_util as hu\nhu.tensor()"],
     "mpi": [
         "from demitasse.distributed import ShardedTable\n"

@@ -7,6 +7,7 @@ from demitasse.caffe2.operators import (
     cells,
     checkpoints,
     convolution,
+    databases,
     distances,
     fillers,
     images,
@@ -25,6 +26,7 @@ from demitasse.caffe2.operators import (
     schedules,
     segments,
     shapes,
+    summaries,  # noqa: F401
     unary,
     utility,
 )
@@ -33,5 +35,5 @@ from demitasse.caffe2.operators import (
 FAMILIES = (
     *(segments, lengths, padded, reductions, quantized, arithmetic, unary, activations, linear),
     *(distances, convolution, pooling, images, normalization, shapes, indexing, fillers, losses),
-    *(adagrad, optimizers, schedules, cells, recurrent, checkpoints, mpi, utility),
+    *(adagrad, optimizers, schedules, cells, recurrent, checkpoints, databases, mpi, utility),
 )

@@ -13,6 +13,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.modeling.parameter_info import ParameterInfo
 from demitasse.caffe2.python.utils import BuildUniqueMutexIter
 from demitasse.caffe2.runtime.backward import GradientSlice
+from demitasse.caffe2.runtime.errors import log
 from demitasse.errors import BadValue
 
 instance_count: dict[str, int] = defaultdict(int)
@@ -98,6 +99,8 @@ class Optimizer:
         iteration = BuildUniqueMutexIter(param_init_net, net, iter_val=iter_val)
         if not net.BlobIsDefined(lr):
             base = -float(base_learning_rate)
+            if kwargs.pop("weight_decay", None):  # Caffe2's own CIFAR tutorials pass it.
+                log.warning("as in Caffe2, weight_decay is ignored: call add_weight_decay")
             net.LearningRate([iteration], lr, base_lr=base, policy=policy, **kwargs)
         if self._lr_multiplier is not None:
             factor = net.CopyFromCPUInput(self._lr_multiplier, name("lr_multiplier"))

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import devices, tensors
 from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.readers import Reader
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.errors import Error
 
@@ -80,6 +81,8 @@ class Blob:
         proto = caffe2_pb2.BlobProto(name=name)
         if isinstance(self.value, bytes):
             proto.type, proto.content = "std::string", self.value
+        elif isinstance(self.value, Reader):
+            proto.type, proto.content = "DBReader", self.value.serialized(name)
         elif self.is_tensor() and tensors.code_for(self.value.dtype):
             proto = tensors.to_blob_proto(name, self.on_host(), 0, self.value.size)
         else:
@@ -89,6 +92,9 @@ class Blob:
     def deserialize(self, serialized: bytes) -> None:
         try:
             proto = caffe2_pb2.BlobProto.FromString(serialized)
+            if proto.type == "DBReader":
+                self.store(Reader.restored(proto.content))
+                return
             if proto.type not in ("Tensor", "std::string"):
                 raise NetError(f"its type is {proto.type!r}, but must be a tensor or a string")
             self.store(

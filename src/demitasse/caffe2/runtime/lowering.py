@@ -41,8 +41,8 @@ def operators_in(net: Any, depth: int = 0) -> Iterator[Any]:
 
 
 def touches_files(op: Any) -> bool:
-    prints = op.type == "Print" and any(x.name == "to_file" and x.i for x in op.arg)
-    return prints or op.type in ("Save", "Load")
+    prints = op.type in ("Print", "Summarize") and any(x.name == "to_file" and x.i for x in op.arg)
+    return prints or op.type in ("Save", "Load", "Checkpoint", "CreateDB", "DBExists")
 
 
 def _layers(lowered: Sequence[SourceNode]) -> list[SourceNode]:

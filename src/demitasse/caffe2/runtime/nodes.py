@@ -51,7 +51,7 @@ def _draws(primitive: Any) -> bool:
 class NetOperator:
     def __init__(self, proto: Any, net: Any = None, position: int = 0) -> None:
         """Check all that needs no blobs."""
-        self.proto = proto
+        self.proto, self.net = proto, net
         self._place = "" if net is None else f", operator {position} of net {net.name!r}"
         self.inputs: list[Blob] = []
         self.outputs: list[Blob] = []
