@@ -11,14 +11,25 @@ from functools import partial
 from typing import Any
 
 from demitasse.caffe2.runtime import collectives
+from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import Definition, operator
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 
 
 @operator("MPICreateCommonWorld", "world", runner=collectives.creating, is_collective=True)
-def _create() -> Any:
-    """A group of all the ranks, for the other operators."""
+def _create(*, size: int | None = None, rank: int | None = None) -> Any:
+    """A group of all the ranks, for the other operators. `size` and `rank` must be the job's."""
+    raise Unknown
+
+
+def _storing(node: NetOperator) -> Callable[[], None]:
+    return lambda: node.outputs[0].store(b"MPI")
+
+
+@operator("FileStoreHandlerCreate RedisStoreHandlerCreate", "handler", runner=_storing)
+def _store(*, path: str = "", host: str = "", port: int = 0, prefix: str = "") -> Any:
+    """The `kv_handler` of a rendezvous. Ranks meet through MPI, so no file or server is used."""
     raise Unknown
 
 
@@ -40,6 +51,6 @@ def _allreduce(world: Value, x: Value) -> Any:
 
 
 @_exchange("MPIAllgather", "y", collectives.allgather)
-def _allgather(world: Value, x: Value) -> Any:
-    """The rows of `x` on rank 0, then those on rank 1, and so on."""
+def _allgather(world: Value, x: Value, *, ragged: bool = False) -> Any:
+    """The rows of `x` on each rank in turn. If `ragged`, their numbers may differ."""
     raise Unknown

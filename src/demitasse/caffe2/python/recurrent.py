@@ -24,7 +24,7 @@ class _State(NamedTuple):
     label: str
 
 
-def _columns(prefix: str, names: str, rows: Sequence[Sequence[Any]]) -> dict[str, list[Any]]:
+def columns(prefix: str, names: str, rows: Sequence[Sequence[Any]]) -> dict[str, list[Any]]:
     return {prefix + name: [row[n] for row in rows] for n, name in enumerate(names.split())}
 
 
@@ -129,8 +129,8 @@ def recurrent_net(
     ends = ("_all", 1), ("_last", -1)
     aliases = [(name, state.label + end, n) for name, state in buffers.items() for end, n in ends]
     arguments: dict[str, Any] = {
-        **_columns("alias_", "src dst offset", aliases),
-        **_columns("link_", "internal external offset", [*forth, (row, sequence, 0)]),
+        **columns("alias_", "src dst offset", aliases),
+        **columns("link_", "internal external offset", [*forth, (row, sequence, 0)]),
         "recurrent_states": [state for _, _, state in states],
         "initial_recurrent_state_ids": range(1, 1 + len(states)),
         "enable_rnn_executor": 1,
@@ -142,7 +142,7 @@ def recurrent_net(
         sinks = [*((a, state) for a, _, state in states), (row, sequence)]
         back += [(grads[name], f"{buffer}_grad", 0) for name, buffer in sinks if name in grads]
         params = [n for n, name in enumerate(blobs) if n > len(states) and name in grads]
-        arguments |= _columns("backward_link_", "internal external offset", back)
+        arguments |= columns("backward_link_", "internal external offset", back)
         arguments |= {"param": params, "param_grads": [grads[blobs[n]] for n in params]}
         arguments |= {"backward_step_net": backward, "outputs_with_grads": outputs_with_grads}
     outputs = [*(BlobReference(name) for _, name, _ in aliases), f"{scope}/step_workspaces"]

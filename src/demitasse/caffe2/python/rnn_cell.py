@@ -24,6 +24,7 @@ from demitasse.caffe2.python._composite_cells import (
     MultiRNNCellInitializer,
     UnrolledCell,
 )
+from demitasse.caffe2.python._packed_lstm import cudnn_LSTM
 from demitasse.caffe2.python.attention import AttentionType
 from demitasse.errors import BadValue
 
@@ -32,6 +33,7 @@ __all__ = [
     "LSTMCell", "LSTMInitializer", "LSTMWithAttention", "LSTMWithAttentionCell", "LayerNormLSTM",
     "LayerNormLSTMCell", "LayerNormMILSTM", "LayerNormMILSTMCell", "MILSTMCell",
     "MILSTMWithAttentionCell", "MultiRNNCell", "MultiRNNCellInitializer", "RNNCell", "UnrolledCell",
+    "cudnn_LSTM",
 ]  # fmt: skip
 
 

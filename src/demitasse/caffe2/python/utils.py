@@ -19,7 +19,9 @@ from demitasse.caffe2.building.references import DeviceOption
 from demitasse.caffe2.building.scopes import DeviceScope
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import arguments, tensors
-from demitasse.caffe2.runtime.workspaces import message_from
+from demitasse.caffe2.runtime.workspaces import Workspace, message_from
+from demitasse.cuda import presence
+from demitasse.errors import BadValue
 from demitasse.ir.dtypes import NumPyArray
 
 OPTIMIZER_ITERATION_NAME = "optimizer_iteration"
@@ -37,6 +39,12 @@ def ArgsToDict(args: Iterable[Any]) -> dict[str, Any]:
 
 def Caffe2TensorToNumpyArray(tensor: Any) -> NumPyArray:
     return tensors.from_proto(tensor)
+
+
+def CaffeBlobToNumpyArray(blob: Any) -> NumPyArray:
+    """From a `BlobProto` of the first Caffe, which has four sizes or else a shape."""
+    shape = (blob.num, blob.channels, blob.height, blob.width) if blob.num else blob.shape.dim
+    return np.array(blob.data, np.float32).reshape(shape)
 
 
 def NumpyArrayToCaffe2Tensor(arr: NumPyArray, name: str | None = None) -> Any:
@@ -91,6 +99,23 @@ def ConvertProtoToBinary(proto_class: Any, filename: str, out_filename: str) -> 
     Path(out_filename).write_bytes(message.SerializeToString())
 
 
+def ResetBlobs(blobs: Iterable[Any]) -> None:
+    """Let go of what they hold."""
+    for blob in list(map(Workspace.current.blob, blobs)):
+        blob.store(None)
+
+
+def GetGPUMemoryUsageStats() -> dict[str, Any]:
+    """The bytes of tensors on each GPU and on all, now and at their most."""
+    gpus = range(0 if presence.IS_INTERPRETED else presence.device_count())
+    cuda = importlib.import_module("torch.cuda") if gpus else None
+    now, most = (
+        np.array([getattr(cuda, name)(gpu) for gpu in gpus], np.int64)
+        for name in ("memory_allocated", "max_memory_allocated")
+    )
+    return {"total_by_gpu": now, "max_by_gpu": most, "total": now.sum(), "max_total": most.sum()}
+
+
 def BuildUniqueMutexIter(
     init_net: Any,
     net: Any,
@@ -125,6 +150,17 @@ def debug(f: Callable[..., Any]) -> Callable[..., Any]:
             raise
 
     return watched
+
+
+class DebugMode:
+    @staticmethod
+    def run(func: Callable[[], Any]) -> Any:
+        return debug(func)()
+
+
+def raiseIfNotEqual(a: Any, b: Any, msg: str) -> None:
+    if a != b:
+        raise BadValue(f"{msg}. {a} != {b}")
 
 
 def EnumClassKeyVals(cls: type) -> dict[str, str]:

@@ -1,0 +1,1 @@
+"""Translation by an encoder and a decoder of LSTMs."""
