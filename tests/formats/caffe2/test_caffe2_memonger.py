@@ -2,10 +2,8 @@
 
 import numpy as np
 import pytest
-from caffe2.python import brew, core, memonger, model_helper, workspace
+from caffe2.python import brew, core, memonger, model_helper, rnn_cell, workspace
 from caffe2.python.models import resnet
-
-from tests.formats.caffe2.caffe2_models import translator
 
 
 def blobs_of(proto):
@@ -26,10 +24,10 @@ def residual():
 
 def recurrent():
     model = model_helper.ModelHelper()
-    scores = translator(model, encoder=[2], decoder=[4])
-    workspace.blobs.update(source=np.int32([[1], [2]]), target=np.int32([[3], [4]]))
-    workspace.blobs.update(n=np.int32([2]), m=np.int32([2]))
-    return model, model.net.AveragedLoss(scores, "loss")
+    x = model.net.Tanh(model.net.Tanh("x", "a"), "b")
+    y = rnn_cell.LSTM(model, x, None, None, 2, 3, "lstm")[0]
+    workspace.FeedBlob("x", np.linspace(-1, 1, 16, dtype=np.float32).reshape(4, 2, 2))
+    return model, model.net.AveragedLoss(y, "loss")
 
 
 WAYS = {

@@ -89,7 +89,7 @@ class ShuffleNetV2Builder:
             both, f"{prefix}_ch_shuffle", group=self.num_groups, kernel=1, order=self._order
         )
 
-    def _layer(self, x: Any, conv: str, norm: str, given: int, made: int, **window: int) -> Any:
+    def _layer(self, x: Any, conv: str, norm: str, given: int, made: int, **window: Any) -> Any:
         x = brew.conv(self.model, x, conv, given, made, weight_init=MSRA, **window)
         settings = {"epsilon": self.bn_epsilon, "is_test": self.is_test}
         return brew.spatial_bn(self.model, x, norm, made, **settings)
@@ -103,9 +103,9 @@ class ShuffleNetV2Builder:
         kernel: int = 3,
         pad: int = 1,
     ) -> Any:
-        names = f"{prefix}_conv", f"{prefix}_bn"
+        conv, norm = f"{prefix}_conv", f"{prefix}_bn"
         window = {"kernel": kernel, "pad": pad, "group": in_channels}
-        return self._layer(prev_blob, *names, in_channels, out_channels, **window)
+        return self._layer(prev_blob, conv, norm, in_channels, out_channels, **window)
 
     def add_conv1x1_bn(self, prev_blob: Any, blob: Any, in_channels: int, out_channels: int) -> Any:
         x = self._layer(prev_blob, blob, blob + "_bn", in_channels, out_channels, kernel=1)
