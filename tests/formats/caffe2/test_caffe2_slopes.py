@@ -58,6 +58,7 @@ REFUSED = {
     **dict.fromkeys(["ReplaceNaN", "LengthsGather", "SumSqrElements", "SumReduceLike"]),
     **dict.fromkeys(["SparseLengthsPositionalWeightedSum", "ScatterAssign", "ScatterWeightedSum"]),
     **dict.fromkeys(["Range", "Unique", "UniformFill"]),
+    **dict.fromkeys(["ChannelStats", "ChannelBackpropStats"]),
     "InstanceNorm": {1, 2},
     "SpatialBN": {1, 2, 3, 4},
     "LRN": {1},
