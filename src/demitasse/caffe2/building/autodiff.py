@@ -13,10 +13,12 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
+from demitasse.caffe2.building.control_gradients import BodyGradient, Taped, taped
 from demitasse.caffe2.building.gradient_blobs import GradientBlobs
 from demitasse.caffe2.building.references import BlobReference, CreateOperator, step_nets
 from demitasse.caffe2.building.versions import Version, Versions
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.backward import Demand, GradientSlice, gradient_of, smooth_blobs
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.errors import BadType, BadValue
@@ -109,19 +111,29 @@ def differentiate(
     that are overwritten though the gradient reads them."""
     forward = IR(operators[skip:])
     sweep = _swept(forward, ys, set(map(str, wanted)), may_copy=True)
-    first = len(operators) - len(forward.operators)
-    for version in sorted(sweep.copies, key=forward.overwriter.__getitem__, reverse=True):
-        operators.insert(first + forward.overwriter[version], sweep.copies[version])
+    sweep.revise(operators)
     return sweep.ops, sweep.gradients()
 
 
-def _swept(forward: IR, ys: Any, wanted: Collection[str], may_copy: bool) -> _Sweep:
+def _of_body(
+    operators: Any, seeds: Mapping[str, str], wanted: Collection[str], prefix: str
+) -> BodyGradient:
+    forward = Versions(operators)
+    sweep = _swept(forward, seeds, wanted, may_copy=True, prefix=prefix)
+    found, following = sweep.initial_gradients(), _following(forward, set(), wanted)
+    sweep.revise(operators)
+    return BodyGradient(sweep.ops, found, {x[0] for x in following & forward.latest.items()})
+
+
+def _swept(
+    forward: Versions, ys: Any, wanted: Collection[str], may_copy: bool, prefix: str = ""
+) -> _Sweep:
     """Sweep again, with more optional gradients, until none that counts is left out."""
     if not isinstance(ys, Mapping | list | tuple):
         raise BadType(f"the losses are a list or a dict, not a {type(ys).__name__}")
     needed = _following(forward, set(), wanted)
     while True:
-        sweep = _Sweep(forward, needed, may_copy)
+        sweep = _Sweep(forward, needed, may_copy, prefix)
         for name, grad in ys.items() if isinstance(ys, Mapping) else dict.fromkeys(ys).items():
             sweep.seed(str(name), grad)
         for number in reversed(range(len(forward.operators))):
@@ -133,7 +145,7 @@ def _swept(forward: IR, ys: Any, wanted: Collection[str], may_copy: bool) -> _Sw
             return sweep
 
 
-def _following(forward: IR, sources: set[Version], names: Collection[str]) -> set[Version]:
+def _following(forward: Versions, sources: set[Version], names: Collection[str]) -> set[Version]:
     """Some versions, all those of some names, and those that may change smoothly with any."""
     found = set(sources)
     for op, (read, written) in zip(forward.operators, forward.versions, strict=True):
@@ -148,7 +160,11 @@ def _following(forward: IR, sources: set[Version], names: Collection[str]) -> se
 
 
 class _Sweep(Demand):
-    def __init__(self, forward: IR, needed: set[Version], may_copy: bool) -> None:
+    def __init__(
+        self, forward: Versions, needed: set[Version], may_copy: bool, prefix: str
+    ) -> None:
+        """The names of the blobs that it adds to the forward operators start with `prefix`."""
+        self._prefix = prefix
         self.forward, self._needed, self._may_copy = forward, needed, may_copy
         self.ops: list[Any] = []
         #: The versions that have a gradient, and those whose optional one was not made.
@@ -156,6 +172,8 @@ class _Sweep(Demand):
         self.left_out: set[Version] = set()
         #: For a version that is overwritten, the operator that is to keep it.
         self.copies: dict[Version, Any] = {}
+        #: By their places, the control operators that are to keep a tape.
+        self._taped: dict[int, Taped] = {}
         #: Each name's gradient, and how many operators it takes to make that.
         self._result: dict[str, tuple[Any, int]] = {}
         #: The shares of each version whose writer is still to be visited.
@@ -177,6 +195,27 @@ class _Sweep(Demand):
                 found[BlobReference(name)] = GradientSlice(*blobs) if blobs[1:] else blobs[0]
         return found
 
+    def initial_gradients(self) -> dict[str, str]:
+        """Those of the values that blobs have before the first operator, made dense."""
+        found = {}
+        for version, terms in self._terms.items():
+            for grad, _ in terms:
+                if isinstance(grad, tuple):
+                    self._number = self.forward.first_reader[version]
+                    grad = self._dense(grad, self._like(version), self.ops)
+                found[version[0]] = grad
+        return found
+
+    def revise(self, operators: Any) -> None:
+        """Add the copies and the tapes to a list that ends with the forward operators."""
+        first = len(operators) - len(self.forward.operators)
+        added = [(self.forward.overwriter[version], op) for version, op in self.copies.items()]
+        for number, each in self._taped.items():
+            operators[first + number].CopyFrom(each.forward)
+            added.append((number, each.start))
+        for number, op in sorted(added, key=lambda pair: pair[0], reverse=True):
+            operators.insert(first + number, op)
+
     # What a rule may ask
 
     def wants(self, name: str) -> bool:
@@ -196,7 +235,7 @@ class _Sweep(Demand):
 
     def _copy(self, op: Any, version: Version) -> str:
         if version not in self.copies:
-            name = self._blobs.free("_{}_version_{}".format(*version))
+            name = self._blobs.free("{}_{}_version_{}".format(self._prefix, *version))
             self.copies[version] = caffe2_pb2.OperatorDef(
                 type="Copy", input=version[:1], output=[name]
             )
@@ -238,7 +277,8 @@ class _Sweep(Demand):
         for version in written.items():
             # In place, that is most likely a mistake in the order of the operators.
             is_unread = version not in self.forward.first_reader and not found[version[0]]
-            if is_unread and version[0] in read and version[0] in self._result:
+            is_update = version[0] in read and not subnets.is_control(op)
+            if is_unread and is_update and version[0] in self._result:
                 raise NetError(
                     f"{op.type} updates {version[0]!r}, but that version is overwritten unread, "
                     "and the blob's gradient is for a later one"
@@ -251,10 +291,36 @@ class _Sweep(Demand):
             if self.forward.first_reader[version] == number and len(self._terms[version]) > 1:
                 self._accumulate(version)
 
+    def _dense(self, grad: Any, like: str, ops: list[Any]) -> str:
+        self._blobs.hold([name := self._blobs.free(f"{like}_grad_dense")])
+        ops.append(caffe2_pb2.OperatorDef(type="SparseToDense", input=[*grad, like], output=[name]))
+        return name
+
+    def _through_tape(self, op: Any, given: list[Any]) -> tuple[list[Any], list[Any]]:
+        ops: list[Any] = []
+        seeds = {
+            name: self._dense(grad, name, ops) if isinstance(grad, tuple) else grad
+            for name, grad in zip(op.output, given, strict=True)
+            if grad is not None
+        }
+        self._blobs.hold([tape := self._blobs.free(f"{self._prefix}_{next(iter(seeds))}_tape")])
+        self._kept.add(tape)
+        wanted = list(filter(self.wants, op.input))
+        made = taped(self.forward.originals[self._number], seeds, wanted, tape, _of_body)
+        if not made.inputs:
+            return [], [None] * len(op.input)
+        self._taped[self._number] = made
+        made.gradient.output.extend(f"{name}_grad" for name in made.inputs)
+        return [*ops, made.gradient], [f"{x}_grad" if x in made.inputs else None for x in op.input]
+
     def _differentiate(
         self, op: Any, given: list[Any], read: dict[str, int], written: dict[str, int]
     ) -> None:
-        ops, grads = GradientRegistry.GetGradientForOp(op, given, self)
+        has_own_rule = op.type in GradientRegistry.gradient_registry_
+        if self._may_copy and subnets.is_control(op) and not has_own_rule:
+            ops, grads = self._through_tape(op, given)
+        else:
+            ops, grads = GradientRegistry.GetGradientForOp(op, given, self)
         if len(grads) != len(op.input):
             raise NetError(f"{op.type} has {len(op.input)} inputs, but {len(grads)} gradients")
         for version in read.items() if any(grads) else ():

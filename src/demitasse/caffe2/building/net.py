@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -11,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from demitasse.caffe2.building.autodiff import Gradients, differentiate
+from demitasse.caffe2.building.records import Field, NewRecord, from_blob_list
 from demitasse.caffe2.building.references import (
     BlobReference,
     CreateOperator,
@@ -19,12 +21,14 @@ from demitasse.caffe2.building.references import (
     ScopedBlobReference,
     ScopedName,
     listed,
+    python_token,
     rename_blobs,
     require,
     require_operator,
 )
+from demitasse.caffe2.building.ssa import get_op_ids_in_path, get_ssa
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime import tensors
+from demitasse.caffe2.runtime import subnets, tensors
 from demitasse.caffe2.runtime.arguments import make_argument
 from demitasse.caffe2.runtime.backward import GradientSlice
 from demitasse.caffe2.runtime.fitting import float32_parts, in_dtype
@@ -39,6 +43,18 @@ _FILLERS = {
     "object": "String",
     "float64": "Double",
 }
+
+
+class _Clash(BadValue, AssertionError):
+    """A part of a net would need an operator that comes before its inputs."""
+
+
+def _caller() -> str:
+    """The innermost place in the program itself."""
+    frame: Any = inspect.currentframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("demitasse."):
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}:{frame.f_code.co_name}"
 
 
 class _Names:
@@ -58,6 +74,8 @@ class Net:
 
     _net_names_used: ClassVar[set[str]] = set()
     _net_numbering: ClassVar[Numbering] = Numbering()
+    _input_record: Any = None
+    _output_record: Any = None
 
     def __init__(self, name_or_proto: Any, inplace: bool = False) -> None:
         if isinstance(name_or_proto, caffe2_pb2.NetDef):
@@ -90,6 +108,11 @@ class Net:
         if self._known is None:
             self._known = _Names(self._net)
         return self._known
+
+    def _CheckLookupTables(self) -> None:
+        known, fresh = self._names(), _Names(self._net)
+        is_current = (known.inputs, known.defined) == (fresh.inputs, fresh.defined)
+        require(is_current, f"net {self.Name()!r} has changed without a call of Proto")
 
     def BlobIsDefined(self, blob: Any) -> bool:
         return str(blob) in self._names().defined
@@ -162,6 +185,27 @@ class Net:
     def external_outputs(self) -> list[BlobReference]:
         return [BlobReference(name, self) for name in self._net.external_output]
 
+    def set_input_record(self, input_record: Field) -> Any:
+        """Its blobs become inputs. If it has none, a copy with new ones takes its place."""
+        record = input_record if input_record.has_blobs() else NewRecord(self, input_record)
+        old = self._input_record
+        is_same = old is None or set(old.field_blobs()) == set(record.field_blobs())
+        require(is_same, f"net {self.Name()!r} has another input record already")
+        self.AddExternalInput(*(x for x in record.field_blobs() if not self.is_external_input(x)))
+        self._input_record = record
+        return record
+
+    def set_output_record(self, record: Field) -> None:
+        declared = set(self._net.external_output)
+        self.AddExternalOutput(*(x for x in record.field_blobs() if x not in declared))
+        self._output_record = record
+
+    def input_record(self) -> Any:
+        return self._input_record
+
+    def output_record(self) -> Any:
+        return self._output_record
+
     # Operators
 
     def __getattr__(self, kind: str) -> Callable[..., Any]:
@@ -181,8 +225,59 @@ class Net:
             if not self.BlobIsDefined(name):
                 self.AddExternalInput(name)
         self.extend_ops([op])
+        self._sites().setdefault((kind, *op.output), []).append(_caller())
         results = tuple([BlobReference(name, self) for name in op.output])
         return results if len(results) > 1 else results[0] if results else None
+
+    def _sites(self) -> dict[tuple[str, ...], list[str]]:
+        """For each type and outputs, where the program added such operators."""
+        sites: dict[tuple[str, ...], list[str]] = vars(self).setdefault("_added_at", {})
+        return sites
+
+    def PopulateProtoWithFileName(self) -> None:
+        """Name each operator by the file, the line and the function that added it."""
+        sites = {key: iter(each) for key, each in self._sites().items()}
+        for op in self._net.op:
+            if site := next(sites.get((op.type, *op.output), iter(())), None):
+                op.name = site
+
+    def Python(
+        self,
+        f: Any,
+        grad_f: Any = None,
+        python_func_type: Any = None,
+        pass_workspace: bool = False,
+        grad_output_indices: Sequence[int] | None = None,
+        grad_input_indices: Sequence[int] | None = None,
+    ) -> Callable[..., Any]:
+        """A function that adds an operator which calls `f(inputs, outputs)`, two lists of tensors.
+
+        `grad_f` gets the inputs, the outputs and the outputs' gradients, and gives the inputs'.
+        In place of either, `(builder, args, kwargs)` makes one whenever the net is created.
+        """
+        return partial(
+            self._add,
+            "Python",
+            token=python_token(f, grad_f, python_func_type, pass_workspace),
+            grad_output_indices=grad_output_indices or None,
+            grad_input_indices=grad_input_indices or None,
+        )
+
+    def reroute_tensor(self, tensor: Any, new_producer: Any, can_modify: Any = None) -> int:
+        """Put an operator after a blob's writer, and have its readers take that one's first output.
+
+        Only those in `can_modify` change, if that is given. Gives how many did.
+        """
+        ops, name = self._net.op, str(tensor)
+        require(self.BlobIsDefined(name), f"net {self.Name()!r} does not define {name!r}")
+        read = set(new_producer.input)
+        start = max((n + 1 for n, op in enumerate(ops) if read & {*op.output}), default=0)
+        allowed = [op for op in ops[start:] if can_modify is None or op in can_modify]
+        readers = [op for op in allowed if name in op.input]
+        for op in readers:
+            op.input[:] = [new_producer.output[0] if x == name else x for x in op.input]
+        self.insert_op_at_idx(new_producer, start)
+        return len(readers)
 
     def extend_ops(self, new_ops: Iterable[Any]) -> None:
         for op in new_ops:
@@ -264,9 +359,13 @@ class Net:
             op.device_option.random_seed = (seed + offset) % 2**32
 
     def RunAllOnGPU(self, gpu_id: int = 0, use_cudnn: bool = False) -> None:
-        self._net.device_option.CopyFrom(DeviceOption(caffe2_pb2.CUDA, gpu_id))
-        for op in self._net.op if use_cudnn else ():
-            op.engine = "CUDNN"
+        pending = [self._net]
+        while pending:
+            (net := pending.pop()).device_option.CopyFrom(DeviceOption(caffe2_pb2.CUDA, gpu_id))
+            for op in net.op:
+                pending += subnets.held_nets(op)
+                if use_cudnn:
+                    op.engine = "CUDNN"
 
     def AppendNet(self, net: Net, device_option: Any = None) -> Net:
         other = message_from(caffe2_pb2.NetDef, net)
@@ -311,6 +410,14 @@ class Net:
             proto.external_output[:] = dict.fromkeys([*declared, *_left_unread(proto.op)])
         net = Net(proto, inplace=True)
         net._attributes.update({key: list(each) for key, each in self._attributes.items()})
+
+        def renamed(record: Any) -> Any:
+            blobs = [BlobReference(names.get(str(x), x), net) for x in record.field_blobs()]
+            return from_blob_list(record, blobs)
+
+        for kind in ("_input_record", "_output_record") if keep_schema else ():
+            if (record := getattr(self, kind)) is not None:
+                setattr(net, kind, renamed(record))
         return net
 
     def ClonePartial(
@@ -335,12 +442,16 @@ class Net:
             if needed.isdisjoint(op.output):
                 continue
             if clashes := sorted(given.keys() & set(op.output)):
-                raise BadValue(f"the outputs need {op.type}, which writes the input {clashes[0]!r}")
+                raise _Clash(f"the outputs need {op.type}, which writes the input {clashes[0]!r}")
             needed.difference_update(op.output)
             # An input stands for the last value of its blob.
             needed.update(x for x in op.input if x not in given or last.get(x, -1) >= place)
             places.append(place)
         places.reverse()
+        ssa, versions = get_ssa(self._net)
+        earlier = get_op_ids_in_path(ssa, versions, (), given.keys() & versions.keys())
+        if both := sorted(set(places).intersection(earlier)):
+            raise _Clash(f"the outputs need {self._net.op[both[0]].type}, which leads to an input")
         needed.difference_update(given)
         # A blob that is read first and then updated keeps its name.
         own = [x for place in places for x in self._net.op[place].output if x not in needed]
@@ -349,6 +460,38 @@ class Net:
         net.Proto().external_input[:] = [*given.values(), *sorted(needed)]
         net.Proto().external_output[:] = [names.get(each, each) for each in map(str, outputs)]
         return net, net.external_outputs
+
+
+def clone_and_bind_net(
+    net: Net,
+    name: str,
+    prefix: str,
+    blob_remap: Mapping[Any, Any] | None = None,
+    inputs: Field | None = None,
+    keep_schema: bool = True,
+) -> tuple[Net, dict[str, str]]:
+    """A copy whose own blobs have a prefix, and every blob's new name.
+
+    The fields of the record `inputs` take the place of those of its input record.
+    """
+    names = {str(old): str(new) for old, new in (blob_remap or {}).items()}
+    if inputs is not None:
+        require(net.input_record() is not None, f"net {net.Name()!r} has no input record")
+        own, given = (
+            dict(zip(x.field_names(), x.field_blobs(), strict=True))
+            for x in (net.input_record(), inputs)
+        )
+        require(given.keys() >= own.keys(), f"inputs lacks {sorted(own.keys() - given.keys())}")
+        names |= {str(blob): str(given[field]) for field, blob in own.items()}
+    proto = net.Proto()
+    read, written = boundary(proto.op)
+    uses = subnets.uses_of(proto.op)
+    kept = {each: each for each in [*proto.external_input, *read, *uses.reads]}
+    names = {each: prefix + each for each in [*written, *uses.writes]} | kept | names
+    clone = net.Clone(name, names, keep_schema=keep_schema)
+    if inputs is not None and not keep_schema:
+        clone.set_input_record(inputs)
+    return clone, names
 
 
 def _left_unread(ops: Iterable[Any]) -> list[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import Numbering, ScopedName, require
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime.workspaces import message_from
 from demitasse.errors import BadValue
 
 
@@ -47,6 +49,22 @@ class ExecutionStep(_HoldsNets):
             name := cls._numbering.unused(base, cls._step_names_used.__contains__)
         )
         return name
+
+    @classmethod
+    def create_from_proto(cls, step_proto: Any, net_obj_dict: Mapping[str, Net]) -> ExecutionStep:
+        """`net_obj_dict` has the net that stands for each name in the message."""
+        step, proto = cls(step_proto.name), message_from(caffe2_pb2.ExecutionStep, step_proto)
+        for name in proto.network:
+            step.AddNet(net_obj_dict[name])
+        for substep in proto.substep:
+            step.AddSubstep(cls.create_from_proto(substep, net_obj_dict))
+        for field in filter(proto.HasField, ["report_net", "criteria_network"]):
+            net = net_obj_dict[getattr(proto, field)]
+            step._nets[net.Name()] = net
+            setattr(proto, field, net.Name())
+        del proto.network[:], proto.substep[:]
+        step._step.MergeFrom(proto)
+        return step
 
     def _changed(self) -> Any:
         require(not self._is_used, f"step {self.Name()!r} is part of another, so cannot change")
@@ -128,6 +146,15 @@ class Plan(_HoldsNets):
         if isinstance(name_or_step, ExecutionStep):
             self.AddStep(name_or_step)
 
+    @classmethod
+    def create_from_proto(cls, plan_proto: Any) -> Plan:
+        """Its nets are copies, under names that are free."""
+        plan, nets = cls(plan_proto.name), {net.name: Net(net) for net in plan_proto.network}
+        plan.AddNets(nets.values())
+        for step in plan_proto.execution_step:
+            plan.AddStep(ExecutionStep.create_from_proto(step, nets))
+        return plan
+
     def __str__(self) -> str:
         return str(self._plan.name)
 
@@ -183,7 +210,8 @@ def execution_step(
             setter(value)
     if report_net is not None:
         step.SetReportNet(report_net, report_interval or 0)
-    parts = [steps_or_nets] if isinstance(steps_or_nets, Net | ExecutionStep) else steps_or_nets
+    is_one = isinstance(steps_or_nets, Net | ExecutionStep) or hasattr(steps_or_nets, "as_step")
+    parts = [steps_or_nets] if is_one else steps_or_nets
     if not isinstance(parts, list | tuple):
         raise BadValue("execution_step: steps_or_nets must be a net, a step or a list of them")
     are_nets = all(isinstance(part, Net) for part in parts)
@@ -195,6 +223,9 @@ def execution_step(
 def to_execution_step(step_or_nets: Any, default_name: str | None = None) -> ExecutionStep:
     if isinstance(step_or_nets, ExecutionStep):
         return step_or_nets
+    if hasattr(type(step_or_nets), "as_step"):  # A `NetBuilder`.
+        step: ExecutionStep = step_or_nets.as_step()
+        return step
     return execution_step(default_name or "", step_or_nets)
 
 

@@ -8,7 +8,8 @@ from typing import Any
 from demitasse.caffe2.building.scopes import CurrentDeviceScope, CurrentNameScope
 from demitasse.caffe2.building.spelling import add_arguments
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime import functions, immediate, subnets
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, BrokenRule
 from demitasse.caffe2.runtime.schema import schemas, unknown
 from demitasse.errors import BadType
 
@@ -67,7 +68,8 @@ def require_operator(kind: str) -> None:
     if kind.startswith("_"):
         raise AttributeError(kind)
     if kind not in schemas():
-        raise AttributeError(f"Method {kind} is not a registered operator: no {unknown(kind)}")
+        text = f"Method {kind} is not a registered operator: no {unknown(kind)}"
+        raise AttributeError(f"{text}; {WHAT_IS_MISSING}")
 
 
 def IsOperator(op_type: str) -> bool:
@@ -143,7 +145,31 @@ def CreateOperator(
     if (seed := kwargs.pop("random_seed", None)) is not None:
         op.device_option.random_seed = int(seed)
     add_arguments(op, kwargs)
+    if immediate.IsImmediate():
+        immediate.RunOperatorImmediate(op)
     return op
+
+
+def python_token(f: Any, grad_f: Any, python_func_type: Any, pass_workspace: bool) -> str:
+    if python_func_type is not None:
+        both = python_func_type(f)
+        f, grad_f = both.forward, both.backward
+    return functions.token_for(f, grad_f, bool(pass_workspace))
+
+
+def CreatePythonOperator(
+    f: Any,
+    inputs: Any,
+    outputs: Any,
+    grad_f: Any = None,
+    pass_workspace: bool = False,
+    python_func_type: Any = None,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """The `OperatorDef` that `Net.Python` would add."""
+    token = python_token(f, grad_f, python_func_type, pass_workspace)
+    return CreateOperator("Python", inputs, outputs, *args, token=token, **kwargs)
 
 
 def step_nets(op: Any) -> list[Any]:
@@ -151,10 +177,18 @@ def step_nets(op: Any) -> list[Any]:
 
 
 def rename_blobs(op: Any, names: Mapping[Any, Any]) -> None:
-    """A step net names the operator's inputs, and its links and aliases name those and outputs."""
+    """A step net names the operator's inputs, and its links and aliases name those and outputs.
+
+    The bodies of `If` and `While` name the outer blobs themselves.
+    """
     outer = {name: str(names[name]) for name in [*op.input, *op.output] if name in names}
     for blobs in op.input, op.output, op.control_input:
         blobs[:] = [str(names.get(name, name)) for name in blobs]
+    for net in subnets.held_nets(op) if op.type in ("If", "While") else ():
+        for blobs in net.external_input, net.external_output:
+            blobs[:] = [str(names.get(name, name)) for name in blobs]
+        for each in net.op:
+            rename_blobs(each, names)
     for net in step_nets(op):
         net.external_input[:] = [outer.get(name, name) for name in net.external_input]
         for each in net.op:
@@ -186,4 +220,4 @@ class Numbering:
 
 def require(condition: object, message: str) -> None:
     if not condition:
-        raise NetError(message)
+        raise BrokenRule(message)

@@ -147,6 +147,8 @@ def _check_range(name: str, value: Any) -> None:
 def _may_go_unread(schema: Schema, name: str, value: Any) -> bool:
     if name in _offered.get() and any(name in _kinds(each) for each in schemas().values()):
         return True
+    if schema.name in ("Python", "PythonGradient"):  # Programs note things on these for themselves.
+        return True
     if schema.name == "LearningRate" and (part := re.fullmatch(r"sub_policy_\d+_(\w+)", name)):
         return part[1] in ("policy", "lr_scale", *_RATE_SETTINGS.split())
     idle = [found for pattern, found in _IDLE.items() if re.fullmatch(pattern, schema.name)]

@@ -5,13 +5,27 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any, TypeAlias
 
+from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import subnets
+
 #: A blob's name, and the number of one of the values that it holds in turn.
 Version: TypeAlias = tuple[str, int]
 
 
+def _declared(op: Any) -> Any:
+    """For a control operator, one that lists all that its bodies use or may leave as it is."""
+    if not subnets.is_control(op):
+        return op
+    (copy := caffe2_pb2.OperatorDef()).CopyFrom(op)
+    uses = subnets.uses(op)
+    copy.input[:], copy.output[:] = uses.sources, uses.writes
+    return copy
+
+
 class Versions:
     def __init__(self, operators: Iterable[Any]) -> None:
-        self.operators = list(operators)
+        self.originals = list(operators)
+        self.operators = list(map(_declared, self.originals))
         #: For each operator, the versions that it reads, and those that it writes.
         self.versions: list[tuple[dict[str, int], dict[str, int]]] = []
         self.latest: dict[str, int] = {}

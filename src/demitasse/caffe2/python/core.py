@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from demitasse.caffe2.building.autodiff import IR, GradientRegistry
-from demitasse.caffe2.building.net import Net
+from demitasse.caffe2.building.net import Net, clone_and_bind_net
+from demitasse.caffe2.building.placement import (
+    InferBlobDevices,
+    InferOpBlobDevices,
+    InferOpBlobDevicesAsDict,
+    InjectCrossDeviceCopies,
+    InjectDeviceCopiesAmongNets,
+    InjectDeviceCopiesAmongNetsWithoutB2D,
+    device_option_equal,
+)
 from demitasse.caffe2.building.plans import (
     ExecutionStep,
     Plan,
@@ -18,23 +26,32 @@ from demitasse.caffe2.building.plans import (
 from demitasse.caffe2.building.references import (
     BlobReference,
     CreateOperator,
+    CreatePythonOperator,
     DeviceOption,
     IsOperator,
     ScopedBlobReference,
     ScopedName,
 )
 from demitasse.caffe2.building.scopes import DeviceScope, NameScope
+from demitasse.caffe2.building.ssa import (
+    get_op_ids_in_path,
+    get_output_producers,
+    get_ssa,
+    get_undefined_blobs,
+)
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import _import_c_extension as C
 from demitasse.caffe2.python import scope, utils, workspace
 from demitasse.caffe2.python.workspace import GetGlobalInitArgs, GlobalInit
 from demitasse.caffe2.runtime.backward import GradientSlice
+from demitasse.caffe2.runtime.errors import lacking
 
 __all__ = [
     "IR",
     "BlobReference",
     "C",
     "CreateOperator",
+    "CreatePythonOperator",
     "DataType",
     "DeviceOption",
     "DeviceScope",
@@ -46,6 +63,9 @@ __all__ = [
     "InferBlobDevices",
     "InferOpBlobDevices",
     "InferOpBlobDevicesAsDict",
+    "InjectCrossDeviceCopies",
+    "InjectDeviceCopiesAmongNets",
+    "InjectDeviceCopiesAmongNetsWithoutB2D",
     "IsGPUDeviceType",
     "IsOperator",
     "IsOperatorWithEngine",
@@ -60,9 +80,14 @@ __all__ = [
     "SetOpEnginePref",
     "SetPerOpEnginePref",
     "caffe2_pb2",
+    "clone_and_bind_net",
     "device_option_equal",
     "execution_step",
     "get_net_name",
+    "get_op_ids_in_path",
+    "get_output_producers",
+    "get_ssa",
+    "get_undefined_blobs",
     "output_to_list",
     "scope",
     "scoped_execution_step",
@@ -75,6 +100,12 @@ __all__ = [
 DataType: Any = type("DataType", (), dict(caffe2_pb2.TensorProto.DataType.items()))
 
 
+def __getattr__(name: str) -> Any:
+    if name == "_REGISTERED_OPERATORS":
+        return set(C.registered_operators())
+    raise lacking("core", name)
+
+
 def IsGPUDeviceType(device_type: int) -> bool:
     return device_type in (caffe2_pb2.CUDA, caffe2_pb2.HIP)
 
@@ -82,42 +113,6 @@ def IsGPUDeviceType(device_type: int) -> bool:
 def IsOperatorWithEngine(op_type: str, engine: str) -> bool:
     """Only the default engine exists."""
     return IsOperator(op_type) and engine in ("", "DEFAULT")
-
-
-def device_option_equal(
-    opt1: Any, opt2: Any, ignore_node_name: bool = True, ignore_random_seed: bool = True
-) -> bool:
-    def facts(device: Any) -> tuple[Any, ...]:
-        return (
-            device.device_type,
-            device.device_type and device.device_id,
-            ignore_node_name or device.node_name,
-            ignore_random_seed or device.random_seed,
-        )
-
-    return bool(facts(opt1) == facts(opt2) if opt1 and opt2 else opt1 == opt2)
-
-
-def InferOpBlobDevices(op: Any) -> tuple[list[Any], list[Any]]:
-    """The device of each input and of each output."""
-
-    def devices(names: Sequence[str]) -> list[Any]:
-        return [
-            caffe2_pb2.DeviceOption.FromString(op.device_option.SerializeToString()) for _ in names
-        ]
-
-    return devices(op.input), devices(op.output)
-
-
-def InferOpBlobDevicesAsDict(op: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    read, written = InferOpBlobDevices(op)
-    return dict(zip(op.input, read, strict=True)), dict(zip(op.output, written, strict=True))
-
-
-def InferBlobDevices(net: Net) -> dict[str, Any]:
-    """The device of the last operator to write each blob."""
-    ops = net.Proto().op
-    return {name: device for op in ops for name, device in InferOpBlobDevicesAsDict(op)[1].items()}
 
 
 def output_to_list(op_output: Any) -> list[Any]:

@@ -13,9 +13,19 @@ from demitasse.caffe2.building.scopes import CurrentDeviceScope
 from demitasse.caffe2.building.scopes import CurrentNameScope as GetNameScope
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import _import_c_extension as C
-from demitasse.caffe2.runtime import inference, tensors
-from demitasse.caffe2.runtime.errors import NetError, log
+from demitasse.caffe2.runtime import immediate, inference, tensors
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, NetError, lacking, log
+from demitasse.caffe2.runtime.immediate import (
+    FeedImmediate,
+    FetchImmediate,
+    ImmediateBlobs,
+    IsImmediate,
+    RunOperatorImmediate,
+    StartImmediate,
+    StopImmediate,
+)
 from demitasse.caffe2.runtime.nets import CreatedNet
+from demitasse.caffe2.runtime.plans import BackgroundPlan
 from demitasse.caffe2.runtime.predictor import Predictor
 from demitasse.caffe2.runtime.workspaces import Workspace, message_from, name_of
 from demitasse.cuda import presence
@@ -24,7 +34,10 @@ from demitasse.ir.spec import Spec
 from demitasse.jit.pool import set_num_threads
 
 __all__ = [
+    "ApplyTransform",
+    "ApplyTransformIfFaster",
     "BenchmarkNet",
+    "BenchmarkNetOnce",
     "Blobs",
     "C",
     "CreateBlob",
@@ -32,8 +45,10 @@ __all__ = [
     "CurrentWorkspace",
     "DeserializeBlob",
     "FeedBlob",
+    "FeedImmediate",
     "FetchBlob",
     "FetchBlobs",
+    "FetchImmediate",
     "GetBlobSizeBytes",
     "GetGlobalInitArgs",
     "GetNameScope",
@@ -42,7 +57,9 @@ __all__ = [
     "GlobalInit",
     "GpuDeviceType",
     "HasBlob",
+    "ImmediateBlobs",
     "InferShapesAndTypes",
+    "IsImmediate",
     "Nets",
     "NumCudaDevices",
     "NumGpuDevices",
@@ -53,11 +70,16 @@ __all__ = [
     "RootFolder",
     "RunNet",
     "RunNetOnce",
+    "RunOperatorImmediate",
     "RunOperatorMultiple",
     "RunOperatorOnce",
     "RunOperatorsOnce",
     "RunPlan",
+    "RunPlanInBackground",
     "SerializeBlob",
+    "StartImmediate",
+    "StopImmediate",
+    "StringifyProto",
     "SwitchWorkspace",
     "Workspace",
     "WorkspaceGuard",
@@ -71,9 +93,25 @@ __all__ = [
 has_gpu_support: bool
 has_cuda_support: bool
 has_hip_support = is_asan = has_fbgemm = False
-GpuDeviceType, __getattr__ = caffe2_pb2.CUDA, C.__getattr__
+GpuDeviceType = caffe2_pb2.CUDA
 RegisteredOperators, GetNetName = C.registered_operators, get_net_name
 StringifyBlobName = StringifyNetName = name_of
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("has_gpu_support", "has_cuda_support"):
+        return getattr(C, name)
+    if name == "_immediate_root_folder":
+        return immediate.workspace().root_folder if IsImmediate() else ""
+    raise lacking("workspace", name)
+
+
+def StringifyProto(obj: Any) -> bytes:
+    """The bytes of a message, or of what holds one."""
+    proto = obj.Proto() if hasattr(obj, "Proto") else obj
+    if not isinstance(proto, bytes) and not hasattr(proto, "SerializeToString"):
+        raise BadValue(f"StringifyProto: a {type(obj).__name__} is no message")
+    return proto if isinstance(proto, bytes) else bytes(proto.SerializeToString())
 
 
 def NumGpuDevices() -> int:
@@ -211,7 +249,10 @@ def FetchBlobs(names: Iterable[Any]) -> list[Any]:
 
 
 def GetBlobSizeBytes(name: Any) -> int:
-    return int(getattr(Workspace.current.blob(name).value, "nbytes", 0))
+    """With the text of its strings."""
+    value = (blob := Workspace.current.blob(name)).value
+    texts = value.flat if blob.is_tensor() and value.dtype.hasobject else ()
+    return int(getattr(value, "nbytes", 0)) + sum(map(len, texts))
 
 
 def SerializeBlob(name: Any) -> bytes:
@@ -298,10 +339,18 @@ def RunNetOnce(net: Any) -> bool:
     return True
 
 
+def _plan(given: Any) -> Any:
+    return Plan(given) if isinstance(given, ExecutionStep) else given
+
+
 def RunPlan(plan_or_step: Any) -> bool:
-    is_step = isinstance(plan_or_step, ExecutionStep)
-    Workspace.current.run_plan(Plan(plan_or_step) if is_step else plan_or_step)
+    Workspace.current.run_plan(_plan(plan_or_step))
     return True
+
+
+def RunPlanInBackground(plan_or_step: Any) -> BackgroundPlan:
+    """Gives what tells whether it `is_done()` and `is_succeeded()`."""
+    return BackgroundPlan(message_from(caffe2_pb2.PlanDef, _plan(plan_or_step)), Workspace.current)
 
 
 def BenchmarkNet(name: Any, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
@@ -311,6 +360,31 @@ def BenchmarkNet(name: Any, warmup_runs: int, main_runs: int, run_individual: bo
     )
     log.info("net %s takes %.3f ms a run", get_net_name(name), times[0])
     return times
+
+
+def BenchmarkNetOnce(name: Any) -> float:
+    """The milliseconds of one run of a created net."""
+    return BenchmarkNet(name, 0, 1, False)[0]
+
+
+# Transforms
+
+
+def ApplyTransform(transform_key: str, net: Any) -> Any:
+    """A changed copy. `ConvToNNPack` names that engine for each `Conv` on the CPU."""
+    if transform_key != "ConvToNNPack":
+        raise NetError(f"there is no transform {transform_key!r}; {WHAT_IS_MISSING}")
+    proto = message_from(caffe2_pb2.NetDef, net)
+    for op in proto.op:
+        if op.type == "Conv" and op.device_option.device_type == caffe2_pb2.CPU:
+            op.engine = "NNPACK"
+    return proto
+
+
+def ApplyTransformIfFaster(transform_key: str, net: Any, init_net: Any, **timing: Any) -> Any:
+    """A copy of the net as it is: an engine changes nothing here, so it cannot be faster."""
+    ApplyTransform(transform_key, net)
+    return message_from(caffe2_pb2.NetDef, net)
 
 
 # Shapes and costs

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import converted, make_argument, value_of
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, NetError
 from demitasse.caffe2.runtime.schema import Ports, Schema, schemas, unknown
 from demitasse.errors import BadValue, Error
 from demitasse.ir.dtypes import is_float
@@ -18,6 +18,10 @@ _DISCRETE = frozenset({
     "axis", "clock", "count", "ends", "flat_indices", "ids", "indices", "lengths", "like", "limits",
     "mask", "new_shape", "old_shape", "places", "sizes", "starts", "tiles",
 })  # fmt: skip
+
+
+def _discrete(ports: Ports, count: int) -> set[int]:
+    return {n for name in _DISCRETE.intersection(ports.names) for n in ports.numbers(name, count)}
 
 
 class GradientSlice(NamedTuple):
@@ -68,6 +72,7 @@ class Backward:
             number
             for number, name in enumerate(op.output)
             if given[1:2] and given[number] is not None and demand.counts(name, given)
+            if number not in _discrete(schema.outputs, len(op.output))
         }
         self._written, self._made = set(op.output), set[str]()
         self._firsts = {name: number for number, name in reversed(list(enumerate(op.input)))}
@@ -214,8 +219,7 @@ def smooth_blobs(op: Any) -> tuple[Sequence[str], Sequence[str]]:
         return (), ()
 
     def smooth(ports: Ports, blobs: Sequence[str]) -> list[str]:
-        names = _DISCRETE.intersection(ports.names)
-        flat = {number for name in names for number in ports.numbers(name, len(blobs))}
+        flat = _discrete(ports, len(blobs))
         return [blob for number, blob in enumerate(blobs) if number not in flat]
 
     return smooth(schema.inputs, op.input), smooth(schema.outputs, op.output)
@@ -226,7 +230,8 @@ def gradient_of(
 ) -> tuple[list[Any], list[Any]]:
     """The operators of a gradient, and each input's gradient among their outputs."""
     if (schema := schemas().get(op.type)) is None:
-        raise NetError(f"there is no operator {unknown(op.type)} to take the gradient of")
+        text = f"there is no operator {unknown(op.type)} to take the gradient of"
+        raise NetError(f"{text}; {WHAT_IS_MISSING}")
     backward = Backward(schema, op, given, demand or Demand())
     try:
         schema.check_arity(op)

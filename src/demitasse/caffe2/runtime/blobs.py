@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -12,6 +13,9 @@ from demitasse.caffe2.runtime import devices, tensors
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.errors import Error
+from demitasse.ir.dtypes import FLOAT32
+
+T = TypeVar("T")
 
 
 class Blob:
@@ -42,6 +46,23 @@ class Blob:
 
     def is_tensor(self) -> bool:
         return type(self.value) in (np.ndarray, DeviceArray)
+
+    def holding(self, kind: type[T], wanted: str) -> T:
+        """Its object, which must be of a kind."""
+        if not isinstance(self.value, kind):
+            raise NetError(f"the blob {self.name!r} is {self.describe()}, but must be {wanted}")
+        return self.value
+
+    def truth(self) -> bool:
+        if not self.is_tensor() or self.value.size != 1 or self.value.dtype != bool:
+            held = self.describe()
+            raise NetError(f"the blob {self.name!r} is {held}, but a condition is one bool")
+        return bool(self.on_host().item())
+
+    def tensor(self) -> Tensor:
+        """Its memory may then be changed from outside, as through an alias."""
+        self.is_shared = self.is_tensor()
+        return Tensor(self)
 
     def on_host(self) -> Any:
         """What it holds, or a copy if that is on a GPU."""
@@ -96,3 +117,37 @@ class Blob:
             )
         except (DecodeError, Error, ValueError) as error:
             raise NetError(f"cannot deserialize the blob {self.name!r}: {error}") from None
+
+
+class Tensor:
+    """A blob as the tensor that it holds, or is to hold."""
+
+    def __init__(self, blob: Blob) -> None:
+        self._blob = blob
+
+    @property
+    def data(self) -> Any:
+        """The array itself, so that writing to it changes the blob."""
+        return self._blob.holding(np.ndarray, "a tensor on the CPU, as from reshape or feed")
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self._blob.value.shape) if self._blob.is_tensor() else (0,)
+
+    def feed(self, value: Any) -> None:
+        self._blob.feed(value)
+
+    def fetch(self) -> Any:
+        return self._blob.fetch()
+
+    def reshape(self, shape: Sequence[int]) -> None:
+        """The dtype stays, and is float32 at first. So do the values, if there are as many."""
+        old = self._blob.on_host() if self._blob.is_tensor() else np.empty(0, FLOAT32)
+        new = np.full(tuple(shape), b"" if old.dtype.hasobject else 0, old.dtype)
+        self._blob.store(old.reshape(new.shape) if old.size == new.size else new)
+
+    def init(self, dims: Sequence[int], caffe_type: int) -> None:
+        """Zeros of a `DataType`."""
+        if (dtype := tensors.dtype_for(caffe_type, "caffe_type")).hasobject:
+            raise NetError("a tensor of strings must be fed")
+        self._blob.store(np.zeros(tuple(dims), dtype))

@@ -16,6 +16,8 @@ from queue import SimpleQueue
 from time import perf_counter
 from typing import Any
 
+from demitasse.caffe2.runtime import subnets
+from demitasse.caffe2.runtime.cancelling import Cancelled, cancellable
 from demitasse.caffe2.runtime.helpers import hand_over
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas
@@ -32,13 +34,22 @@ def _is_collective(proto: Any) -> bool:
     return any(b'"MPI' in arg.s or any(map(_is_collective, arg.n.op)) for arg in proto.arg)
 
 
+def _touched(node: NetOperator) -> tuple[list[str], list[str]]:
+    op, uses, ports = node.proto, subnets.uses(node.proto), node.schema.inputs
+    changed = [
+        n for name in node.schema.changes.split() for n in ports.numbers(name, len(op.input))
+    ]
+    read = {*op.input, *op.control_input, *uses.reads}
+    return [*read], [*{*op.output, *uses.writes, *(op.input[number] for number in changed)}]
+
+
 def predecessors(nodes: Sequence[NetOperator]) -> list[set[int]]:
     writers: dict[str, int] = {}
     readers: dict[str, list[int]] = defaultdict(list)
     found = []
     last_collective: list[int] = []
     for number, node in enumerate(nodes):
-        read, written = [*node.proto.input, *node.proto.control_input], list(node.proto.output)
+        read, written = _touched(node)
         earlier = {writers[name] for name in read + written if name in writers}
         if _is_collective(node.proto):
             earlier.update(last_collective)
@@ -61,8 +72,9 @@ class Dag:
             for other in earlier:
                 self.followers[other].append(number)
         self.helpers = min(workers if workers > 0 else max(get_num_threads(), 2), 64) - 1
-        self._blobs = list({blob for node in nodes for blob in node.inputs + node.outputs})
-        self._has_aliases = any(node.proto.type == "Alias" for node in nodes)
+        touched = [(x.workspace, name) for x in nodes for names in _touched(x) for name in names]
+        self._blobs = list({space.blob(name) for space, name in touched if space.has_blob(name)})
+        self._has_aliases = any("Alias" in subnets.kinds(node.proto) for node in nodes)
 
     def is_safe(self) -> bool:
         """Blobs are told apart by name, which would not show that two share memory."""
@@ -88,17 +100,21 @@ class _Run:
         self._ended: SimpleQueue[None] = SimpleQueue()
         self._failures: dict[int, BaseException] = {}
 
+    def _lead(self) -> None:
+        while self._work(is_helper=False):
+            self._ended.get()
+
     def finish(self) -> None:
         try:
-            while self._work(is_helper=False):
-                self._ended.get()
+            cancellable(self._lead, self._failures.__len__)()
         except BaseException as interruption:
             with self._lock:
                 self._failures[-1] = interruption
             while self._busy:
                 self._ended.get()
         if self._failures:
-            raise self._failures[min(self._failures)]
+            errors = [self._failures[number] for number in sorted(self._failures)]
+            raise min(errors, key=lambda error: isinstance(error, Cancelled))
 
     def _work(self, is_helper: bool = True) -> bool:
         """Run ready operators, the earliest first. Gives whether a helper is still in one."""
@@ -116,7 +132,7 @@ class _Run:
                 self._busy += is_helper
                 if ready and dag.seconds[number] > _WORTH_SHARING and self._helpers < dag.helpers:
                     with suppress(RuntimeError):  # No thread can be started.
-                        hand_over(self._work)
+                        hand_over(cancellable(self._work, failures.__len__))
                         self._helpers += 1
             failure, start = None, perf_counter()
             try:

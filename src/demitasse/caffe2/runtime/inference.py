@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.errors import BadType
@@ -44,7 +45,7 @@ def infer(
                 found = _outputs(NetOperator(op, net, position), known, doubtful)
             inherits = not doubtful.isdisjoint(op.input)
             doubtful.difference_update(op.output)
-            for name in op.output:
+            for name in [*op.output, *subnets.uses(op).writes]:
                 known.pop(name, None)
             for name, each in zip(op.output, found, strict=False):
                 known[name] = each

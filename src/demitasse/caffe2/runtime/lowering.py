@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.runtime import nodes, recurrence
+from demitasse.caffe2.runtime import branches, nodes, recurrence, subnets
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.errors import BadType, BadValue
@@ -26,18 +26,26 @@ from demitasse.runtime.evaluator import EVALUATOR
 _LAYERS = ("Conv", "FC", "LC", "SpatialBN", "InstanceNorm", "PRelu", "ElementwiseLinear")
 #: Those whose first input is a table.
 _LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSegment")
+#: Those whose later outputs count as much as the first.
+_OF_PEERS = ("Split", "If", "While", "Do")
+#: Those that make what only a workspace has a use for.
+_STACKS = ("CreateScope", "CreateTape")
 
 
 def operators_in(net: Any, depth: int = 0) -> Iterator[Any]:
-    """With those of its step nets."""
+    """With those of the nets that they hold."""
     if depth > MOST_NESTING:
         raise BadValue(f"nets are nested deeper than the limit of {MOST_NESTING}")
     for op in net.op:
         yield op
-        for argument in op.arg if op.type[:16] == "RecurrentNetwork" else ():
-            if argument.name in ("step_net", "backward_step_net"):
-                given = argument.n if argument.HasField("n") else argument.s
-                yield from operators_in(recurrence.net_from(given, argument.name), depth + 1)
+        for each in _nets_of(op):
+            yield from operators_in(each, depth + 1)
+
+
+def _nets_of(op: Any) -> list[Any]:
+    names = ("step_net", "backward_step_net") if op.type[:16] == "RecurrentNetwork" else ()
+    texts = [each for each in op.arg if each.name in names and not each.HasField("n")]
+    return [*subnets.held_nets(op), *(recurrence.net_from(x.s, x.name) for x in texts)]
 
 
 def touches_files(op: Any) -> bool:
@@ -92,17 +100,40 @@ def _run_alone(proto: Any, names: Sequence[str], *arrays: NumPyArray) -> list[Nu
     return [workspace.fetch_blob(name) for name in names]
 
 
-def nodes_of(net: Any) -> list[SourceNode]:
-    lowered = []
+def nodes_of(net: Any, held: Collection[str] = ()) -> list[SourceNode]:
+    """The blobs that are `held` exist before it runs, as do its external inputs."""
+    controls = [op for op in net.op if subnets.is_control(op)]
+    if not controls:
+        return _nodes(net, (), ())
+    results = net.external_output or [x for op in controls for x in op.output]
+    lowered = _nodes(net, {*held, *net.external_input}, {*results, *subnets.uses_of(net.op).reads})
+    inner = [kind for op in controls for kind in subnets.kinds(op)]
+    return lowered + [SourceNode(x, "", (), (), None) for x in inner if x not in schemas()]
+
+
+def _nodes(net: Any, defined: Collection[str], wanted: Collection[str]) -> list[SourceNode]:
+    """Of the blobs that a control operator writes, only those that count later leave it."""
+    first = dict.fromkeys(defined, -1)
     for position, op in enumerate(net.op):
-        inputs, outputs = tuple(op.input), tuple(op.output)
-        if not all(isinstance(text, str) for text in (op.type, op.name, *inputs, *outputs)):
+        if not all(isinstance(text, str) for text in (op.type, op.name, *op.input, *op.output)):
             raise BadValue(f"operator {position} has a name that is not UTF-8")
-        define = (
-            partial(_define, nodes.NetOperator(op, net, position)) if op.type in schemas() else None
-        )
-        lowered.append(SourceNode(op.type, op.name, inputs, outputs, define))
-    return lowered
+        for name in [*(uses := subnets.uses(op)).reads, *uses.writes]:
+            first.setdefault(name, position)
+    live, lowered = set(wanted), []
+    for position, op in reversed(list(enumerate(net.op))):
+        if op.type == "AppendToTape" or (op.type in _STACKS and live.isdisjoint(op.output)):
+            continue
+        if subnets.is_control(op):
+            before = {name for name, place in first.items() if place < position}
+            node = branches.node_of(op, before, live, _nodes)
+        else:
+            known = op.type in schemas()
+            define = partial(_define, nodes.NetOperator(op, net, position)) if known else None
+            node = SourceNode(op.type, op.name, tuple(op.input), tuple(op.output), define)
+        live.difference_update(node.outputs)
+        live.update(node.inputs)
+        lowered.append(node)
+    return lowered[::-1]
 
 
 def read_first(lowered: Sequence[SourceNode]) -> list[str]:
@@ -129,7 +160,7 @@ def written_aliases(lowered: Sequence[SourceNode], outputs: Collection[str]) -> 
     return found + [name for name in outputs if name in changed]
 
 
-def _checked_nodes(net: Any) -> list[SourceNode]:
+def _checked_nodes(net: Any, held: Collection[str] = ()) -> list[SourceNode]:
     if kinds := {op.type for op in operators_in(net) if touches_files(op)}:
         raise BadValue(
             f"a loaded net may not read or write files, as {listing(sorted(kinds))} would"
@@ -137,15 +168,22 @@ def _checked_nodes(net: Any) -> list[SourceNode]:
     known = [schemas()[op.type] for op in operators_in(net) if op.type in schemas()]
     if kinds := {schema.name for schema in known if schema.is_collective}:
         raise BadValue(f"a loaded net may not use MPI, as {listing(sorted(kinds))} would")
-    if kinds := {op.type for op in net.op if "" in op.input}:
+    if any(schema.name in ("Python", "PythonGradient") for schema in known):
+        raise BadValue("a loaded net may not run Python functions, as 'Python' would")
+    plain = [op for op in operators_in(net) if not subnets.is_control(op)]
+    inner = [each for op in plain for held in _nets_of(op) for each in operators_in(held)]
+    if any(op.type == "While" for op in inner):
+        raise BadValue("a loaded net may not have a While in a step net, where nothing limits it")
+    if kinds := {op.type for op in operators_in(net) if "" in op.input}:
         raise BadValue(f"an input of {listing(sorted(kinds))} has no name")
-    return nodes_of(net)
+    return nodes_of(net, held)
 
 
 def lower(net: Any, source: str, init: Any, init_source: str) -> SourceGraph:
     """The graph of a predict net, with the weights that any init net makes."""
     with blaming(lambda: source):
-        lowered = _checked_nodes(net)
+        made = [] if init is None else [name for op in init.op for name in op.output]
+        lowered = _checked_nodes(net, made)
         outputs = _outputs(net, lowered)
         if shared := written_aliases(lowered, outputs):
             raise BadValue(
@@ -167,7 +205,7 @@ def lower(net: Any, source: str, init: Any, init_source: str) -> SourceGraph:
 
 
 def with_weights(net: Any, source: str, inputs: Collection[str], weights: Any) -> SourceGraph:
-    return _graph(net, source, _checked_nodes(net), inputs, weights)
+    return _graph(net, source, _checked_nodes(net, [*inputs, *weights]), inputs, weights)
 
 
 def _graph(
@@ -190,7 +228,7 @@ def _outputs(net: Any, lowered: Sequence[SourceNode]) -> list[str]:
     for node in lowered:
         for name in node.inputs if node.outputs else ():
             unread.pop(name, None)
-        unread |= dict.fromkeys(node.outputs[: None if node.kind == "Split" else 1])
+        unread |= dict.fromkeys(node.outputs[: None if node.kind in _OF_PEERS else 1])
     return list(unread)
 
 

@@ -6,8 +6,10 @@ import time
 from collections import Counter
 from typing import Any
 
+from demitasse.caffe2.runtime import subnets
+from demitasse.caffe2.runtime.cancelling import Cancelled, cancellable
 from demitasse.caffe2.runtime.dag import Dag
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, NetError
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import schemas, unknown
 
@@ -17,24 +19,32 @@ _DAG = ("dag", "async_dag", "async_scheduling", "async_polling", "parallel", "pr
 
 def checked_nodes(proto: Any) -> list[NetOperator]:
     """Say at once which operators of a net are missing."""
-    missing = [(op.type, i) for i, op in enumerate(proto.op) if op.type not in schemas()]
+    kinds = [(kind, i) for i, op in enumerate(proto.op) for kind in subnets.kinds(op)]
+    missing = [(kind, i) for kind, i in kinds if kind not in schemas()]
     if missing:
         counts, firsts = Counter(kind for kind, _ in missing), dict(reversed(missing))
         lines = [
             f"  {unknown(kind)}: operator {firsts[kind]}" + f" and {count - 1} more" * (count > 1)
             for kind, count in counts.items()
         ]
-        raise NetError("\n".join([f"net {proto.name!r} has unsupported operators:", *lines]))
+        head = f"net {proto.name!r} has unsupported operators:"
+        raise NetError("\n".join([head, *lines, WHAT_IS_MISSING]))
     return [NetOperator(op, proto, position) for position, op in enumerate(proto.op)]
 
 
 def require_inputs(nodes: list[NetOperator], workspace: Any) -> None:
     written: set[str] = set()
     for node in nodes:
-        for name in node.proto.input:
+        read, made = node.proto.input, node.proto.output
+        if subnets.is_control(node.proto):
+            with node.explaining():
+                uses = subnets.uses(node.proto)
+            read = [*read, *(name for name in uses.reads if name not in uses.writes)]
+            made = [*made, *uses.writes]
+        for name in read:
             if name not in written and not workspace.has_blob(name):
                 raise node.error(f"the input blob {name!r} does not exist")
-        written.update(node.proto.output)
+        written.update(made)
 
 
 class CreatedNet:
@@ -49,8 +59,27 @@ class CreatedNet:
         require_inputs(self.nodes, workspace)
         self._steps = [node.bind(workspace, is_brief) for node in self.nodes]
         self._dag = Dag(self.nodes, self._steps, proto.num_workers) if proto.type in _DAG else None
+        self._may_wait = any(node.schema.runner for node in self.nodes)
+        self._is_cancelled = False
+
+    def cancel(self) -> None:
+        """From another thread: make the run fail where it waits for a queue or turns a loop."""
+        self._is_cancelled = True
 
     def run(self) -> None:
+        if not self._may_wait:
+            self._run()
+            return
+        try:
+            cancellable(self._run, lambda: self._is_cancelled)()
+        except Cancelled:
+            if not self._is_cancelled:
+                raise
+            raise NetError(f"net {self.proto.name!r} was cancelled") from None
+        finally:
+            self._is_cancelled = False
+
+    def _run(self) -> None:
         if self._dag is not None and self._dag.is_safe():
             self._dag.run()
         else:

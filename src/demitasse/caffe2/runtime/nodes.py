@@ -13,7 +13,7 @@ from demitasse import ir
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import devices
 from demitasse.caffe2.runtime.blobs import Blob
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, NetError
 from demitasse.caffe2.runtime.schema import OperatorContext, schemas, unknown
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.cuda.placement import needs_the_cpu
@@ -59,7 +59,8 @@ class NetOperator:
         #: The numbers of outputs that need not be worked out. They get 0.
         self.unwanted: Sequence[int] = ()
         if proto.type not in schemas():
-            raise NetError(f"there is no operator {unknown(proto.type)}{self._place}")
+            text = f"there is no operator {unknown(proto.type)}{self._place}"
+            raise NetError(f"{text}; {WHAT_IS_MISSING}")
         self.schema = schemas()[proto.type]
         self.device_option = device = caffe2_pb2.DeviceOption()
         for owner in [proto] if net is None else [net, proto]:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.cancelling import Cancelled, cancellable
+from demitasse.caffe2.runtime.errors import NetError, log
 from demitasse.caffe2.runtime.nets import CreatedNet, checked_nodes
 
 
@@ -18,6 +19,30 @@ def run_plan(proto: Any, workspace: Any) -> None:
         run.check(step)
     for step in proto.execution_step:
         run.execute(step, workspace)
+
+
+class BackgroundPlan:
+    """A plan that runs on a thread of its own. A failure is logged."""
+
+    def __init__(self, proto: Any, workspace: Any) -> None:
+        self._has_succeeded = False
+        self._thread = threading.Thread(target=self._run, args=[proto, workspace], daemon=True)
+        self._thread.start()
+
+    def _run(self, proto: Any, workspace: Any) -> None:
+        try:
+            run_plan(proto, workspace)
+            self._has_succeeded = True
+        except Exception as error:
+            log.error("plan %r failed: %s", proto.name, error)
+
+    def is_done(self) -> bool:
+        return not self._thread.is_alive()
+
+    def is_succeeded(self) -> bool:
+        """It waits for the end."""
+        self._thread.join()
+        return self._has_succeeded
 
 
 class _Run:
@@ -52,6 +77,19 @@ class _Run:
                 self._nets[workspace, name] = workspace.create_net(self._protos[name], True)
             return self._nets[workspace, name]
 
+    def _running(self, name: str, workspace: Any) -> Callable[[], None]:
+        """A net that waits for a queue ends once another step has failed."""
+        work = cancellable(self._net(name, workspace).run, self._failed.is_set)
+
+        def run() -> None:
+            try:
+                work()
+            except Cancelled:
+                if not self._failed.is_set():
+                    raise
+
+        return run
+
     def execute(self, step: Any, workspace: Any) -> None:
         if not step.create_workspace:
             self._repeat(step, workspace)
@@ -71,11 +109,11 @@ class _Run:
         def once(substep: Any) -> Callable[[], None]:
             return lambda: self.execute(substep, workspace)
 
-        nets = [self._net(name, workspace).run for name in step.network]
+        nets = [self._running(name, workspace) for name in step.network]
         actions = nets + [once(each) for each in step.substep if not each.run_every_ms]
         reporters = [(each.run_every_ms / 1e3, once(each)) for each in step.substep]
         if step.report_net:
-            reporters.append((step.report_interval, self._net(step.report_net, workspace).run))
+            reporters.append((step.report_interval, self._running(step.report_net, workspace)))
         copies = step.num_concurrent_instances
         is_concurrent = step.substep and (step.concurrent_substeps or copies > 1)
         with self._reporting([reporter for reporter in reporters if reporter[0] > 0]):
@@ -94,10 +132,10 @@ class _Run:
             net = self._net(step.criteria_network, workspace)
             if len(net.proto.external_output) != 1:
                 raise NetError(f"net {net.proto.name!r} is a criterion, so must have one output")
-            net.run()
+            (test := self._running(step.criteria_network, workspace))()
             while _is_true(workspace, net.proto.external_output[0]):
                 yield 0
-                net.run()
+                test()
         elif step.should_stop_blob:
             yield from range(1) if step.only_once else itertools.count()
         else:
@@ -158,6 +196,4 @@ def _is_true(workspace: Any, name: str) -> bool:
     """A blob that nothing has written yet is false."""
     if not workspace.has_blob(name) or (blob := workspace.blob(name)).value is None:
         return False
-    if not blob.is_tensor() or blob.value.size != 1 or blob.value.dtype != bool:
-        raise NetError(f"the blob {name!r} is {blob.describe()}, but a condition is one bool")
-    return bool(blob.on_host().item())
+    return bool(blob.truth())

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.errors import NetError, log
 from demitasse.caffe2.runtime.lowering import (
@@ -30,19 +31,25 @@ from demitasse.runtime.model import Model
 
 def _is_pure(op: Any) -> bool:
     """Whether all that it does is make its outputs."""
+    if subnets.is_control(op) or op.type == "CreateScope":
+        return True
     has_runner = op.type not in schemas() or schemas()[op.type].runner is not None
     return bool(op.output) and (not has_runner or op.type in ("Alias", "RecurrentNetwork"))
+
+
+def _read_by(net: Any) -> list[str]:
+    return [name for op in net.op for name in [*op.input, *subnets.uses(op).reads]]
 
 
 def _initialized(init_net: Any, outer: Workspace) -> Workspace:
     """A workspace with what an init net makes. The net reads copies of the outer one's blobs."""
     proto, workspace = message_from(caffe2_pb2.NetDef, init_net), Workspace()
-    needs = {name for op in proto.op for name in op.input if outer.has_blob(name)}
+    needs = set(filter(outer.has_blob, _read_by(proto)))
     for name in needs:
         blob = outer.blob(name)
         workspace.create_blob(name).value = blob.fetch() if blob.is_tensor() else blob.value
     workspace.run_net(proto)
-    for name in needs.difference(*(op.output for op in proto.op)):
+    for name in needs.difference(subnets.uses_of(proto.op).writes):
         workspace.remove_blob(name)
     return workspace
 
@@ -67,11 +74,10 @@ class Predictor:
         self._kept: dict[Blob, tuple[Any, bool]] = {}
         _alive.add(self)
         own = self._workspace.blobs
-        read = [name for op in proto.op for name in op.input]
-        for name in [*proto.external_input, *filter(outer.has_blob, read)]:
+        for name in [*proto.external_input, *filter(outer.has_blob, _read_by(proto))]:
             self._workspace.create_blob(name)
         self._net = CreatedNet(proto, self._workspace)
-        nodes, outputs = nodes_of(proto), tuple(proto.external_output)
+        nodes, outputs = nodes_of(proto, own), tuple(proto.external_output)
         self._reads = read_first([*nodes, SourceNode("", "", outputs, (), None)])
         #: Blobs that one run leaves for the next, unless they are given.
         self._carried = {name for node in nodes for name in node.outputs} & {*self._reads}

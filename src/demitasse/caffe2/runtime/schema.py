@@ -117,6 +117,8 @@ class Schema:
     runner: Callable[[Any], Callable[[], None]] | None = None
     #: All ranks must run it together, so in one order with the others of its kind.
     is_collective: bool = False
+    #: Inputs that hold an object which it changes, such as a queue. They count as written.
+    changes: str = ""
     #: The module under whose heading the reference lists it: by default, the definition's.
     family: str = ""
 

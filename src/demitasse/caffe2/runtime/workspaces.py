@@ -78,6 +78,10 @@ class Workspace:
         """One that hides any of the same name in the parent."""
         return self._blobs.setdefault(name, Blob(name))
 
+    def share_blob(self, name: str, blob: Blob) -> None:
+        """Give a blob of another workspace a name in this one."""
+        self._blobs[name] = blob
+
     def remove_blob(self, name: Any) -> bool:
         return self._blobs.pop(name_of(name), None) is not None
 
