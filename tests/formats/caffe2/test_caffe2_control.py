@@ -10,7 +10,7 @@ from caffe2.python.net_builder import NetBuilder, ops
 
 import demitasse as dm
 from demitasse.runtime import counters
-from tests.graph.test_loops import steps_of
+from tests.formats.onnx.onnx_models import steps_of
 
 X, W = np.float32([0.5, -1, 2]), np.float32([0.9, 1.1, -0.7])
 

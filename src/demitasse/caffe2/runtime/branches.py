@@ -9,8 +9,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 from demitasse import ir
 from demitasse.caffe2.runtime import subnets
@@ -26,7 +27,8 @@ from demitasse.ops.bodies import CompiledBody
 Lower: TypeAlias = Callable[[Any, Collection[str], Collection[str]], list[SourceNode]]
 
 
-class _Body(NamedTuple):
+@dataclass(frozen=True)
+class _Body:
     nodes: Sequence[SourceNode]
     reads: Sequence[str]
     results: Sequence[str]

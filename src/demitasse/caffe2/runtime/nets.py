@@ -6,7 +6,7 @@ import time
 from collections import Counter
 from typing import Any
 
-from demitasse.caffe2.runtime import subnets
+from demitasse.caffe2.runtime import stretches, subnets
 from demitasse.caffe2.runtime.cancelling import Cancelled, cancellable
 from demitasse.caffe2.runtime.dag import Dag
 from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, NetError
@@ -61,6 +61,7 @@ class CreatedNet:
         self._dag = Dag(self.nodes, self._steps, proto.num_workers) if proto.type in _DAG else None
         self._may_wait = any(node.schema.runner for node in self.nodes)
         self._is_cancelled = False
+        self._runs, self._in_order = 0, self._steps
 
     def cancel(self) -> None:
         """From another thread: make the run fail where it waits for a queue or turns a loop."""
@@ -82,9 +83,12 @@ class CreatedNet:
     def _run(self) -> None:
         if self._dag is not None and self._dag.is_safe():
             self._dag.run()
-        else:
-            for step in self._steps:
-                step()
+            return
+        for step in self._in_order:
+            step()
+        self._runs += 1
+        if self._runs == stretches.RUNS_BEFORE_JOINING:
+            self._in_order = stretches.joined(self.nodes, self._steps)
 
     def benchmark(self, warmups: int, runs: int, each_operator: bool) -> list[float]:
         """The mean milliseconds of a run, and then those of each operator if asked."""

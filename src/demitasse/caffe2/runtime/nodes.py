@@ -20,7 +20,7 @@ from demitasse.cuda.placement import needs_the_cpu
 from demitasse.errors import BadType, BadValue, Error
 from demitasse.ir.graph import Graph
 from demitasse.ir.interpreter import using
-from demitasse.ir.nodes import HostCall
+from demitasse.ir.nodes import Copy, HostCall
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
@@ -48,6 +48,13 @@ def _draws(primitive: Any) -> bool:
     return isinstance(primitive, HostCall) and primitive.is_random and not primitive.shapes_are_late
 
 
+def is_only_kernels(tracer: Tracer) -> bool:
+    """Whether a trace makes new arrays and does nothing else, so that it may be run twice."""
+    return tracer.is_reusable and all(
+        (x.has_kernel or type(x.primitive) is Copy) and not x.in_place for x in tracer.graph.nodes
+    )
+
+
 class NetOperator:
     def __init__(self, proto: Any, net: Any = None, position: int = 0) -> None:
         """Check all that needs no blobs."""
@@ -68,6 +75,8 @@ class NetOperator:
         #: Once it is bound, the GPU that it runs on, if any.
         self.device: Any = None
         self._key: Hashable = ()
+        #: That of its last trace.
+        self.is_only_kernels = False
         with self.explaining():
             self.schema.check_arity(proto)
             self.keywords = self.schema.keywords(proto, OperatorContext(proto, device))
@@ -95,7 +104,7 @@ class NetOperator:
             if not isinstance(given, np.ndarray | Spec | DeviceArray):
                 raise BadType(f"{self.schema.inputs.name(number)} must be a tensor")
 
-    def _outputs(self, values: Sequence[Value]) -> list[Value]:
+    def applied(self, values: Sequence[Value]) -> list[Value]:
         results = self.schema.definition(*values, **self.keywords)
         outputs = [results] if isinstance(results, Value) else list(results or ())
         if len(outputs) < (wanted := len(self.proto.output)):
@@ -110,7 +119,7 @@ class NetOperator:
                 tracer.input(x.shape, x.dtype, None if type(x) is Spec else partial(on_host, x))
                 for x in inputs
             ]
-            return tracer, self._outputs(values)
+            return tracer, self.applied(values)
 
     def bind(self, workspace: Any, is_brief: bool = False) -> Callable[[], None]:
         """The function that runs it. Its inputs must exist, and its outputs are made.
@@ -180,7 +189,8 @@ class NetOperator:
         for number, value in enumerate(values):
             if value is None:  # An empty blob, which a definition would take for an absent input.
                 raise BadType(f"{self.schema.inputs.name(number)} must be a tensor")
-        outputs, tracer = self._outputs(values), ir.tracer()
+        outputs, tracer = self.applied(values), ir.tracer()
+        self.is_only_kernels = is_only_kernels(tracer)
         for number in self.unwanted:
             outputs[number] = ir.constant(0)
         # An output may keep the memory of the input that it replaces. The first slots are those.

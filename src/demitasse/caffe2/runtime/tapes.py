@@ -99,7 +99,7 @@ def replaying(node: NetOperator) -> Callable[[], None]:
         tape = holder.holding(Tape, _TAPE)
         grads = dict(zip(node.keywords["seeded"], (x.value for x in given), strict=True))
 
-        def taken(slots: Sequence[int], specs: Sequence[Spec]) -> list[Any]:
+        def taken(slots: Sequence[int], specs: Sequence[Any]) -> list[Any]:
             return [
                 grads.pop(slot) if slot in grads else devices.zeros(x.shape, x.dtype, node.device)
                 for slot, x in zip(slots, specs, strict=True)
