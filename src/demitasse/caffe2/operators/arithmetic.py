@@ -24,7 +24,7 @@ from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.arithmetic import add_n
 from demitasse.ops.axes import summed
-from demitasse.ops.elementwise import broadcast_shapes, evaluated
+from demitasse.ops.elementwise import broadcast_shapes, evaluated, pointwise
 
 
 class Broadcasting(NamedTuple):
@@ -183,11 +183,32 @@ def _power_slopes(dy: Value, a: Value, b: Value, y: Value, *, rule: Broadcasting
     return _slopes(rule, slopes, dy=dy, a=a, b=b, y=y, lower=lower)
 
 
+def _equal(a: Formula, b: Formula) -> Formula:
+    return f.where(f.same(a, b), f.where(f.is_nan(a), 0, 1), 0)
+
+
+#: As kernels, these can decide the branches and loops of a compiled net.
+_DECISIONS: dict[str, Callable[..., Formula]] = {
+    "EQ": _equal,
+    "NE": lambda a, b: f.ONE - _equal(a, b),
+    "LT": lambda a, b: f.where(f.greater(b, a), 1, 0),
+    "LE": lambda a, b: f.where(f.greater(b, a), 1, _equal(a, b)),
+    "GT": lambda a, b: f.where(f.greater(a, b), 1, 0),
+    "GE": lambda a, b: f.where(f.greater(a, b), 1, _equal(a, b)),
+    "And": f.minimum,
+    "Or": f.maximum,
+}
+
+
 def _register_logical(name: str, function: Any, kinds: str, doc: str) -> None:
     def definition(a: Value, b: Value, *, rule: Broadcasting) -> Value:
         of_one_dtype(a=a, b=b)
         if a.dtype.kind not in kinds:
             raise BadType(f"a has dtype {a.dtype}, for which {doc} is not defined")
+        if name in _DECISIONS and not a.dtype.hasobject:
+            arrays = {"a": a, "b": aligned(a, b, rule)}
+            decided: Value = pointwise(_DECISIONS[name], arrays, np.dtype(bool))
+            return decided
         dtype = a.dtype if name.startswith("Bitwise") else bool
         return _by_numpy(function, a, aligned(a, b, rule), dtype)
 

@@ -14,6 +14,7 @@ from demitasse.caffe2.python._databases import (
     registered_dbs,
 )
 from demitasse.caffe2.runtime.blobs import Blob
+from demitasse.caffe2.runtime.blobs import Tensor as TensorCPU
 from demitasse.caffe2.runtime.nets import CreatedNet as Net
 from demitasse.caffe2.runtime.predictor import Predictor
 from demitasse.caffe2.runtime.schema import Argument, Ports, Schema, schemas
@@ -21,19 +22,9 @@ from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.cuda.presence import device_count
 
 __all__ = [
-    "DB",
-    "Blob",
-    "Cursor",
-    "Mode",
-    "Net",
-    "OpSchema",
-    "Predictor",
-    "Transaction",
-    "Workspace",
-    "create_db",
-    "registered_dbs",
-    "registered_operators",
-]
+    "DB", "Blob", "Cursor", "Mode", "Net", "OpSchema", "Predictor", "TensorCPU", "Transaction",
+    "Workspace", "create_db", "registered_dbs", "registered_operators",
+]  # fmt: skip
 
 has_hip_support = has_mkldnn = use_mkldnn = False
 is_asan = has_fbgemm = define_caffe2_no_operator_schema = False
@@ -48,6 +39,10 @@ def __getattr__(name: str) -> bool:
 
 def registered_operators() -> list[str]:
     return sorted(schemas())
+
+
+def benchmark_net(name: str, warmup_runs: int, main_runs: int, run_individual: bool) -> list[float]:
+    return Workspace.current.net(name).benchmark(warmup_runs, main_runs, run_individual)
 
 
 def _described(ports: Ports) -> list[tuple[str, str]]:

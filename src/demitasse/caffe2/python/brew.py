@@ -17,7 +17,7 @@ from demitasse.caffe2.building.references import DeviceOption
 from demitasse.caffe2.building.scopes import CurrentNameScope
 from demitasse.caffe2.building.spelling import offering
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.python import _layers
+from demitasse.caffe2.python import _control_helpers, _layers
 from demitasse.caffe2.python.model_helper import ModelHelper
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.errors import BadType, BadValue
@@ -187,3 +187,5 @@ for _name in (
     *("spatial_gn", "layer_norm", "prelu", "elementwise_linear"),
 ):
     Register(getattr(_layers, _name))
+Register(_control_helpers.cond)
+Register(_control_helpers.loop)
