@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -110,3 +111,16 @@ def sinh(x: Formula) -> Formula:
 def cosh(x: Formula) -> Formula:
     root = f.exp(abs(x) * 0.5)
     return root * 0.5 * root + 0.5 / (root * root)
+
+
+def atan(x: Formula) -> Formula:
+    """Of `1 / x` beyond 1. The angle is then halved twice, after which a short series is exact."""
+    is_steep = f.greater(abs(x), 1)
+    t = f.where(is_steep, 1 / x, x)
+    shrink = f.sqrt(t * t + 1) + 1
+    shrink *= f.sqrt((t / shrink) ** 2 + 1) + 1
+    square, series = (t / shrink) ** 2, f.ZERO
+    for n in reversed(range(12)):
+        series = series * square + (-1) ** n / (2 * n + 1)
+    angle = t * (series * 4 / shrink)
+    return f.where(is_steep, f.sign(x) * (math.pi / 2) - angle, angle)

@@ -62,13 +62,19 @@ def adadelta(
     return [step, squares, keep * steps + take * step * step]
 
 
+def ftrl_sums(
+    squares: Formula, linear: Formula, grad: Formula, param: Formula, alpha: Formula
+) -> list[Formula]:
+    total = squares + grad * grad
+    return [total, linear + grad - (f.sqrt(total) - f.sqrt(squares)) / alpha * param]
+
+
 def ftrl(
     param: Formula, squares: Formula, linear: Formula, grad: Formula, *settings: Formula
 ) -> list[Formula]:
     """Unlike the others, it gives the new parameter itself."""
     alpha, beta, l1, l2 = settings
-    total = squares + grad * grad
-    linear = linear + grad - (f.sqrt(total) - f.sqrt(squares)) / alpha * param
+    total, linear = ftrl_sums(squares, linear, grad, param, alpha)
     shrunk = (f.sign(linear) * l1 - linear) / ((beta + f.sqrt(total)) / alpha + l2)
     is_small = f.same(f.maximum(abs(linear), l1), l1)
     return [f.where(is_small, 0, shrunk), total, linear]

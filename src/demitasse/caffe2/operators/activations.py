@@ -11,10 +11,11 @@ import numpy as np
 from demitasse import ir
 from demitasse.caffe2.operators import unary
 from demitasse.caffe2.operators.common import alike, holding, is_nhwc, matrix, pullback, with_rank
+from demitasse.caffe2.operators.geometry import WindowArguments
 from demitasse.caffe2.runtime.backward import Backward, by_name
-from demitasse.caffe2.runtime.schema import OperatorContext, operator
+from demitasse.caffe2.runtime.schema import OperatorContext, operator, schemas
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import bounded
+from demitasse.ir.arguments import axis_of, bounded
 from demitasse.ir.dtypes import floating
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
@@ -100,6 +101,57 @@ elementwise(
 elementwise(
     "Mish", "`x * tanh(softplus(x))`.", activations.mish, ("x y dy", _slope_of(activations.mish))
 )
+elementwise("Softplus", "`log(1 + exp(x))`.", f.softplus, ("y dy", lambda y, g: -g * f.expm1(-y)))
+elementwise(
+    "Selu",
+    "`Elu` times `scale`.",
+    lambda x, alpha, scale: activations.elu(x, alpha) * scale,
+    ("y dy", lambda y, g, alpha, scale: g * f.where(f.greater(y, 0), scale, y + alpha * scale)),
+    defaults={"alpha": 1.6732632423543772, "scale": 1.0507009873554805},
+)
+elementwise(
+    "ThresholdedRelu",
+    "`x` where it is above `alpha`, and elsewhere 0.",
+    lambda x, alpha: f.where(f.greater(x, alpha), x, 0),
+    ("y dy", lambda y, g, alpha: f.where(f.same(y, 0), 0, g)),
+    defaults={"alpha": 1.0},
+)
+
+
+def _glu_gradient(backward: Backward) -> None:
+    (x, dy, dx), axis, step = backward.blobs("x dy dx"), backward.argument("dim", -1), backward.step
+    backward.emit("Split", [x], halves := [f"_{dx}_a", f"_{dx}_b"], inherits=False, axis=axis)
+    gate = step("Sigmoid", halves[1])
+    slopes = step("Mul", dy, gate), step("SigmoidGradient", gate, step("Mul", dy, halves[0]))
+    step("Concat", *slopes, into=dx, axis=axis)
+
+
+@operator("Glu", gradient=_glu_gradient)
+def _glu(x: Value, *, dim: int = -1) -> Any:
+    """The first half of an axis times the sigmoid of its second half."""
+    floating(x.dtype, "x")
+    if (size := x.shape[axis := axis_of(dim, x.ndim, "x")]) % 2:
+        raise BadValue(f"x has shape {x.shape}, but the size of axis {axis} must be even")
+    a, b = (ir.narrow(x, axis, start, start + size // 2) for start in (0, size // 2))
+    return evaluated(lambda a, b: a * f.sigmoid(b), a=a, b=b)
+
+
+def _rectified(y: Value) -> Any:
+    return evaluated(activations.relu, y=y)
+
+
+@operator("ConvRelu")
+def _conv_relu(
+    x: Value, w: Value, b: Value | None = None, *, window: WindowArguments, group: int = 1
+) -> Any:
+    """`Conv` and then `Relu`, for inference."""
+    return _rectified(schemas()["Conv"].definition(x, w, b, window=window, group=group))
+
+
+@operator("SumRelu")
+def _sum_relu(*xs: Value) -> Any:
+    """`Sum` and then `Relu`, for inference."""
+    return _rectified(schemas()["Sum"].definition(*xs))
 
 
 @operator("Gelu")

@@ -14,8 +14,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import alike, fitted, holding, listed, of_one_dtype
-from demitasse.caffe2.runtime.backward import Backward, passes, stops
+from demitasse.caffe2.operators.common import (
+    alike,
+    column,
+    fitted,
+    holding,
+    listed,
+    of_one_dtype,
+    require_bools,
+    with_rank,
+)
+from demitasse.caffe2.runtime.backward import Backward, passes, stops, through
 from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.dtypes import NumPyArray, floating, is_float, real
@@ -203,11 +212,57 @@ for _name, _function, _kinds, _sign in [
     ("GE", np.greater_equal, "biufV", ">="),
     ("And", np.logical_and, "b", "and"),
     ("Or", np.logical_or, "b", "or"),
+    ("Xor", np.logical_xor, "b", "^"),
     ("BitwiseAnd", np.bitwise_and, "biu", "&"),
     ("BitwiseOr", np.bitwise_or, "biu", "|"),
     ("BitwiseXor", np.bitwise_xor, "biu", "^"),
 ]:
     _register_logical(_name, _function, _kinds, f"`a {_sign} b`")
+
+
+def _where_gradient(backward: Backward) -> None:
+    mask, dy = backward.blobs("mask dy")
+    zeros = backward.filled(dy, 0)
+    backward.emit("Where", [mask, dy, zeros], "da")
+    backward.emit("Where", [mask, zeros, dy], "db")
+
+
+@operator("Where", gradient=_where_gradient)
+def _where(mask: Value, a: Value, b: Value, *, broadcast_on_rows: bool = False) -> Any:
+    """`a` where `mask` is true, and elsewhere `b`. The mask has their shape, or one entry a row."""
+    of_one_dtype(a=a, b=b)
+    alike(a=a, b=b)
+    require_bools(mask)
+    mask = fitted(mask, a.shape[: 1 if broadcast_on_rows else None], "mask")
+    mask = column(mask, a.ndim) if mask.ndim < a.ndim else mask
+    if a.dtype.hasobject:
+        return ir.host(np.where, [mask, a, b], a.shape, a.dtype)
+    return evaluated(lambda a, b, mask: f.where(f.greater(mask, 0), a, b), a=a, b=b, mask=mask)
+
+
+def _by_row(x: Value, numbers: Value, name: str) -> Value:
+    with_rank(x, "x", 1)
+    floating(x.dtype, "x")
+    return column(holding(numbers, x.shape[:1], name), x.ndim)
+
+
+def _row_gradient(backward: Backward) -> None:
+    backward.emit("RowMul", "dy w", "dx")
+    terms = backward.step("Mul", *backward.blobs("dy x"))
+    backward.give("w", backward.step("ReduceTailSum", terms))
+
+
+@operator("RowMul", gradient=_row_gradient)
+def _row_product(x: Value, w: Value) -> Any:
+    """Each row of `x` times its entry of `w`."""
+    return evaluated(Formula.__mul__, x=x, w=_by_row(x, w, "w"))
+
+
+@operator("SquareRootDivide", gradient=through("SquareRootDivide", "dy count"))
+def _over_root(x: Value, count: Value) -> Any:
+    """Each row of `x` over the square root of its count, unless that is 0."""
+    counts = _by_row(x, count, "count")
+    return evaluated(lambda x, n: f.where(f.same(n, 0), x, x / f.sqrt(n)), x=x, count=counts)
 
 
 # Any number of arrays of one shape
@@ -222,10 +277,23 @@ def _uniform(xs: Sequence[Value]) -> dict[str, Value]:
     return named
 
 
-@operator("Sum", gradient=passes)
+@operator("Sum SumInt", gradient=passes)
 def _sum(*xs: Value) -> Any:
     """The sum of arrays of one shape."""
     return add_n(list(_uniform(xs).values())) if xs[1:] else xs[0]
+
+
+@operator("Mean")
+def _mean(*xs: Value) -> Any:
+    """The mean of arrays of one shape."""
+    floating(xs[0].dtype, "xs[0]")
+    return evaluated(Formula.__truediv__, total=_sum(*xs), count=len(xs))
+
+
+@operator("MeanGradient", "dxs...")
+def _mean_gradient(dy: Value, *, site: OperatorContext) -> Any:
+    floating(dy.dtype, "dy")
+    return [evaluated(Formula.__truediv__, dy=dy, count=site.outputs)] * site.outputs
 
 
 def _extreme_gradient(backward: Backward) -> None:

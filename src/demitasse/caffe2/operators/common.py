@@ -7,10 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from demitasse import ir
+from demitasse.caffe2.runtime.backward import Backward
 from demitasse.errors import BadIndex, BadType, BadValue
 from demitasse.ir.arguments import choice, plural
-from demitasse.ir.dtypes import floating, require_integers
+from demitasse.ir.dtypes import DType, floating, require_integers
 from demitasse.ir.values import Value
+from demitasse.kernels import formula as f
+from demitasse.kernels.formula import Formula
+from demitasse.ops.elementwise import pointwise
 from demitasse.ops.gradients import vjp
 
 
@@ -55,6 +59,11 @@ def of_one_dtype(**arrays: Value) -> None:
             raise BadType(f"{name} has dtype {other}, but {first} has dtype {dtype}")
 
 
+def require_bools(mask: Value) -> None:
+    if mask.dtype != bool:
+        raise BadType(f"mask has dtype {mask.dtype}, but must be bool")
+
+
 def listed(name: str, arrays: Sequence[Value]) -> dict[str, Value]:
     return {f"{name}[{number}]": array for number, array in enumerate(arrays)}
 
@@ -92,3 +101,33 @@ def integers_in(x: Value, name: str) -> list[int]:
 
 def one_integer(x: Value, name: str) -> int:
     return integers_in(holding(x, [1], name), name)[0]
+
+
+def converted_to(x: Value, dtype: DType) -> Value:
+    y: Value = x if x.dtype == dtype else pointwise(lambda x: x, {"x": x}, dtype)
+    return y
+
+
+def flattened(x: Value) -> Value:
+    return ir.reshape(x, [x.size])
+
+
+def column(x: Value, rank: int = 2) -> Value:
+    """The elements along the first of so many axes."""
+    return ir.reshape(x, (x.size, *[1] * (rank - 1)))
+
+
+def indicator(condition: Formula) -> Formula:
+    return f.where(condition, 1, 0)
+
+
+def gradients_or_zeros(backward: Backward) -> list[str]:
+    """A blob for the gradient of each output, even of one that no loss depends on."""
+    grads = []
+    for number, name in enumerate(backward.op.output):
+        if backward.given[number] is None:
+            grads.append(f"_{name}_grad_zeros")
+            backward.emit("ConstantFill", [name], grads[-1:], inherits=False, value=0.0)
+        else:
+            grads.append(backward.output_gradient(number))
+    return grads

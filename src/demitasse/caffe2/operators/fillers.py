@@ -15,17 +15,27 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import holding, integers_in, listed, of_one_dtype
+from demitasse.caffe2.operators.common import (
+    alike,
+    flattened,
+    holding,
+    integers_in,
+    listed,
+    of_one_dtype,
+    with_rank,
+)
+from demitasse.caffe2.operators.indexing import flat_places
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import Ints, converted, is_list
 from demitasse.caffe2.runtime.backward import Backward, lacks, stops
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadType, BadValue, brief
-from demitasse.ir.arguments import bounded
+from demitasse.ir.arguments import bounded, integer
 from demitasse.ir.dtypes import FLOAT32, INT32, INT64, DType, NumPyArray, is_float, real
 from demitasse.ir.values import Value
-from demitasse.ops.movement import full
+from demitasse.ops.movement import full, take
+from demitasse.ops.series import arange
 
 
 class Sizing(NamedTuple):
@@ -132,6 +142,21 @@ for _name in "Int16", "Int64", "Double", "Bool", "String":
     _register_given(_name, _name.lower())
 _register_given("", "float")
 _register_given("Int", "int32")
+
+
+@operator("GivenTensorByteStringToUInt8Fill", gradient=stops)
+def _given_bytes(like: Value | None = None, *, sizing: Sizing, values: Any) -> Value:
+    """The bytes of the one string in `values`, as uint8."""
+    if not is_list(values) or len(values) != 1 or not isinstance(values[0], bytes):
+        raise BadType("values must be a list of one string")
+    return holding(ir.constant(np.frombuffer(values[0], np.uint8)), sizing.of(like), "values")
+
+
+@operator("RangeFill", gradient=stops)
+def _range_fill(like: Value | None = None, *, sizing: Sizing) -> Any:
+    """0, 1, 2 and so on, as float32."""
+    shape = sizing.of(like)
+    return ir.reshape(arange(math.prod(shape), dtype=FLOAT32), shape)
 
 
 def _drawn(draw: Callable[..., Any], shape: tuple[int, ...], dtype: DType, *inputs: Value) -> Value:
@@ -275,6 +300,49 @@ def _msra(like: Value | None = None, *, site: OperatorContext, sizing: Sizing) -
         return _normal(site, 0, math.sqrt(2 / _fan(shape, 1)), shape)
 
     return _drawn(draw, _with_axis(sizing.of(like), 1), FLOAT32)
+
+
+def _sampled(site: OperatorContext, totals: NumPyArray, count: int) -> NumPyArray:
+    """So many places for each row of running totals."""
+    steps = np.diff(totals, prepend=0)
+    if not (np.isfinite(totals).all() and (steps >= 0).all() and (steps > 0).any(-1).all()):
+        raise BadValue("weights must be finite and not negative, with one above 0 in each row")
+    draws = site.random.random((len(totals), count)) * totals[:, -1:]
+    if len(totals) == 1:
+        return np.searchsorted(totals[0], draws, "right")
+    return np.count_nonzero(totals[:, None] <= draws[..., None], -1)
+
+
+@operator("WeightedSample", "indices y?", gradient=lacks("values"))
+def _sample(weights: Value, values: Value | None = None, *, site: OperatorContext) -> list[Value]:
+    """A random place in each row, as likely as its weight, and the value at that place."""
+    with_rank(weights, "weights", 2, 2)
+    real(weights.dtype, "weights")
+
+    def draw(weights: NumPyArray, shape: tuple[int, ...]) -> NumPyArray:
+        return _sampled(site, np.cumsum(weights, 1, float), 1).reshape(shape)
+
+    places = _drawn(draw, weights.shape[:1], INT32, weights)
+    if values is None:
+        return [places]
+    alike(weights=weights, values=values)
+    flat = flat_places(arange(places.size), places, values.shape[1])
+    return [places, take(flattened(values), flat)]
+
+
+@operator("WeightedMultiSampling", "indices", gradient=stops)
+def _samples(
+    totals: Value, like: Value | None = None, *, site: OperatorContext, num_samples: int = 0
+) -> Value:
+    """Random places in a vector, from the running totals of their weights."""
+    with_rank(totals, "totals", 1, 1)
+    real(totals.dtype, "totals")
+
+    def draw(totals: NumPyArray, shape: tuple[int, ...]) -> NumPyArray:
+        return _sampled(site, totals[None].astype(float), math.prod(shape)).reshape(shape)
+
+    shape = like.shape if like else (integer(num_samples, "num_samples", 0),)
+    return _drawn(draw, shape, INT32, totals)
 
 
 def _steps(*ends: Any) -> int:

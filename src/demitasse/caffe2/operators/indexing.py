@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,13 +12,18 @@ from demitasse import ir
 from demitasse.caffe2.operators.arithmetic import weighted_terms
 from demitasse.caffe2.operators.common import (
     alike,
+    column,
+    flattened,
     holding,
+    listed,
     matrix,
+    of_one_dtype,
     one_integer,
     pullback,
+    require_bools,
     with_rank,
 )
-from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, through
+from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, stops, through
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import axis_of, integer
@@ -27,16 +32,30 @@ from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import evaluated, pointwise
-from demitasse.ops.lengths import largest_id, ranks_of
-from demitasse.ops.movement import check_range, padded, put_along, take
+from demitasse.ops.lengths import largest_id, ranks_of, row_labels, total_length
+from demitasse.ops.movement import check_range, concatenate, full, padded, put_along, take
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.selection import top_k
-from demitasse.ops.series import arange
+from demitasse.ops.series import arange, scatter_rows
 from demitasse.ops.updates import revise
 
 
 def require_below(indices: Value, size: int, skip: int | None = None) -> None:
     check_range(indices, "indices", size, "the axis has {bound} {entry|entries}", skip)
+
+
+def flat_places(rows: Value, columns: Value, width: int) -> Value:
+    """Where elements of a matrix lie in its memory."""
+    terms = {"rows": rows, "columns": columns, "width": arange(1, width)}
+    places: Value = pointwise(lambda row, column, width: row * width + column, terms, INT64)
+    return places
+
+
+def assigned(data: Value, places: Value, values: Value) -> Value:
+    """A copy with new values at places of its memory, which the caller has checked."""
+    real(data.dtype, "data")
+    y = scatter_rows(flattened(data), flattened(places), flattened(values), lambda old, new: new)
+    return ir.reshape(cast(Value, y), data.shape)
 
 
 def _gathered(data: Value, indices: Value, axis: int, matches: bool, wraps: bool) -> Value:
@@ -143,6 +162,34 @@ def _top_k_gradient(dy: Value, indices: Value, x: Value, *, axis: int = -1) -> V
     return put_along(dy, indices, axis, x.shape[axis])
 
 
+def _counted_places(x: Value, count: Value) -> tuple[Value, Value, Value]:
+    """`x` as a matrix, a count for each row, and the row of each value that is kept."""
+    with_rank(x, "x", 1)
+    rows = matrix(x, -1)
+    count = holding(count, rows.shape[:1], "count")
+    check_range(count, "count", rows.shape[1] + 1, "a row of x has {last} values")
+    return rows, count, row_labels(count, total_length(count))
+
+
+@operator("FlexibleTopK", "y indices")
+def _flexible_top_k(x: Value, count: Value) -> list[Value]:
+    """The `count` largest values of each line of the last axis and their places, in two vectors."""
+    rows, count, lines = _counted_places(x, count)
+    most = ir.maximum(largest_id(count), 0)
+    ranks = row_labels(count, lines.size, within=True)
+    places = flat_places(lines, ranks, most)
+    return [take(flattened(each), places) for each in top_k(rows, most)]
+
+
+@operator("FlexibleTopKGradient", "dx")
+def _flexible_gradient(x: Value, count: Value, dy: Value, indices: Value) -> Value:
+    rows, _, lines = _counted_places(x, count)
+    alike(dy=dy, indices=(indices := holding(indices, lines.shape, "indices")))
+    require_below(indices, rows.shape[1])
+    places = flat_places(lines, indices, rows.shape[1])
+    return ir.reshape(put_along(dy, places, 0, x.size), x.shape)
+
+
 @operator("Unique", "y places?", gradient=lacks("x"))
 def _unique(x: Value) -> list[Value]:
     """The distinct values in order, and the place of each element of `x` among them."""
@@ -196,6 +243,23 @@ def _scatter_sum(data: Value, weight: Value, indices: Value, *pairs: Value) -> V
     return data
 
 
+@operator("Scatter")
+def _scatter(data: Value, indices: Value, updates: Value, *, axis: int = 1) -> Value:
+    """`data` with each update at its own place, but along `axis` at its index. The last wins."""
+    alike(indices=indices, updates=updates)
+    of_one_dtype(data=data, updates=updates)
+    axis = axis_of(axis, data.ndim, "data")
+    sizes = enumerate(zip(indices.shape, data.shape, strict=False))
+    if indices.ndim != data.ndim or any(n != axis and a > b for n, (a, b) in sizes):
+        raise BadValue(f"indices has shape {indices.shape}, but data has shape {data.shape}")
+    require_below(indices, data.shape[axis])
+    places = ir.constant(0, INT64)
+    for n, size in enumerate(indices.shape):
+        own = indices if n == axis else column(arange(size), data.ndim - n)
+        places = flat_places(places, own, data.shape[n])
+    return assigned(data, places, updates)
+
+
 @operator("SparseToDense", gradient=through("Gather", "dy indices", "dvalues", inherits=False))
 def _to_dense(
     indices: Value,
@@ -214,10 +278,10 @@ def _to_dense(
     return segment_reduce(values, ids=ids, num_segments=count, dtype=real(values.dtype, "values"))
 
 
-def _chosen(mask: Value) -> Value:
+def chosen(mask: Value) -> Value:
+    """The places where a mask is true."""
     with_rank(mask, "mask", 1, 1)
-    if mask.dtype != bool:
-        raise BadType(f"mask has dtype {mask.dtype}, but must be bool")
+    require_bools(mask)
     return ir.foreign(lambda mask: [np.flatnonzero(mask)], [mask])[0]
 
 
@@ -226,13 +290,57 @@ def _mask(data: Value, mask: Value) -> tuple[Value, Value]:
     """The rows of `data` where `mask` is true, and their indices."""
     if data.shape[:1] != mask.shape:
         raise BadValue(f"mask has shape {mask.shape}, but data has shape {data.shape}")
-    indices = _chosen(mask)
+    indices = chosen(mask)
     return take(data, indices), indices
 
 
 @operator("BooleanMaskGradient", "ddata")
 def _mask_gradient(mask: Value, dy: Value) -> Any:
-    return segment_reduce(dy, ids=_chosen(mask), num_segments=mask.size, dtype=dy.dtype)
+    return segment_reduce(dy, ids=chosen(mask), num_segments=mask.size, dtype=dy.dtype)
+
+
+@operator("BooleanMaskLengths", "sizes", gradient=stops)
+def _mask_lengths(lengths: Value, mask: Value) -> Any:
+    """The lengths of the segments that `BooleanMask` leaves."""
+    with_rank(mask, "mask", 1, 1)
+    require_bools(mask)
+    return segment_reduce(mask, lengths=lengths, dtype=lengths.dtype)
+
+
+@operator("BooleanUnmask")
+def _unmask(*pairs: Value) -> Value:
+    """From masks, each followed by values: at each place the next value of the first true mask."""
+    masks, values = listed("masks", pairs[::2]), listed("values", pairs[1::2])
+    if len(masks) != len(values) or any(x.ndim != 1 for x in pairs) or pairs[0].dtype != bool:
+        raise BadValue("the inputs must be vectors: masks of bools, each followed by its values")
+    alike(**masks)
+    of_one_dtype(**masks)
+    of_one_dtype(**values)
+
+    def sources(*given: Any) -> NumPyArray:
+        stack, sizes = np.stack(given[:-1]), list(given[-1])
+        if not (is_set := stack.any(0)).all():
+            raise BadValue(f"no mask is true at place {is_set.argmin()}")
+        if (
+            counts := np.bincount(firsts := stack.argmax(0), minlength=len(sizes)).tolist()
+        ) != sizes:
+            raise BadValue(f"the masks take {counts} values, but there are {sizes}")
+        return np.argsort(np.argsort(firsts, kind="stable"))
+
+    sizes = [tuple(x.size for x in values.values())]
+    places = ir.host(sources, pairs[::2], pairs[0].shape, INT64, sizes=sizes)
+    return take(concatenate(pairs[1::2], 0), places)
+
+
+@operator("RemoveDataBlocks")
+def _remove_rows(data: Value, indices: Value) -> Value:
+    """`data` without the rows that `indices` names."""
+    with_rank(data, "data", 1)
+    if not indices.size:
+        return data
+    require_below(indices, data.shape[0])
+    everything, no = full(ir.constant(True), data.shape[:1]), ir.constant(False)
+    return take(data, chosen(assigned(everything, indices, full(no, indices.shape))))
 
 
 def _dense_gradient(backward: Backward) -> None:

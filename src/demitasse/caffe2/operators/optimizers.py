@@ -10,22 +10,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding
-from demitasse.caffe2.operators.updating import UpdateBuilder
+from demitasse.caffe2.operators.updating import UpdateBuilder, iteration, total_of
 from demitasse.caffe2.runtime.schema import OperatorContext, operator, register
 from demitasse.errors import BadValue
-from demitasse.ir.dtypes import dtype_of, floating, require_integers, working
+from demitasse.ir.dtypes import floating
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import update_rules as rules
-from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import evaluated
 
 Definition = Callable[..., list[Value]]
@@ -58,9 +57,7 @@ def _both(
 
 
 def _squares(x: Value, name: str) -> Value:
-    dtype = dtype_of(working(floating(x.dtype, name)))
-    total: Value = summed(lambda x: x * x, {name: x}, (), dtype)
-    return total
+    return total_of(lambda x: x * x, **{name: x})
 
 
 class Momentum(NamedTuple):
@@ -91,14 +88,41 @@ def _momentum(
     indices: Value | None, *inputs: Value, settings: Momentum, site: OperatorContext
 ) -> list[Value]:
     """`MomentumSGD`, and then `param -= grad`."""
+    return _momentum_step(indices, inputs, settings, site)
+
+
+@operator(
+    "FP32MomentumSGDUpdate FP16MomentumSGDUpdate",
+    "grad moment param",
+    inputs="grad moment lr param",
+)
+def _decayed_momentum(
+    *inputs: Value,
+    settings: Momentum,
+    weight_decay: float = 0.0,
+    fp32_update: bool = False,
+    site: OperatorContext,
+) -> list[Value]:
+    """`MomentumSGDUpdate` of `grad + weight_decay * param`. It never computes in half precision."""
+    return _momentum_step(None, inputs, settings, site, weight_decay)
+
+
+def _momentum_step(
+    indices: Value | None,
+    inputs: Sequence[Value],
+    settings: Momentum,
+    site: OperatorContext,
+    decay: float = 0,
+) -> list[Value]:
     grad, moment, lr, param = inputs
     step = UpdateBuilder(site, param, indices)
     param, moment = step.table("param", param, 2), step.state("moment", moment, 1)
     grad = step.result("grad", step.owned(grad, 0))
-    step.numbers(lr=lr, keep=settings.momentum)
+    step.numbers(lr=lr, keep=settings.momentum, **({"weight_decay": decay} if decay else {}))
 
-    def rule(w: Formula, m: Formula, g: Formula, lr: Formula, keep: Formula) -> list[Formula]:
-        change, m = rules.momentum(lr * g, m, keep, settings.nesterov)
+    def rule(w: Formula, m: Formula, g: Formula, *numbers: Formula) -> list[Formula]:
+        lr, keep, wd = (*numbers, f.ZERO)[:3]
+        change, m = rules.momentum(lr * (g + wd * w), m, keep, settings.nesterov)
         return [w - change, m, change]
 
     step.run(rule)
@@ -163,14 +187,12 @@ def _adam(
 ) -> list[Value]:
     """`iter` counts from 0. `enableRAdam` rectifies it. `RowWise`: one `moment2` a row."""
     param, moment1, moment2, grad, lr, count = inputs
-    require_integers(count.dtype, "iter")
     step, by_row = UpdateBuilder(site, param, indices), site.proto.type.startswith("RowWise")
     outputs = [step.table("param", param, 0), step.state("moment1", moment1, 1)]
     outputs.append(step.state("moment2", moment2, 2, by_row))
     step.grad(grad)
     outputs += [step.new_result("direction", grad)] if site.outputs > 3 else []
-    count = holding(count, (), "iter")
-    factors = ir.host(settings.at, [count], [3], "float64")
+    factors = ir.host(settings.at, [iteration(count)], [3], "float64")
     eps, unbias1, unbias2 = (ir.narrow(factors, 0, n, n + 1) for n in range(3))
     step.numbers(lr=lr, width=step.width, eps=eps)
     step.numbers(keep1=settings.beta1, take1=1 - settings.beta1, unbias1=unbias1)

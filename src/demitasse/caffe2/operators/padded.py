@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import cut_at, holding, with_rank
+from demitasse.caffe2.operators.common import column, cut_at, holding, with_rank
 from demitasse.caffe2.operators.lengths import checked, vector_of_integers
 from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
 from demitasse.caffe2.runtime.backward import Backward, through
@@ -117,9 +117,13 @@ def _unpack_gradient(backward: Backward) -> None:
     if (most := backward.argument("max_length", -1)) != -1:
         cut = step("Clip", step("Cast", lengths, to=TensorProto.FLOAT), max=float(most))
         lengths = step("Cast", cut, to=TensorProto.INT32)
-    ends = step("Shape", packed := step("PackSegments", lengths, dy))
-    starts = step("ConstantFill", ends, value=0, dtype=TensorProto.INT64)
-    step("SliceGradient", data, starts, ends, packed, into=ddata)
+    _padded_like(backward, step("PackSegments", lengths, dy), data, ddata)
+
+
+def _padded_like(backward: Backward, packed: str, like: str, into: str) -> None:
+    ends = backward.step("Shape", packed)
+    starts = backward.step("ConstantFill", ends, value=0, dtype=TensorProto.INT64)
+    backward.step("SliceGradient", like, starts, ends, packed, into=into)
 
 
 @operator("UnpackSegments", gradient=_unpack_gradient)
@@ -215,3 +219,37 @@ def _mask(
         fill=0.0 if grad else fill_val,
     )
     return ir.reshape(y, x.shape)
+
+
+def _swapped(x: Value) -> Value:
+    with_rank(x, "data", 2)
+    return x.permuted([1, 0, *range(2, x.ndim)])
+
+
+@operator("PackRNNSequence", gradient=through("UnpackRNNSequence", "dy lengths", "ddata"))
+def _pack_in_time(data: Value, lengths: Value) -> Value:
+    """`PackSegments`, with time as the first axis."""
+    return _swapped(_pack(lengths, data)[0])
+
+
+def _unpack_in_time_gradient(backward: Backward) -> None:
+    lengths, data, dy, ddata = backward.blobs("lengths data dy ddata")
+    _padded_like(backward, backward.step("PackRNNSequence", dy, lengths), data, ddata)
+
+
+@operator("UnpackRNNSequence", gradient=_unpack_in_time_gradient)
+def _unpack_in_time(data: Value, lengths: Value) -> Value:
+    """The inverse of `PackRNNSequence`."""
+    return _unpack(lengths, _swapped(data))
+
+
+@operator(
+    "VariableLengthSequencePadding", gradient=through("VariableLengthSequencePadding", "dy lengths")
+)
+def _clear_ends(x: Value, lengths: Value) -> Any:
+    """Of `[time, batch, features]`, zero the steps past each sequence's length."""
+    with_rank(x, "x", 3, 3)
+    require_integers(lengths.dtype, "lengths")
+    grid = {"time": column(arange(x.shape[0]), 3)}
+    grid["lengths"] = column(holding(lengths, x.shape[1:2], "lengths"))
+    return evaluated(lambda x, t, n: f.where(f.greater(n, t), x, 0), x=x, **grid)

@@ -229,3 +229,15 @@ def _sum_like(a: Value, b: Value, *, rule: Broadcasting) -> Value:
     shape = aligned(a, b, rule._replace(broadcast=True)).shape
     total: Value = summed(lambda x: x, {"a": a}, shape, real(a.dtype, "a"))
     return ir.reshape(total, b.shape)
+
+
+def _tail_gradient(backward: Backward) -> None:
+    x, dy, dx = backward.blobs("x dy dx")
+    backward.step("RowMul", backward.filled(x, 1), dy, into=dx)
+
+
+@operator("ReduceTailSum", gradient=_tail_gradient)
+def _sum_tail(x: Value) -> Value:
+    """The sum over all axes but the first."""
+    with_rank(x, "x", 1)
+    return _over("Sum", x, set(range(1, x.ndim)), False)

@@ -10,15 +10,16 @@ import contextlib
 import itertools
 import math
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding
-from demitasse.caffe2.runtime import arguments
+from demitasse.caffe2.runtime import arguments, tallies
 from demitasse.caffe2.runtime.backward import stops
+from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.nodes import NetOperator
 from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadType, BadValue
@@ -30,14 +31,19 @@ from demitasse.ir.values import Value
 Policy = Callable[[int], Any]
 
 
+def held(mutexes: Sequence[Blob]) -> contextlib.AbstractContextManager[Any]:
+    """The lock of an optional input."""
+    if mutexes and not isinstance(mutexes[0].value, type(threading.Lock())):
+        raise BadType("mutex must come from CreateMutex")
+    return mutexes[0].value if mutexes else contextlib.nullcontext()
+
+
 def _counting(node: NetOperator) -> Callable[[], None]:
     (counter,), mutexes = node.outputs, node.inputs[:-1]
+    key = f"atomic_iter/stats/{counter.name}/num_iter".encode()
 
     def run() -> None:
-        lock = mutexes[0].value if mutexes else contextlib.nullcontext()
-        if mutexes and not isinstance(lock, type(threading.Lock())):
-            raise BadType("mutex must come from CreateMutex")
-        with lock:
+        with held(mutexes):
             if counter.value is None and not node.inputs:
                 counter.store(np.zeros(1, np.int64))
             if (
@@ -50,6 +56,8 @@ def _counting(node: NetOperator) -> Callable[[], None]:
             if not 0 <= (count := counter.value.item()) < 2**63 - 1:
                 raise BadValue(f"iter is {count}, which is negative or would overflow")
             counter.value.fill(count + 1)
+        if mutexes:
+            tallies.GLOBAL.add(key, 1)
 
     return run
 

@@ -196,3 +196,16 @@ def _positional(data: Value, weights: Value, indices: Value, lengths: Value) -> 
     places = row_labels(lengths, indices.size, within=True, subject="indices")
     each = take(holding(weights, [weights.size], "weights"), places)
     return reduce_segments("sum", data, weights=each, indices=indices, lengths=lengths)
+
+
+def _max_gradient(backward: Backward) -> None:
+    data, indices = backward.blobs("data indices")
+    read = [*backward.blobs("y dy lengths"), backward.step("Gather", data, indices)]
+    kind, values = "LengthsMaxWithMainInputAndForwardOutputGradient", f"{data}_grad_values"
+    backward.found[0] = GradientSlice(indices, backward.step(kind, *read, into=values))
+
+
+@operator("SparseLengthsMax", gradient=_max_gradient)
+def _sparse_max(data: Value, indices: Value, lengths: Value) -> Value:
+    """The max of the rows `data[indices]` in each segment, given by `lengths`."""
+    return reduce_segments("max", data, indices=indices, lengths=lengths)

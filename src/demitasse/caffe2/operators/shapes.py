@@ -8,12 +8,13 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from demitasse import ir
 from demitasse.caffe2.operators.common import (
+    gradients_or_zeros,
     holding,
     integers_in,
     is_nhwc,
@@ -21,17 +22,19 @@ from demitasse.caffe2.operators.common import (
     matrix,
     of_one_dtype,
     one_integer,
+    with_rank,
 )
 from demitasse.caffe2.operators.lengths import checked, vector_of_integers
 from demitasse.caffe2.runtime.arguments import Ints
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadValue
-from demitasse.ir.arguments import axis_of, integer
-from demitasse.ir.dtypes import INT32, INT64
+from demitasse.ir.arguments import axis_of, choice, integer
+from demitasse.ir.dtypes import INT32, INT64, real
 from demitasse.ir.values import Value
-from demitasse.ops.axes import reduce_axes
-from demitasse.ops.movement import concatenate, padded, tile
+from demitasse.ops.axes import reduce_axes, summed
+from demitasse.ops.elementwise import broadcast_shapes
+from demitasse.ops.movement import concatenate, full, padded, tile
 
 
 def _axis(axis: int | None, order: str, rank: int) -> int:
@@ -46,7 +49,7 @@ def _noted(sizes: Sequence[int], is_narrow: bool) -> Value:
     return ir.constant(sizes, INT32 if is_narrow and ir.maximum(0, *sizes) < 2**31 else INT64)
 
 
-@operator("Concat", "y sizes", gradient=through("Split", "dy sizes", "dxs"))
+@operator("Concat DepthConcat", "y sizes", gradient=through("Split", "dy sizes", "dxs"))
 def _concat(
     *xs: Value, axis: int | None = None, order: str = "NCHW", add_axis: bool = False
 ) -> tuple[Value, Value]:
@@ -63,13 +66,7 @@ def _concat(
 
 
 def _split_gradient(backward: Backward) -> None:
-    grads = []
-    for number, name in enumerate(backward.op.output):
-        if backward.given[number] is None:
-            grads.append(f"_{name}_grad_zeros")
-            backward.emit("ConstantFill", [name], grads[-1:], inherits=False, value=0.0)
-        else:
-            grads.append(backward.output_gradient(number))
+    grads = gradients_or_zeros(backward)
     dx = backward.input_gradient()
     backward.emit("Concat", grads, [dx, f"_{dx}_dims"])
 
@@ -82,7 +79,7 @@ def _pieces(x: Value, axis: int, sizes: Sequence[int], count: int) -> list[Value
     return [ir.narrow(x, axis, start, stop) for start, stop in ends]
 
 
-@operator("Split", "ys...", gradient=_split_gradient)
+@operator("Split DepthSplit", "ys...", gradient=_split_gradient)
 def _split(
     x: Value,
     sizes: Value | None = None,
@@ -283,3 +280,82 @@ def _is_empty(x: Value) -> Value:
 def _has_elements(*xs: Value) -> Value:
     """Whether any of the inputs has an element."""
     return ir.constant(any(x.size for x in xs))
+
+
+@operator("PrependDim", gradient=through("MergeDim", "dy", inherits=False))
+def _prepend(x: Value, *, dim_size: int) -> Value:
+    """Split the first axis in two, of which the first has this size."""
+    with_rank(x, "x", 1)
+    if x.shape[0] % integer(dim_size, "dim_size", 1):
+        raise BadValue(f"x has {x.shape[0]} rows, which is no multiple of {dim_size}")
+    return ir.reshape(x, _with(x.shape, 0, dim_size, x.shape[0] // dim_size))
+
+
+@operator("MergeDim", gradient=_BACK_TO_X)
+def _merge(x: Value) -> Value:
+    """Make one axis of the first two."""
+    with_rank(x, "x", 2)
+    return ir.reshape(x, _with(x.shape, 0, math.prod(x.shape[:2]), replaced=2))
+
+
+@operator("Expand")
+def _broadcast(x: Value, new_shape: Value) -> Value:
+    """`x`, broadcast against a shape, in which -1 counts as 1."""
+    sizes = [1 if size == -1 else size for size in integers_in(new_shape, "new_shape")]
+    if ir.minimum(0, 0, *sizes) < 0:
+        raise BadValue(f"new_shape is {sizes}, but no size can be below -1")
+    return full(x, broadcast_shapes({"x": x.shape, "new_shape": tuple(sizes)}))
+
+
+@operator("ExpandGradient", "dx")
+def _broadcast_gradient(dy: Value, x: Value) -> Any:
+    return summed(lambda g: g, {"dy": dy}, x.shape, real(dy.dtype, "dy"))
+
+
+@operator("NumpyTile")
+def _tile_all(x: Value, tiles: Value) -> Value:
+    """`x`, repeated along each axis as often as `tiles` says."""
+    for axis, count in enumerate(integers_in(holding(tiles, [x.ndim], "tiles"), "tiles")):
+        x = tile(x, axis, integer(count, "tiles", 0))
+    return x
+
+
+class Blocks(NamedTuple):
+    block_size: int = 2
+    pad: int = 0
+    pad_t: int | None = None
+    order: str = "NCHW"
+
+    def margins(self, x: Value) -> dict[int, tuple[int, int]]:
+        with_rank(x, "x", 4, 4)
+        choice(self.order, "order", ("NCHW",))
+        integer(self.block_size, "block_size", 1)
+        pad = integer(self.pad, "pad", 0)
+        top = pad if self.pad_t is None else integer(self.pad_t, "pad_t", 0)
+        return {2: (top, pad), 3: (pad, pad)}
+
+
+@operator("SpaceToBatch", gradient=through("BatchToSpace", "dy"))
+def _space_to_batch(x: Value, *, blocks: Blocks) -> Value:
+    """Pad images with zeros, and make a batch for each place within a square block."""
+    x = padded(x, blocks.margins(x), "constant", ir.constant(0, real(x.dtype, "x")))
+    (n, c, h, w), k = x.shape, blocks.block_size
+    if h % k or w % k:
+        raise BadValue(f"the padded images are {h} by {w}, which blocks of {k} do not fill")
+    apart = ir.reshape(x, (n, c, h // k, k, w // k, k)).permuted([3, 5, 0, 1, 2, 4])
+    return ir.reshape(apart, (k * k * n, c, h // k, w // k))
+
+
+@operator("BatchToSpace", gradient=through("SpaceToBatch", "dy"))
+def _batch_to_space(x: Value, *, blocks: Blocks) -> Value:
+    """The inverse of `SpaceToBatch`."""
+    margins, (n, c, h, w), k = blocks.margins(x), x.shape, blocks.block_size
+    if n % (k * k):
+        raise BadValue(f"x has {n} images, but blocks of {k} need a multiple of {k * k}")
+    apart = ir.reshape(x, (k, k, n // (k * k), c, h, w)).permuted([2, 3, 4, 0, 5, 1])
+    y = ir.reshape(apart, (n // (k * k), c, h * k, w * k))
+    for axis, (before, after) in margins.items():
+        if before + after > y.shape[axis]:
+            raise BadValue(f"the pads take {before + after} from an axis of size {y.shape[axis]}")
+        y = ir.narrow(y, axis, before, y.shape[axis] - after)
+    return y

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import alike
+from demitasse.caffe2.operators.common import alike, indicator, listed
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import converted
 from demitasse.caffe2.runtime.backward import Backward, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadType, BadValue
-from demitasse.ir.dtypes import INT32, NumPyArray, floating, is_float
+from demitasse.ir.arguments import integer
+from demitasse.ir.dtypes import INT32, UINT8, NumPyArray, floating, is_float, require_integers
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.elementwise import evaluated, pointwise
+from demitasse.ops.elementwise import atan, ceil, cosh, evaluated, pointwise, sinh
 from demitasse.ops.movement import check_numerics
 
 Function = Callable[..., Formula]
@@ -77,6 +79,11 @@ def _plain(kind: str, inputs: str) -> Callable[[Backward], None]:
     return through(kind, inputs, inherits=False)
 
 
+def _other_leg(x: Formula) -> Formula:
+    """`sqrt(1 - x²)`, with all its digits near 1."""
+    return f.sqrt((f.ONE - x) * (x + 1))
+
+
 elementwise(
     "Scale",
     "`x * scale`.",
@@ -113,6 +120,42 @@ elementwise("Log1p", "`log(1 + x)`.", f.log1p, ("x dy", lambda x, g: g / (x + 1)
 elementwise("Sin", "The sine.", f.sin, ("x dy", lambda x, g: g * f.cos(x)))
 elementwise("Cos", "The cosine.", f.cos, ("x dy", lambda x, g: -g * f.sin(x)))
 elementwise(
+    "Tan", "The tangent.", lambda x: f.sin(x) / f.cos(x), ("x dy", lambda x, g: g / f.cos(x) ** 2)
+)
+elementwise(
+    "Asin",
+    "The inverse sine.",
+    lambda x: atan(x / _other_leg(x)),
+    ("x dy", lambda x, g: g / _other_leg(x)),
+)
+elementwise(
+    "Acos",
+    "The inverse cosine.",
+    lambda x: atan(f.sqrt((f.ONE - x) / (x + 1))) * 2,
+    ("x dy", lambda x, g: -g / _other_leg(x)),
+)
+elementwise("Atan", "The inverse tangent.", atan, ("x dy", lambda x, g: g / (x * x + 1)))
+elementwise("Sinh", "The hyperbolic sine.", sinh, ("dy x", lambda g, x: g * cosh(x)))
+elementwise("Cosh", "The hyperbolic cosine.", cosh, ("dy x", lambda g, x: g * sinh(x)))
+elementwise(
+    "Erf",
+    "The error function.",
+    f.erf,
+    ("x dy", lambda x, g: g * f.exp(-x * x) * (2 / math.sqrt(math.pi))),
+)
+elementwise(
+    "Logit",
+    "`log(x / (1 - x))`, with `x` kept `eps` away from 0 and 1.",
+    lambda x, eps: f.log((p := f.clip(x, eps, f.ONE - eps)) / (f.ONE - p)),
+    (
+        "x dy",
+        lambda x, g, eps: f.where(f.same(f.clip(x, eps, f.ONE - eps), x), g / x / (f.ONE - x), 0),
+    ),
+    defaults={"eps": 1e-6},
+)
+elementwise("Floor", "`x`, rounded down.", f.floor, gradient=stops)
+elementwise("Ceil", "`x`, rounded up.", ceil, gradient=stops)
+elementwise(
     "Clip",
     "`x`, kept from `min` to `max`. The gradient is 0 at both.",
     lambda x, low, high: f.minimum(f.maximum(x, low), high),
@@ -143,6 +186,52 @@ def _not(x: Value) -> Any:
     if x.dtype != bool:
         raise BadType(f"x has dtype {x.dtype}, but must be bool")
     return evaluated(lambda x: f.ONE - x, x=x)
+
+
+@operator("IsNaN", gradient=stops)
+def _is_nan(x: Value) -> Any:
+    """1 for each NaN and 0 elsewhere, as uint8."""
+    return pointwise(lambda x: indicator(f.is_nan(x)), {"x": x}, UINT8)
+
+
+@operator("Mod", gradient=stops)
+def _remainder(x: Value, *, divisor: int, sign_follow_divisor: bool = False) -> Any:
+    """The remainder of integers. It has the sign of `x`, or else is never negative."""
+    require_integers(x.dtype, "x")
+
+    def remainder(x: Formula, n: Formula) -> Formula:
+        rest = x - f.quotient(x, n) * n
+        return f.where(f.greater(f.ZERO, rest), rest + n, rest) if sign_follow_divisor else rest
+
+    number = in_dtype(integer(divisor, "divisor", 1), x.dtype, "divisor")
+    return evaluated(remainder, x=x, divisor=ir.constant(number))
+
+
+def _scale_gradients(backward: Backward) -> None:
+    for number, grad in enumerate(backward.given):
+        if grad is not None:
+            read = backward.output_gradient(number)
+            backward.emit("Scale", [read], [backward.input_gradient(number)])
+
+
+@operator("ScaleBlobs", "ys...", gradient=_scale_gradients)
+def _scale_all(*xs: Value, scale: float = 1.0) -> Any:
+    """`Scale` of each input."""
+    for name, x in listed("xs", xs).items():
+        floating(x.dtype, name)
+    return [evaluated(Formula.__mul__, x=x, scale=scale) for x in xs]
+
+
+@operator("NegateGradient", gradient=through("Negative", "dy"))
+def _negate_gradient(x: Value) -> Value:
+    """`x`, whose gradient changes its sign on the way back."""
+    return x
+
+
+@operator("EnforceFinite", "", gradient=stops)
+def _enforce_finite(x: Value) -> None:
+    """An error that names the first NaN or infinity, if there is one."""
+    ir.require(check_numerics(x))
 
 
 @operator("NanCheck", inputs="x others...?", gradient=through("NanCheck", "dy"))

@@ -10,11 +10,32 @@ from demitasse.caffe2.operators.common import holding, with_rank
 from demitasse.caffe2.runtime.schema import OperatorContext
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import plural
-from demitasse.ir.dtypes import FLOAT32, FLOAT64, dtype_of, floating, real, working
+from demitasse.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    dtype_of,
+    floating,
+    real,
+    require_integers,
+    working,
+)
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import Formula
+from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import pointwise
 from demitasse.ops.updates import revise
+
+
+def iteration(count: Value) -> Value:
+    require_integers(count.dtype, "iter")
+    return holding(count, (), "iter")
+
+
+def total_of(formula: Callable[..., Formula], **arrays: Value) -> Value:
+    """The sum of a formula over all elements, in float32 at least."""
+    name, first = next(iter(arrays.items()))
+    total: Value = summed(formula, arrays, (), dtype_of(working(floating(first.dtype, name))))
+    return total
 
 
 class UpdateBuilder:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
@@ -23,12 +24,12 @@ def _reports(optimizer: Optimizer, param: Any, grad: list[Any]) -> list[Any]:
     return [] if grad[1:] else [param + "_effective_lr", param + "_update"][:count]
 
 
-def _refuse(**options: Any) -> None:
+def refuse(**options: Any) -> None:
     if given := [name for name, value in options.items() if value]:
         raise BadValue(f"{' and '.join(given)} would need operators that are not offered")
 
 
-def _require_dense(optimizer: Optimizer, info: Any) -> None:
+def require_dense(optimizer: Optimizer, info: Any) -> None:
     if isinstance(info.grad, GradientSlice):
         raise BadValue(f"{type(optimizer).__name__} cannot take the sparse gradient of {info.blob}")
 
@@ -93,7 +94,7 @@ class MultiPrecisionSgdOptimizer(SgdOptimizer):
         if (exact := (param_info.blob_copy or {}).get(TensorProto.FLOAT)) is None:
             super()._run(net, param_init_net, param_info)
             return
-        _require_dense(self, param_info)
+        require_dense(self, param_info)
         lr, _ = self._lr(net, param_init_net, param_info, -1)
         grad = net.HalfToFloat(param_info.grad, param_info.grad + "_fp32")
         self._with_momentum(net, param_init_net, exact, [grad], lr, param_info.blob)
@@ -108,7 +109,7 @@ class WeightDecayBuilder(Optimizer):
         self.weight_decay = weight_decay
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
-        _require_dense(self, param_info)
+        require_dense(self, param_info)
         one = device_constant(param_init_net, "ONE", 1)
         decay = device_constant(param_init_net, "wd", self.weight_decay)
         net.WeightedSum([param_info.grad, one, param_info.blob, decay], param_info.grad)
@@ -139,8 +140,7 @@ class AdagradOptimizer(Optimizer):
     ) -> None:
         super().__init__()
         self._keep(locals())
-        _refuse(pruning_options=pruning_options, swa_options=swa_options, ema_options=ema_options)
-        _refuse(weight_scale=weight_scale, counter_halflife=counter_halflife > 0)
+        refuse(pruning_options=pruning_options, swa_options=swa_options, ema_options=ema_options)
         #: An init net, and the shapes of its blobs.
         self._inferred: tuple[Any, dict[str, Any]] = None, {}
 
@@ -152,7 +152,7 @@ class AdagradOptimizer(Optimizer):
         return len(shapes.get(name, ()))
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
-        param, (lr, _) = param_info.blob, self._lr(net, param_init_net, param_info)
+        param, (lr, iteration) = param_info.blob, self._lr(net, param_init_net, param_info)
         make = self._row_state if self.rowWise else self._state
         state = [param, make(param_init_net, param, "_avg" * self.rowWise + "_squared_sum")]
         grad, decay = self._gradient(net, param_info), self.weight_decay or None
@@ -160,14 +160,33 @@ class AdagradOptimizer(Optimizer):
             raise BadValue(f"decay must be 1 for the sparse gradient of {param}")
         if decay and not grad[1:]:
             decay = None if self._rank(param_init_net, str(param)) == 1 else decay
+        counters = self._counters(param_init_net, param, iteration)
+        counts = counters[1:] if self.rowWise else []
         _operator(net, "Adagrad", grad, self.rowWise)(
-            [*state, *grad, lr],
+            [*state, *grad, lr, *counts],
             state + _reports(self, param, grad),
             epsilon=self.epsilon,
             decay=None if grad[1:] else float(self.decay),
             weight_decay=decay,
+            counter_halflife=self.counter_halflife if counts else None,
             engine=self.engine,
         )
+        if counters and grad[1:]:
+            life = self.counter_halflife
+            net.RowWiseCounter([*counters, grad[0], iteration], counters, counter_halflife=life)
+        if scaling := self.weight_scale:
+            when = {"stepsize": scaling.stepsize, "upper_bound_iter": scaling.upper_bound_iter}
+            for blob in state[: 1 + bool(scaling.to_aux)]:
+                net.WeightScale([blob, iteration], blob, scale=float(scaling.scale), **when)
+
+    def _counters(self, init_net: Any, param: Any, iteration: Any) -> list[Any]:
+        """For each row, when it was last updated and how often, if that is asked for."""
+        if self.counter_halflife <= 0:
+            return []
+        self._aux_params.shared.append(iteration)
+        make = partial(self._row_state, init_net, param)
+        counts = make("_update_counter", dtype=TensorProto.DOUBLE)
+        return [make("_prev_update_iter", value=0, dtype=TensorProto.INT64), counts]
 
 
 class WngradOptimizer(Optimizer):
@@ -249,6 +268,8 @@ class AdadeltaOptimizer(Optimizer):
 
 
 class FtrlOptimizer(Optimizer):
+    _kind = "Ftrl"
+
     def __init__(
         self,
         alpha: float = 0.01,
@@ -263,9 +284,9 @@ class FtrlOptimizer(Optimizer):
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
         param, grad = param_info.blob, self._gradient(net, param_info)
-        state = [param, self._state(param_init_net, param, "_ftrl_nz", extra_shape=[2])]
+        nz = self._state(param_init_net, param, f"_{self._kind.lower()}_nz", extra_shape=[2])
         settings = {k: float(getattr(self, k)) for k in ("alpha", "beta", "lambda1", "lambda2")}
-        _operator(net, "Ftrl", grad)([*state, *grad], state, **settings)
+        _operator(net, self._kind, grad)([param, nz, *grad], [param, nz], **settings)
 
 
 class AdamOptimizer(Optimizer):
@@ -290,7 +311,8 @@ class AdamOptimizer(Optimizer):
     ) -> None:
         super().__init__()
         self._keep(locals())
-        _refuse(use_lr_adaption=use_lr_adaption)
+        if use_smart_decay and (rowWise or enableRAdam or use_lr_adaption):
+            raise BadValue("use_smart_decay cannot go with rowWise, enableRAdam or use_lr_adaption")
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
         param, (lr, iteration) = param_info.blob, self._lr(net, param_init_net, param_info)
@@ -301,17 +323,29 @@ class AdamOptimizer(Optimizer):
         )
         state = [param, self._state(param_init_net, param, "_first_moment")]
         state.append(make(param_init_net, param, "_avg" * self.rowWise + "_second_moment"))
-        if self.use_smart_decay:  # Caffe2's checkpoints have this blob.
-            _refuse(use_smart_decay=grad[1:])
-            self._row_state(param_init_net, param, "_last_seen", value=0, dtype=TensorProto.INT64)
-        _operator(net, "Adam", grad, self.rowWise)(
+        update = _operator(net, "Adam", grad, self.rowWise)
+        if self.use_smart_decay:  # Caffe2's checkpoints have this blob even where it is idle.
+            seen = self._row_state(
+                param_init_net, param, "_last_seen", value=0, dtype=TensorProto.INT64
+            )
+            if grad[1:]:
+                update, state = net.SmartDecaySparseAdam, [*state, seen]
+        direction = [param + "_effective_grad"] if self.use_lr_adaption else []
+        update(
             [*state, *grad, lr, iteration],
-            state,
+            state + direction,
             beta1=self.beta1,
             beta2=self.beta2,
             epsilon=self.epsilon,
             enableRAdam=self.enableRAdam or None,
         )
+        if direction:
+            net.LearningRateAdaption(
+                [lr, grad[-1], *direction],
+                lr,
+                lr_alpha=self.lr_alpha,
+                normalized_lr_adaption=self.normalized_lr_adaption,
+            )
 
 
 class RmsPropOptimizer(Optimizer):
@@ -329,7 +363,7 @@ class RmsPropOptimizer(Optimizer):
         self._keep(locals())
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
-        _require_dense(self, param_info)
+        require_dense(self, param_info)
         param, (lr, _) = param_info.blob, self._lr(net, param_init_net, param_info, -1)
         state = [self._state(param_init_net, param, end) for end in ("_mean_squares", "_momentum")]
         step, _, moment = net.RmsProp(

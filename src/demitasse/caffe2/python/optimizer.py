@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import numpy as np
 
@@ -24,16 +24,23 @@ from demitasse.caffe2.python._optimizers import (
     WeightDecayBuilder,
     WngradOptimizer,
 )
+from demitasse.caffe2.python._rare_optimizers import (
+    DecayAdagradOptimizer,
+    FP16SgdOptimizer,
+    GFtrlOptimizer,
+    YellowFinOptimizer,
+)
 from demitasse.caffe2.runtime.backward import GradientSlice
-from demitasse.caffe2.runtime.errors import NetError
 from demitasse.errors import BadValue
 
 __all__ = [
-    "AdadeltaOptimizer", "AdagradOptimizer", "AdamOptimizer", "AuxOptimizerParams", "FtrlOptimizer",
+    "AdadeltaOptimizer", "AdagradOptimizer", "AdamOptimizer", "AuxOptimizerParams",
+    "DecayAdagradOptimizer", "FP16SgdOptimizer", "FtrlOptimizer", "GFtrlOptimizer",
     "MultiPrecisionSgdOptimizer", "Optimizer", "RmsPropOptimizer", "SgdOptimizer", "StormOptimizer",
-    "WeightDecayBuilder", "WngradOptimizer", "add_weight_decay", "build_adadelta", "build_adagrad",
-    "build_adam", "build_ftrl", "build_multi_precision_sgd", "build_rms_prop", "build_sgd",
-    "build_storm", "build_wngrad", "get_lr_injection", "get_param_device",
+    "WeightDecayBuilder", "WngradOptimizer", "YellowFinOptimizer", "add_weight_decay",
+    "build_adadelta", "build_adagrad", "build_adam", "build_decay_adagrad", "build_fp16_sgd",
+    "build_ftrl", "build_gftrl", "build_multi_precision_sgd", "build_rms_prop", "build_sgd",
+    "build_storm", "build_wngrad", "build_yellowfin", "get_lr_injection", "get_param_device",
     "reset_optimizer_instance_count", "set_lr_injection",
 ]  # fmt: skip
 
@@ -171,6 +178,8 @@ build_sgd = _builder(SgdOptimizer)
 build_multi_precision_sgd = _builder(MultiPrecisionSgdOptimizer)
 build_adam = _builder(AdamOptimizer)
 build_rms_prop = _builder(RmsPropOptimizer)
+build_fp16_sgd = _builder(FP16SgdOptimizer)
+build_decay_adagrad = _builder(DecayAdagradOptimizer)
 build_adagrad = _with_parameters(AdagradOptimizer)
 build_wngrad = _with_parameters(WngradOptimizer)
 build_storm = _with_parameters(StormOptimizer)
@@ -181,14 +190,9 @@ def build_ftrl(model: Any, engine: str = "SIMD", **kwargs: Any) -> Any:
     return _build(model, FtrlOptimizer(engine=engine, **kwargs))
 
 
-def _absent(kind: str) -> Callable[..., NoReturn]:
-    """So that a program which only imports it still runs."""
-
-    def refuse(*args: Any, **kwargs: Any) -> NoReturn:
-        raise NetError(f"this optimizer needs the operator {kind}, which is not offered")
-
-    return refuse
+def build_gftrl(model: Any, engine: str = "", **kwargs: Any) -> Any:
+    return _build(model, GFtrlOptimizer(engine=engine, **kwargs))
 
 
-build_gftrl, build_yellowfin = _absent("GFtrl"), _absent("YellowFin")
-build_decay_adagrad, build_fp16_sgd = _absent("DecayAdagrad"), _absent("FP16MomentumSGDUpdate")
+def build_yellowfin(model: Any, base_learning_rate: float = 0.1, **kwargs: Any) -> Any:
+    return _build(model, YellowFinOptimizer(base_learning_rate, **kwargs))
