@@ -27,6 +27,7 @@ _OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "divide": operator.truediv,
+    "quotient": lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     "greater": operator.gt,
     "same": same,
     "power": lambda x, exponent: torch.where(x < 0, math.nan, x**exponent),

@@ -12,7 +12,7 @@ from demitasse.ir.primitive import Arrays
 from demitasse.primitives.along import Put, Take
 from demitasse.primitives.movement import CheckFinite, Transpose, Unslice
 from demitasse.primitives.pieces import Concatenate, Split
-from demitasse.primitives.series import Arange
+from demitasse.primitives.series import Accumulate, Arange
 
 
 @lowering(Transpose)
@@ -41,6 +41,11 @@ def _split(op: Split, inputs: Arrays, job: Job) -> list[Tensor]:
 @lowering(Arange)
 def _arange(op: Arange, inputs: Arrays, job: Job) -> list[Tensor]:
     return [torch.arange(op.count, device=job.device) * op.step + op.first]
+
+
+@lowering(Accumulate)
+def _accumulate(op: Accumulate, inputs: Arrays, job: Job) -> list[Tensor]:
+    return [(torch.cumprod if op.multiplies else torch.cumsum)(inputs[0].tensor, op.axis)]
 
 
 def _within(places: Tensor, size: int) -> Tensor:

@@ -30,6 +30,7 @@ flat("Floor", np.float32([-1.5, 0.2, 2.7, -0.3]))
 flat("Ceil", np.float32([-1.5, 0.2, 2.7, -0.3]))
 flat("Mod", i32(-7, 7, 6, 0), divisor=3)
 flat("Mod", i64(-7, 2**60 + 1, -6), divisor=3, sign_follow_divisor=1)
+flat("Mod", i64(-7, 7, 6), divisor=-3, sign_follow_divisor=1)
 flat("IsNaN", f(4))
 flat("ScaleBlobs", f(4), f(2), outputs=2, scale=1.5)
 flat("Glu", f(4, 2), dim=0)
@@ -102,7 +103,7 @@ case("Normalize", f(2, 3))
 flat("NormalizeL1", f(2, 3))
 case("RMSNorm", f(2, 3), f(3), f(3), outputs=2, eps=0.1)
 flat("IntegralImage", f(1, 1, 2, 3))
-flat("Histogram", f(4), np.float32([-1, 0.5]), bin_edges=[-3.0, -1.0, 0.5, 3.0])
+flat("Histogram", f(4), np.float32([-1, 0.5, 3, -4]), bin_edges=[-3.0, -1.0, 0.5, 3.0])
 
 case("MarginRankingCriterion", f(4), f(4), i32(1, -1, -1, 1), margin=0.5)
 case("CosineEmbeddingCriterion", np.float32([0.3, 0.9, -0.4]), i32(1, -1, -1), margin=0.5)
@@ -168,7 +169,7 @@ flat("ClipTensorByScaling", f(4), np.float32([3]), np.float32([0.5]), threshold=
 UNRECORDED |= {
     *("NegateGradient", "EnforceFinite", "WeightedSample", "WeightedMultiSampling"),
     *("Accumulate", "AccumulateHistogram", "LastNWindowCollector"),
-    "IntegralImageGradient",
+    *("IntegralImageGradient", "AliasWithName"),
     *("StatRegistryCreate", "StatRegistryUpdate", "StatRegistryExport"),
     # Caffe2 has these for a GPU alone.
     *("SparseLengthsMax", "FP16MomentumSGDUpdate", "FP32MomentumSGDUpdate"),

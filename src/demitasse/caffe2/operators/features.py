@@ -37,7 +37,6 @@ from demitasse.ir.dtypes import FLOAT32, INT32, INT64, NumPyArray, floating, req
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.axes import summed
 from demitasse.ops.elementwise import evaluated, pointwise
 from demitasse.ops.lengths import row_labels
 from demitasse.ops.movement import concatenate, full, take
@@ -146,19 +145,29 @@ def _bucket_one_hot(x: Value, lengths: Value, boundaries: Value) -> Any:
     return pointwise(lambda n, at: _is_same(n, at * 2) + _is_same(n, at * 2 + 1), terms, FLOAT32)
 
 
-def rising(values: Any, name: str) -> Value:
-    """An argument that lists float32 in order."""
-    edges = in_dtype(values, FLOAT32, name)
+def edges_passed(x: Value, given: Any, name: str, with_equal: bool = False) -> Value:
+    """How many numbers of a sorted argument lie below each element, by bisection."""
+    edges = in_dtype(given, FLOAT32, name)
     if edges.ndim != 1 or np.isnan(edges).any() or (edges[1:] < edges[:-1]).any():
-        raise BadValue(f"{name} is {brief(edges.tolist())}, but must be a sorted list")
-    return ir.constant(edges)
+        raise BadValue(f"{name} must be a sorted list of numbers")
+
+    def advanced(count: Formula, step: Formula, x: Formula, edge: Formula) -> Formula:
+        tie = f.where(f.is_nan(x), 0, _is_same(x, edge)) if with_equal else f.ZERO
+        return count + step * (_is_above(x, edge) + tie)
+
+    rounds, count = edges.size.bit_length(), ir.constant(0, INT32)
+    table = ir.constant(np.pad(edges, (0, 2**rounds - edges.size), constant_values=np.nan))
+    for step in (2**n for n in reversed(range(rounds))):
+        edge = take(ir.narrow(table, 0, step - 1, table.size), count)
+        terms = {"count": count, "step": ir.constant(step, INT32), "x": x, "edge": edge}
+        count = pointwise(advanced, terms, INT32)
+    return count.broadcast(x.shape)
 
 
 @operator("Bucketize", "ids", gradient=stops)
 def _buckets(x: Value, *, boundaries: Any) -> Value:
     """How many of the sorted `boundaries` lie below each element, as int32."""
-    terms = {"x": flattened(x), "boundaries": column(rising(boundaries, "boundaries"))}
-    return ir.reshape(converted_to(summed(_is_above, terms, (1, x.size), FLOAT32), INT32), x.shape)
+    return edges_passed(x, boundaries, "boundaries")
 
 
 @operator("BatchBoxCox")

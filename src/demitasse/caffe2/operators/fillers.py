@@ -304,6 +304,8 @@ def _msra(like: Value | None = None, *, site: OperatorContext, sizing: Sizing) -
 
 def _sampled(site: OperatorContext, totals: NumPyArray, count: int) -> NumPyArray:
     """So many places for each row of running totals."""
+    if not len(totals) * count:
+        return np.zeros((len(totals), count), int)
     steps = np.diff(totals, prepend=0)
     if not (np.isfinite(totals).all() and (steps >= 0).all() and (steps > 0).any(-1).all()):
         raise BadValue("weights must be finite and not negative, with one above 0 in each row")
@@ -318,6 +320,8 @@ def _sample(weights: Value, values: Value | None = None, *, site: OperatorContex
     """A random place in each row, as likely as its weight, and the value at that place."""
     with_rank(weights, "weights", 2, 2)
     real(weights.dtype, "weights")
+    if not weights.size:  # With nothing to choose from, there are no samples.
+        return [ir.constant([], INT32), flattened(values or weights)]
 
     def draw(weights: NumPyArray, shape: tuple[int, ...]) -> NumPyArray:
         return _sampled(site, np.cumsum(weights, 1, float), 1).reshape(shape)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from demitasse.caffe2.operators.common import (
     column,
     flattened,
     holding,
+    indicator,
     listed,
     matrix,
     of_one_dtype,
@@ -27,16 +28,16 @@ from demitasse.caffe2.runtime.backward import Backward, GradientSlice, lacks, st
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.arguments import axis_of, integer
-from demitasse.ir.dtypes import INT32, INT64, NumPyArray, floating, real, require_integers
+from demitasse.ir.dtypes import INT32, INT64, UINT8, NumPyArray, floating, real, require_integers
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops.elementwise import evaluated, pointwise
 from demitasse.ops.lengths import largest_id, ranks_of, row_labels, total_length
-from demitasse.ops.movement import check_range, concatenate, full, padded, put_along, take
+from demitasse.ops.movement import check_range, concatenate, padded, put_along, take
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.selection import top_k
-from demitasse.ops.series import arange, scatter_rows
+from demitasse.ops.series import arange
 from demitasse.ops.updates import revise
 
 
@@ -51,11 +52,20 @@ def flat_places(rows: Value, columns: Value, width: int) -> Value:
     return places
 
 
+def last_writers(places: Value, size: int) -> Value:
+    """For each of `size` places, where it last stands in `places`, or -1."""
+    turns, ids = arange(places.size), flattened(places)
+    found: Value = segment_reduce(turns, "max", ids=ids, num_segments=size, fill_value=-1)
+    return found
+
+
 def assigned(data: Value, places: Value, values: Value) -> Value:
-    """A copy with new values at places of its memory, which the caller has checked."""
-    real(data.dtype, "data")
-    y = scatter_rows(flattened(data), flattened(places), flattened(values), lambda old, new: new)
-    return ir.reshape(cast(Value, y), data.shape)
+    """A copy with new values at places of its memory. Of repeated places the last wins."""
+    writers = ir.reshape(last_writers(places, data.size), data.shape)
+    terms = {"data": data, "new": take(flattened(values), writers, skip=-1)}
+    terms["is_new"] = pointwise(lambda at: indicator(f.greater(at, -1)), {"at": writers}, UINT8)
+    y: Value = evaluated(lambda old, new, is_new: f.where(f.greater(is_new, 0), new, old), **terms)
+    return y
 
 
 def _gathered(data: Value, indices: Value, axis: int, matches: bool, wraps: bool) -> Value:
@@ -167,7 +177,6 @@ def _counted_places(x: Value, count: Value) -> tuple[Value, Value, Value]:
     with_rank(x, "x", 1)
     rows = matrix(x, -1)
     count = holding(count, rows.shape[:1], "count")
-    check_range(count, "count", rows.shape[1] + 1, "a row of x has {last} values")
     return rows, count, row_labels(count, total_length(count))
 
 
@@ -299,7 +308,7 @@ def _mask_gradient(mask: Value, dy: Value) -> Any:
     return segment_reduce(dy, ids=chosen(mask), num_segments=mask.size, dtype=dy.dtype)
 
 
-@operator("BooleanMaskLengths", "sizes", gradient=stops)
+@operator("BooleanMaskLengths", "lengths", gradient=stops)
 def _mask_lengths(lengths: Value, mask: Value) -> Any:
     """The lengths of the segments that `BooleanMask` leaves."""
     with_rank(mask, "mask", 1, 1)
@@ -339,8 +348,10 @@ def _remove_rows(data: Value, indices: Value) -> Value:
     if not indices.size:
         return data
     require_below(indices, data.shape[0])
-    everything, no = full(ir.constant(True), data.shape[:1]), ir.constant(False)
-    return take(data, chosen(assigned(everything, indices, full(no, indices.shape))))
+    terms = {"at": last_writers(indices, data.shape[0])}
+    return take(
+        data, chosen(pointwise(lambda at: indicator(f.same(at, -1)), terms, np.dtype(bool)))
+    )
 
 
 def _dense_gradient(backward: Backward) -> None:

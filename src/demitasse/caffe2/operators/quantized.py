@@ -66,9 +66,14 @@ def _packing(rows: Value, bits: int, is_compact: bool = False) -> Packing:
     return Packing(bits, codes * 8 // bits, is_compact)
 
 
+def _consecutive(rows: Value) -> Value:
+    """Kernels read a row's bytes as they lie, and in a model it may be a view with other steps."""
+    return rows if rows.strides[-1] == 1 else ir.copy(rows)
+
+
 def _dequantize(data: Value, bits: int, is_compact: bool, dtype: DType) -> Value:
     packing, rows = _packing(data, bits, is_compact), matrix(data, -1)
-    y: Value = unfuse_rows(rows, packing, dtype)
+    y: Value = unfuse_rows(_consecutive(rows), packing, dtype)
     return ir.reshape(y, (*data.shape[:-1], packing.width))
 
 
@@ -126,7 +131,7 @@ def _register_pruned(bits: int, reducer: str) -> None:
         each = fitted(weights[0], rows.shape, "weights") if weights else ir.constant(1, FLOAT32)
         kept = evaluated(lambda w, row: f.where(f.same(row, -1), 0, w), weights=each, rows=rows)
         rows = evaluated(lambda row: f.maximum(row, 0), rows=rows)
-        table = PackedTable._of(data, packing)
+        table = PackedTable._of(_consecutive(data), packing)
         y = reduce_segments("sum", table, weights=kept, indices=rows, lengths=lengths)
         return _averaged(y, lengths) if reducer == "Mean" else y
 
@@ -150,7 +155,7 @@ def _register_bag(bits: int, reducer: str) -> None:
 
     def definition(data: Value, *others: Value) -> Value:
         with_rank(data, "data", 2, 2)
-        table = PackedTable._of(data, _packing(data, bits))
+        table = PackedTable._of(_consecutive(data), _packing(data, bits))
         named = dict(zip(names.split()[1:], others, strict=True))
         return reduce_segments(reducer.removeprefix("Weighted").lower(), table, **named)
 
@@ -181,7 +186,7 @@ def _gather(data: Value, indices: Value) -> Value:
     return _dequantize(take(data, indices), 8, False, FLOAT32)
 
 
-@operator("SparseLengthsSumSparseLookup", "ids sizes kept?", gradient=lacks("weights"))
+@operator("SparseLengthsSumSparseLookup", "ids count kept?", gradient=lacks("weights"))
 def _lookup(
     indices: Value, lengths: Value, places: Value, weights: Value | None = None
 ) -> list[Value]:
@@ -206,7 +211,9 @@ def _to_codes(x: Value) -> list[Value]:
         lambda a, b: f.where(f.greater(b - a, 1e-10), (b - a) / 255, 1), low=low, high=high
     )
     terms = {"x": rows, "low": low, "scale": scale}
-    codes = pointwise(lambda x, a, s: f.round_within((x - a) * (1 / s), 0, 255), terms, UINT8)
+    codes = pointwise(
+        lambda x, a, s: f.clip(f.floor((x - a) * (1 / s) + 0.5), 0, 255), terms, UINT8
+    )
     return [ir.reshape(codes, x.shape), concatenate([scale, low], 1)]
 
 

@@ -71,14 +71,14 @@ class Padding(NamedTuple):
     def inner(self, lengths: Value, rows: int) -> Value:
         """The lengths without the padding, for which each must have room."""
         rest = _integers(Formula.__sub__, lengths=lengths, width=sum(self.widths()))
-        check_range(rest, "(lengths - padding)", rows + 1, "a segment must hold its padding")
+        check_range(rest, "(lengths - padding)", rows + 1, "data has {last} rows")
         return rest
 
 
 def _lengths_after(backward: Backward, sign: int) -> list[str]:
     """The blob of the output's lengths, which is worked out if the operator does not give it."""
     if not backward.has("lengths") or backward.op.output[1:]:
-        return backward.blobs("sizes" if backward.has("lengths") else "")
+        return backward.blobs("count" if backward.has("lengths") else "")
     given = {x: backward.argument(x, default) for x, default in Padding._field_defaults.items()}
     lengths = backward.step("Cast", *backward.blobs("lengths"), to=TensorProto.INT64)
     change = backward.step("ConstantFill", lengths, value=sign * sum(Padding(**given).widths()))
@@ -92,7 +92,7 @@ def _add_gradient(backward: Backward) -> None:
         backward.emit("GatherPadding", read, "dstart dend")
 
 
-@operator("AddPadding", "y sizes?", gradient=_add_gradient)
+@operator("AddPadding", "y count?", gradient=_add_gradient)
 def _add(
     data: Value,
     lengths: Value | None = None,
@@ -123,7 +123,7 @@ def _remove_gradient(backward: Backward) -> None:
     )
 
 
-@operator("RemovePadding", "y sizes?", gradient=_remove_gradient)
+@operator("RemovePadding", "y count?", gradient=_remove_gradient)
 def _remove(data: Value, lengths: Value | None = None, *, padding: Padding) -> list[Value]:
     """The inverse of `AddPadding`."""
     (lengths, starts), (before, after) = _segments(data, lengths), padding.widths()
@@ -152,7 +152,7 @@ def _gather(
     return [ir.reshape(reduce_axes(x, "sum", [0]), data.shape[1:]) for x in rows]
 
 
-@operator("PadEmptySamples", "sizes ys...?", inputs="lengths fields...?")
+@operator("PadEmptySamples", "count ys...?", inputs="lengths fields...?")
 def _pad_empty(lengths: Value, *fields: Value) -> list[Value]:
     """Give each empty segment one row of zeros, in every field."""
     vector_of_integers(lengths)
@@ -173,18 +173,18 @@ def _tile(data: Value, lengths: Value) -> Value:
     return take(data, row_labels(lengths, total_length(lengths)))
 
 
-@operator("LengthsSplit", "sizes", gradient=stops)
+@operator("LengthsSplit", "lengths", gradient=stops)
 def _split(lengths: Value, count: Value | None = None, *, n_split: int = 0) -> Value:
     """Each length in `count` or `n_split` parts that are nearly equal, the larger ones first."""
     vector_of_integers(lengths)
-    check_range(lengths, "lengths", 2**62, "a length cannot be negative")
+    check_range(lengths, "lengths", 2**62, "the limit is {last}")
     parts = integer(one_integer(count, "count") if count else n_split, "n_split", 1)
     terms = {"lengths": column(lengths), "part": arange(parts), "parts": parts}
     sizes = _integers(lambda n, part, parts: f.quotient(n + parts - part - 1, parts), **terms)
     return converted_to(flattened(sizes), lengths.dtype)
 
 
-@operator("GatherRanges", "y sizes")
+@operator("GatherRanges", "y count")
 def _gather_ranges(data: Value, limits: Value) -> list[Value]:
     """Join ranges of `data`, given as `[examples, ranges, (start, length)]`, and count for each
     example the rows that it has."""
@@ -210,7 +210,7 @@ def _duplicates(x: Value) -> list[Value]:
     return ir.foreign(repeats, [x])
 
 
-@operator("CTCGreedyDecoder", "sizes ids", gradient=stops)
+@operator("CTCGreedyDecoder", "lengths ids", gradient=stops)
 def _decode(x: Value, lengths: Value | None = None, *, merge_repeated: bool = True) -> list[Value]:
     """The best class at each step of `[time, batch, classes]`, without the blank class 0."""
     with_rank(x, "x", 3, 3)

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import column, flattened, listed
-from demitasse.caffe2.operators.features import rising
+from demitasse.caffe2.operators.common import flattened
+from demitasse.caffe2.operators.features import edges_passed
 from demitasse.caffe2.operators.schedules import held
 from demitasse.caffe2.runtime import devices, tensors
 from demitasse.caffe2.runtime.backward import stops
@@ -29,10 +29,9 @@ from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
-from demitasse.ops.arithmetic import add_n, axpy
-from demitasse.ops.axes import summed
+from demitasse.ops.arithmetic import axpy
 from demitasse.ops.elementwise import exact_dtype, parameter, pointwise
-from demitasse.ops.movement import check_range, full
+from demitasse.ops.movement import concatenate, full
 from demitasse.ops.reductions import segment_reduce
 from demitasse.ops.registry import op
 
@@ -71,18 +70,10 @@ def _counts(bins: Value, count: int) -> Any:
 
 @operator("Histogram", "count", gradient=stops)
 def _histogram(*xs: Value, bin_edges: Any) -> Any:
-    """How many values lie from each edge up to the next. One outside the edges is an error."""
-    edges, counts = column(rising(bin_edges, "bin_edges")), []
-    count = integer(edges.size, "the number of bin_edges", 2) - 1
-    for name, x in listed("xs", xs).items():
-        terms = {name: flattened(x), "edges": edges}
-        passed = summed(
-            lambda x, e: f.where(f.greater(e, x), 0, 1), terms, [x.size], exact_dtype(x)
-        )
-        bins = pointwise(lambda n: n - 1, {"passed": passed}, INT64)
-        check_range(bins, f"the bin of {name}", count, "bin_edges make {bound} {bin|bins}")
-        counts.append(_counts(bins, count))
-    return add_n(counts)
+    """How many values lie from each edge up to the next. Those outside the edges are left out."""
+    bins = [edges_passed(flattened(x), bin_edges, "bin_edges", with_equal=True) for x in xs]
+    count = integer(len(bin_edges), "the number of bin_edges", 2)
+    return ir.narrow(_counts(concatenate(bins, 0), count + 1), 0, 1, count)
 
 
 @op(public=False)

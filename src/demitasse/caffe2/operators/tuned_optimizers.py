@@ -17,7 +17,7 @@ from demitasse.caffe2.operators.common import flattened, holding, matrix, with_r
 from demitasse.caffe2.operators.optimizers import Ftrl
 from demitasse.caffe2.operators.updating import UpdateBuilder, iteration, total_of
 from demitasse.caffe2.runtime.schema import OperatorContext, operator
-from demitasse.errors import BadType, BadValue
+from demitasse.errors import BadType
 from demitasse.ir.arguments import bounded, integer
 from demitasse.ir.dtypes import FLOAT64, INT64, NumPyArray, floating
 from demitasse.ir.values import Value
@@ -228,7 +228,7 @@ def _yellow_fin(
     small = {"lr": lr, "mu": mu, "window": window, "memory": memory}
     for (name, x), size in zip(small.items(), sizes, strict=True):
         floating(holding(x, [size], name).dtype, name)
-    check_range(evaluated(lambda t: t - 1, t=count), "(iter - 1)", 2**62, "iter counts from 1")
+    check_range(evaluated(lambda t: t - 1, t=count), "(iter - 1)", 2**62, "the limit is {last}")
     step = UpdateBuilder(site, param, None)
     large = [step.table("param", param, 0), step.state("moment", moment, 1)]
     large += [step.state("mean", mean, 5), step.state("squares", squares, 6)]

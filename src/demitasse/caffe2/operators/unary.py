@@ -12,7 +12,7 @@ from demitasse import ir
 from demitasse.caffe2.operators.common import alike, indicator, listed
 from demitasse.caffe2.runtime import tensors
 from demitasse.caffe2.runtime.arguments import converted
-from demitasse.caffe2.runtime.backward import Backward, stops, through
+from demitasse.caffe2.runtime.backward import Backward, passes, stops, through
 from demitasse.caffe2.runtime.fitting import in_dtype
 from demitasse.caffe2.runtime.schema import operator, register
 from demitasse.errors import BadType, BadValue
@@ -196,15 +196,19 @@ def _is_nan(x: Value) -> Any:
 
 @operator("Mod", gradient=stops)
 def _remainder(x: Value, *, divisor: int, sign_follow_divisor: bool = False) -> Any:
-    """The remainder of integers. It has the sign of `x`, or else is never negative."""
+    """The remainder of integers. It has the sign of `x`, or if asked that of the divisor."""
     require_integers(x.dtype, "x")
 
     def remainder(x: Formula, n: Formula) -> Formula:
         rest = x - f.quotient(x, n) * n
-        return f.where(f.greater(f.ZERO, rest), rest + n, rest) if sign_follow_divisor else rest
+        if not sign_follow_divisor:
+            return rest
+        if divisor < 0:
+            return f.where(f.greater(rest, 0), rest - n, rest)
+        return f.where(f.greater(f.ZERO, rest), rest + n, rest)
 
-    number = in_dtype(integer(divisor, "divisor", 1), x.dtype, "divisor")
-    return evaluated(remainder, x=x, divisor=ir.constant(number))
+    size = in_dtype(integer(abs(divisor), "|divisor|", 1), x.dtype, "|divisor|")
+    return evaluated(remainder, x=x, divisor=ir.constant(size))
 
 
 def _scale_gradients(backward: Backward) -> None:
@@ -225,6 +229,12 @@ def _scale_all(*xs: Value, scale: float = 1.0) -> Any:
 @operator("NegateGradient", gradient=through("Negative", "dy"))
 def _negate_gradient(x: Value) -> Value:
     """`x`, whose gradient changes its sign on the way back."""
+    return x
+
+
+@operator("AliasWithName", gradient=passes)
+def _named(x: Value, *, name: str = "", is_backward: bool = False) -> Value:
+    """A copy of `x`, which carries a name for the tools that read the net."""
     return x
 
 
