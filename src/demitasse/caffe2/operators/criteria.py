@@ -58,7 +58,10 @@ def _ranking_gradient(a: Value, b: Value, labels: Value, dy: Value, *, margin: f
 def _embedding(x: Value, labels: Value, *, margin: float = 0.0) -> Any:
     """`1 - x` where the integer label is 1, and elsewhere `max(0, x - margin)`."""
     require_integers(labels.dtype, "labels")
-    loss = lambda x, y, margin: f.where(f.same(y, 1), f.ONE - x, _hinge(x - margin))  # noqa: E731
+
+    def loss(x: Formula, label: Formula, margin: Formula) -> Formula:
+        return f.where(f.same(label, 1), f.ONE - x, _hinge(x - margin))
+
     return _each(loss, margin, x=x, labels=labels)
 
 
@@ -68,8 +71,8 @@ def _embedding_gradient(x: Value, labels: Value, dy: Value, *, margin: float = 0
 
 
 def _entropy(p: Formula) -> Formula:
-    term = lambda p: f.where(f.greater(p, 0), -p * f.log(p), p * 0)  # noqa: E731
-    return term(p) + term(f.ONE - p)
+    a, b = (f.where(f.greater(q, 0), -q * f.log(q), 0) for q in (p, f.ONE - p))
+    return a + b
 
 
 def _also(name: str, inputs: str) -> Callable[[Backward], None]:
@@ -85,7 +88,11 @@ def _also(name: str, inputs: str) -> Callable[[Backward], None]:
 @operator("BernoulliJSD", gradient=_also("targets", "dy x targets"))
 def _divergence(x: Value, targets: Value) -> Any:
     """The Jensen-Shannon divergence between pairs of probabilities."""
-    between = lambda p, q: _entropy((p + q) * 0.5) - (_entropy(p) + _entropy(q)) * 0.5  # noqa: E731
+
+    def between(p: Formula, q: Formula) -> Formula:
+        gap = _entropy((p + q) * 0.5) - (_entropy(p) + _entropy(q)) * 0.5
+        return f.where(f.is_nan(p + q), p + q, gap)
+
     return _each(between, x=x, targets=targets)
 
 
@@ -101,9 +108,14 @@ def _pixels(y: Value, labels: Value, weights: Value | None) -> dict[str, Value]:
     labels = holding(labels, shape, "labels")
     check_range(labels, "labels", y.shape[1], "x has {bound} {class|classes}", -1)
     weights = holding(weights, shape, "weights") if weights else ir.constant(1, dtype)
-    counted = lambda label, value: f.where(f.same(label, -1), 0, value)  # noqa: E731
+
+    def counted(label: Formula, value: Formula) -> Formula:
+        return f.where(f.same(label, -1), 0, value)
+
+    def share(label: Formula, total: Formula) -> Formula:
+        return counted(label, f.where(f.same(total, 0), 0, 1 / total))
+
     total = summed(counted, {"labels": labels, "weights": weights}, (), dtype)
-    share = lambda label, total: counted(label, f.where(f.same(total, 0), 0, 1 / total))  # noqa: E731
     places = pointwise(lambda label: f.maximum(label, 0), {"labels": labels}, INT64)
     return {
         "surprise": evaluated(lambda p: -f.log(f.maximum(p, 1e-20)), p=take_along(y, places, 1)),

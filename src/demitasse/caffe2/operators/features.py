@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -223,7 +224,7 @@ def _find(keys: Value, queries: Value, *, missing_value: int = -1) -> Value:
     of_one_dtype(keys=keys, queries=queries)
     in_dtype(missing_value, keys.dtype, "missing_value")
     given = [flattened(keys), queries]
-    return ir.host(lambda *x: _last_places(*x, missing_value), given, queries.shape, keys.dtype)
+    return ir.host(partial(_last_places, missing=missing_value), given, queries.shape, keys.dtype)
 
 
 @operator("IsMemberOf", gradient=stops)

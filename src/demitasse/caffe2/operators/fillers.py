@@ -312,7 +312,7 @@ def _sampled(site: OperatorContext, totals: NumPyArray, count: int) -> NumPyArra
     draws = site.random.random((len(totals), count)) * totals[:, -1:]
     if len(totals) == 1:
         return np.searchsorted(totals[0], draws, "right")
-    return np.count_nonzero(totals[:, None] <= draws[..., None], -1)
+    return np.asarray(np.count_nonzero(totals[:, None] <= draws[..., None], -1))
 
 
 @operator("WeightedSample", "indices y?", gradient=lacks("values"))

@@ -98,7 +98,7 @@ def _register_conversions(bits: int, is_compact: bool, name: str, dtype: DType) 
 
 def _register_fake(bits: int, name: str) -> None:
     def spread(rows: NumPyArray, width: int) -> NumPyArray:
-        codes = rows[:, :-4, None] >> np.arange(0, 8, bits, np.uint8) & (2**bits - 1)
+        codes = rows[:, :-4, None] >> np.arange(0, 8, bits, dtype=UINT8) & (2**bits - 1)
         codes = codes.reshape(len(rows), math.prod(codes.shape[1:]))[:, :width]
         return np.hstack([codes, rows[:, -4:].copy().view(_HALF).astype(FLOAT32).view(UINT8)])
 

@@ -112,7 +112,10 @@ def _bag(
     require_below(indices, math.prod(rows))
     terms = {"indices": column(indices), "base": ir.constant(rows, INT64)}
     terms["unit"] = ir.constant([1, rows[0], rows[0] * rows[1]], INT64)
-    digit = lambda i, base, unit: f.quotient(i, unit) - f.quotient(i, unit * base) * base  # noqa: E731
+
+    def digit(index: Formula, base: Formula, unit: Formula) -> Formula:
+        return f.quotient(index, unit) - f.quotient(index, unit * base) * base
+
     first, second, whole = _products(cores, digits := pointwise(digit, terms, INT64))
     return [_bags(whole, lengths), first, second, digits]
 

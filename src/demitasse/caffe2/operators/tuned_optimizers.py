@@ -13,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from demitasse import ir
-from demitasse.caffe2.operators.common import flattened, holding, matrix, with_rank
+from demitasse.caffe2.operators.common import converted_to, flattened, holding, matrix, with_rank
 from demitasse.caffe2.operators.optimizers import Ftrl
 from demitasse.caffe2.operators.updating import UpdateBuilder, iteration, total_of
 from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadType
 from demitasse.ir.arguments import bounded, integer
-from demitasse.ir.dtypes import FLOAT64, INT64, NumPyArray, floating
+from demitasse.ir.dtypes import FLOAT32, FLOAT64, INT64, NumPyArray, floating
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
@@ -32,12 +32,17 @@ from demitasse.ops.updates import revise
 
 @operator("GFtrl", "param nz")
 def _group_ftrl(
-    param: Value, nz: Value, grad: Value, alpha: Value | None = None, *, settings: Ftrl
+    param: Value,
+    nz: Value,
+    grad: Value,
+    alpha: Value | None = None,
+    *,
+    settings: Ftrl,
+    site: OperatorContext,
 ) -> list[Value]:
     """`Ftrl` whose `lambda1` acts on whole columns of `param`, so that they vanish together."""
     with_rank(param, "param", 1)
-    floating(param.dtype, "param"), floating(nz.dtype, "nz")
-    w = matrix(param)
+    w, nz = matrix(param), UpdateBuilder(site, param, None).widened("nz", nz)
     pairs = holding(nz, (*w.shape, 2), "nz")
     rate = holding(alpha, (), "alpha") if alpha else settings.alpha
     old = {"n": pairs.picked(2, 0), "z": pairs.picked(2, 1), "grad": holding(grad, w.shape, "grad")}
@@ -148,8 +153,9 @@ def _count_rows(
 ) -> list[Value]:
     """Count the updates of each row. Old ones fade with a half-life, without which it is idle."""
     if counter_halflife > 0:
+        counts = counts if counts.dtype == FLOAT64 else converted_to(counts, FLOAT32)
         step = UpdateBuilder(site, flattened(counts), indices)
-        step.table("counts", counts, 1)
+        counts = step.table("counts", counts, 1)
         step.numbers(rate=-math.log(2) / counter_halflife)
         _gaps(step, last_seen, iter, 0)
         step.run(lambda count, rate, gap: [count * f.exp(rate * gap) + 1])
@@ -226,14 +232,15 @@ def _yellow_fin(
     param, moment, lr, mu, window, mean, squares, memory, grad, count = inputs
     sizes, count = [1, 1, integer(tuner.curv_win_width, "curv_win_width", 1), 5], iteration(count)
     small = {"lr": lr, "mu": mu, "window": window, "memory": memory}
-    for (name, x), size in zip(small.items(), sizes, strict=True):
-        floating(holding(x, [size], name).dtype, name)
-    check_range(evaluated(lambda t: t - 1, t=count), "(iter - 1)", 2**62, "the limit is {last}")
     step = UpdateBuilder(site, param, None)
+    for (name, x), size in zip(small.items(), sizes, strict=True):
+        holding(x, [size], name)
+        small[name] = step.widened(name, x)
+    check_range(evaluated(lambda t: t - 1, t=count), "(iter - 1)", 2**62, "the limit is {last}")
     large = [step.table("param", param, 0), step.state("moment", moment, 1)]
     large += [step.state("mean", mean, 5), step.state("squares", squares, 6)]
     step.grad(grad)
-    step.numbers(lr=lr, mu=mu, take=1 - bounded(tuner.beta, "beta", 0, 1))
+    step.numbers(lr=small["lr"], mu=small["mu"], take=1 - bounded(tuner.beta, "beta", 0, 1))
 
     def rule(w: Formula, m: Formula, a: Formula, s: Formula, *others: Formula) -> list[Formula]:
         g, lr, mu, take = others
@@ -243,7 +250,7 @@ def _yellow_fin(
     step.run(rule)
     norms = [total_of(lambda x: x * x, x=x) for x in (grad, step.tables["mean"])]
     given = [count, *norms, *small.values()]
-    tuned, found = ir.host(tuner.tuned, given, [sum(sizes)], lr.dtype), []
+    tuned, found = ir.host(tuner.tuned, given, [sum(sizes)], small["lr"].dtype), []
     for x, end, size in zip(small.values(), itertools.accumulate(sizes), sizes, strict=True):
         found.append(ir.reshape(ir.narrow(tuned, 0, end - size, end), x.shape))
     return [*large[:2], *found[:3], *large[2:], found[3]]
