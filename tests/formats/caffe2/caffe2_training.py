@@ -95,6 +95,16 @@ TRAININGS = {
     "ftrl": partial(
         _optimized, "ftrl", engine=None, alpha=0.5, beta=1.0, lambda1=0.01, lambda2=0.0
     ),
+    "gftrl": partial(
+        _optimized, "gftrl", alpha=0.5, beta=1.0, lambda1=0.01, lambda2=0.0, sparse=False
+    ),
+    "yellowfin": partial(_optimized, "yellowfin", 0.1, beta=0.8, curv_win_width=3, sparse=False),
+    "decay adagrad": partial(_optimized, "decay_adagrad", 0.1, beta1=0.5, weight_decay=0.1),
+    "adapted adam": partial(_optimized, "adam", 0.05, use_lr_adaption=True, lr_alpha=0.3),
+    "smart adam": partial(_optimized, "adam", 0.01, use_smart_decay=True, dense=False),
+    "counted adagrad": partial(
+        _optimized, "adagrad", 0.1, rowWise=True, dense=False, weight_decay=0.3, counter_halflife=2
+    ),
     "rms prop": partial(_optimized, "rms_prop", 0.02, momentum=0.5, sparse=False),
     "lstm": _layer(rnn_cell.LSTM, 2, forget_bias=1.0, drop_states=True),
     "stacked": _layer(rnn_cell.LSTM, 4, [5, 5]),

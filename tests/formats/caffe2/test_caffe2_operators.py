@@ -19,6 +19,7 @@ RECORDED = json.loads(RECORDING.read_text())
 OTHER_GRADIENTS = ("Pow", "Sqr", "Sqrt", "UnpackSegments", "ReduceFrontWeightedSum")
 #: These write only the rows that are named.
 IN_ROWS = ("Scatter", "SparseAda", "SparseMom", "SparseFtrl", "SparseWn", "SparseSt", "RowWiseSp")
+IN_ROWS += ("SmartDecay", "RowWiseCounter", "SparseNorm", "Float16SparseNorm", "SparseLpReg")
 each_case = pytest.mark.parametrize("name", CASES)
 
 

@@ -23,6 +23,9 @@ FIX_A_SIZE = ("Conv", "LC", "BRGNCHW", "PackedInt8", "MakeTwoClass", "Reshape", 
 FIX_A_SIZE += ("ConstantFill", "ReduceFront", "ReduceBack", *READ_VALUES[1:])
 #: A window that covers its image has a graph of its own.
 FIX_A_SIZE += ("MaxPool", "AveragePool", "Im2Col")
+#: Their inputs hold a shape, pairs or triples, or have sizes that arguments give.
+FIX_A_SIZE += ("Expand", "NumpyTile", "GatherRanges", "TT", "GFtrl", "YellowFin", "Rowwise8Bit")
+FIX_A_SIZE += ("SparseToDenseMask", *(x.kind for x in CASES.values() if "8BitsRowwise" in x.kind))
 
 
 def bound(op, arrays):

@@ -62,8 +62,15 @@ REFUSED = {
     "InstanceNorm": {1, 2},
     "SpatialBN": {1, 2, 3, 4},
     "LRN": {1},
+    **dict.fromkeys(["BatchBoxCox", "NormalizeL1", "Perplexity", "TT"]),
+    **dict.fromkeys(["ConvRelu", "SumRelu", "SparseLengthsSumSparseLookup"]),
+    **{x.kind: None for x in CASES.values() if "8Bits" in x.kind or "8BitQuantized" in x.kind},
+    **{f"SparseLengthsWeightedSum{bits}BitRowwiseSparse": None for bits in (2, 4, 8)},
+    "RMSNorm": {1},
+    "SpatialSoftmaxWithLoss": {0},
+    "TTSparseLengthsSum": {1, 2},
 }
-UPDATES = ("adagrad", "optimizers")
+UPDATES = ("adagrad", "optimizers", "regularizers")
 #: The inputs for which a program has said that it wants no gradient.
 DECLINED = {"StopGradient": "x0", "Conv1D": "x0"}
 SMOOTH = {

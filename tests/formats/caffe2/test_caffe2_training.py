@@ -55,7 +55,9 @@ def test_a_bad_last_index_changes_nothing(name, index):
         np.testing.assert_array_equal(workspace.FetchBlob(blob), value)
 
 
-@pytest.mark.parametrize("name", SPARSE)
+@pytest.mark.parametrize(
+    "name", [x for x in SPARSE if "grad" in schemas()[CASES[x].kind].inputs.spelling]
+)
 def test_a_transposed_gradient_changes_nothing(name):
     case = CASES[name]
     given = dict(zip(case.names, case.inputs, strict=True))
@@ -114,7 +116,7 @@ UPDATES = {
 @pytest.mark.parametrize("kind", UPDATES)
 def test_state_that_is_too_narrow_becomes_float32(kind, dtype):
     case, schema, found = UPDATES[kind], schemas()[kind], []
-    state = set(schema.outputs.names) - {"param", "grad", "dweights"}
+    state = set(schema.outputs.names) - {"param", "grad", "dweights", "last_seen"}
     for each in dtype, "float32":
         for name, role, x in zip(case.names, schema.inputs.names, case.inputs, strict=False):
             workspace.FeedBlob(name, np.ones_like(x, each) if role in state else x)

@@ -47,6 +47,7 @@ _FURTHER = {
     "Add|Sub|Mul|Div": "use_grad_hack",
     "FC": "freeze_bias",
     "PRelu": "alpha",
+    "BatchBoxCox": "naive min_block_size",
     "SoftmaxWithLoss": "only_loss",
     "Save|Load": "db_options keep_device",
     "RecurrentNetwork": """enable_rnn_executor rnn_executor_debug recompute_blobs_on_backward

@@ -98,7 +98,8 @@ def _cost(graph: Graph, outputs: Sequence[Value]) -> OperatorCost:
     for node in nodes:
         cost = node.cost()
         flops += cost.flops or 0
-        read += (cost.bytes_read or 0) - (bytes_of(*node.inputs) or 0)
+        given = bytes_of(*(x for x in node.inputs if x and x.slot in seen)) or 0
+        read += max((cost.bytes_read or 0) - (bytes_of(*node.inputs) or 0), -given)
         written += (cost.bytes_written or 0) * node.in_place
     updated = {x.slot for node in nodes if node.in_place for x in node.outputs}
     copied = [value for value in outputs if value.slot not in updated]
