@@ -7,6 +7,7 @@ from collections.abc import Collection, Sequence
 from demitasse.ir.graph import Graph, needed_by
 from demitasse.ir.nodes import HostCall, Node
 from demitasse.ir.values import Value
+from demitasse.primitives.boxes import SuppressInGroups
 from demitasse.primitives.quantize import Quantize
 
 
@@ -14,7 +15,7 @@ def runs_on_host(node: Node) -> bool:
     """The search for a row's best range is so sensitive that only one order of sums will do."""
     is_search = isinstance(node.primitive, Quantize) and node.primitive.searches
     has_strings = any(value.dtype.hasobject for value in node.values)
-    return is_search or has_strings or isinstance(node.primitive, HostCall)
+    return is_search or has_strings or isinstance(node.primitive, HostCall | SuppressInGroups)
 
 
 def needs_the_cpu(graph: Graph, outputs: Sequence[Value], counters: Collection[int]) -> bool:

@@ -26,7 +26,7 @@ from demitasse.primitives.rows import RowFormulas, RowResult
 #: Float32 holds any sum of so many products of two levels of bytes.
 _EXACT_TERMS = (1 << 24) // 255**2
 #: And int32 any sum of so many.
-_SAFE_TERMS = (1 << 31) // 255**2
+SAFE_TERMS = (1 << 31) // 255**2
 
 
 class Levels(NamedTuple):
@@ -136,7 +136,7 @@ def as_integers(a: Value, b: Value, axis: int) -> tuple[Levels, Levels, Value] |
     if first is None or second is None:
         return None
     terms = b.shape[-2] if axis == -1 else math.prod(b.shape[1:])
-    if terms > _SAFE_TERMS:
+    if terms > SAFE_TERMS:
         return None
     return first[0], second[0], _mapped(f.Formula.__mul__, FLOAT32, first[1], second[1])
 
@@ -192,9 +192,14 @@ def matmul(a: Levels, b: Levels, dtype: DType = FLOAT32) -> Value:
     return result
 
 
-def conv(x: Levels, w: Levels, dtype: DType = FLOAT32, **options: Any) -> Value:
-    """As `matmul`, for images with their channels first. The options are those of `dm.conv`."""
-    plain = conv_primitive(x.values, w.values, **options)
+def conv(
+    x: Levels, w: Levels, dtype: DType = FLOAT32, is_last: bool = False, **options: Any
+) -> Value:
+    """As `matmul`. The options are those of `dm.conv`, but that `is_last` places the channels."""
+    rank = x.values.ndim
+    first = x.values.permuted([0, rank - 1, *range(1, rank - 1)]) if is_last else x.values
+    plain = conv_primitive(first, w.values, **options)
+    plain = plain._replace(geometry=plain.geometry._replace(channels_last=is_last))
     if plain.counts[2] == 1 and math.prod(w.values.shape[2:]) <= _EXACT_TERMS:  # Depthwise.
         (sums,) = ir.apply(plain._replace(may_transform=False), [x.values, w.values, None])
         return sums if dtype == FLOAT32 else _mapped(lambda x: x, dtype, sums)

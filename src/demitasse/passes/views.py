@@ -17,7 +17,8 @@ _FEW_BYTES = 1 << 12
 
 
 def copying(source: Value, target: Value, origin: tuple[Any, ...] = ()) -> Node:
-    primitive = Copy() if source.dtype.hasobject else Transpose(tuple(range(source.ndim)))
+    is_opaque = source.dtype.hasobject or source.dtype.names
+    primitive = Copy() if is_opaque else Transpose(tuple(range(source.ndim)))
     return Node(primitive, [source], [target], origin)
 
 

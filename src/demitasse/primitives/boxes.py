@@ -10,9 +10,11 @@ from demitasse.ir.dtypes import INT64
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.spec import Cost, Spec, bytes_of
 from demitasse.jit.types import F64
-from demitasse.kernels.cpu.boxes import suppress_boxes
+from demitasse.kernels.cpu.boxes import fade_in_groups, suppress_boxes, suppress_in_groups
 from demitasse.kernels.cpu.operands import POSITION, Operand
+from demitasse.plans import integers
 from demitasse.plans.plan import Plan, Tensor
+from demitasse.primitives.movement import copy_permuted
 from demitasse.primitives.segments.reduce import Reduce
 
 
@@ -53,7 +55,47 @@ class NonMaxSuppression(Movement):
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         boxes, order = inputs
-        operand = Operand(boxes.buffer, POSITION, (), boxes.strides[:1], boxes.strides[1])
         shelf = plan.scratch(F64, 5 * (self.most + plan.target.lanes(F64)))
-        arguments = operand, order.buffer, order.size, self.threshold, self.most, shelf
+        arguments = _by_row(boxes), order.buffer, order.size, self.threshold, self.most, shelf
         plan.launch(suppress_boxes, 1, *arguments, *(output.buffer for output in outputs))
+
+
+class Fading(NamedTuple):
+    """Soft suppression: a kept box lowers the scores of those that it overlaps."""
+
+    #: The factor is `exp(-overlap**2 / sigma)`. For None it is `1 - overlap`, past the threshold.
+    sigma: float | None
+    #: A box is dropped once its score is below this.
+    least: float
+
+
+@dataclass(frozen=True)
+class SuppressInGroups(Movement):
+    """Inputs: boxes, their scores, and the offsets of groups, which the caller vouches for.
+
+    Each group is in order of falling score. The output is the scores, with NaN for the boxes that
+    are dropped. A box that comes with NaN is dropped already.
+    """
+
+    threshold: float
+    #: The most to keep of a group, or else how scores fade.
+    rule: int | Fading
+
+    def shapes(self, inputs: Arrays) -> Sequence[Spec]:
+        return [Spec(inputs[1].shape, inputs[1].dtype)]
+
+    def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
+        (boxes, scores, offsets), (out,) = inputs, outputs
+        copy_permuted(plan, scores, out, [0])
+        groups = offsets.size - 1
+        shared = groups, _by_row(boxes), integers.flat(plan, offsets), self.threshold
+        if isinstance(self.rule, Fading):
+            waiting = plan.scratch(out.buffer.type, out.size)
+            plan.launch(fade_in_groups, *shared, *self.rule, waiting, out.buffer)
+        else:
+            shelves = plan.scratch(F64, 5 * (out.size + groups * plan.target.lanes(F64)))
+            plan.launch(suppress_in_groups, *shared, self.rule, shelves, out.buffer)
+
+
+def _by_row(boxes: Tensor) -> Operand:
+    return Operand(boxes.buffer, POSITION, (), boxes.strides[:1], boxes.strides[1])

@@ -31,7 +31,7 @@ class Adjustment(NamedTuple):
     adjs: Ints = ()
 
 
-def _options(x: Value, w: Value, window: WindowArguments, leading: int = 0) -> dict[str, Any]:
+def conv_options(x: Value, w: Value, window: WindowArguments, leading: int = 0) -> dict[str, Any]:
     rank = len(window.image(x))
     floating(x.dtype, "x")
     with_rank(w, "w", leading + rank + 2, leading + rank + 2)
@@ -42,18 +42,18 @@ def _options(x: Value, w: Value, window: WindowArguments, leading: int = 0) -> d
 
 
 def _conv(x: Value, w: Value, b: Value | None, window: WindowArguments, group: int) -> Any:
-    return conv(x, w, b, groups=group, **_options(x, w, window))
+    return conv(x, w, b, groups=group, **conv_options(x, w, window))
 
 
 def _local(x: Value, w: Value, b: Value | None, window: WindowArguments, group: int) -> Any:
-    options = _options(x, w, window, x.ndim - 2)
+    options = conv_options(x, w, window, x.ndim - 2)
     return locally_connected(x, w, b, groups=group, **options)
 
 
 def _transpose(
     x: Value, w: Value, b: Value | None, window: WindowArguments, group: int, extra: Adjustment
 ) -> Any:
-    options: Any = _options(x, w, window) | {"padding": window.margins(x.ndim - 2)}
+    options: Any = conv_options(x, w, window) | {"padding": window.margins(x.ndim - 2)}
     options["weight_layout"] = "IKO" if is_nhwc(window.order) else "IOK"
     added = spelt(extra, "adj", x.ndim - 2, 0)
     return conv_transpose(x, w, b, groups=group, output_padding=added, **options)

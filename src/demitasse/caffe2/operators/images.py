@@ -5,6 +5,7 @@ Resizing, padding and reordering batches of images.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -40,9 +41,11 @@ def _resized(size: int, scale: float) -> int:
     return count
 
 
-def _nearest(x: Value, scales: list[float], order: str) -> Any:
-    pairs = zip(_spatial(x, order), scales, strict=True)
-    axes = [(axis, scale, _resized(x.shape[axis], scale)) for axis, scale in pairs]
+def nearest(x: Value, scales: list[float], order: str, sizes: Sequence[int] = ()) -> Any:
+    """The `sizes` of the result follow from the scales, unless they are given."""
+    spatial = _spatial(x, order)
+    sizes = sizes or [_resized(x.shape[n], scale) for n, scale in zip(spatial, scales, strict=True)]
+    axes = list(zip(spatial, scales, sizes, strict=True))
     if all(scale == int(scale) for scale in scales):
         return upsample(x, list(map(int, scales)), layout="NHWC" if is_nhwc(order) else "NCHW")
     for axis, scale, count in reversed(axes):  # Its places round in float32, unlike `resize`'s.
@@ -88,7 +91,7 @@ def _register_resize(name: str, function: Any, doc: str) -> None:
     register(f"{name}Gradient", backward, "dx", defaults=defaults)
 
 
-_register_resize("ResizeNearest", _nearest, "Resize, taking the pixel at or before each place.")
+_register_resize("ResizeNearest", nearest, "Resize, taking the pixel at or before each place.")
 _register_resize("UpsampleBilinear", _bilinear, "Resize linearly, with the corners aligned.")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from demitasse import ir
@@ -200,6 +201,87 @@ def _instance_norm_gradient(
         input_gradient(dy, x, _others(x, order, 1), center, inverse, scale, sums),
         *_flat(*totals),
     ]
+
+
+def _in_groups(x: Value, group: int, order: str, **arrays: Value) -> list[Value]:
+    """`x` as `[image, before, group, channel, after]`, and arrays with an entry for each channel."""
+    _by_channel(x, order, **arrays)
+    axis = x.ndim - 1 if is_nhwc(order) else 1
+    if x.shape[axis] % integer(group, "group", 1):
+        raise BadValue(f"x has {x.shape[axis]} channels, which group, {group}, must divide")
+    before, after = math.prod(x.shape[1:axis]), math.prod(x.shape[axis + 1 :])
+    split = group, x.shape[axis] // group
+    each = [ir.reshape(array, (*split, 1)) for array in arrays.values()]
+    return [ir.reshape(x, (x.shape[0], before, *split, after)), *each]
+
+
+@operator("GroupNorm", "y mean? inverse_std?")
+def _group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    group: int = 32,
+    epsilon: float = 1e-5,
+    order: str = "NCHW",
+) -> list[Value]:
+    """Normalize each of so many groups of channels of each image."""
+    apart, scale, bias = _in_groups(x, group, order, scale=scale, bias=bias)
+    y, mean, _, inverse = standardize(apart, (1, 3, 4), scale, bias, epsilon)
+    return [ir.reshape(y, x.shape), *(ir.reshape(s, (x.shape[0], group)) for s in (mean, inverse))]
+
+
+@operator("GroupNormGradient", "dx dscale dbias")
+def _group_norm_gradient(
+    dy: Value,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Value | None = None,
+    inverse_std: Value | None = None,
+    *,
+    group: int = 32,
+    epsilon: float = 1e-5,
+    order: str = "NCHW",
+) -> list[Value]:
+    alike(x=x, dy=dy)
+    apart, scale, bias = _in_groups(x, group, order, scale=scale, bias=bias)
+    _, center, _, inverse = standardize(apart, (1, 3, 4), scale, bias, epsilon)
+    center = holding(mean or center, center.shape, "mean")
+    inverse = holding(inverse_std or inverse, center.shape, "inverse_std")
+    dy = ir.reshape(dy, apart.shape)
+    dx = input_gradient(dy, apart, (1, 3, 4), center, inverse, scale)
+    return [
+        ir.reshape(dx, x.shape),
+        *_flat(*affine_gradients(dy, apart, center, inverse, scale.shape)),
+    ]
+
+
+def _affine_gradient(backward: Backward) -> None:
+    if backward.argument("is_learnable") or backward.wants("scale") or backward.wants("bias"):
+        backward.emit("AffineChannelGradient", "dy x scale", "dx dscale dbias", is_learnable=1)
+    else:
+        backward.emit("AffineChannelGradient", "dy scale", "dx")
+
+
+@operator("AffineChannel", gradient=_affine_gradient)
+def _affine(
+    x: Value, scale: Value, bias: Value, *, order: str = "NCHW", is_learnable: bool = False
+) -> Any:
+    """`x * scale + bias`, for each channel. Those two have gradients if it `is_learnable`."""
+    scale, bias = _by_channel(x, order, scale=scale, bias=bias)
+    return evaluated(lambda x, scale, bias: x * scale + bias, x=x, scale=scale, bias=bias)
+
+
+@operator("AffineChannelGradient", "dx dscale? dbias?", inputs="dy x? scale")
+def _affine_channel_gradient(dy: Value, *rest: Value, order: str = "NCHW") -> list[Value]:
+    (scale,) = _by_channel(dy, order, scale=rest[-1])
+    dx = evaluated(Formula.__mul__, dy=dy, scale=scale)
+    if len(rest) == 1:
+        return [dx]
+    alike(x=rest[0], dy=dy)
+    of_scale = summed(Formula.__mul__, {"dy": dy, "x": rest[0]}, scale.shape, dy.dtype)
+    return [dx, *_flat(of_scale, summed(lambda g: g, {"dy": dy}, scale.shape, dy.dtype))]
 
 
 def _layer_gradient(backward: Backward) -> None:

@@ -17,16 +17,22 @@ from demitasse.ir.values import Value
 from demitasse.ops.pooling import avg_pool, lp_pool, max_pool
 
 
+def pooled(
+    pool: Callable[..., Any], x: Value, window: WindowArguments, is_global: bool, **more: Any
+) -> Any:
+    floating(x.dtype, "x")
+    image = window.image(x)
+    kernel = image if is_global else window.sizes("kernel", len(image), None)
+    return pool(x, kernel, **window.options(x, kernel), **more)
+
+
 def _register(
     name: str, pool: Callable[..., Any], ranks: list[str], doc: str, **defaults: Any
 ) -> None:
     def forward(
         x: Value, *, window: WindowArguments, global_pooling: bool = False, **more: Any
     ) -> Any:
-        floating(x.dtype, "x")
-        image = window.image(x)
-        kernel = image if global_pooling else window.sizes("kernel", len(image), None)
-        return pool(x, kernel, **window.options(x, kernel), **more)
+        return pooled(pool, x, window, global_pooling, **more)
 
     def backward(
         x: Value,

@@ -6,10 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from demitasse import ir
-from demitasse.errors import BadIndex, BadValue, TooLarge
+from demitasse.errors import BadValue
 from demitasse.ir.arguments import choice, integer, per_axis
 from demitasse.ir.dtypes import FLOAT64, INT64, is_float
 from demitasse.ir.values import Value
@@ -18,20 +16,14 @@ from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import along, at_least, converted, counting, mapped, shaped
 from demitasse.onnx.operators.windows import window_of
 from demitasse.onnx.registry import operator
+from demitasse.ops import regions
 from demitasse.ops.convolution import conv, conv_primitive
 from demitasse.ops.elementwise import rounded
-from demitasse.ops.movement import take
-from demitasse.ops.reductions import embedding_bag, segment_reduce
+from demitasse.ops.reductions import embedding_bag
 from demitasse.ops.series import arange
 
 #: The first of the pixels that each mode reads, from the one below the place, and their number.
 _TAPS = {"nearest": (0, 1), "linear": (0, 2), "cubic": (-1, 4)}
-_MOST_SAMPLES = 1 << 26
-
-
-def _by_pixel(x: Value) -> Value:
-    pixels = x.shape[0] * math.prod(x.shape[2:])
-    return ir.reshape(x.permuted([0, *range(2, x.ndim), 1]), (pixels, x.shape[1]))
 
 
 def _cubic(x: Formula) -> Formula:
@@ -92,7 +84,7 @@ def _sampled(
         pixels, shares = _taps(place, ir.constant(size, dtype), taps, mode, padding, aligns)
         rows = mapped(onward, None, [rows, ir.constant(size, INT64), pixels])
         weights = mapped(Formula.__mul__, None, [weights, shares], dtype)
-    table = _by_pixel(x if is_float(x.dtype) else converted(x, FLOAT64))
+    table = regions.by_pixel(x if is_float(x.dtype) else converted(x, FLOAT64))
     rows, weights = (ir.reshape(y, (batch * points, count ** len(image))) for y in (rows, weights))
     found = embedding_bag(table, rows, "sum", weights=weights, padding_idx=-1)
     return ir.reshape(converted(found, x.dtype), (batch, points, channels))
@@ -167,37 +159,6 @@ def _deform_conv(
     return result
 
 
-def _region_bags(
-    boxes: Any, images: Any, shape: Sequence[int], bins: Sequence[int], ratio: int, is_shifted: bool
-) -> list[Any]:
-    """For each bin of each box: the pixels around its samples, their weights, and their number."""
-    if ((images < 0) | (images >= shape[0])).any():
-        raise BadIndex(f"batch_indices must be from 0 to {shape[0] - 1}")
-    if not np.isfinite(boxes).all():
-        raise BadValue("rois must be finite")
-    starts, spans = boxes[:, 1::-1] - 0.5 * is_shifted, boxes[:, :1:-1] - boxes[:, 1::-1]
-    steps = (spans if is_shifted else np.maximum(spans, 1)) / np.array(bins, boxes.dtype)
-    grids = np.full_like(steps, ratio) if ratio else np.maximum(np.ceil(steps), 0)
-    if max(grids.prod(1, float).sum() * math.prod(bins), grids.max(initial=0)) > _MOST_SAMPLES:
-        raise TooLarge(f"the rois take over {_MOST_SAMPLES:,} samples")
-    grids = grids.astype(INT64)
-    counts = grids.prod(1).repeat(math.prod(bins))
-    bag = np.arange(len(counts)).repeat(counts)
-    box, *cells = np.unravel_index(bag, (len(boxes), *bins)) if len(bag) else [bag] * 3
-    within = np.divmod(np.arange(len(bag)) - (counts.cumsum() - counts)[bag], grids[box, 1])
-    rows, weights = images[box, None], np.ones((len(bag), 1), boxes.dtype)
-    for axis, size in enumerate(shape[1:]):
-        part = (cells[axis] + (within[axis] + 0.5) / grids[box, axis]).astype(boxes.dtype)
-        place = starts[box, axis] + part * steps[box, axis]
-        is_near, place = (place >= -1) & (place <= size), place.clip(0, size - 1)
-        low = place.astype(INT64)
-        pixels = np.stack([low, np.minimum(low + 1, size - 1)], 1)
-        shares = np.stack([1 - (place - low), place - low], 1) * is_near[:, None]
-        rows = (rows[:, :, None] * size + pixels[:, None]).reshape(len(bag), 2 << axis)
-        weights = (weights[:, :, None] * shares[:, None]).reshape(len(bag), 2 << axis)
-    return [rows.ravel(), weights.astype(boxes.dtype).ravel(), 4 * counts]
-
-
 @operator("RoiAlign")
 def _roi_align(
     x: Value,
@@ -211,66 +172,17 @@ def _roi_align(
     spatial_scale: float,
     coordinate_transformation_mode: str = "output_half_pixel",
 ) -> Value:
-    if x.ndim != 4 or not math.prod(x.shape[2:]):
-        raise BadValue(f"X has shape {x.shape}, but must be a batch of images that have pixels")
     shaped(rois, (shaped(images, [images.size], "batch_indices").size, 4), "rois")
     bins = integer(output_height, "output_height", 1), integer(output_width, "output_width", 1)
-    if math.prod(bins) * max(images.size, 1) > _MOST_SAMPLES:
-        raise TooLarge(f"the rois have over {_MOST_SAMPLES:,} bins")
     rules, ratio = ("output_half_pixel", "half_pixel"), integer(sampling_ratio, "sampling_ratio", 0)
-    is_shifted = bool(
-        rules.index(choice(coordinate_transformation_mode, "the transformation", rules))
-    )
-
-    def bags(rois: Any, images: Any, shape: Any) -> list[Any]:
-        return _region_bags(rois * spatial_scale, images, shape.tolist(), bins, ratio, is_shifted)
-
-    shape = ir.constant([x.shape[0], *x.shape[2:]], INT64)
-    rows, weights, lengths = ir.foreign(bags, [rois, images, shape])
-    if choice(mode, "mode", ("avg", "max")) == "max":
-        terms = mapped(Formula.__mul__, None, [take(_by_pixel(x), rows), along(weights, 0, 2)])
-        found = segment_reduce(terms, "max", lengths=lengths)
-    else:
-        sums = embedding_bag(_by_pixel(x), rows, "sum", lengths=lengths, weights=weights)
-        found = mapped(lambda x, n: x * 4 / f.maximum(n, 1), None, [sums, along(lengths, 0, 2)])
-    result: Value = ir.reshape(found, (images.size, *bins, x.shape[1])).permuted([0, 3, 1, 2])
-    return result
-
-
-def _bin_pixels(rois: Any, shape: Sequence[int], bins: Sequence[int], scale: float) -> list[Any]:
-    """For each bin of each box, the pixels that it touches and their number."""
-    if not np.isfinite(corners := rois[:, 1:] * np.float32(scale)).all():
-        raise BadValue("rois must be finite")
-    if not ((rois[:, 0] >= 0) & (rois[:, 0] < shape[0])).all():
-        raise BadIndex(f"the batch index of a roi must be from 0 to {shape[0] - 1}")
-    corners, edges = np.trunc(corners + np.copysign(np.float32(0.5), corners)), list[Any]()
-    for axis, (size, count) in enumerate(zip(shape[1:], bins, strict=True)):
-        start = corners[:, 1 - axis, None]
-        step = np.maximum(corners[:, 3 - axis, None] - start + 1, 1) / np.float32(count)
-        marks = np.arange(count + 1, dtype=np.float32) * step
-        low, high = np.floor(marks[:, :-1]) + start, np.ceil(marks[:, 1:]) + start
-        low, high = (np.expand_dims(y.clip(0, size).astype(INT64), 2 - axis) for y in (low, high))
-        edges += low, np.maximum(high - low, 0)
-    images = rois[:, 0, None, None].astype(INT64)
-    images, top, height, left, width = map(np.ravel, np.broadcast_arrays(images, *edges))
-    if (counts := height * width).sum(dtype=float) > _MOST_SAMPLES:
-        raise TooLarge(f"the rois take over {_MOST_SAMPLES:,} pixels")
-    bag = np.arange(len(counts)).repeat(counts)
-    row, column = np.divmod(np.arange(len(bag)) - (counts.cumsum() - counts)[bag], width[bag])
-    return [(images[bag] * shape[1] + top[bag] + row) * shape[2] + left[bag] + column, counts]
+    is_shifted = choice(coordinate_transformation_mode, "the transformation", rules) == rules[1]
+    is_max = choice(mode, "mode", ("avg", "max")) == "max"
+    boxes = regions.Regions(rois, images, bins, spatial_scale)
+    return regions.align(x, boxes, ratio, is_shifted, is_max)
 
 
 @operator("MaxRoiPool")
 def _max_roi_pool(x: Value, rois: Value, *, pooled_shape: Any, spatial_scale: float) -> Value:
-    if x.ndim != 4:
-        raise BadValue(f"X has shape {x.shape}, but must be a batch of images")
-    count = shaped(rois, (at_least(rois, 2).shape[0], 5), "rois").shape[0]
-    if math.prod(bins := per_axis(pooled_shape, "pooled_shape", 2, 1)) * count > _MOST_SAMPLES:
-        raise TooLarge(f"the rois have over {_MOST_SAMPLES:,} bins")
-    rows, lengths = ir.foreign(
-        lambda rois, shape: _bin_pixels(rois, shape.tolist(), bins, spatial_scale),
-        [rois, ir.constant([x.shape[0], *x.shape[2:]], INT64)],
-    )
-    found = embedding_bag(_by_pixel(x), rows, "max", lengths=lengths)
-    result: Value = ir.reshape(found, (count, *bins, x.shape[1])).permuted([0, 3, 1, 2])
-    return result
+    shaped(rois, (at_least(rois, 2).shape[0], 5), "rois")
+    bins = per_axis(pooled_shape, "pooled_shape", 2, 1)
+    return regions.largest(x, regions.Regions(*regions.split(rois), bins, spatial_scale))[0]
