@@ -1,7 +1,7 @@
 """The steps from a detector's scores and offsets to its boxes, for many groups of boxes at once.
 
-Boxes are held as *corners*, `[near or far, x or y, ...]`, so that they lie along vectors. A box that
-is dropped keeps its place and gets a score of NaN, so only the last step has a size to read.
+Boxes are held as *corners*, `[near or far, x or y, ...]`, so that they lie along vectors. A box
+that is dropped keeps its place and gets a score of NaN, so only the last step has a size to read.
 """
 
 from __future__ import annotations
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from demitasse import ir
-from demitasse.ir.dtypes import INT64
+from demitasse.ir.dtypes import FLOAT64, INT64
 from demitasse.ir.ragged import Grouping, Ragged
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
@@ -20,7 +20,8 @@ from demitasse.ops.elementwise import evaluated, parameter, pointwise
 from demitasse.ops.movement import take
 from demitasse.ops.selection import top_k
 from demitasse.ops.series import arange
-from demitasse.primitives.boxes import Fading, SuppressInGroups
+from demitasse.primitives.boxes import Fading as Fading
+from demitasse.primitives.boxes import SuppressInGroups
 from demitasse.primitives.segments.sorting import SortIds
 
 #: A side grows at most from 16 pixels to 1,000.
@@ -69,9 +70,9 @@ def moved(corners: Value, deltas: Value, limits: Value, extra: int) -> Value:
 
 
 def grouped(groups: Value, count: int, scores: Value | None = None) -> tuple[Value, Value]:
-    """The offsets of `count` groups, and an order that sorts by group and leaves the dropped last."""
+    """The offsets of `count` groups, and an order that sorts by group, with the dropped last."""
     if scores is not None:
-        terms = {"groups": groups, "scores": scores, "count": parameter(count, "count", INT64)}
+        terms = {"groups": groups, "scores": scores, "count": parameter(count, "count", FLOAT64)}
         groups = pointwise(lambda group, x, n: f.where(f.is_nan(x), n, group), terms, INT64)
     ragged = Ragged(groups.shape, 0, 1, Grouping("ids", count + 1))
     offsets, order = ir.apply(SortIds(ragged), (groups,))
@@ -96,7 +97,7 @@ def best(groups: Value, count: int, scores: Value, most: int) -> tuple[Value, Va
     """The order of `ranked`, and the scores in it, of which at most so many of a group are left."""
     offsets, order = ranked(groups, count, scores)
     terms = {"scores": take(scores, order), "place": arange(order.size)}
-    terms |= {"start": take(offsets, take(groups, order)), "most": ir.constant(most, INT64)}
+    terms |= {"start": take(offsets, take(groups, order)), "most": ir.constant(most, FLOAT64)}
 
     def limited(score: Formula, place: Formula, start: Formula, most: Formula) -> Formula:
         return f.where(f.greater(most, place - start), score, math.nan)

@@ -55,7 +55,7 @@ def split(rois: Value) -> tuple[Value, Value]:
 
 
 def check_images(images: Value, batch: int) -> None:
-    check_range(images, "the batch indices", batch, "the batch holds {bound} {image|images}")
+    check_range(images, "batch_indices", batch, "the batch holds {bound} {image|images}")
 
 
 def _corners(x: Value, regions: Regions, shift: float) -> Value:
@@ -140,7 +140,11 @@ def align(x: Value, regions: Regions, ratio: int, is_shifted: bool, is_max: bool
         return f.minimum(f.where(f.greater(ratio, 0), ratio, wanted), 2 * _MOST_SAMPLES)
 
     def samples(factor: int) -> Value:
-        terms = {"x": grids.picked(0, 0), "y": grids.picked(0, 1), "n": ir.constant(factor)}
+        terms = {
+            "x": grids.picked(0, 0),
+            "y": grids.picked(0, 1),
+            "n": ir.constant(factor, FLOAT64),
+        }
         found: Value = pointwise(
             lambda x, y, n: f.minimum(x * y, _MOST_SAMPLES + 1) * n, terms, INT64
         )
@@ -157,7 +161,7 @@ def align(x: Value, regions: Regions, ratio: int, is_shifted: bool, is_max: bool
     places = pointwise(_place, terms, FLOAT64)
 
     # The samples lie along the last axis, where they fill vectors, until they become bags.
-    height, width = (parameter(size, "size", INT64) for size in x.shape[2:])
+    height, width = (parameter(size, "size", FLOAT64) for size in x.shape[2:])
     axes = {"y": places.picked(0, 1), "down": ir.constant([[0], [0], [1], [1]]), "height": height}
     axes |= {"x": places.picked(0, 0), "right": ir.constant([[0], [1], [0], [1]]), "width": width}
     pixels = pointwise(_neighbour, {"image": take(regions.images, box)} | axes, INT64)
@@ -208,9 +212,10 @@ def largest(x: Value, regions: Regions) -> tuple[Value, Value]:
         bins, ends = regions.bins[axis], ir.constant([[[0]], [[1]]], corners.dtype)
         cells, size = arange(bins, dtype=corners.dtype), x.shape[2 + axis]
         both = evaluated(_edge, near=near, far=far, cell=cells, is_end=ends, bins=bins, size=size)
+        both = pointwise(lambda x: x, {"edges": both}, INT64)
         shape = (count, 1, bins) if axis else (count, bins, 1)
         edges |= {name: ir.reshape(both.picked(0, n), shape) for n, name in enumerate(names)}
-    height, width = (parameter(size, "size", INT64) for size in x.shape[2:])
+    height, width = (parameter(size, "size", FLOAT64) for size in x.shape[2:])
     bags, images = count * math.prod(regions.bins), ir.reshape(regions.images, (count, 1, 1))
 
     def each_bin(function: Callable[..., Formula], **more: Value) -> Value:
@@ -223,14 +228,14 @@ def largest(x: Value, regions: Regions) -> tuple[Value, Value]:
     bag = row_labels(lengths, total)
     terms = {"first": take(firsts, bag), "number": row_labels(lengths, total, within=True)}
     terms |= {"across": take(each_bin(lambda t, b, left, right: right - left), bag), "width": width}
-    pixels = pointwise(lambda a, n, m, w: a + n + f.quotient(n, m) * (w - m), terms, INT64)
+    pixels = pointwise(lambda a, n, m, w: a + n + f.floor(n / m) * (w - m), terms, INT64)
     values, best = (
         embedding_bag(by_pixel(x), pixels, how, lengths=lengths) for how in ("max", "argmax")
     )
 
     def in_image(best: Formula, pixel: Formula, height: Formula, width: Formula) -> Formula:
         area = height * width
-        return f.where(f.greater(best, -1), pixel - f.quotient(pixel, area) * area, -1)
+        return f.where(f.greater(best, -1), pixel - f.floor(pixel / area) * area, -1)
 
     terms = {"best": best, "pixel": take(pixels, best, skip=-1), "height": height, "width": width}
     return _as_images(values, regions), _as_images(pointwise(in_image, terms, INT32), regions)

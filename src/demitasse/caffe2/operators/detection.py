@@ -24,14 +24,13 @@ from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
 from demitasse.ops import detections, regions
-from demitasse.ops.detections import corners_of, pair, rows_of
+from demitasse.ops.detections import Fading, corners_of, pair, rows_of
 from demitasse.ops.elementwise import evaluated, parameter, pointwise
 from demitasse.ops.lengths import row_labels
 from demitasse.ops.movement import concatenate, put_along, take, take_along
 from demitasse.ops.reductions import reduce_back, segment_reduce
 from demitasse.ops.selection import top_k
 from demitasse.ops.series import arange
-from demitasse.primitives.boxes import Fading
 
 
 class BoxKind(NamedTuple):
@@ -49,7 +48,7 @@ class BoxKind(NamedTuple):
             raise BadValue("rotated is set, but only upright boxes are supported")
         of_one_dtype(**arrays)
         if (dtype := next(iter(arrays.values())).dtype) not in (FLOAT32, FLOAT64):
-            raise BadType(f"{' and '.join(arrays)} have dtype {dtype}, but must be float32 or 64")
+            raise BadType(f"{' and '.join(arrays)} have dtype {dtype}, not float32 or float64")
         return int(self.legacy_plus_one)
 
 
@@ -157,7 +156,8 @@ def _transform(
         kind.extra(rois=rois, deltas=deltas, im_info=im_info),
         regions.split(rois),
     )
-    with_rank(deltas, "deltas", 2, 2), with_rank(im_info, "im_info", 2, 2)
+    with_rank(deltas, "deltas", 2, 2)
+    with_rank(im_info, "im_info", 2, 2)
     count, classes, batch = images.size, deltas.shape[1] // 4, im_info.shape[0]
     _shaped(deltas, "deltas", count, 4 * classes)
     _shaped(im_info, "im_info", batch if rois.shape[1] == 5 else 1, 3)
@@ -198,7 +198,8 @@ class SoftNMS(NamedTuple):
 def _lengths(batch_splits: Value | None, count: int) -> Value:
     """How many boxes each image has. Whoever uses that checks it."""
     if batch_splits is None:
-        return arange(1, count)
+        alone: Value = arange(1, count)
+        return alone
     with_rank(batch_splits, "batch_splits", 1, 1)
 
     def whole(x: Formula) -> Formula:
@@ -229,7 +230,8 @@ def _select(
     and `keeps_size` their number for each image and class.
     """
     extra = kind.extra(scores=scores, boxes=boxes)
-    with_rank(scores, "scores", 2), with_rank(boxes, "boxes", 2)
+    with_rank(scores, "scores", 2)
+    with_rank(boxes, "boxes", 2)
     (count, classes), first = scores.shape[:2], int(input_boxes_include_bg_cls)
     if (kinds := classes - 1) < 0:
         raise BadValue(f"scores has shape {scores.shape}, but must have a background class")
@@ -246,7 +248,7 @@ def _select(
     # Each class of each image is a group.
     lengths = _lengths(batch_splits, count)
     batch, owners = lengths.size, row_labels(lengths, count, subject="scores")
-    size, scores = parameter(classes, "classes", INT64), ir.reshape(scores, [total])
+    size, scores = parameter(classes, "classes", FLOAT64), ir.reshape(scores, [total])
     terms = {"image": ir.reshape(owners, (count, 1)), "kind": arange(kinds, 1), "classes": size}
     groups = ir.reshape(pointwise(lambda i, kind, n: i * n + kind, terms, INT64), [total])
     offsets, order = detections.ranked(groups, batch * classes, scores)
@@ -254,7 +256,9 @@ def _select(
     corners = corners_of(take(boxes, order), 1)
     scores = detections.suppressed(corners, take(scores, order), offsets, nms, rule, extra)
 
-    images = pointwise(f.quotient, {"groups": take(groups, order), "classes": size}, INT64)
+    images = pointwise(
+        lambda i, n: f.floor(i / n), {"groups": take(groups, order), "classes": size}, INT64
+    )
     most = detections_per_im if detections_per_im > 0 else 2**53
     places, scores = detections.best(images, batch, scores, most)
     order = take(order, places)
@@ -262,10 +266,10 @@ def _select(
     places = detections.remaining(offsets, places)
     kept = take(order, places)
 
-    terms = {"kept": kept, "classes": size}
-    labels = pointwise(lambda i, n: i - f.quotient(i, n - 1) * (n - 1), terms, INT64)
-    terms = {"labels": labels, "first": ir.constant(int(output_classes_include_bg_cls))}
-    rows = pointwise(lambda i, n: f.quotient(i, n - 1), {"kept": kept, "classes": size}, INT64)
+    rows = pointwise(lambda i, n: f.floor(i / (n - 1)), {"kept": kept, "classes": size}, INT64)
+    terms = {"kept": kept, "rows": rows, "classes": size}
+    terms["first"] = ir.constant(output_classes_include_bg_cls, FLOAT64)
+    labels = pointwise(lambda i, row, n, first: i - row * (n - 1) + first, terms, scores.dtype)
     ends = {
         n: ir.narrow(offsets, 0, at, at + batch * classes) for n, at in [("to", 1), ("from", 0)]
     }
@@ -273,7 +277,7 @@ def _select(
     return [
         take(scores, places),
         take(boxes, kept),
-        pointwise(Formula.__add__, terms, scores.dtype),
+        labels,
         _converted(reduce_back(sizes), scores.dtype),
         _converted(take(row_labels(lengths, count, within=True), rows), INT32),
         sizes,
@@ -321,7 +325,8 @@ def _by_level(rois: Value, how: Distribution, outputs: int) -> Sequence[Value]:
     if (levels := how.roi_max_level - how.roi_min_level + 1) < 1 or outputs != levels + 1:
         given = f"it has outputs for {outputs - 1} levels"
         raise BadValue(f"{given}, but they go from {how.roi_min_level} to {how.roi_max_level}")
-    terms = {f"rois[:, {n}]": regions.split(rois)[0].picked(1, n) for n in range(4)}
+    boxes, _ = regions.split(rois)
+    terms = {f"side {n}": boxes.picked(1, n) for n in range(4)}
     numbers = (
         how.legacy_plus_one,
         how.roi_canonical_scale,

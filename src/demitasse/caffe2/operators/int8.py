@@ -54,8 +54,14 @@ class _Stored(dict[int, Value]):
     """The plain integers of each Int8 tensor that a trace has made, by its slot."""
 
 
+def _require_the_cpu() -> None:
+    if not ir.tracer().fuses:
+        raise BadValue("Int8 tensors are only for the CPU, so give it no device option for a GPU")
+
+
 def _retyped(x: Value, dtype: DType) -> Value:
-    """In a model this is left only at the ends: it is dead between layers, and folds for weights."""
+    """A model keeps this only at its ends: it is dead between layers, and folds for weights."""
+    _require_the_cpu()
     return ir.host(lambda array: array.view(dtype).copy(), [x], x.shape, dtype)
 
 
@@ -88,7 +94,7 @@ class Result(NamedTuple):
     def of(self, steps: Value, site: OperatorContext | None = None) -> Value:
         """From multiples of the scale."""
         dtype, zero = self.dtype(), self.Y_zero_point or 0
-        is_rectified = site is not None and site.proto.type.endswith("Relu")
+        is_rectified = zero and site is not None and site.proto.type.endswith("Relu")
         steps = evaluated(lambda x: f.maximum(x, 0), x=steps) if is_rectified else steps
         stored = levels.quantized(steps, ir.constant(zero, UINT8))
         y = _retyped(stored, dtype)
@@ -115,6 +121,7 @@ def _given_integers(*, values: Any = (), shape: Ints = (), result: Result) -> Va
 
 
 def _given(array: Any, shape: Ints, result: Result) -> Value:
+    _require_the_cpu()
     if array.size != math.prod(shape) or min(shape, default=0) < 0:
         raise BadValue(f"values has {array.size} elements, but shape is {shape}")
     return ir.constant(array.reshape(shape).view(result.dtype(array.dtype)))
@@ -138,7 +145,7 @@ def _dequantize(x: Value) -> Any:
 def _finished(
     sums: Value, scale: float, b: Value | None, axis: int, result: Result, site: OperatorContext
 ) -> Value:
-    """The result of a product. As in Caffe2, it is rounded after a factor and again after a shift."""
+    """The result of a product. As in Caffe2, it is rounded after a factor and after a shift."""
     if b is not None:
         bias, own = _levels(b, "b", INT32)
         if abs(own - scale) > 1e-4 * max(scale, 1):

@@ -6,7 +6,7 @@ from demitasse import ir
 from demitasse.caffe2.operators.common import with_rank
 from demitasse.caffe2.runtime.schema import operator
 from demitasse.errors import BadValue
-from demitasse.ir.dtypes import INT64, floating
+from demitasse.ir.dtypes import FLOAT64, INT64, floating
 from demitasse.ir.values import Value
 from demitasse.kernels import formula as f
 from demitasse.kernels.formula import Formula
@@ -20,7 +20,7 @@ def _beside(
     peak: Formula, down: Formula, right: Formula, height: Formula, width: Formula
 ) -> Formula:
     """The number of a pixel near another, in an image that is mirrored about its edges."""
-    row = f.quotient(peak, width)
+    row = f.floor(peak / width)
     y, x = (
         size - 1 - abs(size - 1 - abs(at))
         for at, size in [(row + down, height), (peak - row * width + right, width)]
@@ -29,7 +29,7 @@ def _beside(
 
 
 def _summit(patch: list[Formula]) -> tuple[Formula, Formula, Formula]:
-    """The top of the quadratic through 3 by 3 pixels, within them: x, y from the middle, and value."""
+    """The top of the quadratic through 3 by 3 pixels: x and y from their middle, and its value."""
     middle = patch[4]
     gx, gy = ((patch[4 + step] - patch[4 - step]) * 0.5 for step in (1, 3))
     xx, yy = (patch[4 - step] - middle * 2 + patch[4 + step] for step in (1, 3))
@@ -56,7 +56,7 @@ def _keypoints(heatmaps: Value, rois: Value, *, should_output_softmax: bool = Fa
     dtype = floating(heatmaps.dtype, "heatmaps")
     lines = ir.reshape(heatmaps, (count, maps, image[0] * image[1]))
     peak = ir.reshape(find_extreme(lines, "argmax", 2), (count, maps, 1))
-    sizes = {n: parameter(x, n, INT64) for n, x in zip(("height", "width"), image, strict=True)}
+    sizes = {n: parameter(x, n, FLOAT64) for n, x in zip(("height", "width"), image, strict=True)}
     steps = {"down": ir.constant(sorted([-1, 0, 1] * 3)), "right": ir.constant([-1, 0, 1] * 3)}
     patch = take_along(lines, pointwise(_beside, {"peak": peak} | steps | sizes, INT64), 2)
     terms = {"heatmaps": lines, "top": ir.narrow(patch, 2, 4, 5)}

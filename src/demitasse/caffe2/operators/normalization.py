@@ -204,7 +204,7 @@ def _instance_norm_gradient(
 
 
 def _in_groups(x: Value, group: int, order: str, **arrays: Value) -> list[Value]:
-    """`x` as `[image, before, group, channel, after]`, and arrays with an entry for each channel."""
+    """`x` as `[image, before, group, channel, after]`, and arrays of the channels to match."""
     _by_channel(x, order, **arrays)
     axis = x.ndim - 1 if is_nhwc(order) else 1
     if x.shape[axis] % integer(group, "group", 1):

@@ -64,7 +64,7 @@ def roi_align(
     return _in_order(y, order)
 
 
-@operator("RoIAlignGradient", "dx", shapes_only="x")
+@operator("RoIAlignGradient", "dx")
 def _align_gradient(
     x: Value,
     rois: Value,
@@ -85,7 +85,7 @@ def _pool(x: Value, rois: Value, *, bins: Bins, order: str = "NCHW") -> list[Val
     return [_in_order(y, order) for y in regions.largest(_channels_first(x, order), bins.of(rois))]
 
 
-@operator("RoIPoolGradient", "dx", shapes_only="x")
+@operator("RoIPoolGradient", "dx")
 def _pool_gradient(
     x: Value, rois: Value, places: Value, dy: Value, *, order: str = "NCHW"
 ) -> Value:
