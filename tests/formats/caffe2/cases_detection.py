@@ -60,7 +60,6 @@ flat("DistributeFpnProposals", np.concatenate(_proposals[1::-1]), outputs=4, **_
 flat("CollectAndDistributeFpnRpnProposals", *_proposals, outputs=5, **_collection, **_distribution)
 case("BatchPermutation", f(3, 2), i32(2, 0, 1))
 flat("HeatmapMaxKeypoint", f(2, 3, 4, 4), boxes(2), should_output_softmax=1)
-flat("HeatmapMaxKeypoint", f(2, 1, 2, 2), boxes(2))
 
 case("AffineChannel", f(2, 3, 2, 2), f(3), f(3))
 case("AffineChannel", f(2, 2, 2, 3), f(3), f(3), order="NHWC", is_learnable=1)

@@ -92,3 +92,12 @@ def test_a_model_gives_the_same_as_a_workspace_and_keeps_its_levels_between_laye
 def test_a_clear_error(kind, inputs, arguments, message):
     with pytest.raises(RuntimeError, match=f"{kind}: .*{message}"):
         run(kind, inputs, arguments)
+
+
+def test_every_sum_of_two_bytes_is_rounded_as_in_fixed_point():
+    (a, b), scales = np.indices((256, 256)), np.float32([0.0173, 0.0141, 0.0192774])
+    inputs = (a.astype(np.uint8), scales[0], 120), (b.astype(np.uint8), scales[1], 131)
+    factors = np.rint(scales[:2] / scales[2] * 2**22).astype(int)
+    total = (a - 120) * factors[0] + (b - 131) * factors[1]
+    want = np.sign(total) * (abs(total) + 2**21 >> 22) + 118
+    np.testing.assert_array_equal(run("Int8Sum", inputs, y(scales[2], 118)).data, want.clip(0, 255))

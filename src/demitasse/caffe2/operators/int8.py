@@ -48,6 +48,10 @@ from demitasse.ops.pooling import avg_pool, max_pool
 
 #: Caffe2 rounds a half away from 0, and so does rounding to even after this factor.
 _AWAY = 1 + 2**-22
+#: A float32 that is added to this loses its fraction.
+_ROUNDER = 1.5 * 2**23
+#: And this takes a half off its tie.
+_TILT = 2**-23
 
 
 class _Stored(dict[int, Value]):
@@ -85,6 +89,11 @@ class Result(NamedTuple):
     @property
     def scale(self) -> float:
         return int8.parts_of(self.dtype(), "y")[1]
+
+    def ratio(self, scale: float) -> float:
+        """Of another scale to this, in float32. One over 2^16 saturates like that."""
+        with np.errstate(over="ignore"):
+            return min(float(np.float32(scale) / np.float32(self.scale)), 2**16)
 
     def like(self, x: Value) -> Result:
         """With the numbers of `x` for any that are not given."""
@@ -152,11 +161,20 @@ def _finished(
             raise BadValue(f"b has the scale {own}, but must have that of x times w, {scale}")
         shape = sums.shape[axis], *[1] * (sums.ndim - 1 - axis)
         sums = evaluated(Formula.__add__, sums=sums, b=holding(bias.values, shape, "b"))
-    with np.errstate(over="ignore"):
-        ratio = float(np.float32(scale) / np.float32(result.scale))
+    ratio = result.ratio(scale)
     shift = 2.0 ** min(math.frexp(ratio)[1], 0)
-    terms = {"sums": sums, "factor": ratio / shift, "shift": shift * _AWAY}
-    return result.of(evaluated(lambda x, a, b: f.floor(x * a + 0.5) * b, **terms), site)
+    # With a sum that does not saturate, the high part of the factor has an exact product.
+    unit = 2.0**-16 / shift
+    high = round(ratio / shift / unit) * unit
+    terms = {"sums": sums, "high": high, "low": ratio / shift - high, "shift": shift * _AWAY}
+    steps = evaluated(lambda x, high, low, by: _nearest(x * high, x * low + _TILT) * by, **terms)
+    return result.of(steps, site)
+
+
+def _nearest(high: Formula, low: Formula) -> Formula:
+    """The whole number nearest to a sum, whose larger term takes no digits from the other."""
+    whole = high + _ROUNDER - _ROUNDER
+    return whole + (high - whole + low + _ROUNDER - _ROUNDER)
 
 
 @operator("Int8Conv Int8ConvRelu")
@@ -202,12 +220,19 @@ def _fully_connected(
 def _sum(*x: Value, result: Result, site: OperatorContext) -> Value:
     """Of tensors of one shape."""
     alike(**listed("x", x))
-    total = None
-    for name, each in listed("x", x).items():
-        given, scale = _levels(each, name)
-        term = evaluated(Formula.__mul__, x=given.values, by=scale / result.scale * _AWAY)
-        total = term if total is None else evaluated(Formula.__add__, total=total, term=term)
-    return result.of(total or x[0], site)
+    given = {name: _levels(each, name) for name, each in listed("x", x).items()}
+    ratios = [result.ratio(scale) for _, scale in given.values()]
+    # As in Caffe2, the factors have the 22 bits of the largest. Each half has exact products.
+    unit, terms = 2.0 ** (math.frexp(max(ratios))[1] - 22), dict[str, Any]()
+    for (name, (each, _)), ratio in zip(given.items(), ratios, strict=True):
+        high, low = divmod(round(ratio / unit), 2**11)
+        terms |= {name: each.values, f"{name} high": high * 2**11 * unit, f"{name} low": low * unit}
+
+    def total(*terms: Formula) -> Formula:
+        high, low = (sum(map(Formula.__mul__, terms[::3], terms[n::3]), f.ZERO) for n in (1, 2))
+        return _nearest(high, low + f.where(f.greater(high + low, 0), _TILT, -_TILT))
+
+    return result.of(evaluated(total, **terms), site)
 
 
 @operator("Int8Relu")
