@@ -10,7 +10,17 @@ from caffe2.python import core, workspace
 import demitasse as dm
 from demitasse.ir.nodes import HostCall
 from demitasse.primitives.integer_products import IntegerConvolve
-from tests.formats.caffe2.record_int8 import CALLS, DENSE, RECORDING, WINDOW, X, filler, run, y
+from tests.formats.caffe2.record_int8 import (
+    CALLS,
+    DENSE,
+    DEPTHWISE,
+    RECORDING,
+    WINDOW,
+    X,
+    filler,
+    run,
+    y,
+)
 
 RECORDED = json.loads(RECORDING.read_text())
 
@@ -51,10 +61,15 @@ def test_a_sum_too_long_for_int32_does_not_wrap():
 
 
 def test_a_model_gives_the_same_as_a_workspace_and_keeps_its_levels_between_layers(tmp_path):
-    init, net = caffe2_pb2.NetDef(op=[filler("w", DENSE[1]), filler("b", DENSE[2])]), core.Net("q")
-    net.Int8ConvRelu(
-        [net.Int8Quantize("x", "q", **y(*X[1:])), "w", "b"], "c", **y(0.4, 3), **WINDOW
+    init, net = (
+        caffe2_pb2.NetDef(
+            op=[filler("w", DEPTHWISE[1]), filler("b", DEPTHWISE[2]), filler("v", DENSE[1])]
+        ),
+        core.Net("q"),
     )
+    net.Int8Quantize("x", "q", **y(*X[1:]))
+    net.Int8Conv(["q", "w", "b"], "d", group=4, **y(0.2, 128), **WINDOW)
+    net.Int8ConvRelu(["d", "v"], "c", **y(0.4, 3), **WINDOW)
     net.AddExternalOutput(net.Int8Dequantize(net.Int8Sum(["c", "c"], "c", **y(0.9, 7)), "y"))
     for name, proto in ("init_net.pb", init), ("predict_net.pb", net.Proto()):
         (tmp_path / name).write_bytes(proto.SerializeToString())

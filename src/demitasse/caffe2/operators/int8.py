@@ -173,8 +173,11 @@ def _finished(
 
 def _nearest(high: Formula, low: Formula) -> Formula:
     """The whole number nearest to a sum, whose larger term takes no digits from the other."""
-    whole = high + _ROUNDER - _ROUNDER
-    return whole + (high - whole + low + _ROUNDER - _ROUNDER)
+
+    def rounded(x: Formula) -> Formula:
+        return f.stop_gradient(x + _ROUNDER - _ROUNDER)  # Or a pass would take it for `x`.
+
+    return rounded(high) + rounded(high - rounded(high) + low)
 
 
 @operator("Int8Conv Int8ConvRelu")
