@@ -73,7 +73,7 @@ def test_a_model_gives_the_same_as_a_workspace_and_keeps_its_levels_between_laye
     net.AddExternalOutput(net.Int8Dequantize(net.Int8Sum(["c", "c"], "c", **y(0.9, 7)), "y"))
     for name, proto in ("init_net.pb", init), ("predict_net.pb", net.Proto()):
         (tmp_path / name).write_bytes(proto.SerializeToString())
-    x = np.random.default_rng(0).normal(0, 3, X[0].shape).astype(np.float32)
+    x = np.random.default_rng(0).normal(0, 3, (2, 24, 24, 4)).astype(np.float32)
     workspace.FeedBlob("x", x)
     workspace.RunNetOnce(init), workspace.RunNetOnce(net)
     want, model = workspace.FetchBlob("y"), dm.load(tmp_path)
