@@ -21,6 +21,8 @@ READ_VALUES = ("ScatterWeightedSum", "ResizeNearest", "UpsampleBilinear")
 #: They have a size that an argument or a rule fixes, or an input with an entry for each axis.
 FIX_A_SIZE = ("Conv", "LC", "BRGNCHW", "PackedInt8", "MakeTwoClass", "Reshape", "Slice", "Split")
 FIX_A_SIZE += ("ConstantFill", "ReduceFront", "ReduceBack", *READ_VALUES[1:])
+#: A box has four sides.
+FIX_A_SIZE += ("RoI", "GenerateProposals", "BBox", "BoxWith", "Collect", "Distribute", "Heatmap")
 #: A window that covers its image has a graph of its own.
 FIX_A_SIZE += ("MaxPool", "AveragePool", "Im2Col")
 #: Their inputs hold a shape, pairs or triples, or have sizes that arguments give.

@@ -59,6 +59,12 @@ REFUSED = {
     **dict.fromkeys(["SparseLengthsPositionalWeightedSum", "ScatterAssign", "ScatterWeightedSum"]),
     **dict.fromkeys(["Range", "Unique", "UniformFill"]),
     **dict.fromkeys(["ChannelStats", "ChannelBackpropStats"]),
+    **dict.fromkeys(
+        ["GenerateProposals", "BBoxTransform", "BoxWithNMSLimit", "HeatmapMaxKeypoint"]
+    ),
+    **dict.fromkeys(["CollectRpnProposals", "DistributeFpnProposals"]),
+    "CollectAndDistributeFpnRpnProposals": None,
+    "GroupNorm": {1, 2},
     "InstanceNorm": {1, 2},
     "SpatialBN": {1, 2, 3, 4},
     "LRN": {1},
@@ -72,7 +78,7 @@ REFUSED = {
 }
 UPDATES = ("adagrad", "optimizers", "regularizers")
 #: The inputs for which a program has said that it wants no gradient.
-DECLINED = {"StopGradient": "x0", "Conv1D": "x0"}
+DECLINED = {"StopGradient": "x0", "Conv1D": "x0", "RoIAlign": "x1", "RoIPool": "x1"}
 SMOOTH = {
     name: case
     for name, case in (CASES | {f"{x.kind}-more{n}": x for n, x in enumerate(MORE)}).items()

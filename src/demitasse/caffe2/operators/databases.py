@@ -106,7 +106,9 @@ def _reading_tensors(node: NetOperator) -> Callable[[], None]:
     return run
 
 
-@operator("TensorProtosDBInput", "tensors...", runner=_reading_tensors, gradient=stops, changes="reader")
+@operator(
+    "TensorProtosDBInput", "tensors...", runner=_reading_tensors, gradient=stops, changes="reader"
+)
 def _tensors(reader: Value, *, batch_size: int = 0) -> Any:
     """The tensors of the next records, along a new first axis; by default, those of one record."""
     raise Unknown
@@ -131,7 +133,9 @@ def _reading_images(node: NetOperator) -> Callable[[], None]:
     return lambda: _store(node, reader_in(node.inputs[0]).take(order))
 
 
-@operator("ImageInput", "images labels more?...", runner=_reading_images, gradient=stops, changes="reader")
+@operator(
+    "ImageInput", "images labels more?...", runner=_reading_images, gradient=stops, changes="reader"
+)
 def _images(
     reader: Value,
     *,

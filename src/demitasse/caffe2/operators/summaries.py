@@ -10,7 +10,6 @@ from typing import Any
 from urllib.parse import quote
 
 from demitasse import ir
-from demitasse.caffe2.operators import utility
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.nodes import NetOperator
@@ -55,7 +54,7 @@ def _summarizing(node: NetOperator) -> Callable[[], None]:
     return run
 
 
-@operator("Summarize", "y?", runner=_summarizing, family=utility.__name__)
+@operator("Summarize", "y?", runner=_summarizing)
 def _summarize(x: Value, *, to_file: bool = False) -> Any:
     """The least, greatest, mean and sample deviation. `to_file` adds them to `{blob}.summary`."""
     dtype, row = floating(x.dtype, "x"), ir.reshape(x, (1, x.size))

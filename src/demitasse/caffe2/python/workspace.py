@@ -24,6 +24,9 @@ from demitasse.caffe2.runtime.immediate import (
     StartImmediate,
     StopImmediate,
 )
+from demitasse.caffe2.runtime.int8 import FetchInt8Blob as FetchInt8Blob
+from demitasse.caffe2.runtime.int8 import FetchInt8BlobRealVal as FetchInt8BlobRealVal
+from demitasse.caffe2.runtime.int8 import Int8Tensor as Int8Tensor
 from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.plans import BackgroundPlan
 from demitasse.caffe2.runtime.predictor import Predictor
