@@ -1,4 +1,4 @@
-"""`Summarize`, which the reference lists among the utilities."""
+"""Summaries"""
 
 from __future__ import annotations
 
