@@ -112,6 +112,18 @@ class Executable:
                 self._look_around([*met])
         return results
 
+    @property
+    def can_refill(self) -> bool:
+        """Whether it is one native call, for fixed sizes and numbers."""
+        return self._lone is not None and not (self._head or self._sizes or self._conditions)
+
+    def refill(self, addresses: Sequence[int]) -> None:
+        """Run again, given the addresses of the inputs and then of an earlier run's results."""
+        section, machine = self.stages[-1].section, allocator.borrow_machine(self._chain)
+        if halt := machine.run(self._chain, section, addresses):
+            self._attend(halt, machine, section, addresses)
+        allocator.give_back(machine)
+
     def _look_around(self, met: Sequence[Sequence[int]]) -> None:
         self._met, values = None, [*map(self._chain.scope.values, met)]
         with llvm.lock:
