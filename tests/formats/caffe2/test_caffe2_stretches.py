@@ -1,13 +1,16 @@
 """A net that has run often joins its small operators, which must not show but in the work."""
 
+import itertools
 import sys
+import threading
 
 import numpy as np
 import pytest
 from caffe2.python import brew, core, model_helper, optimizer, workspace
 
 import demitasse as dm
-from demitasse.caffe2.runtime import stretches
+from demitasse.caffe2.runtime import dag, stretches
+from demitasse.caffe2.runtime.workspaces import Workspace
 
 RANDOM = np.random.default_rng(0)
 
@@ -85,3 +88,144 @@ def test_an_alias_made_later_is_still_written():
     workspace.FeedBlob("x", np.float32([5]))
     workspace.RunNet(net)
     assert workspace.FetchBlob("z") == -10
+
+
+def with_sizes(net):
+    """Operators that give sizes or views, and gradients that read those sizes."""
+    both, _ = net.Concat(["x", "x"], ["both", "widths"])
+    flat, _ = net.Reshape(both, ["flat", "old"], shape=[-1, 2])
+    net.Concat([net.Shape("x", "shape"), "old"], ["shapes", "ranks"], axis=0)
+    net.Reshape([flat, "asked"], ["turned", "older"])
+    net.AddGradientOperators([net.AveragedLoss(net.Sqr(flat, "squares"), "loss")])
+
+
+def snapshot():
+    return {x: (y.shape, y.dtype, y.tobytes()) for x in workspace.Blobs() for y in [held(x)]}
+
+
+def held(name):
+    return Workspace.current.blob(name).value
+
+
+@pytest.fixture
+def brief(monkeypatch):
+    """However long operators take on a busy machine."""
+    monkeypatch.setattr(dag, "_WORTH_SHARING", 1e3)
+
+
+@pytest.mark.usefixtures("plain_allocations", "brief")
+@pytest.mark.parametrize("executor", ["simple", "dag"])
+def test_python_has_no_call_for_each_operator(executor):
+    found = []
+    for count in 2, 20:
+        net = core.Net("sizes")
+        net.Proto().type = executor
+        for n in range(count):
+            both, widths = net.Concat(["x", "x"], [f"both{n}", f"widths{n}"])
+            flat, old = net.Reshape(both, [f"flat{n}", f"old{n}"], shape=[-1])
+            net.Split([net.Reshape([flat, old], 2)[0], widths], [f"a{n}", f"b{n}"])
+        warmed(net, x=np.float32([[1, 2]]))
+        workspace.RunNet(net, 2)
+        found.append(calls(net))
+    assert found[0] == found[1]
+    assert [held(x).tolist() for x in ("b19", "old19", "widths19")] == [[[1, 2]], [1, 4], [2, 2]]
+
+
+@pytest.mark.usefixtures("plain_allocations", "brief")
+@pytest.mark.parametrize("executor", ["simple", "dag"])
+def test_sizes_are_written_at_every_run_and_may_change(executor):
+    net = core.Net("sizes")
+    net.Proto().type = executor
+    with_sizes(net)
+    warmed(net, x=RANDOM.random((2, 3), "f"), asked=np.int64([3, -1]))
+    for rows, first in (2, 3), (2, 3), (2, 3), (2, 2), (4, 3), (2, 3), (2, 3):
+        given = {"x": RANDOM.random((rows, 3), "f"), "asked": np.int64([first, -1])}
+        workspace.blobs.update(given)
+        workspace.RunNet(net)
+        found, arrays = snapshot(), [*map(held, workspace.Blobs())]
+        assert not any(np.shares_memory(*pair) for pair in itertools.combinations(arrays, 2))
+        while arrays:
+            arrays.pop()[...] = 77
+        workspace.blobs.update(given)
+        workspace.RunNetOnce(net)
+        assert snapshot() == found
+    assert calls(net) < 30
+
+
+def test_sizes_that_an_operator_computes_are_read_anew():
+    net = core.Net("computed")
+    net.Negative(net.Reshape([net.Negative("x"), net.Negative("minus")], 2)[0], "y")
+    warmed(net, x=np.zeros(6, "f"), minus=np.int32([-2, -3]))
+    workspace.FeedBlob("minus", np.int32([-3, -2]))
+    workspace.RunNet(net)
+    assert held("y").shape == (3, 2)
+
+
+@pytest.mark.usefixtures("plain_allocations")
+def test_an_array_that_is_still_in_use_is_not_refilled():
+    net = core.Net("counting")
+    net.Negative(net.Add(["x", "one"], "x"), "y")
+    warmed(net, x=np.float32([0, 0]), one=np.float32([1, 1]))
+    workspace.RunNet(net, 3)
+    view = held("y")[1:]
+    workspace.RunNet(net, 4)
+    held("y").resize((2, 1), refcheck=False)
+    workspace.RunNet(net, 2)
+    assert (view.tolist(), held("y").tolist()) == ([-5], [-11, -11])
+
+
+@pytest.mark.usefixtures("plain_allocations", "brief")
+@pytest.mark.parametrize("executor", ["simple", "dag"])
+def test_an_operator_whose_result_is_overwritten_still_fails(executor):
+    net = core.Net("overwritten")
+    net.Proto().type = executor
+    net.Negative("x", "y")
+    net.Gather(["x", "ids"], "y")
+    net.Copy("x", "y")
+    warmed(net, x=np.float32([1, 2]), ids=np.int32([1]))
+    workspace.RunNet(net, 3)
+    workspace.FeedBlob("ids", np.int32([2]))
+    with pytest.raises(dm.Error, match=r"^Gather, operator 1 of net"):
+        workspace.RunNet(net)
+    assert held("y").tolist() == [-1, -2]
+    workspace.FeedBlob("ids", np.int32([0]))
+    workspace.RunNet(net, 2)
+    assert held("y").tolist() == [1, 2]
+
+
+def test_joining_makes_no_operator_wait_for_one_that_blocks(monkeypatch):
+    barrier, clock = threading.Barrier(2, timeout=20), threading.local()
+
+    def meet(inputs, outputs):
+        barrier.wait()
+        outputs[0].feed(inputs[0].data)
+        clock.now = getattr(clock, "now", 0) + 1
+
+    # The clock stands still but in `meet`, so only that is worth sharing.
+    monkeypatch.setattr(dag, "perf_counter", lambda: getattr(clock, "now", 0))
+    net = core.Net("meeting")
+    net.Proto().type, net.Proto().num_workers = "dag", 2
+    for side in "ab":
+        met = net.Python(meet)([net.Negative(net.Negative("x"))], [f"met_{side}"])
+        net.Negative(net.Negative(met), side)
+    warmed(net, x=np.float32([1]))
+    workspace.RunNet(net, 3)
+    assert held("a") == held("b") == 1
+
+
+def test_operators_that_grow_run_side_by_side_again(monkeypatch):
+    pace, shared = [0], []
+    ticks = itertools.accumulate(pace[0] for _ in itertools.count())
+    monkeypatch.setattr(dag, "perf_counter", ticks.__next__)
+    monkeypatch.setattr(dag, "hand_over", shared.append)
+    net = core.Net("growing")
+    net.Proto().type, net.Proto().num_workers = "dag", 2
+    net.Negative("x", "a")
+    net.Negative("x", "b")
+    warmed(net, x=np.float32([1]))
+    shared.clear()
+    workspace.RunNet(net, 5)
+    assert not shared
+    pace[0] = 1
+    workspace.RunNet(net, 9)
+    assert shared

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,7 +20,7 @@ from demitasse.cuda.placement import needs_the_cpu
 from demitasse.errors import BadType, BadValue, Error
 from demitasse.ir.graph import Graph
 from demitasse.ir.interpreter import using
-from demitasse.ir.nodes import Copy, HostCall
+from demitasse.ir.nodes import Copy, HostCall, Node, ReadSize, SizeArray
 from demitasse.ir.spec import Spec
 from demitasse.ir.tracer import Tracer
 from demitasse.ir.values import Value
@@ -48,10 +48,41 @@ def _draws(primitive: Any) -> bool:
     return isinstance(primitive, HostCall) and primitive.is_random and not primitive.shapes_are_late
 
 
-def is_only_kernels(tracer: Tracer) -> bool:
-    """Whether a trace makes new arrays and does nothing else, so that it may be run twice."""
-    return tracer.is_reusable and all(
-        (x.has_kernel or type(x.primitive) is Copy) and not x.in_place for x in tracer.graph.nodes
+def is_pure(node: Node) -> bool:
+    """Whether it makes new arrays and does nothing else, so that it may be run twice."""
+    return (node.has_kernel or type(node.primitive) in (Copy, SizeArray)) and not node.in_place
+
+
+class Traits(NamedTuple):
+    """What a trace shows of an operator. Of one that has none, nothing can be assumed."""
+
+    #: It calls Python, which may be a user's function that waits for another operator.
+    may_block: bool = True
+    #: All its nodes are pure, once its `size_inputs` are known.
+    is_pure: bool = False
+    #: By number, the inputs whose entries it takes as sizes, and the outputs that shapes decide.
+    size_inputs: frozenset[int] = frozenset()
+    fixed_outputs: frozenset[int] = frozenset()
+
+
+def _traits(tracer: Tracer, outputs: Sequence[Value]) -> Traits:
+    graph, read, others = tracer.graph, set[int](), list[Node]()
+    fixed = set(graph.constants)
+    for node in graph.nodes:
+        is_read = type(node.primitive) is ReadSize
+        if is_read and (x := node.inputs[0]).slot in graph.inputs and graph.is_whole(x):
+            read.add(graph.inputs.index(x.slot))
+            continue
+        others.append(node)
+        if all(x is None or x.slot in fixed for x in node.inputs):
+            fixed.update(x.slot for x in node.outputs)
+    # Sizes that have changed once are likely to change again.
+    is_steady = tracer.is_reusable and not (read and tracer.generalises)
+    return Traits(
+        any(type(x.primitive) is HostCall for x in others) or not tracer.is_reusable,
+        is_steady and all(map(is_pure, others)),
+        frozenset(read),
+        frozenset(number for number, x in enumerate(outputs) if x.slot in fixed),
     )
 
 
@@ -75,8 +106,8 @@ class NetOperator:
         #: Once it is bound, the GPU that it runs on, if any.
         self.device: Any = None
         self._key: Hashable = ()
-        #: That of its last trace.
-        self.is_only_kernels = False
+        #: Those of its last trace for the CPU.
+        self.traits = Traits()
         with self.explaining():
             self.schema.check_arity(proto)
             self.keywords = self.schema.keywords(proto, OperatorContext(proto, device))
@@ -190,7 +221,8 @@ class NetOperator:
             if value is None:  # An empty blob, which a definition would take for an absent input.
                 raise BadType(f"{self.schema.inputs.name(number)} must be a tensor")
         outputs, tracer = self.applied(values), ir.tracer()
-        self.is_only_kernels = is_only_kernels(tracer)
+        if self.device is None:
+            self.traits = _traits(tracer, outputs)
         for number in self.unwanted:
             outputs[number] = ir.constant(0)
         # An output may keep the memory of the input that it replaces. The first slots are those.
