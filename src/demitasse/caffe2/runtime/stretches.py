@@ -36,8 +36,8 @@ from demitasse.runtime.staging import BuildOptions
 
 Step = Callable[[], None]
 
-#: By then, a net has lost about as much time to Python as it takes to join its operators.
-RUNS_BEFORE_JOINING = 64
+#: A net that has run so often is likely to run long enough to repay the joining.
+RUNS_BEFORE_JOINING = 16
 #: An operator that writes more takes long enough alone, and its memory is better reused.
 _MOST_BYTES = 1 << 16
 #: The count of references to something that only a list holds.
