@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import re
 import signal
 import struct
 import subprocess
@@ -244,6 +245,36 @@ def test_a_cut_or_damaged_lmdb_is_an_error_and_no_crash(path):
         (path / "data.mdb").write_bytes(data)
         with pytest.raises(RuntimeError, match=r"cannot read .*samples"):
             contents("lmdb", path)
+
+
+def test_an_lmdb_with_a_wrong_number_or_index_is_never_read_short(path):
+    values = [bytes(200)] * 100
+    for first in 0, 40, 80:
+        write("lmdb", path, values[first : first + 40], Mode.write, first)
+    whole = (path / "data.mdb").read_bytes()
+    number = whole.index(struct.pack("=I", 0xBEEFC0DE)) + 128
+    changes = [(number, 4), (number + 1, 1), (number + mmap.PAGESIZE, 2)]
+    # A key of the index is the only one that no value follows.
+    changes += [(key.end() - 2, 1) for key in re.finditer(rb"key0\d\d(?!\0{200})", whole)]
+    for time, (place, bit) in enumerate(changes):
+        (path / "data.mdb").write_bytes(
+            whole[:place] + bytes([whole[place] ^ bit]) + whole[place + 1 :]
+        )
+        os.utime(path / "data.mdb", (time, time))
+        try:
+            outcome = len(contents("lmdb", path))
+        except RuntimeError as error:
+            outcome = re.search("samples.*is damaged", str(error)) and "refused"
+        assert outcome in (100, "refused")
+
+
+def test_a_compacted_lmdb_is_sound(path, tmp_path):
+    write("lmdb", path, [b"a"])
+    write("lmdb", path, [b"b"], Mode.write, 1)
+    (copy := tmp_path / "copy").mkdir()
+    with lmdb.open(str(path)) as environment:
+        environment.copy(str(copy), compact=True)
+    assert contents("lmdb", copy) == {b"key000": b"a", b"key001": b"b"}
 
 
 @pytest.mark.parametrize(

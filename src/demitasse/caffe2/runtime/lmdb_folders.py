@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import os
+import struct
 import sys
 import threading
 import weakref
@@ -17,13 +18,16 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
-from demitasse.caffe2.runtime.records import Bookmark, Record, version_of
+from demitasse.caffe2.runtime.records import Bookmark, Record, label, version_of
 from demitasse.errors import BadValue
 from demitasse.jit import llvm
 from demitasse.runtime import drafts
 
 IS_SORTED = True
 _DATA, _LONGEST_KEY = "data.mdb", 511
+#: Each of the first two pages has a header, from this mark on. Among its fields are the size of a
+#: page, the last page in use, and the number of the transaction that wrote it.
+_MARK, _HEADER = struct.pack("=I", 0xBEEFC0DE), struct.Struct("=24xI92xQQ")
 
 #: Held while a database is open, which none then is in a forked child.
 _lock = threading.RLock()
@@ -71,13 +75,27 @@ def _the_programs_own(path: Path) -> Any:
     raise BadValue("the program has it open through the package lmdb, and must close it first")
 
 
+def _headers_agree(path: Path) -> bool:
+    """LMDB goes by the one with the higher number, so a wrong number would hide records."""
+    with (path / _DATA).open("rb") as file:
+        file.seek(start := file.read(64).index(_MARK))
+        first = _HEADER.unpack(file.read(_HEADER.size))
+        file.seek(start + first[0])
+        both = first, _HEADER.unpack(file.read(_HEADER.size))
+    (old, old_end), (new, new_end) = sorted((number, end) for _, end, number in both)
+    return bool(old_end <= new_end and (new == old + 1 or (new, new_end) == (0, old_end)))
+
+
 @lru_cache(256)
 def _faults(path: Path, version: Any) -> list[str]:
     """A page that nothing uses does no harm."""
     try:
-        return [fault for fault in _package().verify.verify(str(path)) if "a leak" not in fault]
+        faults = [fault for fault in _package().verify.verify(str(path)) if "a leak" not in fault]
     except _package().verify.VerifyError as error:
         return [str(error)]
+    if not (faults or _headers_agree(path)):
+        return ["pages 0 and 1 are not those of two transactions in a row"]
+    return faults
 
 
 def _sound_version(path: Path) -> tuple[int, ...]:
@@ -111,14 +129,19 @@ def _opened(path: Path, **options: Any) -> Iterator[Any]:
 
 
 def scan(path: Path, start: Bookmark) -> Generator[Record]:
-    """An address is the least key that the next record may have."""
+    """An address is the least key that the next record may have: the last key, and a zero."""
     version, least = _sound_version(path), start.address
     with _opened(path, readonly=True, lock=False) as environment, environment.begin() as reading:
         cursor, version = reading.cursor(), (*version, reading.id())
-        number = start.number if start.version == version else 0
-        has_more = cursor.set_range(least) if number else cursor.first()
-        while has_more and (cursor.key() < least if least else number < start.number):
-            number, has_more = number + 1, cursor.next()
+        if number := start.number if start.version == version else 0:
+            # The check of the pages does not show that their index leads to the right ones.
+            if not cursor.set_key(key := least[:-1]):
+                raise BadValue(f"{_DATA} is damaged: its index has lost {label(number - 1, key)}")
+            has_more = cursor.next_nodup()
+        else:
+            has_more = cursor.first()
+            while has_more and (cursor.key() < least if least else number < start.number):
+                number, has_more = number + 1, cursor.next()
         while has_more:
             key, value = cursor.item()
             yield Record(key, value, Bookmark(number := number + 1, version, key + b"\0"))
