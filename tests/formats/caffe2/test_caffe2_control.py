@@ -7,6 +7,7 @@ import pytest
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, workspace
 from caffe2.python.net_builder import NetBuilder, ops
+from caffe2.python.predictor import mobile_exporter
 
 import demitasse as dm
 from demitasse.runtime import counters
@@ -216,9 +217,11 @@ def test_a_clone_renames_the_blobs_of_bodies_and_tapes():
 
 @pytest.fixture
 def load(tmp_path):
-    def load(proto):
-        (path := tmp_path / "net.pb").write_bytes(proto.SerializeToString())
-        return dm.load(path)
+    def load(proto, init=None):
+        (path := tmp_path / "predict_net.pb").write_bytes(proto.SerializeToString())
+        if init is not None:
+            (tmp_path / "init_net.pb").write_bytes(init.SerializeToString())
+        return dm.load(path if init is None else tmp_path)
 
     return load
 
@@ -294,3 +297,61 @@ def test_a_loaded_body_may_not_touch_files(load):
     saving = op("Save", "x", "", db="stolen", db_type="minidb")
     with pytest.raises(dm.Error, match="may not read or write files"):
         load(net(branch("c", [saving]), op("Copy", "x", "y")))
+
+
+def test_a_loaded_step_net_may_not_hide_files_or_wait(load):
+    saving = net(op("Save", "x", "", db="stolen", db_type="minidb"))
+    twofold = op("RecurrentNetwork", "x", "y scratch", step_net=net())
+    twofold.arg[0].s = str(saving).encode()
+    replay = op("TapeGradient", "tape", "dx", nets=[saving])
+    replay.arg[0].n.name = "harmless"
+    waiting = net(op("CreateBlobsQueue", "", "q"), op("DequeueBlobs", "q", "y"))
+    for bad, message in [
+        (twofold, "read or write files"),
+        (op("RecurrentNetwork", "x", "y scratch", step_net=net(replay)), "read or write files"),
+        (op("RecurrentNetwork", "x", "y scratch", step_net=waiting), "have a queue"),
+    ]:
+        with pytest.raises(dm.Error, match=f"may not {message}"):
+            load(net(bad))
+
+
+def choosing(is_listed):
+    """`y` is `x * w` or `x + w`."""
+    yes, no = op("Mul", "x w", "y"), op("Add", "x w", "y")
+    if not is_listed:
+        return net(branch("c", [yes], [no]))
+    model, first, second = (model_helper.ModelHelper(name) for name in "abc")
+    first.net.extend_ops([yes]), second.net.extend_ops([no])
+    brew.cond(model, "c", ["y"], first, second)
+    return model.net.Proto()
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_a_net_that_ends_in_a_branch_is_exported_and_loaded(load, is_listed):
+    workspace.FeedBlob("w", W)
+    init, proto = mobile_exporter.Export(workspace, choosing(is_listed), ["w"])
+    assert (proto.external_input, proto.external_output) == (["c", "x", "w"], ["y"])
+    given = {"x": X, "c": np.array(False)}
+    close(workspace.Predictor(init, proto).run(given), [X + W])
+    close(load(choosing(is_listed)).run(given | {"w": W})["y"], X + W)
+    close(load(proto, init).run(given)["y"], X + W)
+
+
+@pytest.mark.parametrize("is_listed", [True, False])
+def test_an_extracted_predictor_has_its_scopes_and_counters(is_listed):
+    whole = net(*choosing(is_listed).op, *counting(), counted(op("Add", "y y", "y")))
+    extracted, others = model_helper.ExtractPredictorNet(whole, ["x", "c"], ["y"])
+    assert sorted(others) == ["n", "one", "w"]
+    for _ in range(2):
+        close(results(extracted, "y", x=X, w=W, c=True, n=2, one=1)[0], 4 * X * W)
+
+
+def test_an_init_net_fills_the_counter_and_the_weights_of_a_loop(load):
+    fills = [("i", [1], 0.0), ("n", [1], 3.0), ("one", [1], 1.0), ("w", [1, 1], 2.0)]
+    init = [op("ConstantFill", "", x, shape=shape, value=value) for x, shape, value in fills]
+    proto = net(op("LT", "i n", "go"), counted(op("FC", "y w b", "y")), inputs="y", outputs="y")
+    with pytest.raises(dm.Error, match="the weight 'b' is missing"):
+        load(proto, net(*init))
+    model = load(proto, net(*init, op("ConstantFill", "", "b", shape=[1, 1])))
+    assert list(model.inputs) == ["y"]
+    close(model.run({"y": X[:, None]})["y"], 8 * X[:, None])

@@ -22,9 +22,9 @@ def _references(*lists: Iterable[str]) -> list[BlobReference]:
 def get_external_blob_names(net: Any, lexical_scope: Collection[Any]) -> tuple[set[str], set[str]]:
     """The outer blobs that a body reads, and those that it writes."""
     ops = message_from(caffe2_pb2.NetDef, net).op
-    (listed, written), uses = boundary(ops), subnets.uses_of(ops)
-    read = {*listed, *uses.reads}
-    return read, written.union(uses.writes) & read.union(map(str, lexical_scope))
+    needed, written = boundary(ops)
+    read = {*needed, *subnets.uses_of(ops).reads}
+    return read, written & read.union(map(str, lexical_scope))
 
 
 def _private(owner: Net, body: Any, visible: Collection[Any], **arguments: Any) -> Any:

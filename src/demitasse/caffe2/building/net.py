@@ -118,7 +118,7 @@ class Net:
         return str(blob) in self._names().defined
 
     def UsedBlobNames(self) -> set[str]:
-        used = {name for op in self._net.op for name in [*op.input, *op.output]}
+        used = {name for op in self._net.op for names in subnets.ports(op) for name in names}
         return used.union(self._net.external_input, self._net.external_output)
 
     def UsesBlob(self, blob: Any) -> bool:
@@ -407,7 +407,7 @@ class Net:
         if update_external_list:
             proto.external_input[:], written = boundary(proto.op)
             declared = [each for each in proto.external_output if each in written]
-            proto.external_output[:] = dict.fromkeys([*declared, *_left_unread(proto.op)])
+            proto.external_output[:] = dict.fromkeys([*declared, *subnets.left_unread(proto.op)])
         net = Net(proto, inplace=True)
         net._attributes.update({key: list(each) for key, each in self._attributes.items()})
 
@@ -485,30 +485,20 @@ def clone_and_bind_net(
         names |= {str(blob): str(given[field]) for field, blob in own.items()}
     proto = net.Proto()
     read, written = boundary(proto.op)
-    uses = subnets.uses_of(proto.op)
-    kept = {each: each for each in [*proto.external_input, *read, *uses.reads]}
-    names = {each: prefix + each for each in [*written, *uses.writes]} | kept | names
+    read += subnets.uses_of(proto.op).reads
+    kept = {each: each for each in [*proto.external_input, *read]}
+    names = {each: prefix + each for each in written} | kept | names
     clone = net.Clone(name, names, keep_schema=keep_schema)
     if inputs is not None and not keep_schema:
         clone.set_input_record(inputs)
     return clone, names
 
 
-def _left_unread(ops: Iterable[Any]) -> list[str]:
-    """The blobs that no operator reads after they are last written."""
-    unread: dict[str, None] = {}
-    for op in ops:
-        for name in op.input:
-            unread.pop(name, None)
-        unread.update(dict.fromkeys(op.output))
-    return list(unread)
-
-
 def boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:
     """The blobs that operators read before writing them, and those that they write."""
     needed: dict[str, None] = {}
     written: set[str] = set()
-    for op in ops:
-        needed.update(dict.fromkeys(name for name in op.input if name not in written))
-        written.update(op.output)
+    for inputs, outputs in map(subnets.ports, ops):
+        needed.update(dict.fromkeys(name for name in inputs if name not in written))
+        written.update(outputs)
     return list(needed), written

@@ -16,6 +16,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import _block_momentum, memonger, model_helper, workspace
 from demitasse.caffe2.python._combined_norms import combined_backward, combined_forward
 from demitasse.caffe2.python._replicas import Replicas, replicas_of
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.workspaces import message_from
 from demitasse.errors import BadValue
 
@@ -204,7 +205,7 @@ def ConvertNetForDevice(net: Net, device: Any = None) -> Net:
     require(device is not None, "ConvertNetForDevice needs a device, or a device scope")
     scope = f"{'cpu' if device.device_type == caffe2_pb2.CPU else 'gpu'}_{device.device_id}"
     copy = net.Clone(net.Name(), {name: f"{scope}/{name}" for name in net.UsedBlobNames()})
-    for op in copy.Proto().op:
+    for op in (each for outer in copy.Proto().op for each in subnets.within(outer)):
         op.device_option.CopyFrom(device)
     return copy
 

@@ -21,6 +21,7 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.modeling.parameter_info import ParameterInfo, ParameterTags
 from demitasse.caffe2.python.modeling.parameter_sharing import shared_name
 from demitasse.caffe2.python.optimizer_context import DEFAULT_OPTIM, OptimizerContext
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.workspaces import message_from
 from demitasse.errors import BadValue
 
@@ -204,6 +205,26 @@ def _within(blobs: Iterable[Any], namescope: str | None) -> list[Any]:
     return [blob for blob in blobs if str(blob).startswith(prefix)]
 
 
+def _from_inputs(ops: list[Any], inputs: list[str], outputs: list[str]) -> list[Any]:
+    """Those that follow from the inputs, and those that start what a control operator changes."""
+    reads, writes = ([set(subnets.ports(op)[side]) for op in ops] for side in (0, 1))
+    ends = [place for place, names in enumerate(writes) if names.intersection(outputs)]
+    is_read = any(names.intersection(inputs) for names in reads)
+    require(is_read and ends, f"no operators lead from {inputs} to {outputs}")
+    known, kept, wanted = set(inputs), set[int](), set[str]()
+    for place in range(ends[-1] + 1):
+        if known & reads[place]:
+            known |= writes[place]
+            kept.add(place)
+    for place in reversed(range(ends[-1] + 1)):
+        if place not in kept and writes[place] & wanted.difference(inputs):
+            wanted = (wanted - writes[place]) | reads[place]
+            kept.add(place)
+        if place in kept and subnets.is_control(ops[place]):
+            wanted |= writes[place]
+    return [ops[place] for place in sorted(kept)]
+
+
 def ExtractPredictorNet(
     net_proto: Any,
     input_blobs: Iterable[Any],
@@ -216,28 +237,29 @@ def ExtractPredictorNet(
     proto, names = message_from(caffe2_pb2.NetDef, net_proto), renames or {}
     inputs, outputs = list(map(str, input_blobs)), list(map(str, output_blobs))
     ops = list(itertools.takewhile(lambda op: not op.is_gradient_op, proto.op))
-    ends = [place for place, op in enumerate(ops) if set(op.output) & set(outputs)]
-    starts = [place for place, op in enumerate(ops) if set(op.input) & set(inputs)]
-    require(starts and ends, f"no operators lead from {inputs} to {outputs}")
     known, disabled = set(inputs), set(map(str, disabled_inputs or ()))
     net, parameters = Net(f"{proto.name}_predict"), dict[str, None]()
-    for op in ops[starts[0] : ends[-1] + 1]:
-        if known.isdisjoint(op.input):
-            continue
-        if any(each.name == "is_test" and not each.i for each in op.arg):
-            raise BadValue(f"{op.type} is in training mode, but a predictor needs is_test=1")
+    for op in _from_inputs(ops, inputs, outputs):
+        for own in subnets.within(op):
+            if any(each.name == "is_test" and not each.i for each in own.arg):
+                raise BadValue(f"{own.type} is in training mode, but a predictor needs is_test=1")
         op.input[:] = [name for name in op.input if name not in disabled]
-        parameters.update(dict.fromkeys(name for name in op.input if name not in known))
-        known.update(op.output)
+        reads, writes = subnets.ports(op)
+        parameters.update(dict.fromkeys(name for name in reads if name not in known))
+        known.update(writes)
         rename_blobs(op, names)
         for each in [each for each in op.arg if each.name == "backward_step_net"]:
             op.arg.remove(each)
         inner = [each for step in step_nets(op) for each in step.op]
-        for each in [] if device is None else [op, *inner]:
+        for each in [] if device is None else [*subnets.within(op), *inner]:
             each.device_option.device_type = device.device_type
             each.device_option.device_id = device.device_id
         net.extend_ops([op])
     others = [names.get(name, name) for name in parameters]
     net.AddExternalInput(*dict.fromkeys([*(names.get(name, name) for name in inputs), *others]))
-    net.AddExternalOutput(*(BlobReference(names.get(name, name)) for name in outputs))
+    require(
+        known.union(parameters).issuperset(outputs),
+        f"no operators lead from {inputs} to all of {outputs}",
+    )
+    net.Proto().external_output.extend(names.get(name, name) for name in outputs)
     return net, others

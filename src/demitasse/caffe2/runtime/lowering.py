@@ -28,8 +28,6 @@ _LAYERS = ("Conv", "FC", "LC", "SpatialBN", "InstanceNorm", "PRelu", "Elementwis
 _LOOKUPS = ("Gather", "SparseLengths", "SparseSortedSegment", "SparseUnsortedSegment")
 #: Those whose later outputs count as much as the first.
 _OF_PEERS = ("Split", "If", "While", "Do")
-#: Those that make what only a workspace has a use for.
-_STACKS = ("CreateScope", "CreateTape")
 
 
 def operators_in(net: Any, depth: int = 0) -> Iterator[Any]:
@@ -44,7 +42,7 @@ def operators_in(net: Any, depth: int = 0) -> Iterator[Any]:
 
 def _nets_of(op: Any) -> list[Any]:
     names = ("step_net", "backward_step_net") if op.type[:16] == "RecurrentNetwork" else ()
-    texts = [each for each in op.arg if each.name in names and not each.HasField("n")]
+    texts = [each for each in op.arg if each.name in names and each.HasField("s")]
     return [*subnets.held_nets(op), *(recurrence.net_from(x.s, x.name) for x in texts)]
 
 
@@ -53,13 +51,18 @@ def touches_files(op: Any) -> bool:
     return prints or op.type in ("Save", "Load", "Checkpoint", "CreateDB", "DBExists")
 
 
-def _layers(lowered: Sequence[SourceNode]) -> list[SourceNode]:
-    return [x for x in lowered if x.kind.startswith(_LAYERS) and "Gradient" not in x.kind]
+def _is_layer(kind: str) -> bool:
+    return kind.startswith(_LAYERS) and "Gradient" not in kind
 
 
-def learnt_in(lowered: Sequence[SourceNode]) -> set[str]:
-    """The weights of layers."""
-    return {name for node in _layers(lowered) for name in node.inputs[1:]}
+def learnt_in(net: Any) -> set[str]:
+    """The weights of layers, those in bodies too."""
+    found = {name for op in net.op if _is_layer(op.type) for name in op.input[1:]}
+    for op in filter(subnets.is_control, net.op):
+        inner = {name for body in subnets.bodies(op).values() for name in learnt_in(body)}
+        outer = subnets.bindings(op) if op.type == "Do" else {name: name for name in inner}
+        found.update(outer[name] for name in inner.intersection(outer))
+    return found
 
 
 def _lookups(net: Any) -> Iterator[tuple[str, list[str]]]:
@@ -105,7 +108,7 @@ def nodes_of(net: Any, held: Collection[str] = ()) -> list[SourceNode]:
     controls = [op for op in net.op if subnets.is_control(op)]
     if not controls:
         return _nodes(net, (), ())
-    results = net.external_output or [x for op in controls for x in op.output]
+    results = net.external_output or [x for op in controls for x in subnets.results(op)]
     lowered = _nodes(net, {*held, *net.external_input}, {*results, *subnets.uses_of(net.op).reads})
     inner = [kind for op in controls for kind in subnets.kinds(op)]
     return lowered + [SourceNode(x, "", (), (), None) for x in inner if x not in schemas()]
@@ -121,7 +124,7 @@ def _nodes(net: Any, defined: Collection[str], wanted: Collection[str]) -> list[
             first.setdefault(name, position)
     live, lowered = set(wanted), []
     for position, op in reversed(list(enumerate(net.op))):
-        if op.type == "AppendToTape" or (op.type in _STACKS and live.isdisjoint(op.output)):
+        if op.type == "AppendToTape" or (op.type in subnets.STACKS and live.isdisjoint(op.output)):
             continue
         if subnets.is_control(op):
             before = {name for name, place in first.items() if place < position}
@@ -170,6 +173,8 @@ def _checked_nodes(net: Any, held: Collection[str] = ()) -> list[SourceNode]:
         raise BadValue(f"a loaded net may not use MPI, as {listing(sorted(kinds))} would")
     if any(schema.name in ("Python", "PythonGradient") for schema in known):
         raise BadValue("a loaded net may not run Python functions, as 'Python' would")
+    if any(schema.name == "CreateBlobsQueue" for schema in known):
+        raise BadValue("a loaded net may not have a queue, for which it could wait without end")
     plain = [op for op in operators_in(net) if not subnets.is_control(op)]
     inner = [each for op in plain for held in _nets_of(op) for each in operators_in(held)]
     if any(op.type == "While" for op in inner):
@@ -255,7 +260,7 @@ def _inputs(
     init_source: str | None,
 ) -> list[str]:
     """Those that the init net leaves out, or fills only with a dummy or a sample."""
-    learnt = learnt_in(lowered)
+    learnt = learnt_in(net)
     written = {name for node in lowered for name in node.outputs}
     absent = [name for name in outside if name not in weights]
     in_place = {name for node in lowered for name in node.inputs if name in node.outputs}
@@ -264,7 +269,10 @@ def _inputs(
     if init_source and (missing := [name for name in absent if name in learnt]):
         raise BadValue(f"the weight {listing(missing)} is missing from {init_source}")
 
-    leading = {node.inputs[0] for node in lowered if node.inputs}
+    # A loop's counter starts from a zero that is no dummy.
+    counters = {name for op in net.op if op.type == "While" for name in subnets.uses(op).writes}
+    counters.difference_update(net.external_input[:1])
+    leading = {node.inputs[0] for node in lowered if node.inputs} - counters
 
     def is_dummy(name: str) -> bool:
         array = weights[name]
@@ -284,6 +292,8 @@ def _inputs(
         is_asked = len(ids) > 1 or ids[0] in first or not (found or first)
         samples += ids if is_asked and weights.keys() >= set(ids) else []
     if samples and not first:
-        guess = [name for x in _layers(lowered) for name in x.inputs[:1] if name in free]
+        guess = [
+            name for x in lowered if _is_layer(x.kind) for name in x.inputs[:1] if name in free
+        ]
     found = (found or guess) + samples
     return [name for name in dict.fromkeys([*net.external_input, *found]) if name in found]

@@ -38,7 +38,7 @@ def _is_pure(op: Any) -> bool:
 
 
 def _read_by(net: Any) -> list[str]:
-    return [name for op in net.op for name in [*op.input, *subnets.uses(op).reads]]
+    return [name for op in net.op for name in subnets.ports(op)[0]]
 
 
 def _initialized(init_net: Any, outer: Workspace) -> Workspace:
@@ -86,7 +86,7 @@ class Predictor:
         #: The init net's values stand in for these blobs, until they are written again.
         self._hidden = [(blob, blob.writes) for name, blob in shared.items() if name in own]
         held = {name: blob.on_host() for name, blob in own.items() if blob.is_tensor()}
-        for name in set(proto.external_input) - self._carried - learnt_in(nodes):
+        for name in set(proto.external_input) - self._carried - learnt_in(proto):
             if name in held and _is_placeholder(held[name]):
                 del held[name]
                 own[name].value = None

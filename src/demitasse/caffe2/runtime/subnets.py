@@ -10,11 +10,13 @@ from demitasse.errors import BadType, BadValue
 
 #: The arguments that hold the bodies of each control operator, in the order in which they run.
 _BODIES = {"If": ("then_net", "else_net"), "While": ("cond_net", "loop_net"), "Do": ("net",)}
+#: The operators that make what only control operators have a use for.
+STACKS = ("CreateScope", "CreateTape")
 
 
 def held_nets(op: Any) -> list[Any]:
     """Those of any operator, whatever it does with them."""
-    return [net for x in op.arg for net in ([x.n] if x.HasField("n") else x.nets)]
+    return [net for x in op.arg for net in [*[x.n] * x.HasField("n"), *x.nets]]
 
 
 def is_control(op: Any) -> bool:
@@ -22,10 +24,14 @@ def is_control(op: Any) -> bool:
     return op.type in _BODIES and not (op.type == "Do" and op.is_gradient_op)
 
 
-def kinds(op: Any) -> list[str]:
-    """Its type, and those of the operators in its bodies."""
+def within(op: Any) -> list[Any]:
+    """It, and the operators in its bodies."""
     nets = held_nets(op) if op.type in _BODIES else ()
-    return [op.type, *(kind for net in nets for each in net.op for kind in kinds(each))]
+    return [op, *(inner for net in nets for each in net.op for inner in within(each))]
+
+
+def kinds(op: Any) -> list[str]:
+    return [each.type for each in within(op)]
 
 
 def bodies(op: Any) -> dict[str, Any]:
@@ -111,3 +117,31 @@ def uses(op: Any) -> Uses:
     yes, no = parts["then_net"], parts.get("else_net", nothing)
     reads, writes = _distinct(test.reads, yes.reads, no.reads), _distinct(yes.writes, no.writes)
     return Uses(reads, writes, set(yes.certain).intersection(no.certain))
+
+
+def ports(op: Any) -> tuple[list[str], list[str]]:
+    """Its inputs and its outputs, with those that only its bodies name."""
+    found = uses(op)
+    return _distinct(op.input, found.reads), _distinct(op.output, found.writes)
+
+
+def results(op: Any) -> list[str]:
+    """The outputs that may be tensors. If it lists none, those that its bodies leave unread."""
+    if not is_control(op):
+        return [] if op.type in STACKS else [*op.output]
+    writes = uses(op).writes
+    if (listed := [name for name in op.output if name in writes]) or op.type == "Do":
+        return listed
+    unread = _distinct(*(left_unread(net.op) for net in bodies(op).values()))
+    return [name for name in unread if name not in op.input[:1]]
+
+
+def left_unread(ops: Iterable[Any]) -> list[str]:
+    """The results that no operator reads after they are last written."""
+    unread: dict[str, None] = {}
+    for op in ops:
+        if op.type != "AppendToTape":
+            for name in ports(op)[0]:
+                unread.pop(name, None)
+            unread.update(dict.fromkeys(results(op)))
+    return list(unread)

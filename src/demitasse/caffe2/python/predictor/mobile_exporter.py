@@ -10,6 +10,7 @@ import numpy as np
 from demitasse.caffe2.building.net import Net, boundary
 from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.workspaces import message_from
 
 __all__ = ["Export", "add_tensor"]
@@ -35,9 +36,7 @@ def Export(workspace: Any, net: Any, params: Iterable[Any]) -> tuple[Any, Any]:
         add_tensor(init_net, name, workspace.FetchBlob(BlobReference(name)))
     for name in inputs:  # A net can be created only if its inputs exist.
         add_tensor(init_net, name, np.zeros((1, 1), np.float32))
-    unread: dict[str, None] = {}
-    for op in predict_net.op:
-        unread = {name: None for name in unread if name not in op.input} | dict.fromkeys(op.output)
+    unread = subnets.left_unread(predict_net.op)
     predict_net.external_input[:] = [*inputs, *(name for name in names if name in needed)]
     predict_net.external_output[:] = list(predict_net.external_output) or unread
     return init_net, predict_net

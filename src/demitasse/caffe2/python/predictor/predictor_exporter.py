@@ -20,6 +20,7 @@ from demitasse.caffe2.proto import caffe2_pb2, metanet_pb2
 from demitasse.caffe2.python import workspace
 from demitasse.caffe2.python.predictor import predictor_py_utils as utils
 from demitasse.caffe2.python.predictor_constants import predictor_constants as constants
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.errors import NetError
 from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.errors import BadType
@@ -146,7 +147,7 @@ def load_from_db(filename: Any, db_type: str, device_option: Any = None) -> Any:
         raise NetError(f"the record {str(_META)!r} of {filename} is damaged") from None
     device = CurrentDeviceScope() if device_option is None else device_option
     for entry in whole.nets if device is not None else ():
-        for op in entry.value.op:
+        for op in (each for outer in entry.value.op for each in subnets.within(outer)):
             op.device_option.CopyFrom(device)
     return whole
 
