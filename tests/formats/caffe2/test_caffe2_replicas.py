@@ -172,3 +172,18 @@ def test_a_store_leaves_its_folder_alone(tmp_path):
 @needs_mpi
 def test_two_ranks(tmp_path):
     run_checks(2, tmp_path, "replicas")
+
+
+def test_a_sparse_gradient_whose_values_are_a_dense_one_is_not_summed_twice():
+    def forward(model, loss_scale):
+        table, bias = (model.param_init_net.ConstantFill([], x, shape=[1]) for x in "tb")
+        model.AddParameter(table), model.AddParameter(bias)
+        return [model.net.Sum([model.net.Gather([table, "ids"], "rows"), bias], "loss")]
+
+    model = model_helper.ModelHelper("shared")
+    dpm.Parallelize_CPU(model, lambda _: None, forward, lambda _: None, devices=[0, 1])
+    workspace.blobs.update({f"cpu_{device}/ids": np.int32([0]) for device in (0, 1)})
+    dpm.RunInitNet(model)
+    dpm.RunNet(model, 1)
+    assert workspace.FetchBlob(model.param_to_grad["cpu_1/t"].values).tolist() == [1, 1]
+    assert workspace.FetchBlob(model.param_to_grad["cpu_1/b"]).tolist() == [2]

@@ -183,7 +183,7 @@ class Replicas:
 
     def reduce_gradients(self) -> None:
         """Give each replica the gradient of all the losses together."""
-        model, done = self.model, set[Any]()
+        model, dense = self.model, dict[Any, list[Any]]()
         for name in reversed(self.short(model.params)):
             params = self.group(name)
             grads = [model.grad_map.get(param) for param in params]
@@ -191,10 +191,12 @@ class Replicas:
                 raise BadValue(f"the gradients of {name} differ in kind among the devices")
             if isinstance(grads[0], GradientSlice):
                 self._join(params[: 1 if self.is_shared else None], grads)
-            elif grads[0] is not None and grads[0] not in done:  # Parameters may have one alike.
-                done.add(grads[0])
-                self.add_up(model.net, grads)
-                self.spread(model.net, () if self.is_shared else grads)
+            elif grads[0] is not None:
+                dense[grads[0]] = grads
+        # Last and once each, as one blob may be the gradient of several, or a sparse one's values.
+        for grads in dense.values():
+            self.add_up(model.net, grads)
+            self.spread(model.net, () if self.is_shared else grads)
 
     def _join(self, params: Group, grads: Sequence[GradientSlice]) -> None:
         """All rows of a sparse gradient, in new blobs, as its indices are the model's input."""
