@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from caffe2.proto import caffe2_pb2
 from caffe2.python import brew, core, model_helper, utils, workspace
+from caffe2.python.predictor import mobile_exporter
 
 import demitasse as dm
 from demitasse.caffe2.runtime.databases import Database
@@ -303,6 +304,30 @@ def test_checkpoints_are_numbered_and_load_through_a_reader(kind, tmp_path):
         run("Checkpoint", "iter", [], db="%s", db_type=kind)
     with pytest.raises(RuntimeError, match="written by Save"):
         write(kind, tmp_path / "100%_002", [b"more"], Mode.write)
+
+
+@pytest.mark.parametrize("way", ["minidb", "lmdb", "bytes", "init net"])
+def test_int8_tensors_and_counters_come_back(way, path):
+    numbers = {"shape": [1, 2], "Y_scale": 0.5, "Y_zero_point": 8}
+    run("Int8GivenTensorFill", [], "w", values=b"\x0a\xff", **numbers)
+    run("Int8GivenIntTensorFill", [], "b", values=[10, -300], **numbers)
+    run("CreateCounter", [], "k", init_count=3)
+    run("CreateMutex", [], "m")
+    serialized = {name: workspace.SerializeBlob(name) for name in "wbkm"}
+    init, _ = mobile_exporter.Export(workspace, caffe2_pb2.NetDef(), "wb")
+    place = {"db": str(path), "db_type": way, "absolute_path": 1}
+    if is_file := way.endswith("db"):
+        run("Save", [*serialized], [], **place)
+    workspace.ResetWorkspace()
+    for name in () if is_file else serialized if way == "bytes" else "k":
+        workspace.DeserializeBlob(name, serialized[name])
+    if is_file:
+        run("Load", [], [*serialized], **place)
+    elif way == "init net":
+        workspace.RunNetOnce(init)
+    run("RetrieveCount", "k", "count")
+    assert workspace.FetchBlob("count") == 3
+    assert [workspace.FetchInt8BlobRealVal(x).tolist() for x in "wb"] == [[[1, 123.5]], [[1, -154]]]
 
 
 def test_a_changed_value_in_an_lmdb_checkpoint_is_noticed(path):

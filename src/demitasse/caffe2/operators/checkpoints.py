@@ -107,7 +107,7 @@ def _save(
     chunk_size: int = -1,
     options: Any = None,
 ) -> None:
-    """Write tensors, strings, mutexes and readers. An earlier file stays until that is done."""
+    """Write tensors, strings, mutexes, counters and readers. Any earlier file stays till then."""
 
 
 def _checkpointing(node: NetOperator) -> Callable[[], None]:

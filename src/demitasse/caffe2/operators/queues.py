@@ -6,7 +6,6 @@ Threads may share them. An operator waits while a queue is full or empty, until 
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -18,7 +17,7 @@ from demitasse.caffe2.runtime.arguments import Strings, is_list
 from demitasse.caffe2.runtime.backward import stops
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.nodes import NetOperator
-from demitasse.caffe2.runtime.queues import BlobsQueue
+from demitasse.caffe2.runtime.queues import BlobsQueue, Counter
 from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadValue
 from demitasse.ir.arguments import integer
@@ -162,11 +161,6 @@ def _sample_blobs(
 def _close_queue(queue: Value) -> Any:
     """Wake all that wait for the queue. Its records can still be taken."""
     raise Unknown
-
-
-class Counter:
-    def __init__(self, count: int) -> None:
-        self.count, self.lock = count, threading.Lock()
 
 
 def _start(node: NetOperator) -> None:

@@ -8,12 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
+
 from demitasse.caffe2.building.plans import ExecutionStep, Plan, get_net_name
 from demitasse.caffe2.building.scopes import CurrentDeviceScope
 from demitasse.caffe2.building.scopes import CurrentNameScope as GetNameScope
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import _import_c_extension as C
-from demitasse.caffe2.runtime import immediate, inference, tensors
+from demitasse.caffe2.runtime import immediate, inference, int8, tensors
 from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, NetError, lacking, log
 from demitasse.caffe2.runtime.immediate import (
     FeedImmediate,
@@ -24,8 +26,6 @@ from demitasse.caffe2.runtime.immediate import (
     StartImmediate,
     StopImmediate,
 )
-from demitasse.caffe2.runtime.int8 import FetchInt8Blob as FetchInt8Blob
-from demitasse.caffe2.runtime.int8 import FetchInt8BlobRealVal as FetchInt8BlobRealVal
 from demitasse.caffe2.runtime.int8 import Int8Tensor as Int8Tensor
 from demitasse.caffe2.runtime.nets import CreatedNet
 from demitasse.caffe2.runtime.plans import BackgroundPlan
@@ -249,6 +249,17 @@ def FetchBlob(name: Any) -> Any:
 
 def FetchBlobs(names: Iterable[Any]) -> list[Any]:
     return list(map(FetchBlob, names))
+
+
+def FetchInt8Blob(name: Any) -> Int8Tensor:
+    """A copy of the integers of an Int8 tensor, with its scale and its zero point."""
+    return int8.split(np.asarray(Workspace.current.fetch_blob(name)), f"the blob {str(name)!r}")
+
+
+def FetchInt8BlobRealVal(name: Any) -> Any:
+    """What an Int8 tensor stands for, in float32."""
+    data, scale, zero = FetchInt8Blob(name)
+    return (data.astype(np.int64) - zero).astype(np.float32) * np.float32(scale)
 
 
 def GetBlobSizeBytes(name: Any) -> int:

@@ -9,9 +9,8 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime import devices, tensors
+from demitasse.caffe2.runtime import devices, saved_blobs, tensors
 from demitasse.caffe2.runtime.errors import NetError
-from demitasse.caffe2.runtime.readers import Reader
 from demitasse.cuda.arrays import DeviceArray, on_host
 from demitasse.errors import Error
 from demitasse.ir.dtypes import FLOAT32
@@ -99,28 +98,15 @@ class Blob:
         return self.value if is_text else f"{self.name}, {self.describe()}".encode()
 
     def serialize(self, name: str) -> bytes:
-        proto = caffe2_pb2.BlobProto(name=name)
-        if isinstance(self.value, bytes):
-            proto.type, proto.content = "std::string", self.value
-        elif isinstance(self.value, Reader):
-            proto.type, proto.content = "DBReader", self.value.serialized(name)
-        elif self.is_tensor() and tensors.code_for(self.value.dtype):
-            proto = tensors.to_blob_proto(name, self.on_host(), 0, self.value.size)
-        else:
-            raise NetError(f"cannot serialize the blob {name!r}, which is {self.describe()}")
-        return bytes(proto.SerializeToString())
+        try:
+            return bytes(saved_blobs.to_message(name, self.on_host()).SerializeToString())
+        except Error:
+            held = self.describe()
+            raise NetError(f"cannot serialize the blob {name!r}, which is {held}") from None
 
     def deserialize(self, serialized: bytes) -> None:
         try:
-            proto = caffe2_pb2.BlobProto.FromString(serialized)
-            if proto.type == "DBReader":
-                self.store(Reader.restored(proto.content))
-                return
-            if proto.type not in ("Tensor", "std::string"):
-                raise NetError(f"its type is {proto.type!r}, but must be a tensor or a string")
-            self.store(
-                tensors.from_proto(proto.tensor) if proto.type == "Tensor" else proto.content
-            )
+            self.store(saved_blobs.from_message(caffe2_pb2.BlobProto.FromString(serialized)))
         except (DecodeError, Error, ValueError) as error:
             raise NetError(f"cannot deserialize the blob {self.name!r}: {error}") from None
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from demitasse.caffe2.runtime.workspaces import Workspace
 from demitasse.errors import BadType, BadValue
 from demitasse.ir.dtypes import DType, NumPyArray
 
@@ -39,14 +38,10 @@ def parts_of(dtype: Any, name: str) -> tuple[DType, float, int]:
     return dtype[0], float(found[1]), int(found[2])
 
 
-def FetchInt8Blob(name: Any) -> Int8Tensor:
-    """A copy of the integers of an Int8 tensor, with its scale and its zero point."""
-    array = np.asarray(Workspace.current.fetch_blob(name))
-    stored, scale, zero = parts_of(array.dtype, f"the blob {str(name)!r}")
+def is_int8(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and bool(value.dtype.names)
+
+
+def split(array: NumPyArray, name: str) -> Int8Tensor:
+    stored, scale, zero = parts_of(array.dtype, name)
     return Int8Tensor(array.view(stored), scale, zero)
-
-
-def FetchInt8BlobRealVal(name: Any) -> NumPyArray:
-    """What an Int8 tensor stands for, in float32."""
-    data, scale, zero = FetchInt8Blob(name)
-    return (data.astype(np.int64) - zero).astype(np.float32) * np.float32(scale)

@@ -1,4 +1,4 @@
-"""`BlobsQueue`: records of blobs that pass between threads."""
+"""`BlobsQueue`: records of blobs that pass between threads; and `Counter`, which they share."""
 
 from __future__ import annotations
 
@@ -59,3 +59,8 @@ class BlobsQueue:
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
+
+
+class Counter:
+    def __init__(self, count: int) -> None:
+        self.count, self.lock = count, threading.Lock()

@@ -6,14 +6,16 @@ import math
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
 from google.protobuf.message import DecodeError
 
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime import seals, tensors
+from demitasse.caffe2.runtime import int8, seals, tensors
 from demitasse.caffe2.runtime.databases import Database
+from demitasse.caffe2.runtime.queues import Counter
 from demitasse.caffe2.runtime.readers import Reader
 from demitasse.errors import BadType, BadValue, Error
 
@@ -21,31 +23,79 @@ from demitasse.errors import BadType, BadValue, Error
 CHUNK = 10**6
 _SEPARATOR = b"#%"
 _STRING, _MUTEX, _READER = "std::string", "std::unique_ptr<std::mutex>", "DBReader"
-#: For each type but tensors, what makes the object from its content.
-_OBJECTS: dict[str, Callable[[bytes], Any]] = {
-    _STRING: bytes,
+_COUNTER, _INT8 = "std::unique_ptr<Counter<int64_t>>", "Int8TensorCPU"
+
+
+def _int8_from(proto: Any) -> Any:
+    if proto.data_type not in (caffe2_pb2.TensorProto.UINT8, caffe2_pb2.TensorProto.INT32):
+        raise BadValue(f"an Int8 tensor has the data_type {proto.data_type}")
+    plain = caffe2_pb2.TensorProto(
+        dims=proto.dims, data_type=proto.data_type, int32_data=proto.data
+    )
+    array = tensors.from_proto(plain)
+    return array.view(int8.dtype_for(array.dtype, proto.scale, int(proto.bias)))
+
+
+def _int8_to(name: str, array: Any) -> Any:
+    data, scale, zero = int8.split(array, repr(name))
+    proto = caffe2_pb2.BlobProto(name=name, type=_INT8)
+    own, code = proto.qtensor, tensors.code_for(data.dtype)
+    own.name, own.precision, own.is_signed, own.data_type = name, 8, False, code
+    own.scale, own.bias = scale, zero
+    own.dims.extend(data.shape)
+    own.data.extend(data.ravel().tolist())
+    return proto
+
+
+#: For each type, what makes the value from its message.
+_MAKERS: dict[str, Callable[[Any], Any]] = {
+    "Tensor": lambda proto: tensors.from_proto(proto.tensor),
+    _INT8: lambda proto: _int8_from(proto.qtensor),
+    _STRING: lambda proto: proto.content,
     _MUTEX: lambda _: threading.Lock(),
-    _READER: Reader.restored,
+    _COUNTER: lambda proto: Counter(int(tensors.from_proto(proto.tensor).item())),
+    _READER: lambda proto: Reader.restored(proto.content),
 }
 
 
-def _content(name: str, value: Any) -> tuple[str, bytes]:
+def from_message(proto: Any) -> Any:
+    if proto.type not in _MAKERS:
+        raise BadValue(f"it has the type {proto.type!r}, which is not known")
+    try:
+        return _MAKERS[proto.type](proto)
+    except OverflowError as error:
+        raise BadValue(str(error)) from None
+
+
+def _is_plain(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and bool(tensors.code_for(value.dtype))
+
+
+def to_message(name: str, value: Any) -> Any:
+    """The whole of it, as one `BlobProto`."""
+    message = partial(caffe2_pb2.BlobProto, name=name)
+    if _is_plain(value):
+        return tensors.to_blob_proto(name, value, 0, value.size)
+    if int8.is_int8(value):
+        return _int8_to(name, value)
     if isinstance(value, bytes):
-        return _STRING, value
+        return message(type=_STRING, content=value)
     if isinstance(value, type(threading.Lock())):
-        return _MUTEX, b""
+        return message(type=_MUTEX, content=b"")
+    if isinstance(value, Counter):
+        return message(type=_COUNTER, tensor=tensors.to_proto(np.array([value.count], np.int64)))
     if isinstance(value, Reader):
-        return _READER, value.serialized(name)
-    raise BadType(f"{name!r} is not a string, a mutex, a reader or a tensor of Caffe2's types")
+        return message(type=_READER, content=value.serialized(name))
+    raise BadType(
+        f"{name!r} is not a string, a mutex, a counter, a reader or a tensor of Caffe2's types"
+    )
 
 
 def _records(name: str, value: Any, chunk: int) -> list[tuple[bytes, Callable[[], Any]]]:
     """Each key, and what makes its message, so that only one chunk at a time is copied."""
-    if not isinstance(value, np.ndarray) or not tensors.code_for(value.dtype):
-        kind, content = _content(name, value)
-        return [
-            (name.encode(), lambda: caffe2_pb2.BlobProto(name=name, type=kind, content=content))
-        ]
+    if not _is_plain(value):
+        whole = to_message(name, value)
+        return [(name.encode(), lambda: whole)]
 
     def part(start: int) -> Callable[[], Any]:
         return lambda: tensors.to_blob_proto(name, value, start, start + chunk)
@@ -108,10 +158,8 @@ def load(database: Database, is_wanted: Callable[[str], bool]) -> dict[str, Any]
                     raise BadValue(f"{name!r} is there twice")
                 if proto.type == "Tensor":
                     chunks[name].append(_chunk(proto.tensor))
-                elif proto.type in _OBJECTS:
-                    found[name] = _OBJECTS[proto.type](proto.content)
                 else:
-                    raise BadValue(f"it has the type {proto.type!r}, which is not known")
+                    found[name] = from_message(proto)
             except (Error, DecodeError, ValueError) as error:
                 raise BadValue(f"{record.label} is damaged or no blob: {error}") from None
         for name, parts in chunks.items():

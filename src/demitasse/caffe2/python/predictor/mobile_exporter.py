@@ -10,7 +10,7 @@ import numpy as np
 from demitasse.caffe2.building.net import Net, boundary
 from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.proto import caffe2_pb2
-from demitasse.caffe2.runtime import subnets
+from demitasse.caffe2.runtime import int8, subnets
 from demitasse.caffe2.runtime.workspaces import message_from
 
 __all__ = ["Export", "add_tensor"]
@@ -19,7 +19,14 @@ __all__ = ["Export", "add_tensor"]
 def add_tensor(net: Any, name: Any, blob: Any) -> None:
     """Add to a `NetDef` the operator that fills a blob with these values."""
     filler, values = Net("filler"), np.asarray(blob)
-    filler.Const(values, BlobReference(name), values.dtype)
+    if int8.is_int8(values):
+        data, scale, zero = int8.split(values, repr(str(name)))
+        is_bytes = data.dtype == np.uint8
+        fill = filler.Int8GivenTensorFill if is_bytes else filler.Int8GivenIntTensorFill
+        numbers = {"shape": data.shape, "Y_scale": scale, "Y_zero_point": zero}
+        fill([], BlobReference(name), values=data.tobytes() if is_bytes else data, **numbers)
+    else:
+        filler.Const(values, BlobReference(name), values.dtype)
     net.op.extend(filler.Proto().op)
 
 
