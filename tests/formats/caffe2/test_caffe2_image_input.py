@@ -134,3 +134,11 @@ def test_caffes_records_through_brew(tmp_path):
 def test_bad_input(read, value, arguments, message):
     with pytest.raises(RuntimeError, match=message):
         read([value], **arguments)
+
+
+def test_a_damaged_image_is_named_whatever_its_decoder_raises(read):
+    Image.fromarray(RGB).save(file := io.BytesIO(), "TIFF")
+    # The offsets of its strips are said to be floats.
+    data = file.getvalue().replace(b"\x11\x01\x04\x00", b"\x11\x01\x0b\x00")
+    with pytest.raises(RuntimeError, match=r"images.*record 0.*damaged"):
+        read([record(np.array([data], object), np.int32(0))])

@@ -142,12 +142,12 @@ class Decoder:
             image = self._pillow.open(io.BytesIO(data), formats=_FORMATS)
             if image.mode.startswith("I;16"):  # Pillow would clip, not scale.
                 image = self._pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.mode in ("I", "F"):
-                raise BadValue("its image has samples that are neither of 8 nor of 16 bits")
-            return image.convert("RGB" if self._channels == 3 else "L")
-        except (OSError, SyntaxError, EOFError, self._pillow.DecompressionBombError) as error:
+            if image.mode not in ("I", "F"):
+                return image.convert("RGB" if self._channels == 3 else "L")
+        except Exception as error:  # Pillow's decoders raise all kinds.
             reason = "" if isinstance(error, self._pillow.UnidentifiedImageError) else f": {error}"
             raise BadValue(f"its image is damaged or of an unknown format{reason}") from None
+        raise BadValue("its image has samples that are neither of 8 nor of 16 bits")
 
     def _raw(self, pixels: NumPyArray) -> Any:
         pixels = pixels[..., None] if pixels.ndim == 2 else pixels
