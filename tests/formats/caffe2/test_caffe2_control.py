@@ -355,3 +355,9 @@ def test_an_init_net_fills_the_counter_and_the_weights_of_a_loop(load):
     model = load(proto, net(*init, op("ConstantFill", "", "b", shape=[1, 1])))
     assert list(model.inputs) == ["y"]
     close(model.run({"y": X[:, None]})["y"], 8 * X[:, None])
+
+
+def test_an_init_net_is_found_by_what_only_a_body_reads(load):
+    init = net(op("GivenTensorFill", "", "w", shape=[3], values=W))
+    proto = net(op("ConstantFill", "", "c", value=True, dtype=5), *choosing(False).op)
+    close(load(proto, init).run({"x": X})["y"], X * W)

@@ -11,6 +11,7 @@ from google.protobuf import text_format
 from google.protobuf.message import DecodeError
 
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.lowering import lower, with_weights
 from demitasse.errors import BadValue, Error
 from demitasse.ir.source import SourceGraph, listing
@@ -47,13 +48,20 @@ def _require_operators(net: Any, path: File) -> None:
         raise BadValue(f"{path} is neither an ONNX model nor a predict net: it has no operators")
 
 
+def _ports(op: Any) -> tuple[Sequence[str], Sequence[str]]:
+    """A fault in its bodies is told later, and only if its net is the one to be loaded."""
+    with suppress(Error):
+        return subnets.ports(op)
+    return op.input, op.output
+
+
 def _is_init(net: Any) -> bool:
     """It reads nothing that it has not made."""
     made: set[str] = set()
-    for op in net.op:
-        if not made.issuperset(op.input):
+    for inputs, outputs in map(_ports, net.op):
+        if not made.issuperset(inputs):
             return False
-        made.update(op.output)
+        made.update(outputs)
     return True
 
 
@@ -119,11 +127,11 @@ def _read_all(paths: Sequence[Path]) -> tuple[dict[Path, Any], dict[Path, Error]
 def _with_its_init(
     net: Any, path: Path, nets: dict[Path, Any], damaged: dict[Path, Error]
 ) -> SourceGraph:
-    read = {name for op in net.op for name in op.input}
+    read = {name for op in net.op for name in _ports(op)[0]}
     fitting = [
         each
         for each, init in nets.items()
-        if _is_init(init) and any(not read.isdisjoint(op.output) for op in init.op)
+        if _is_init(init) and any(not read.isdisjoint(_ports(op)[1]) for op in init.op)
     ]
     empty = [each for each, init in nets.items() if not init.op]
     twin = path.stem.replace("predict", "init")
