@@ -10,6 +10,7 @@ import numpy as np
 from demitasse.caffe2.building.net import Net, boundary
 from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.proto import caffe2_pb2
+from demitasse.caffe2.runtime import int8, subnets
 from demitasse.caffe2.runtime.workspaces import message_from
 
 __all__ = ["Export", "add_tensor"]
@@ -18,7 +19,14 @@ __all__ = ["Export", "add_tensor"]
 def add_tensor(net: Any, name: Any, blob: Any) -> None:
     """Add to a `NetDef` the operator that fills a blob with these values."""
     filler, values = Net("filler"), np.asarray(blob)
-    filler.Const(values, BlobReference(name), values.dtype)
+    if int8.is_int8(values):
+        data, scale, zero = int8.split(values, repr(str(name)))
+        is_bytes = data.dtype == np.uint8
+        fill = filler.Int8GivenTensorFill if is_bytes else filler.Int8GivenIntTensorFill
+        numbers = {"shape": data.shape, "Y_scale": scale, "Y_zero_point": zero}
+        fill([], BlobReference(name), values=data.tobytes() if is_bytes else data, **numbers)
+    else:
+        filler.Const(values, BlobReference(name), values.dtype)
     net.op.extend(filler.Proto().op)
 
 
@@ -35,9 +43,7 @@ def Export(workspace: Any, net: Any, params: Iterable[Any]) -> tuple[Any, Any]:
         add_tensor(init_net, name, workspace.FetchBlob(BlobReference(name)))
     for name in inputs:  # A net can be created only if its inputs exist.
         add_tensor(init_net, name, np.zeros((1, 1), np.float32))
-    unread: dict[str, None] = {}
-    for op in predict_net.op:
-        unread = {name: None for name in unread if name not in op.input} | dict.fromkeys(op.output)
+    unread = subnets.left_unread(predict_net.op)
     predict_net.external_input[:] = [*inputs, *(name for name in names if name in needed)]
     predict_net.external_output[:] = list(predict_net.external_output) or unread
     return init_net, predict_net
