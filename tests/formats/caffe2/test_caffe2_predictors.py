@@ -252,3 +252,15 @@ def test_a_net_that_cannot_be_compiled_warns_once_and_is_not_tried_again(caplog)
     assert counters.traces == traces
     (message,) = caplog.messages
     assert "must have the dtype of the weights" in message
+
+
+def test_an_output_that_no_branch_writes_is_an_error_and_no_earlier_result():
+    net, body = core.Net("maybe"), core.Net("body")
+    body.Negative("x", "y")
+    net.If(["c", "x"], ["y"], then_net=body.Proto())
+    net.Proto().external_output.append("y")
+    predictor = workspace.Predictor(core.Net("init").Proto(), net.Proto())
+    for _ in range(2):
+        assert predictor.run({"c": np.array(True), "x": np.float32([1])})[0].tolist() == [-1]
+        with pytest.raises(dm.Error, match="'y'"):
+            predictor.run({"c": np.array(False), "x": np.float32([2])})

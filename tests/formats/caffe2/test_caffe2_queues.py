@@ -9,7 +9,8 @@ import pytest
 from caffe2.python import core, workspace
 
 import demitasse as dm
-from demitasse.caffe2.runtime import cancelling
+from demitasse.caffe2.runtime import cancelling, dag
+from demitasse.caffe2.runtime.nodes import NetOperator
 
 
 def run(kind, inputs, outputs, **arguments):
@@ -122,3 +123,14 @@ def test_a_step_that_fails_ends_those_that_wait(once_blocked):
     steps = [core.execution_step("", net) for net in (readers(), failing)]
     with pytest.raises(dm.Error, match=r"^Not, "):
         workspace.RunPlan(core.execution_step("both", steps, concurrent_substeps=True))
+
+
+def test_branches_that_use_one_queue_keep_their_order_in_a_dag():
+    run("CreateBlobsQueue", [], ["q"], capacity=2)
+    workspace.blobs.update(yes=np.array(True), a=np.float32([1]), b=np.float32([2]))
+    net = core.Net("both")
+    for name in "ab":
+        (body := core.Net(name)).EnqueueBlobs(["q", name], [name])
+        net.If(["yes"], [name], then_net=body.Proto())
+    nodes = [NetOperator(op) for op in net.Proto().op]
+    assert dag.predecessors(nodes) == [set(), {0}]

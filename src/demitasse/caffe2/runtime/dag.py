@@ -45,13 +45,25 @@ def _is_collective(proto: Any) -> bool:
     return any(b'"MPI' in arg.s or any(map(_is_collective, arg.n.op)) for arg in proto.arg)
 
 
+def _changed(op: Any) -> list[str]:
+    """The queues, readers and counters that it changes, by itself or in its bodies."""
+    if subnets.is_control(op):
+        inner = [
+            x for net in subnets.bodies(op).values() for each in net.op for x in _changed(each)
+        ]
+        names = subnets.bindings(op) if op.type == "Do" else {name: name for name in inner}
+        return [names[name] for name in inner if name in names]
+    if (schema := schemas().get(op.type)) is None:
+        return []
+    places = [schema.inputs.numbers(name, len(op.input)) for name in schema.changes.split()]
+    return [op.input[place] for each in places for place in each]
+
+
 def _touched(node: NetOperator) -> tuple[list[str], list[str]]:
-    op, uses, ports = node.proto, subnets.uses(node.proto), node.schema.inputs
-    changed = [
-        n for name in node.schema.changes.split() for n in ports.numbers(name, len(op.input))
+    op, uses = node.proto, subnets.uses(node.proto)
+    return [*{*op.input, *op.control_input, *uses.reads}], [
+        *{*op.output, *uses.writes, *_changed(op)}
     ]
-    read = {*op.input, *op.control_input, *uses.reads}
-    return [*read], [*{*op.output, *uses.writes, *(op.input[number] for number in changed)}]
 
 
 def predecessors(nodes: Sequence[NetOperator]) -> list[set[int]]:

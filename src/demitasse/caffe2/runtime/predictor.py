@@ -72,6 +72,8 @@ class Predictor:
         self._workspace, self._lock = _initialized(init_net, outer), threading.Lock()
         #: During a call, what the blobs that it has taken over are to hold again.
         self._kept: dict[Blob, tuple[Any, bool]] = {}
+        #: A branch or a loop may leave these alone, and must not then show an earlier call's.
+        self._fleeting: list[Blob] = []
         _alive.add(self)
         own = self._workspace.blobs
         for name in [*proto.external_input, *filter(outer.has_blob, _read_by(proto))]:
@@ -90,6 +92,9 @@ class Predictor:
             if name in held and _is_placeholder(held[name]):
                 del held[name]
                 own[name].value = None
+        uses = subnets.uses_of(proto.op)
+        skipped = map(self._workspace.create_blob, {*uses.writes} - {*uses.certain, *shared})
+        self._fleeting = [blob for blob in skipped if blob.value is None]
         wanted = needed(nodes, outputs)[1]
         self._needed = [self._workspace.create_blob(x) for x in self._reads if x in wanted]
         weights = {name: held[name] for name in self._reads if name in held}
@@ -132,6 +137,8 @@ class Predictor:
     def _end_call(self) -> None:
         for blob, kept in self._kept.items():
             blob.value, blob.is_shared = kept
+        for blob in self._fleeting:
+            blob.value = None
         self._kept = {}
 
     def _results(self, fed: Mapping[str, Blob], is_stateless: bool) -> list[Any]:
@@ -152,7 +159,10 @@ class Predictor:
         if failure is not None:
             self._model = None
             log.warning("net %r could not be compiled as a whole: %s", proto.name, failure)
-        return [self._workspace.fetch_blob(name) for name in proto.external_output]
+        outputs = [*map(self._workspace.blob, proto.external_output)]
+        if unwritten := [blob.name for blob in outputs if blob.value is None]:
+            raise NetError(f"net {proto.name!r}: this run did not write {listing(unwritten)}")
+        return [blob.fetch() for blob in outputs]
 
 
 _alive: weakref.WeakSet[Predictor] = weakref.WeakSet()
