@@ -1,6 +1,7 @@
 import importlib
 import os
 import shutil
+import signal
 import tempfile
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ os.environ["ORT_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "
 
 def pytest_configure(config):
     """Compile into a cache of the run's own, which its workers share, unless one is named."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
     if "DEMITASSE_CACHE_DIR" not in os.environ:
         folder = os.environ["DEMITASSE_CACHE_DIR"] = tempfile.mkdtemp(prefix="demitasse-")
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
