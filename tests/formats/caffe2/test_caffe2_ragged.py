@@ -33,7 +33,8 @@ def operator_of(kind):
     schema = schemas()[kind]
     inputs = [x for x in schema.inputs.spelling if "?" not in x]
     inputs = " ".join(inputs).replace("pairs...", "slices lr").split()
-    return core.CreateOperator(kind, inputs, schema.outputs.names)
+    outputs = [x for x in schema.outputs.spelling if "?" not in x] if "Lookup" in kind else None
+    return core.CreateOperator(kind, inputs, outputs or schema.outputs.names)
 
 
 def inputs_of(kind, rows, width):
@@ -52,6 +53,14 @@ def inputs_of(kind, rows, width):
     given |= {"y": floats(BAGS, width), "dy": floats(BAGS, width), "slices": floats(rows, width)}
     given |= {"lr": floats(1), "weight": np.float32([0.5]), "iter": np.int64([3])}
     given |= {"nz": floats(TABLE, width, 2), "b": floats(1), "total": floats(1)}
+    given |= {"places": np.arange(TABLE, dtype=np.int32) - 1, "scale_bias": floats(TABLE, 2)}
+    given |= {"codes": random.integers(0, 256, (TABLE, width), np.uint8)}
+    given["last_seen"] = np.zeros(TABLE, np.int64)
+    if kind == "Scatter":
+        given |= {
+            "indices": random.integers(0, width, (TABLE, rows)),
+            "updates": floats(TABLE, rows),
+        }
     if "BitRowwise" in kind:
         workspace.FeedBlob("table", floats(TABLE, 8 * width))
         bits = kind.partition("BitRowwise")[0][-1]

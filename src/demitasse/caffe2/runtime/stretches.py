@@ -36,8 +36,8 @@ from demitasse.runtime.staging import BuildOptions
 
 Step = Callable[[], None]
 
-#: A net that has run so often is likely to run long enough to repay the joining.
-RUNS_BEFORE_JOINING = 16
+#: Few enough to be part of any warm-up, so that no later run waits for a trace.
+RUNS_BEFORE_JOINING = 3
 #: An operator that writes more takes long enough alone, and its memory is better reused.
 _MOST_BYTES = 1 << 16
 #: The count of references to something that only a list holds.

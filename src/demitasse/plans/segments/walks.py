@@ -12,7 +12,7 @@ from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import Ragged
 from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.compiler import Buffer
-from demitasse.jit.sizes import all_positive, exceeds, is_open, is_same, maximum, pin
+from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, pin
 from demitasse.jit.target import Target
 from demitasse.jit.types import F32, F64, Type
 from demitasse.jit.values import known
@@ -244,7 +244,7 @@ class Walker:
             # The hardware follows a stream by itself, unless other work keeps interrupting it.
             is_stream = view.place == POSITION and order is None and tile.single
             is_interrupted = not tile.along and (costly or indirect)
-            is_interrupted &= not is_same(rows[-1], view.buffer.type.size)  # As weights are.
+            is_interrupted &= rows[-1] != view.buffer.type.size  # As weights are.
             if view.place == SEGMENT or (is_stream and not is_interrupted):
                 return None
             return view.extent if any(rows) else None
