@@ -3,6 +3,8 @@
 Small integers make their answers exact.
 """
 
+import threading
+
 import numpy as np
 from caffe2.python import core, workspace
 from numpy.testing import assert_array_equal  # Now, or a fork might meet it half imported.
@@ -12,6 +14,9 @@ from demitasse.caffe2.runtime.workspaces import Workspace
 from tests.formats.onnx.onnx_models import compiled
 from tests.ops import reference_windows
 
+#: A thread that sets `rng` here draws its sizes from that.
+caller = threading.local()
+
 
 def small(rng, *shape):
     return rng.integers(-3, 4, shape).astype(np.float32)
@@ -19,7 +24,7 @@ def small(rng, *shape):
 
 def upto(most):
     """A size for one call. Threads and forked children each draw their own."""
-    return int(np.random.default_rng().integers(most // 8, most)) + 1
+    return int(np.random.default_rng(getattr(caller, "rng", None)).integers(most // 8, most)) + 1
 
 
 def _bags(rng, width):

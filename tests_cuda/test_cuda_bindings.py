@@ -55,8 +55,8 @@ def test_bad_input_has_the_cpus_words(name, arguments):
 
 
 def test_every_operator_has_a_form():
-    """But those for NumPy alone, tables, shards, random draws, those that only passes or
-    models make, and fused ones.
+    """But those for NumPy alone, tables, shards, random draws, the suppression of boxes,
+    those that only passes or models make, and fused ones.
     """
     import importlib
     import inspect
@@ -72,7 +72,7 @@ def test_every_operator_has_a_form():
         if kind.__module__ == name and hasattr(kind, "plan") and hasattr(kind, "shapes")
     }
     assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
-        "Accumulate",
+        "SuppressInGroups",
         "Attention",
         "ScatterRows",
         "Recurrence",

@@ -178,6 +178,15 @@ def test_a_vast_value_is_described_in_few_words(name, value):
         dm.segment_reduce(X, **SIX, **{name: value})
 
 
+@pytest.mark.parametrize(
+    "options", [{"groups": -(10**5000)}, {"dilation": [10**5000]}], ids=range(2)
+)
+def test_a_vast_value_among_lists_is_refused(options):
+    x = np.ones((1, 1, 3), np.float32)
+    with pytest.raises(dm.Error, match=next(iter(options))):
+        dm.conv(x, x, stride=[1], **options)
+
+
 def test_vjp_keeps_its_arguments():
     data = X.copy()
     with pytest.raises(ValueError, match="out overlaps an argument"):

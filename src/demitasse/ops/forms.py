@@ -86,6 +86,8 @@ class Forms(Generic[T]):
             made = form.known[key := repr(options) if form.is_nested else options]
         except KeyError:
             made = _kept(form.known, key, self._made(form, self._named(args, kwargs)))
+        except ValueError:  # An integer has more digits than Python prints.
+            return None
         return None if made is None else (made, form.arrays(values), sizes, numbers)
 
     def _form(self, given: dict[str, Any]) -> _Form | None:

@@ -110,6 +110,8 @@ def _conv_transpose(
     extras = per_axis(output_padding, "output_padding", rank, 0)
     axes = list(zip(x.shape[2:], weight.shape[2:], strides, dilations, strict=True))
     natural = [(size - 1) * stride + (taps - 1) * step + 1 for size, taps, stride, step in axes]
+    if output_shape and len(output_shape) < rank:
+        raise BadValue(f"output_shape must have a size for each of {rank} axes, not {output_shape}")
     if output_shape or padding in ("same", "same_lower"):
         wanted = output_shape[-rank:] if output_shape else [a[0] * a[2] for a in axes]
         totals = [a + b - c for a, b, c in zip(natural, extras, wanted, strict=True)]
