@@ -112,3 +112,9 @@ def test_softmax_of_a_row_that_is_masked_throughout_is_nan(width):
     (y,) = run("Softmax", [x])
     assert np.isnan(y[0]).all()
     assert y[1].tolist() == [0.5, 0.5] + [0] * (width - 2)
+
+
+def test_an_output_shape_with_too_few_axes_is_refused():
+    x = np.ones((1, 1, 3, 3), np.float32)
+    with pytest.raises(dm.Error, match="output_shape must have a size for each of 2 axes"):
+        run("ConvTranspose", [x, x], output_shape=[5])
