@@ -90,8 +90,16 @@ def test_a_data_loaders_worker_uses_one_thread_unless_it_is_told_otherwise(tmp_p
 
 
 TEAM = """
-import os, torch, demitasse as dm, demitasse.torch as dt
+import _thread, os, torch, demitasse as dm, demitasse.torch as dt
 from demitasse.jit import pool
+
+# Each call of LLVM has a thread of its own, which ends some time after it has answered.
+passing, start = set(), _thread.start_new_thread
+note = lambda: passing.add(_thread.get_native_id())
+_thread.start_new_thread = lambda work, _: start(lambda: [note(), work()], ())
+
+def lasting():
+    return set(map(int, os.listdir("/proc/self/task"))) - passing
 
 def check():
     assert torch.equal(dt.matmul(a, a), expected)
@@ -101,9 +109,10 @@ a = torch.randint(9, (300, 300)).float()
 expected, tiny = a @ a, torch.full((1 << 20,), 1e-40)
 torch.set_flush_denormal(True)
 assert dt.add_n([tiny, tiny]).view(torch.int32).all()
-before = len(os.listdir("/proc/self/task"))
+before = lasting()
 check()
-assert pool._workers is None and len(os.listdir("/proc/self/task")) == before
+assert pool._workers is None
+assert lasting() == before
 if not (child := os.fork()):
     os._exit(int(dt.matmul(a, a).numpy().tobytes() != expected.numpy().tobytes()))
 assert os.waitpid(child, 0)[1] == 0
