@@ -140,6 +140,7 @@ X, BAGS = np.linspace(-2, 3, 96, dtype=np.float32).reshape(2, 3, 4, 4), {"length
         lambda n: dm.vjp(dm.fake_quantize, X, -n, n),
         lambda n: dm.vjp(dm.crop_and_resize, X, [[0, 0, 1.0, 2]], [0], 2, fill_value=n),
         lambda n: (dm.non_max_suppression(X[0, 0], X[0, 1, 0], iou_threshold=n), None),
+        lambda n: dm.vjp(dm.reduce_back, X, "std", ddof=n),
     ],
 )
 def test_a_new_number_compiles_no_new_kernel(call):

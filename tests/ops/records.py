@@ -79,7 +79,7 @@ def reduction(rng, shape, rows, dtype, reduce):
         weight_dtype = dtype if dtype == np.float64 else pick(rng, [*FLOATS, np.int32])
         options["weights"] = np.asarray(rng.uniform(1, 3, weight_shape)).astype(weight_dtype)
     if reduce in ("var", "std"):
-        options["ddof"] = pick(rng, [0, 1, 2])
+        options["ddof"] = pick(rng, [0, 1, 1.5, 2])
     if reduce in ("max", "min"):
         options["ties"] = pick(rng, ["first", "split", "all"])
     if rng.random() < 0.3:

@@ -330,6 +330,16 @@ def test_the_nearest_element_keeps_the_sign_of_zero(layout, factor):
     np.testing.assert_array_equal(np.copysign(1, y), of_ones)
 
 
-def test_layer_norm_of_huge_values_that_cancel():
-    found = dm.layer_norm(np.float32([0, 1e20, -1e20]))
-    np.testing.assert_allclose(found, np.sqrt(1.5) * np.float32([0, 1, -1]), 1e-6)
+@pytest.mark.parametrize("huge", [np.float32(1e20), np.float64(1e200)])
+@pytest.mark.parametrize(
+    ("norm", "shape"),
+    [
+        (dm.layer_norm, (3,)),
+        (dm.batch_norm, (3, 1)),
+        (dm.instance_norm, (1, 1, 3, 1)),
+        (lambda x: dm.group_norm(x, 1), (1, 3, 1)),
+    ],
+)
+def test_norms_of_huge_values_that_cancel(norm, shape, huge):
+    found = norm(np.array([0, huge, -huge], huge.dtype).reshape(shape))
+    np.testing.assert_allclose(found.ravel(), np.sqrt(1.5) * np.float32([0, 1, -1]), 1e-6)

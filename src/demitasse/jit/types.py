@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from demitasse.errors import BadType
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Type:
@@ -68,6 +70,8 @@ BY_NAME = {t.name: t for t in (BOOL, *SIGNED.values(), *UNSIGNED.values(), F16, 
 @cache
 def type_of(dtype: np.dtype[Any]) -> Type:
     """The lane type that holds a NumPy dtype, whatever its byte order."""
+    if dtype.name not in BY_NAME:
+        raise BadType(f"an argument has dtype {dtype}, but must hold real numbers")
     return BY_NAME[dtype.name]
 
 

@@ -273,7 +273,7 @@ def standardize(
         origin = rows.at(first)
         origin = rows.let(f.stop_gradient(f.where(f.is_finite(origin), origin, 0)))
         rest = rows.let(rows.sum(deviation - origin) / count)
-        size = rows.max(abs(deviation - origin)) if rows.is_fused else abs(rest)
+        size = rows.max(abs(deviation - origin))
         deviation, mean = deviation - origin - rest, origin + rest
     # A power of two keeps large squares in range. Any that still overflow give NaN, not zeros.
     most = np.finfo(exact).maxexp

@@ -175,13 +175,6 @@ class RowFormulas:
         self.steps: list[RowStep] = []
         self.inputs: dict[int, Array] = {}
 
-    @property
-    def is_fused(self) -> bool:
-        """One kernel takes all the steps, so that one more reduction reads no more memory."""
-        tracer = ir.tracer()
-        fuses = tracer.fuses and self.axes == (len(self.shape) - 1,)
-        return fuses and (tracer.is_abstract or self.shape[-1] <= WIDEST)
-
     def _step(self, step: RowStep) -> Formula:
         self.steps.append(step)
         return f.operand(len(self.steps) - 1)
@@ -212,4 +205,8 @@ class RowFormulas:
         wanted = [x._replace(formula=_renumbered(x.formula, kept)) for x in results]
         primitive = Rowwise(self.shape, self.axes, self.type, tuple(steps), tuple(wanted))
         inputs = [self.inputs[number] for number in kept if number in self.inputs]
-        return ir.apply(primitive, inputs) if self.is_fused else primitive.decompose(inputs)
+        tracer = ir.tracer()
+        fuses = tracer.fuses and self.axes == (len(self.shape) - 1,)
+        if fuses and (tracer.is_abstract or self.shape[-1] <= WIDEST):
+            return ir.apply(primitive, inputs)
+        return primitive.decompose(inputs)

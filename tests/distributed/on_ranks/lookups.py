@@ -157,6 +157,7 @@ def check_options():
         ("count", {}),
         ("argmin", {"fill_value": 99}),
         ("var", {"ddof": 1}),
+        ("std", {"ddof": 0.5}),
     ]:
         kept = [3 * bag + np.flatnonzero(row != 2) for bag, row in enumerate(indices)]
         rows = [reduce_rows(wide(TABLE)[indices.flat[p]], p, reduce, **options) for p in kept]

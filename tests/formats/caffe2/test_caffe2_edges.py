@@ -341,6 +341,12 @@ def test_a_divisor_must_hold_floats(kind, inputs, outputs):
         run(kind, *inputs, outputs=outputs, counter_halflife=5 if "Adagrad" in kind else None)
 
 
+def test_strings_are_refused_by_any_operator_that_computes():
+    strings, x = np.array([[b"a", b"b"]], object), f32([[1, 2]])
+    with pytest.raises(RuntimeError, match="has dtype object, but must hold real numbers"):
+        run("LayerNormGradient", strings, x, f32([[1]]), f32([[1]]), x)
+
+
 def test_a_new_beta_compiles_no_new_kernel():
     x = np.linspace(-2, 3, 6, dtype=np.float32).reshape(1, 6, 1, 1)
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple, Protocol
 
 from demitasse.jit.math import exp_nonpositive, factored, log, scaled, sqrt
-from demitasse.jit.types import SIGNED, Type
+from demitasse.jit.types import F64, SIGNED, Type
 from demitasse.jit.values import KernelValue, accumulate, is_nan, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import Summand, gap, same
 from demitasse.kernels.cpu.walk import Row
@@ -63,7 +63,7 @@ class PartialResult(NamedTuple):
     count: KernelValue  # type: ignore[assignment]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Reducer:
     #: What a summary holds: a `value` or `position` for each column, or a total `weight`.
     fields: ClassVar[tuple[Literal["value", "position", "weight"], ...]] = ("value",)
@@ -260,12 +260,17 @@ class LogSumExp(Reducer):
         return peak + log(total / summary.count.to(total.type) if self.mean else total)
 
 
-@dataclass(frozen=True)
-class Variance(Reducer):
-    """Keeps the mean and the sum of squared deviations, which merge without cancellation."""
-
+class _VarianceOptions(NamedTuple):
     ddof: float
     root: bool
+
+
+class Variance(_VarianceOptions, Reducer):
+    """Keeps the mean and the sum of squared deviations, which merge without cancellation.
+
+    It is a tuple, so that a kernel is given `ddof` at run time.
+    """
+
     fields = ("value", "value")
     merges_rows = False
     is_costly = True
@@ -298,4 +303,4 @@ class Variance(Reducer):
         return sqrt(variance) if self.root else variance
 
     def is_defined(self, summary: PartialResult) -> KernelValue:
-        return summary.count > min(math.floor(self.ddof), 1 << 62)
+        return summary.count.to(F64) > self.ddof

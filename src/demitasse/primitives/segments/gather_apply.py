@@ -12,6 +12,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from demitasse import ir
 from demitasse.ir.containers import Packing
 from demitasse.ir.dtypes import DType, counting, dtype_of, is_float, real, working
@@ -164,6 +166,13 @@ class SegmentFormulas:
         self._arrays.append(array)
         self._sources.append(Source(place, packing))
         return f.operand(len(self._arrays) - 1)
+
+    def number(self, value: float) -> Formula:
+        """Any but 0 and 1 is an operand, so that a new one needs no new kernel."""
+        if value in (0, 1):
+            return f.term(value)
+        shape = (1,) * len(self._ragged.shape)
+        return self.at(ir.constant(np.full(shape, value, dtype_of(self._type))), POSITION)
 
     def reduce(self, formula: Formula, reducer: str = "sum") -> Formula:
         """For each position, the reduction of a formula over its segment."""

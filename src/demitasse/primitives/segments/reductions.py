@@ -61,7 +61,7 @@ def _spread(terms: SegmentFormulas, x: Formula, g: Formula, options: ReducerOpti
     count = terms.count()
     rough = x - f.stop_gradient(terms.reduce(x) / count)
     deviation = rough - terms.reduce(rough) / count  # The second mean is the first one's error.
-    freedom = count - options.ddof
+    freedom = count - terms.number(options.ddof)
     if options.reduce == "var":
         slope = g * deviation * (2 / freedom)
     else:
@@ -126,10 +126,10 @@ REDUCTIONS = {
         lambda o: reducers.LogSumExp(mean=True), inexact, -math.inf, False, 4, _log_sum_exp, 2
     ),
     "var": Reduction(
-        lambda o: reducers.Variance(o.ddof, root=False), inexact, math.nan, False, 4, _spread, 2
+        lambda o: reducers.Variance(float(o.ddof), False), inexact, math.nan, False, 4, _spread, 2
     ),
     "std": Reduction(
-        lambda o: reducers.Variance(o.ddof, root=True), inexact, math.nan, False, 4, _spread, 3
+        lambda o: reducers.Variance(float(o.ddof), True), inexact, math.nan, False, 4, _spread, 3
     ),
     "argmax": Reduction(lambda o: reducers.ArgBest(largest=True), _integer, -1, False, 1, None),
     "argmin": Reduction(lambda o: reducers.ArgBest(largest=False), _integer, -1, False, 1, None),
