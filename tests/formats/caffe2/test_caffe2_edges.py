@@ -342,9 +342,9 @@ def test_a_divisor_must_hold_floats(kind, inputs, outputs):
 
 
 def test_strings_are_refused_by_any_operator_that_computes():
-    strings, x = np.array([[b"a", b"b"]], object), f32([[1, 2]])
+    strings, x = np.array([[b"a", b"b"]], object), f32([1, 2])
     with pytest.raises(RuntimeError, match="has dtype object, but must hold real numbers"):
-        run("LayerNormGradient", strings, x, f32([[1]]), f32([[1]]), x)
+        run("LayerNormGradient", strings, x, f32([1]), f32([1]), x)
 
 
 def test_a_new_beta_compiles_no_new_kernel():
