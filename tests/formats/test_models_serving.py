@@ -169,6 +169,29 @@ def test_a_weight_that_is_packed_is_held_once_and_can_be_had_back(dtype, tmp_pat
             np.testing.assert_array_equal(found[name], expected)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "zero", "depth"),
+    [(np.uint8, 3, 300), (np.uint8, 128, 301), (np.int8, 0, 300), (np.float16, None, 300)],
+)
+def test_so_is_a_weight_that_is_converted(dtype, zero, depth, tmp_path, each_target):
+    rng = np.random.default_rng(0)
+    w, x = rng.integers(0, 60, (depth, 403)), rng.integers(0, 2, (7, depth))
+    if zero is None:
+        text, given = "g (float16[n,k] x) => (float16[n,403] y) { y = MatMul(x, w) }", {}
+    else:
+        text = "g (uint8[n,k] x) => (int32[n,403] y) { y = MatMulInteger(x, w, , zero) }"
+        w, given = w + zero - 3, {"zero": dtype(zero)}
+    model = dm.load(saved(tmp_path, text, w=w.astype(dtype), **given))
+    original = weakref.ref(model._graph.weights["w"].array())
+    feed = {"x": x.astype(np.float16 if zero is None else np.uint8)}
+    for each in model, *copies(model):
+        expected = (x @ (w - (zero or 0))).astype(model.outputs["y"].dtype)
+        np.testing.assert_array_equal(each.run(feed)["y"], expected)
+        assert original() is None
+    for each in model, *copies(model):
+        np.testing.assert_array_equal(each.run(feed, ["w"])["w"], w.astype(dtype), strict=True)
+
+
 def test_a_file_that_is_cut_off_within_a_large_weight(tmp_path):
     data = parsed(LAYER, w=W, unread=floats(300, 203)).SerializeToString()
     assert_close(dm.load(data).run({"x": X})["y"], X @ W)

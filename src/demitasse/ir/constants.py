@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Hashable
-from typing import Any
+from typing import Any, TypeAlias
 
-from demitasse.ir.dtypes import NumPyArray
+from demitasse.ir.dtypes import DType, NumPyArray
 
 #: Up to this size, an array is known by its contents and is worked out at once.
 SMALL_BYTES = 1 << 16
+
+Make: TypeAlias = Callable[[], NumPyArray]
 
 
 class Weight:
@@ -22,7 +24,7 @@ class Weight:
     def array(self) -> NumPyArray:
         return self._original.array()
 
-    def release(self, restore: Callable[[], NumPyArray]) -> None:
+    def release(self, restore: Make) -> None:
         self._original.make = restore
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -32,19 +34,31 @@ class Weight:
 class Constant:
     """It is made when asked for, so one that only leads to another need not be kept."""
 
-    def __init__(self, make: Callable[[], NumPyArray], depth: int) -> None:
+    def __init__(self, make: Make, depth: int, frees: Callable[[Make], None] | None = None) -> None:
         self.make = make
         self._made: Callable[[], NumPyArray | None] = lambda: None
         #: How many others may have to be made in turn for it.
         self.depth = depth
         #: What passes have found by reading it, so that no later plan need read it again.
         self.facts: dict[Hashable, Any] = {}
-        self.weight: Weight | None = None
+        #: Its shape and dtype, once it has been made.
+        self.spec: tuple[tuple[int, ...], DType]
+        #: If it was made from a weight with no loss, frees that, given another way to make this.
+        self.frees, self._is_kept = frees, False
 
     def array(self) -> NumPyArray:
         array = self._made()
         if array is None:
             self._made = weakref.ref(array := self.make())
+            self.spec = array.shape, array.dtype
+        return array
+
+    def keep(self) -> NumPyArray:
+        """Its array, for a plan to hold. The weight that it came from need then be held no more."""
+        array = self.array()
+        if self.frees and not self._is_kept:
+            self.frees(lambda: array)
+        self._is_kept = True
         return array
 
 
@@ -55,13 +69,13 @@ class Store:
     def given(self, array: NumPyArray | Weight) -> Constant:
         """For a row-major array that will not change."""
         if isinstance(array, Weight):
-            constant = self.derived(id(array), array.array, 0)
-            constant.weight = array
-            return constant
+            return self.derived(id(array), array.array, 0, array.release)
         is_small = array.nbytes <= SMALL_BYTES and not array.dtype.hasobject
         key = (array.shape, array.dtype, array.tobytes()) if is_small else id(array)
         return self.derived(key, lambda: array, 0)
 
-    def derived(self, key: Hashable, make: Callable[[], NumPyArray], depth: int) -> Constant:
+    def derived(
+        self, key: Hashable, make: Make, depth: int, frees: Callable[[Make], None] | None = None
+    ) -> Constant:
         """Equal keys must make equal arrays."""
-        return self._known.setdefault(key, Constant(make, depth))
+        return self._known.setdefault(key, Constant(make, depth, frees))

@@ -157,10 +157,20 @@ def _lowest_byte(a: Levels, b: Levels) -> int | None:
     return int(terms.a.lowest)
 
 
+def _difference(levels: Value) -> list[Any] | None:
+    """The integers that they are the difference of, so that no floats need be made on the way."""
+    maker = ir.tracer().makers.get(levels.slot)
+    if maker is None or getattr(maker.primitive, "formula", 0) != f.operand(0) - f.operand(1):
+        return None
+    terms = [alike(levels, x).through(x.broadcast(maker.outputs[0].shape)) for x in maker.inputs]
+    return None if None in terms else terms
+
+
 def _narrowed(b: Levels, dtype: Any, last: int) -> Value:
     """With one axis innermost in memory."""
     order = [*(n for n in range(b.values.ndim) if n != last), last]
-    narrow = _mapped(lambda x: x, dtype, b.values.permuted(order))
+    terms = [x.permuted(order) for x in _difference(b.values) or [b.values]]
+    narrow = _mapped(lambda x, zero=f.ZERO: x - zero, dtype, *terms)
     return narrow.permuted([order.index(axis) for axis in range(len(order))])
 
 

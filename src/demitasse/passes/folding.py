@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from demitasse.ir.constants import SMALL_BYTES
+from demitasse.ir.constants import SMALL_BYTES, Make
 from demitasse.ir.dtypes import FLOAT32, FLOAT64, NumPyArray
 from demitasse.ir.graph import Graph, needed_by, together
 from demitasse.ir.nodes import Node, SizeArray
@@ -59,11 +60,33 @@ def _fold(graph: Graph, node: Node) -> bool:
     if node.has_kernel and is_large and depth <= _MOST_DEFERRED:
         views = [x and (sources[x.slot], x.dtype, *x.elements[1:]) for x in node.inputs]
         key: Any = type(node.primitive), node.primitive, *views
-        constants = [graph.store.derived(key, lambda: results()[0], depth)]
+        constants = [graph.store.derived(key, lambda: results()[0], depth, _frees(graph, node))]
     else:
         constants = list(map(graph.store.given, results()))
     graph.constants.update(zip([x.slot for x in node.outputs], constants, strict=True))
     return True
+
+
+def _frees(graph: Graph, node: Node) -> Callable[[Make], None] | None:
+    """For integers less their zero points. Even if they wrap, adding those gives them back."""
+    op, (y,) = node.primitive, node.outputs
+    if not isinstance(op, Elementwise) or op.formula != f.operand(0) - f.operand(1):
+        return None
+    x, zero = node.inputs
+    whole, frees = graph.slots[x.slot], graph.constants[x.slot].frees
+    order = sorted(range(x.ndim), key=lambda axis: -x.strides[axis])
+    is_all = x.size == y.size == whole.size and x.permuted(order).is_contiguous
+    is_exact = not op.type.is_float and y.dtype.kind in "iu" and y.nbytes >= x.nbytes
+    if not (frees and is_all and is_exact and graph.slots[zero.slot].nbytes <= SMALL_BYTES):
+        return None
+    zeros = graph.array(zero)
+
+    def restored(levels: Make) -> NumPyArray:
+        stored = np.empty(whole.shape, whole.dtype)
+        np.add(levels().reshape(y.shape), zeros, x.among({x.slot: stored}), casting="unsafe")
+        return stored
+
+    return lambda levels: frees(partial(restored, levels))
 
 
 def write_sizes(graph: Graph) -> None:

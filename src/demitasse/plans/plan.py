@@ -96,10 +96,10 @@ class Plan(Program):
 
 
 class Move(NamedTuple):
-    """A copy of bits. Each side is an offset and strides."""
+    """A copy that loses nothing. Each side has a type, and an offset and strides."""
 
     shape: tuple[int, ...]
-    itemsize: int
+    types: tuple[Type, Type]
     source: tuple[int, tuple[int, ...]]
     target: tuple[int, tuple[int, ...]]
 

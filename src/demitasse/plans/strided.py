@@ -16,7 +16,7 @@ from demitasse.ir.geometry import Interval, Labels
 from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.sizes import exceeds, is_open, maximum, minimum, pin
-from demitasse.jit.types import I64, UNSIGNED, Type
+from demitasse.jit.types import F32, I64, UNSIGNED, Type
 from demitasse.kernels.cpu import copy as kernels
 from demitasse.kernels.cpu.operands import POSITION, Operand, Space, Tile
 from demitasse.kernels.cpu.tasks import Grid, Partition
@@ -128,7 +128,7 @@ def _move(sizes: Sizes, source: Strided, target: Strided) -> Move:
         return pin(x.buffer.offset), tuple([pin(x.stride(label)) for label in target.strides])
 
     shape = tuple([pin(sizes[label]) for label in target.strides])
-    return Move(shape, source.buffer.type.size, side(source), side(target))
+    return Move(shape, (source.buffer.type, target.buffer.type), side(source), side(target))
 
 
 def copy(
@@ -141,7 +141,7 @@ def copy(
     if any(sizes[x] == 0 for x in target.strides if x != loose and not is_open(sizes[x])):
         return
     axes, a, b = _merged_axes(sizes, source, target, loose), source.buffer, target.buffer
-    is_exact = a.type is b.type and not a.swapped
+    is_exact = not a.swapped and (a.type is b.type or (a.type.is_half and b.type is F32))
     if is_exact and isinstance(plan, Prepack) and plan.slot_of(a) == plan.source:
         plan.moves += [x for x in [_move(sizes, source, target)] if all(x.shape)]
     if a.type is b.type:  # As bits, so that halves need no rounding.

@@ -22,7 +22,7 @@ from demitasse.jit.trees import map_sizes
 from demitasse.runtime import allocator
 from demitasse.runtime.arrays import address_of
 from demitasse.runtime.frames import Frame
-from demitasse.runtime.planning import packed
+from demitasse.runtime.prepacks import packed
 from demitasse.runtime.requests import Request
 from demitasse.runtime.staging import (
     KERNELS,
@@ -216,7 +216,7 @@ class Executable:
         operands = [*site.addresses, *[ZERO] * (planned.plan.slots - len(site.addresses))]
         kept = []
         for place, (constant, offset) in packed(planned, site.constants, self._store).items():
-            kept.append((constant, array := self._blamed(site, constant.array)))
+            kept.append((constant, array := self._blamed(site, constant.keep)))
             operands[place] = 0, address_of(array) + offset
         self._chain.bind(number, planned.plan, [*operands, *site.atoms], kept)
 

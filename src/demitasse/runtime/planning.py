@@ -5,23 +5,21 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from demitasse.errors import BadValue, Error
-from demitasse.ir.constants import Constant, Store
-from demitasse.ir.dtypes import UINT8, DType, NumPyArray
+from demitasse.ir.dtypes import UINT8, NumPyArray
 from demitasse.ir.nodes import Node
 from demitasse.ir.values import Value
 from demitasse.jit import target
 from demitasse.jit.machine import Halt
 from demitasse.jit.sizes import Scope, pin, value_of
 from demitasse.jit.trees import map_sizes, pattern_of
-from demitasse.plans.plan import Move, Plan, Prepack
+from demitasse.plans.plan import Plan
 from demitasse.runtime import allocator
-from demitasse.runtime.arrays import address_of
 from demitasse.runtime.cache import GuardedCache, counters
 
 #: Moving a byte takes about as long as so many multiply-adds.
@@ -143,50 +141,3 @@ class Planner:
         return plan.explain(
             step, halt.position, lambda x: read(self.arrays[plan.slot_of(x.buffer)])
         )
-
-
-def packed(
-    planned: Planned, constants: dict[int, tuple[Constant, int]], store: Store
-) -> dict[int, tuple[Constant, int]]:
-    """From the constant and the offset in some slots of a plan, those in all that it reads."""
-    constants = dict(constants)
-    for prepack, signature in zip(planned.plan.prepacks, planned.signatures, strict=True):
-        source, offset = constants[prepack.source]
-        make = partial(_run, prepack, source, offset, prepack.result in planned.slots_used)
-        made = store.derived((source, offset, signature), make, source.depth + 1)
-        constants[prepack.result] = made, 0
-    return {slot: each for slot, each in constants.items() if slot in planned.slots_used}
-
-
-def _run(prepack: Prepack, source: Constant, offset: int, is_kept: bool) -> NumPyArray:
-    given, addresses = source.array(), [0] * prepack.slots
-    result = allocator.allocate_aligned((prepack.result_bytes,), UINT8)
-    addresses[prepack.source] = address_of(given) + offset
-    addresses[prepack.result] = address_of(result)
-    machine = allocator.borrow_machine()
-    machine.run_alone(prepack, addresses)
-    allocator.give_back(machine)
-    moves = tuple([x._replace(source=(x.source[0] + offset, x.source[1])) for x in prepack.moves])
-    if is_kept and source.weight and _covers(moves, given.size, given.itemsize):
-        source.weight.release(partial(_unpacked, moves, result, given.shape, given.dtype))
-    return result
-
-
-@lru_cache(64)
-def _covers(moves: Sequence[Move], count: int, itemsize: int) -> bool:
-    """Whether they copy every element of their source."""
-    marks = np.zeros(count, bool)
-    for shape, size, (offset, strides), _ in moves:
-        if size != itemsize or any(x % size for x in (offset, *strides)):
-            return False
-        np.ndarray(shape, bool, marks, offset // size, [x // size for x in strides])[...] = True
-    return bool(marks.all())
-
-
-def _unpacked(moves: Sequence[Move], packed: NumPyArray, shape: Any, dtype: DType) -> NumPyArray:
-    whole = np.empty(shape, dtype)
-    for move in moves:
-        bits = f"u{move.itemsize}"
-        part = np.ndarray(move.shape, bits, whole.view(bits), *move.source)
-        part[...] = np.ndarray(move.shape, bits, packed, *move.target)
-    return whole

@@ -1,0 +1,69 @@
+"""Packing a model's weights for its plans, and unpacking those whose originals were let go."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+
+from demitasse.ir.constants import Constant, Make, Store
+from demitasse.ir.dtypes import UINT8, DType, NumPyArray, dtype_of
+from demitasse.plans.plan import Move, Prepack
+from demitasse.runtime import allocator
+from demitasse.runtime.arrays import address_of
+from demitasse.runtime.planning import Planned
+
+
+def packed(
+    planned: Planned, constants: dict[int, tuple[Constant, int]], store: Store
+) -> dict[int, tuple[Constant, int]]:
+    """From the constant and the offset in some slots of a plan, those in all that it reads."""
+    constants = dict(constants)
+    for prepack, signature in zip(planned.plan.prepacks, planned.signatures, strict=True):
+        source, offset = constants[prepack.source]
+        key, make = (source, offset, signature), partial(_run, prepack, source, offset)
+        frees = partial(_free, prepack, source, offset)
+        constants[prepack.result] = store.derived(key, make, source.depth + 1, frees), 0
+    return {slot: each for slot, each in constants.items() if slot in planned.slots_used}
+
+
+def _run(prepack: Prepack, source: Constant, offset: int) -> NumPyArray:
+    given, addresses = source.array(), [0] * prepack.slots
+    result = allocator.allocate_aligned((prepack.result_bytes,), UINT8)
+    addresses[prepack.source] = address_of(given) + offset
+    addresses[prepack.result] = address_of(result)
+    machine = allocator.borrow_machine()
+    machine.run_alone(prepack, addresses)
+    allocator.give_back(machine)
+    return result
+
+
+def _free(prepack: Prepack, source: Constant, offset: int, result: Make) -> None:
+    moves = tuple([x._replace(source=(x.source[0] + offset, x.source[1])) for x in prepack.moves])
+    shape, dtype = source.spec
+    if moves and source.frees and _covers(moves, math.prod(shape) * dtype.itemsize):
+        source.frees(partial(_unpacked, moves, result, shape, dtype))
+
+
+@lru_cache(64)
+def _covers(moves: Sequence[Move], nbytes: int) -> bool:
+    """Whether they copy every byte of their source."""
+    size = moves[0].types[0].size
+    marks = np.zeros(nbytes // size, bool)
+    for shape, (type, _), (offset, strides), _ in moves:
+        if type.size != size or any(x % size for x in (nbytes, offset, *strides)):
+            return False
+        np.ndarray(shape, bool, marks, offset // size, [x // size for x in strides])[...] = True
+    return bool(marks.all())
+
+
+def _unpacked(moves: Sequence[Move], result: Make, shape: Any, dtype: DType) -> NumPyArray:
+    whole, given = np.empty(shape, dtype), result()
+    for move in moves:
+        before, after = map(dtype_of, move.types)
+        part = np.ndarray(move.shape, before, whole.reshape(-1).view(UINT8), *move.source)
+        part[...] = np.ndarray(move.shape, after, given, *move.target)
+    return whole
