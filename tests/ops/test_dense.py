@@ -1,6 +1,7 @@
 """Dense operators: large and extreme input, those that take or give lists, and bad input."""
 
 import math
+import tracemalloc
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +10,7 @@ from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
 
 import demitasse as dm
+from demitasse.runtime import allocator
 from tests.ops import reference_dense as reference
 from tests.support import guards
 from tests.support.checks import assert_close, on_any_threads
@@ -271,3 +273,42 @@ def test_a_deep_product_whose_result_outgrows_the_cache(threads):
     for count in 1, 3:
         threads(count)
         np.testing.assert_array_equal(dm.matmul(a, b), a @ b)
+
+
+def attention_by_rows(query, key, value, mask, causal):
+    """A pullback for each 100 queries, which are too few for blocks."""
+    queries, rows = query.shape[-2], []
+    for first in range(0, queries, 100):
+        part = slice(first, first + 100)
+        seen = np.arange(key.shape[-2]) <= np.arange(queries)[part, None] + key.shape[-2] - queries
+        own = np.broadcast_to(mask, (queries, key.shape[-2]))[part]
+        own = np.where(seen | (not causal), own, -np.inf)
+        rows.append(dm.vjp(dm.attention, query[..., part, :], key, value, own)[1])
+    return rows
+
+
+@pytest.mark.parametrize(("causal", "mask_rows"), [(False, 0), (True, 1)])
+def test_the_gradient_of_attention_in_blocks(causal, mask_rows):
+    rng = np.random.default_rng(0)
+    for queries in 256, 300, 517, 640:
+        shapes = (2, 4, queries, 5), (2, 2, 650, 5), (1, 2, 650, 3), (mask_rows or queries, 650)
+        arrays = [rng.standard_normal(shape) for shape in shapes]
+        out, pullback = dm.vjp(dm.attention, *arrays, causal=causal)
+        found, rows = pullback(out), enumerate(attention_by_rows(*arrays, causal))
+        parts = [pull(out[..., 100 * n : 100 * n + 100, :]) for n, pull in rows]
+        joined = {n: np.concatenate([x[n] for x in parts], -2) for n in ("query", "mask")}
+        expected = joined | {n: sum(x[n] for x in parts) for n in ("key", "value")}
+        expected["mask"] = expected["mask"].sum(0, keepdims=True) if mask_rows else joined["mask"]
+        for name, grad in expected.items():
+            np.testing.assert_allclose(found[name], grad, atol=1e-10, strict=True)
+
+
+def test_the_gradient_of_attention_holds_few_scores(plain_allocations):
+    x = np.random.default_rng(0).standard_normal((4000, 8), np.float32)
+    out, pullback = dm.vjp(dm.attention, x, x, x, causal=True)
+    allocator.machines.clear(), allocator.shared.idle.clear()
+    tracemalloc.start()
+    pullback(out)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4000 * 4000 * 4 / 2

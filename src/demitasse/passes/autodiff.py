@@ -20,7 +20,9 @@ from demitasse.ir.nodes import Copy, Node
 from demitasse.ir.primitive import Arrays, Movement
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import ZERO, Formula
+from demitasse.passes.query_blocks import by_query_blocks
 from demitasse.passes.scans import reversed_scan
+from demitasse.primitives.attention import Attention
 from demitasse.primitives.movement import Unslice, cast
 from demitasse.primitives.segments.gather_apply import elementwise, sum_to
 
@@ -69,6 +71,8 @@ def pull(
 def _rule(primitive: Any) -> Any:
     if type(primitive) is Scan:
         return partial(reversed_scan, primitive, pull)
+    if type(primitive) is Attention:
+        return partial(by_query_blocks, primitive, pull)
     if type(primitive).vjp is Movement.vjp and hasattr(primitive, "decompose"):
         return partial(pull, lambda *inputs: primitive.decompose(inputs))
     return primitive.vjp

@@ -135,26 +135,29 @@ class Attention(Movement):
         second = replace(tile, rows=1 if sizes["e"] < 4 else 4) if is_low else tile
         plan.launch(kernels.attend, items * cut.tasks, job, tile, second)
 
+    def spelt_out(self, inputs: Arrays) -> tuple[Attention, Arrays]:
+        """The same with no `reach`, but two more operands: the places of queries and of keys."""
+        if self.reach is None:
+            return self, inputs
+        (*batch, queries, keys), arrays = self.shape, [*inputs]
+        for first, shape in (self.reach, (queries, 1)), (0, (1, keys)):
+            (places,) = ir.apply(Arange(math.prod(shape), first, 1, INT32), [])
+            arrays.append(ir.reshape(places, (*[1] * len(batch), *shape)))
+        is_later = f.greater(f.operand(len(arrays) - 3), f.operand(len(arrays) - 4))
+        return replace(self, score=f.where(is_later, -math.inf, self.score), reach=None), arrays
+
     def scores(self, inputs: Arrays) -> Array:
-        (q, k, _, *extras), exact, rank = inputs, dtype_of(self.type), len(self.shape)
+        (op, (q, k, _, *extras)), exact = self.spelt_out(inputs), dtype_of(self.type)
         full = [
             max(pair, key=lambda size: size != 1)
             for pair in zip(q.shape[:-2], k.shape[:-2], strict=True)
         ]
         inner = replace(self, shape=(*full, *self.shape[-2:]))
         labels = inner._labels(q, "m", "k"), inner._labels(k, "n", "k")
-        product = Einsum(*labels, (*map(str, range(rank - 2)), "m", "n"), exact)
+        product = Einsum(*labels, (*map(str, range(len(full))), "m", "n"), exact)
         arrays = [*ir.apply(product, [q, k]), *extras]
-        formula = self.score
-        if self.reach is not None:
-            queries, keys = self.shape[-2:]
-            for first, shape in (self.reach, (queries, 1)), (0, (1, keys)):
-                (places,) = ir.apply(Arange(math.prod(shape), first, 1, INT32), [])
-                arrays.append(ir.reshape(places, (*[1] * (rank - 2), *shape)))
-            is_later = f.greater(f.operand(len(arrays) - 1), f.operand(len(arrays) - 2))
-            formula = f.where(is_later, -math.inf, formula)
         return elementwise(
-            lambda *x: formula.replace(dict(enumerate(x))), arrays, Spec(self.shape, exact)
+            lambda *x: op.score.replace(dict(enumerate(x))), arrays, Spec(self.shape, exact)
         )
 
     def weights(self, scores: Array) -> Array:
