@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 
 import demitasse as dm
-from benchmarks import chart, distributed, latency, scaling
+from benchmarks import chart, distributed, growth, latency, scaling
 from benchmarks.graphs import timing as graphs
 from benchmarks.harness import OURS, Contest
 from benchmarks.streams import timing
@@ -18,7 +18,7 @@ SUITES = ("segments", "windows", "dense", "caffe2", "training", "models", "predi
 SUITES += "tables", "serving"
 #: These have no peers.
 REPORTS = {"distributed": distributed.report, "latency": latency.report}
-REPORTS |= {"scaling": scaling.report}
+REPORTS |= {"growth": growth.report, "scaling": scaling.report}
 #: With ours capped, so are the peers. ONNX Runtime has no such setting.
 AVX2_PEERS = {
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -81,7 +81,7 @@ def main():
         elif name == "graphs":
             graphs.run(options)
         elif name in REPORTS:
-            REPORTS[name]()
+            REPORTS[name](*[options.only] * (name == "scaling"))
         elif name in SUITES:
             run_suite(name, options)
         else:

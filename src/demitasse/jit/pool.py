@@ -108,6 +108,8 @@ _threads: int | None = None
 _default = 0
 #: That default, in a process that cannot yet become a worker of another.
 _settled = 0
+#: The power of two that the number was last rounded up to, which plans may cut their work for.
+width = ctypes.c_int64()
 #: How many forks lie between the process that imported this and the present one.
 _forks = 0
 
@@ -149,11 +151,17 @@ def get_num_threads() -> int:
         processes = sys.modules.get("multiprocessing")
         is_child = _forks or (processes and processes.current_process().name != "MainProcess")
         _settled = 0 if is_child else _default
-    if _threads is not None:
-        return _threads
-    # A process becomes a `DataLoader`'s worker only after it has run the program's imports.
-    worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
-    return 1 if worker_info and worker_info() else _default
+    if (threads := _threads) is None:
+        # A process becomes a `DataLoader`'s worker only after it has run the program's imports.
+        worker_info = getattr(sys.modules.get("torch.utils.data"), "get_worker_info", None)
+        threads = 1 if worker_info and worker_info() else _default
+    width.value = max(1 << (threads - 1).bit_length(), 2)
+    return threads
+
+
+def get_width() -> int:
+    get_num_threads()
+    return width.value
 
 
 def set_num_threads(n: int) -> None:
@@ -164,6 +172,7 @@ def set_num_threads(n: int) -> None:
     if not 1 <= n <= MAX_THREADS:
         raise BadValue(f"set_num_threads: n is {brief(n)}, but must be from 1 to {MAX_THREADS}")
     _threads = int(n)
+    get_num_threads()
 
 
 def _chosen_threads() -> int | None:

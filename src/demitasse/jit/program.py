@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
+import ctypes
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from demitasse.jit import compiler, llvm
+from demitasse.jit import compiler, llvm, pool
 from demitasse.jit.builder import Kernel
 from demitasse.jit.compiler import Buffer, KernelFunction, Variant
 from demitasse.jit.instructions import ZERO, Assembler, Local, Op, Resource
@@ -65,12 +66,25 @@ class Program:
         #: nothing may interrupt a run, and so all its kernels are loaded beforehand.
         self.work: int | None = 0
         self._code = Assembler(self.scope, _GIVEN + slots + len(self.scope.inputs))
+        self._threads = 0
         self._flags: list[int] = []
         self._gate: tuple[int, bool] | None = None
         self._tables: list[NDArray[Any]] = []
         self._kernels: list[llvm.Code] = []
         #: Where the instruction of each step is.
         self._places: dict[int, int] = {}
+
+    @property
+    def threads(self) -> int:
+        """Their number, rounded up to a power of two. A program that asks serves no other.
+
+        It may decide how tasks are cut, but never the order of a sum.
+        """
+        self._threads = self._threads or pool.get_width()
+        return self._threads
+
+    def accepts(self, sizes: Sequence[int]) -> bool:
+        return self.scope.accepts(sizes) and self._threads in (0, pool.get_width())
 
     def buffer(self, slot: int, type: Type, swapped: bool = False) -> Buffer:
         """The memory whose address a run gives at this place in its list."""
@@ -135,6 +149,9 @@ class Program:
         weight = 0 if work is None else minimum(TURN, work // most_tasks + TURN // _MOST_ROUNDS)
         scope.is_closed = True
         code.guards()
+        if self._threads:
+            width = code.computed(Op.LOAD, (0, ctypes.addressof(pool.width)), (0, I64.size))
+            code.emit(Op.WITHIN, self._threads, width, (0, self._threads))
         code.emit(Op.REQUIRE, _THREADS, code.operand(most_tasks), (0, Resource.THREADS))
         shared = total = code.operand(self.scratch_bytes)
         if varies(self.private_bytes) or self.private_bytes:

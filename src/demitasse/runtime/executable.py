@@ -189,7 +189,7 @@ class Executable:
         for number, site in enumerate(self._sites):
             values = [atoms[atom] for atom in site.planner.atoms]
             with llvm.lock:
-                if not any(x.scope.accepts(values) for x in self._chain.programs(number)):
+                if not any(x.accepts(values) for x in self._chain.programs(number)):
                     self._bind(number, values)
 
     def _fail(self, error: Exception, stage: Stage, machine: Machine) -> NoReturn:

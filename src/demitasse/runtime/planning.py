@@ -59,7 +59,7 @@ class Planner:
     def planned(self, values: Sequence[int], tried: Collection[Any] = ()) -> Planned:
         """Hold the lock. The plans that were `tried` have refused these values."""
         variants = plans[self._key]
-        fitting = [x for x in variants.general if x.plan.scope.accepts(values)]
+        fitting = [x for x in variants.general if x.plan.accepts(values)]
         if (found := next((x for x in fitting if x.plan not in tried), None)) is not None:
             return found
         counters.plans += 1
@@ -94,7 +94,7 @@ class Planner:
         """So that no later request waits for a kernel."""
         variants = plans[self._key]
         for near in () if variants.is_rigid else candidates:
-            if min(near) > 1 and not any(x.plan.scope.accepts(near) for x in variants.general):
+            if min(near) > 1 and not any(x.plan.accepts(near) for x in variants.general):
                 with suppress(Exception):  # No graph need ever have these sizes.
                     draft = self.draft(near, "open" if self._is_open else "vary")
                     variants.add(self._finished(draft))
