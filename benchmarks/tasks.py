@@ -18,7 +18,7 @@ from demitasse.jit.workers import Pool, Worker
 
 #: What a launch is taken to cost each time that the threads double: a few cache lines change hands.
 LAUNCH_SECONDS = 0.5e-6
-#: The number of words in use, and then for each launch its kernel, its tasks, and their nanoseconds.
+#: The words in use, and then for each launch its kernel, its tasks, and the nanoseconds of each.
 _log = np.zeros(1 << 22, np.int64)
 
 

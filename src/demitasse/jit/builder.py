@@ -273,14 +273,15 @@ class Kernel(Function):
 
     def __init__(self, module: ir.Module, target: Target, name: str) -> None:
         super().__init__(module, target, name, arity=5)
-        block, self._first_task, self._end_task, status, self.worker = self.parameters
+        block, first, end, status, self.worker = self.parameters
+        self.task_range = first, end
         self.arguments = self.pointer(block, I64)
         self._status = self.pointer(status, I64)
 
     @contextmanager
     def tasks(self) -> Iterator[KernelValue]:
         """Loop over the tasks of this call."""
-        with self.range(self._first_task, self._end_task) as task:
+        with self.range(*self.task_range) as task:
             yield task
 
     @contextmanager

@@ -11,7 +11,7 @@ import math
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
-from demitasse.jit.dots import Terms
+from demitasse.jit.dots import PAIRS, Terms
 from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum, pin
 from demitasse.jit.target import Target
 from demitasse.jit.types import Type, VectorShape
@@ -38,11 +38,11 @@ from demitasse.plans.strided import (
 _KC = 512
 #: Vector multiply-adds that make a task worth claiming.
 _LEAST_WORK = 1 << 14
-#: Enough to keep many threads level.
-_TASKS = 64
+#: Enough to keep threads level: so many at least, and so many for each.
+_TASKS, _ROUNDS = 64, 12
 #: With no more rows than this, a model waits for its weights unless they are prefetched.
 _FEW_ROWS = 256
-#: Tasks that pack their own B take all the rows, so the columns must make at least so many.
+#: Tasks that pack their own B should take all the rows, so the columns must make so many.
 _STAGED_TASKS = 16
 #: The multiply-adds of a product that is worth the longer compilation of unrolling and prefetching.
 _LARGE = 1 << 24
@@ -268,6 +268,8 @@ def multiply(
     shape, strides = merged(row_labels, sizes, a, c, *itertools.compress(extras, has_rows))
     count, nest = math.prod(shape), Nest.of(shape or [1], [x or [0] for x in strides])
     is_fixed = plan.is_fixed(b.buffer)
+    if tile.terms == PAIRS and plan.target.is_arm:  # Each vector of B is widened into two.
+        tile = replace(tile, rows=min(tile.rows, 16 // tile.form.parts))
     tile = replace(
         tile, rows=1 if count == 1 else fitted_rows(tile, count) if is_fixed else tile.rows
     )
@@ -285,14 +287,16 @@ def multiply(
         leads = tile.rows > 1 and plan.target.vector_bytes == line
         tile = replace(tile, unroll=4, has_rest=True, lead=8 * leads)
     items, row_cut, panel_cut = _tasks(
-        plan.target, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts
+        plan, tile, math.prod(batch_sizes), count, sizes[column], terms // parts, parts
     )
     staging, panel_step = None, b.stride("panel")
     block_bytes = known(blocks.each * pieces.each) * width
     if form == "staged":
-        items, row_cut = Partition.of(known(items.total), 1), Partition.of(count, count)
+        items, tasks = Partition.of(known(items.total), 1), max(_STAGED_TASKS, 6 * plan.threads)
         panel_step, total = block_bytes + line, known(panel_cut.total)
-        most = minimum(cache // 2 // panel_step, items.tasks * total // _STAGED_TASKS)
+        shares = -(-plan.threads // (items.tasks * total))
+        row_cut = Partition.of(count, -(-count // (shares * tile.rows)) * tile.rows)
+        most = minimum(cache // 2 // panel_step, items.tasks * total // tasks)
         panel_cut = Partition.of(total, evenly(total, maximum(most, 1)))
         packed = plan.private(tile.type, known(panel_cut.each) * panel_step // tile.type.size)
         staging, b_run = product.PrivatePanels(packed, b_run), width
@@ -337,13 +341,14 @@ def multiply(
 
 
 def _tasks(
-    target: Target, tile: RegisterTile, items: int, rows: int, columns: int, terms: int, parts: int
+    plan: Plan, tile: RegisterTile, items: int, rows: int, columns: int, terms: int, parts: int
 ) -> tuple[Partition, Partition, Partition]:
     """Cut the batch, the rows and the panels, so that a task's block of B stays in cache."""
     row_tiles, panels = -(-rows // tile.rows), -(-columns // tile.form.size)
     tile_work = tile.rows * tile.form.parts * (terms + 8)
     all_tiles = items * row_tiles * panels * parts
-    budget = maximum(all_tiles // _TASKS, _LEAST_WORK // tile_work, 1)
+    target, tasks = plan.target, max(_TASKS, _ROUNDS * plan.threads)
+    budget = maximum(all_tiles // tasks, _LEAST_WORK // tile_work, 1)
     block_bytes = minimum(terms, _KC) * tile.form.size * tile.type.size
     # If all of B stays in cache, tasks take whole rows and share no lines of C. Otherwise rows
     # come first, as each new tile of them uses B again.

@@ -75,8 +75,11 @@ def revise_rows(
         math.prod(batch) * width,
     )
     rows, owners = Partition.of(math.prod(row_sizes), TASK_ELEMENTS // (size + 8)), None
-    if indices and may_repeat:  # Every owner reads all the indices, so narrow rows get few.
-        owners = 1 << minimum(rows.tasks, maximum(size // 8, 2), 16).bit_length() - 1
+    if (
+        indices and may_repeat
+    ):  # Every owner reads all the indices, so narrow rows get just one for each thread.
+        most = minimum(maximum(size // 8, plan.threads), max(2 * plan.threads, 16))
+        owners = 1 << minimum(rows.tasks, most).bit_length() - 1
     step = update.Update(tuple(located), indices, segments, owners)
     tasks = (rows.tasks if owners is None else owners) * columns.tasks
     plan.launch(update.update_rows, tasks, space, rows, columns, rule, step)

@@ -115,8 +115,8 @@ class Attention(Movement):
         extras: tuple[kernels.Extra, ...],
     ) -> None:
         type, items, lanes = self.type, math.prod(batch), plan.target.lanes(self.type)
-        form = VectorShape(lanes, 2)
-        tiles = minimum(maximum(items * sizes["q"] // (_TASKS * form.size), 1), _TILES)
+        form, tasks = VectorShape(lanes, 2), max(_TASKS, 4 * plan.threads)
+        tiles = minimum(maximum(items * sizes["q"] // (tasks * form.size), 1), _TILES)
         cut = Partition.of(sizes["q"], tiles * form.size)
         if is_single := sizes["q"] == 1:
             room = sizes["k"] + lanes

@@ -53,7 +53,8 @@ class TopK(NamedTuple):
             x = laid_out(plan, x.buffer.type, x.order("along"), sizes, x)
         # A few long rows are cut into pieces, and the best of the pieces are ranked again.
         size, rows = sizes["along"], tensor.size // sizes["along"]
-        pieces = minimum(16 // rows, size // maximum(4 * TASK_ELEMENTS, 64 * self.k))
+        least = TASK_ELEMENTS * (4 if plan.threads < 32 else 2)
+        pieces = minimum(max(2 * plan.threads, 16) // rows, size // maximum(least, 64 * self.k))
         if pieces < 2:
             self._select(plan, type, sizes, 1, x, None, values, indices)
             return

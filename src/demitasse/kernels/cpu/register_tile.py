@@ -5,6 +5,7 @@ Elements of A are broadcast, and multiply vectors of B.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,6 +13,7 @@ from functools import partial
 from demitasse.jit.builder import Kernel
 from demitasse.jit.dots import Terms, add_dots
 from demitasse.jit.memory import Pointer
+from demitasse.jit.target import Target
 from demitasse.jit.types import I32, Type, VectorShape
 from demitasse.jit.values import Int, KernelValue, fma
 from demitasse.kernels.cpu.operands import Stride, span
@@ -58,12 +60,21 @@ class RegisterTile:
             body(last)
 
 
+def _most_unrolled(target: Target, tile: RegisterTile) -> int:
+    """Past this, LLVM starts on later terms early, and runs out of registers."""
+    if tile.terms is None:
+        return tile.unroll if target.vector_bytes > 16 else 2 if target.is_arm else 1
+    is_native = target.has_dots and tile.terms.each == 4
+    return tile.unroll if is_native or target.vector_bytes == 32 else 1
+
+
 class Accumulators:
     """A tile of a product, in registers."""
 
     def __init__(self, k: Kernel, tile: RegisterTile, initial: Sequence[KernelValue] = ()) -> None:
-        self._k, self._form, self._unroll, self._lead = k, tile.form, tile.unroll, tile.lead
-        self._has_rest = tile.has_rest
+        self._k, self._form, self._lead = k, tile.form, tile.lead
+        self._unroll = math.gcd(tile.unroll, _most_unrolled(k.target, tile))
+        self._has_rest = tile.has_rest and self._unroll > 1
         self._step = fma if tile.terms is None else partial(add_dots, k.target, tile.terms)
         initial = initial or [k.value(0, tile.type)] * tile.rows
         self._totals = [k.var(value.spread(tile.form)) for value in initial]

@@ -23,6 +23,8 @@ from demitasse.kernels.cpu.tasks import Partition
 #: The scan takes this many vectors at a time.
 PARTS = 4
 RADIX = 256
+#: How many bytes ahead the scan prefetches.
+_AHEAD = 2048
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,14 @@ class Order:
         elif self.type.kind == "uint":
             key ^= int(type.lowest)
         return key if self.largest else ~key
+
+    def may_reach(self, values: KernelValue, key: KernelValue) -> KernelValue:
+        """False only for values whose keys are lower. For floats it costs far less than those."""
+        if not self.type.is_float:
+            return self.key(values) >= key
+        key, values = key if self.largest else ~key, values.to(self.type)
+        bar = (key ^ key >> key.type.bits - 1 & int(key.type.highest)).view(self.type)
+        return ~(values < bar if self.largest else values > bar)
 
 
 class Selection(NamedTuple):
@@ -186,17 +196,19 @@ def _scan(
         bar.value = best.threshold(s.groups, s.k)
 
     def offer(mask: KernelValue | None) -> None:
-        some = s.order.key((row + at.value).load(form, mask))
-        passes = some >= bar.value if mask is None else (some >= bar.value) & mask
-        with k.when(passes.any()):
-            keys.store(some)
+        values = (row + at.value).load(form, mask)
+        for line in range(0, form.size * row.type.size, k.target.cache_line):
+            (row + at.value).bytes_on(_AHEAD + line).prefetch()
+        with k.when(s.order.may_reach(values, bar.value).any()):
+            keys.store(some := s.order.key(values))
+            passes = some >= bar.value if mask is None else (some >= bar.value) & mask
             lanes = k.var(passes.bitmask())
             with k.loop():
+                k.leave_if(lanes.value == 0)
                 lane, size = lowest_bit(lanes.value), best.size.value
                 best.keys[size], best.positions[size] = keys[lane], at.value + lane
                 best.size.value = size + 1
                 lanes.value &= lanes.value - 1
-                k.leave_if(lanes.value == 0)
         at.value += form.size
 
     best.size.value = k.value(0)

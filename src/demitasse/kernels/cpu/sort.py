@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from demitasse.jit.builder import Kernel
+from demitasse.jit.builder import Kernel, Variable
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I64
 from demitasse.jit.values import Int, KernelValue, where
@@ -117,9 +117,7 @@ def bound_sorted(
     count = keys.lookup.bound
     with k.tasks() as task:
         start, stop = cut.share(k, task)
-        previous = k.var(-1)
-        with k.when(start > 0):
-            previous.value = keys.read(k, start - 1)
+        previous = _key_before(k, keys, start)
         if unsorted is not None:
             # Look at a few keys before filling any gap between them, which may be vast.
             with k.range(k.max(start, 1), k.min(start + 16, stop)) as i:
@@ -143,31 +141,78 @@ def bound_sorted(
             offsets[segment] = stop
 
 
+def _key_before(k: Kernel, keys: Keys, start: KernelValue) -> Variable:
+    previous = k.var(-1)
+    with k.when(start > 0):
+        previous.value = keys.read(k, start - 1)
+    return previous
+
+
+def _kept(k: Kernel, keys: Keys, start: Int, stop: Int) -> KernelValue:
+    """Where the sorted keys of positions that are skipped begin."""
+    return k.search(start, stop, lambda i: keys.read(k, i) >= keys.lookup.bound)
+
+
+def _found_before(k: Kernel, counts: Pointer, part: KernelValue) -> Variable:
+    found = k.var(0)
+    with k.range(0, part) as earlier:
+        found.value += counts[earlier]
+    return found
+
+
+def count_distinct(k: Kernel, cut: Partition, keys: Keys, counts: Pointer) -> None:
+    with k.tasks() as part:
+        start, stop = cut.share(k, part)
+        found, previous = k.var(0), _key_before(k, keys, start)
+        with k.range(start, _kept(k, keys, start, stop)) as i:
+            key = keys.read(k, i)
+            found.value += (key != previous.value).to(I64)
+            previous.value = key
+        counts[part] = found.value
+
+
 def bound_distinct(
-    k: Kernel, keys: Keys, total: Int, distinct: Pointer, offsets: Pointer, count: Pointer
+    k: Kernel,
+    cut: Partition,
+    keys: Keys,
+    counts: Pointer,
+    distinct: Pointer,
+    offsets: Pointer,
+    count: Pointer,
 ) -> None:
     """The distinct values of sorted keys, where each starts, and how many there are.
 
-    `distinct` and `offsets` have room for `total + 1` entries.
+    `distinct` and `offsets` have room for one entry more than there are keys.
     """
-    end = k.search(0, total, lambda i: keys.read(k, i) >= keys.lookup.bound)
-    found, previous = k.var(0), k.var(-1)
-    with k.range(0, end) as i:
-        key = keys.read(k, i)
-        distinct[found.value], offsets[found.value] = key, i
-        found.value += (key != previous.value).to(I64)
-        previous.value = key
-    offsets[found.value], count[0] = end, found.value
+    with k.tasks() as part:
+        start, stop = cut.share(k, part)
+        found, previous = _found_before(k, counts, part), _key_before(k, keys, start)
+        end = _kept(k, keys, start, stop)
+        with k.when(end > start):
+            # Every key is written, to spare a branch. So none may follow the last that is new.
+            last = keys.read(k, end - 1)
+            end_of_new = k.search(start, end, lambda i: keys.read(k, i) >= last) + 1
+            with k.when(last != previous.value), k.range(start, end_of_new) as i:
+                key = keys.read(k, i)
+                distinct[found.value], offsets[found.value] = key, i
+                found.value += (key != previous.value).to(I64)
+                previous.value = key
+        with k.when(stop == cut.total):
+            offsets[found.value], count[0] = _kept(k, keys, 0, stop), found.value
 
 
-def rank_keys(k: Kernel, keys: Keys, total: Int, order: Pointer, ranks: Pointer) -> None:
+def rank_keys(
+    k: Kernel, cut: Partition, keys: Keys, counts: Pointer, order: Pointer, ranks: Pointer
+) -> None:
     """For each position, how many distinct keys are below its own; -1 if it is skipped."""
-    rank, previous = k.var(-1), k.var(-1)
-    with k.range(0, total) as i:
-        key = keys.read(k, i)
-        rank.value += (key != previous.value).to(I64)
-        ranks[order[i].to(I64)] = where(key < keys.lookup.bound, rank.value, -1)
-        previous.value = key
+    with k.tasks() as part:
+        start, stop = cut.share(k, part)
+        found, previous = _found_before(k, counts, part), _key_before(k, keys, start)
+        with k.range(start, stop) as i:
+            key = keys.read(k, i)
+            found.value += (key != previous.value).to(I64)
+            ranks[order[i].to(I64)] = where(key < keys.lookup.bound, found.value - 1, -1)
+            previous.value = key
 
 
 def check_rising(k: Kernel, cut: Partition, lookup: Lookup) -> None:

@@ -81,11 +81,14 @@ class Grid(NamedTuple):
     @contextmanager
     def tasks(self, k: Kernel, space: Space) -> Iterator[Task]:
         with k.tasks() as number:
-            ranges: list[tuple[Int, Int]] = []
-            for cut, varies in (self.tiles, not space.tile.single), (self.items, space.batch):
-                ranges.append(cut.share(k, number % cut.shares) if varies else (0, 1))
-                number = number // cut.shares if varies else number
-            yield Task(k, space, self, *self.rows.share(k, number), ranges[1], ranges[0])
+            yield self.task(k, space, number)
+
+    def task(self, k: Kernel, space: Space, number: KernelValue) -> Task:
+        ranges: list[tuple[Int, Int]] = []
+        for cut, varies in (self.tiles, not space.tile.single), (self.items, space.batch):
+            ranges.append(cut.share(k, number % cut.shares) if varies else (0, 1))
+            number = number // cut.shares if varies else number
+        return Task(k, space, self, *self.rows.share(k, number), ranges[1], ranges[0])
 
 
 class Offsets(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import partial
@@ -26,14 +26,15 @@ from demitasse.kernels.cpu.operands import (
     each_run,
     unravel,
 )
+from demitasse.kernels.cpu.owners import owning
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
 from demitasse.kernels.formula import Formula
 
 #: The place of an operand whose row is the one that an index names.
 TABLE = "table"
-#: How many positions a task sifts for its own at a time, and how many of those it prefetches.
-_SIFTED, _AHEAD = 448, 8
+#: How many positions ahead rows are prefetched.
+_AHEAD = 8
 _ONE = Columns(VectorShape())
 
 
@@ -70,7 +71,7 @@ class Update(NamedTuple):
     indices: Lookup | None
     #: For each position, the row of the `SEGMENT` operands.
     segments: Pointer | None
-    #: If indices may repeat, a power of two: a task takes all that leave one remainder by it.
+    #: If indices may repeat, the number of `Owners`.
     owners: Int | None
 
 
@@ -164,36 +165,12 @@ def update_rows(
             places[TABLE] = indices.read(k, position)
         reviser.revise(*columns.share(k, share))
 
-    with k.tasks() as task:
-        number, share = task // columns.shares, task % columns.shares
-        if indices is None or owners is None:
-            with k.range(*rows.share(k, number)) as position:
-                prefetch(k.min(position + _AHEAD, rows.total - 1))
-                visit(position, share)
-        else:
-            count = rows.total
-            _each_owned(k, indices, count, owners, number, prefetch, partial(visit, share=share))
-
-
-def _each_owned(
-    k: Kernel,
-    indices: Lookup,
-    count: Int,
-    owners: Int,
-    owner: KernelValue,
-    prefetch: Callable[[KernelValue], None],
-    visit: Callable[[KernelValue], None],
-) -> None:
-    """Visit in order the positions whose index is this owner's, and prefetch each beforehand."""
-    owned = k.stack(I64, _SIFTED + 1)
-    with k.range(0, count, _SIFTED) as start:
-        found = k.var(0)
-        with k.range(start, k.min(start + _SIFTED, count)) as position:
-            owned[found.value] = position
-            # Runs of rows have one owner, so that narrow rows of two seldom share a cache line.
-            found.value += (indices.pointer[position].to(I64) >> 4 & owners - 1 == owner).to(I64)
-        with k.range(0, found.value + _AHEAD) as i:
-            with k.when(i < found.value):
-                prefetch(owned[i])
-            with k.when(i >= _AHEAD):
-                visit(owned[i - _AHEAD])
+    if indices is not None and owners is not None:
+        with owning(k, owners) as (share, some):
+            some.each_position(
+                indices.pointer, (0, rows.total), prefetch, lambda x: visit(x, share)
+            )
+        return
+    with k.tasks() as task, k.range(*rows.share(k, task // columns.shares)) as position:
+        prefetch(k.min(position + _AHEAD, rows.total - 1))
+        visit(position, task % columns.shares)

@@ -7,12 +7,13 @@ from typing import NamedTuple
 from demitasse.ir.dtypes import counting
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.sizes import exceeds, maximum, minimum, pin
+from demitasse.jit.types import I64
 from demitasse.kernels.cpu import sort
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
 from demitasse.plans import integers
 from demitasse.plans.integers import Linked
-from demitasse.plans.plan import Plan
+from demitasse.plans.plan import TASK_ELEMENTS, Plan
 
 #: Each bucket is a stream of writes. Over 512 outrun the cache, and pay only in a lone pass.
 _MOST_BITS, _MOST_BUCKETS = 9, 2048
@@ -37,7 +38,9 @@ class _Scheme(NamedTuple):
             bits = (bound.bit_length() + passes - 1) // passes
             buckets = 1 << bits
         # Parts with few entries to a bucket would write to each other's cache lines.
-        tasks = minimum(maximum(count // maximum(16 * buckets, 1 << 14), 1), 64)
+        least = maximum(16 * buckets, 1 << (14 if plan.threads < 8 else 11))
+        tasks = minimum(maximum(count // least, 1), 64)
+        tasks -= tasks % plan.threads * exceeds(tasks, plan.threads)
         parts = Partition.of(count, (count + tasks - 1) // tasks)
         cached = plan.target.l2_bytes // (counting(bound).size + counting(count).size)
         table = plan.scratch(counting(count), parts.tasks * buckets)
@@ -94,3 +97,13 @@ def sort_into_segments(
         keys, parts = scheme.run(plan, ids, order), integers.cut(ids.tensor.size)
         plan.launch(sort.bound_sorted, parts.tasks, parts, keys, offsets, None)
     return order
+
+
+def count_distinct(plan: Plan, keys: sort.Keys, total: int) -> tuple[Partition, Buffer]:
+    """Parts of sorted keys, and for each but the last, how many distinct ones start in it."""
+    shares = plan.threads if plan.threads > 2 else 1  # Two would not repay the second pass.
+    each = maximum(-(-total // shares), TASK_ELEMENTS // 4)
+    parts = Partition(total, each, maximum(-(-total // each), 1))
+    counts = plan.scratch(I64, parts.tasks)
+    plan.launch(sort.count_distinct, parts.tasks - 1, parts, keys, counts)
+    return parts, counts

@@ -253,8 +253,13 @@ def _scatter(
     grid = grid._replace(rows=Partition(ragged.rows, each, parts))
     size = _summary_bytes(ragged, reducer, summand)
     is_distant = 2 * ragged.segments * size > plan.target.l2_bytes * (1 if size > 16 else 4)
-    arguments = walk, grid, shelf, reducer, summand, is_distant
-    plan.launch(scatter.scatter_rows, grid.size, *arguments, faults=walker.faults)
+    owners, tasks = None, grid.size
+    if plan.threads > 2:  # Each reads all of a part's ids, so a thread gets only one.
+        most = minimum(plan.threads // maximum(tasks, 1), each * size // (4 * TASK_ELEMENTS))
+        owners = 1 << maximum(most, 1).bit_length() - 1
+        tasks *= owners
+    arguments = walk, grid, shelf, reducer, summand, is_distant, owners
+    plan.launch(scatter.scatter_rows, tasks, *arguments, faults=walker.faults)
     grid, result = grid_for(walk.space, ragged.segments, weight=parts), reduce.Result(operand, fill)
     plan.launch(scatter.merge_parts, grid.size, bare(walk), grid, shelf, parts, reducer, result)
 

@@ -41,8 +41,8 @@ from demitasse.plans.windows.margins import margins, windows
 _BAND, _FUSED_BAND = 24, 36
 #: Up to this many bands, each transforms the weights for itself, and they never leave the cache.
 _FEW_BANDS = 3
-#: Limits on scratch: for transformed weights, and for transformed input, a thread's or shared.
-_MOST_FILTER_BYTES, _MOST_BAND_BYTES, _MOST_SHARED_BYTES = 16 << 20, 3 << 20, 6 << 20
+#: Limits on scratch: for transformed weights, and for each thread's input, own or shared.
+_MOST_FILTER_BYTES, _MOST_BAND_BYTES, _MOST_SHARED_BYTES = 16 << 20, 3 << 20, 3 << 20
 #: A model keeps transformed weights up to this size. Larger ones are slower to read than to make.
 _MOST_KEPT_BYTES = 12 << 20
 #: The transforms magnify the error of a sum, so its blocks are short and it may not be very deep.
@@ -103,15 +103,17 @@ def convolve(
     band = minimum(
         _FUSED_BAND if is_fused else _BAND, _MOST_BAND_BYTES // (POINTS * channels * F32.size)
     )
-    band = gemm.evenly(row_tiles, maximum(band // tile.rows, 1)) * tile.rows
+    # Smaller bands pass over the weights more often, which is still better than idle threads.
+    level = -(-row_tiles * count // (plan.threads * (1 if is_fused else 2)))
+    band = gemm.evenly(row_tiles, maximum(minimum(band // tile.rows, level), 1)) * tile.rows
     bands = Partition.of(math.prod(squares), band)
     # With few bands the panels are shared out too. The input is then transformed beforehand, or
     # if that would take too much scratch, by each share again.
-    room = _MOST_SHARED_BYTES - bands.tasks * band * POINTS * channels * F32.size
-    shared = exceeds(minimum(16 - bands.tasks, count - 1, room + 1), 0)
+    room = _MOST_SHARED_BYTES * plan.threads - bands.tasks * band * POINTS * channels * F32.size
+    shared = exceeds(minimum(8 * plan.threads - bands.tasks, count - 1, room + 1), 0)
     # Only a model's fixed size gets a kernel for one of the two ways.
     shared = shared if is_open(shared) or not is_fixed else bool(shared)
-    most = gemm.evenly(count, maximum(count * bands.tasks // 8, 2))
+    most = gemm.evenly(count, maximum(count * bands.tasks // (4 * plan.threads), 2))
     shares = Partition.of(count, most * (1 - shared))
     chunk = min(cache // 2 // filter_bytes, _FUSED_CHUNK) if is_fused else _CHUNK
     chunks = Partition.of(channels, gemm.evenly(channels, chunk))

@@ -122,7 +122,8 @@ class DistinctRows(Movement):
         distinct, offsets, order, count = (output.buffer for output in outputs)
         veto = None if ids is None else Linked.of(plan, self.id_link, ids).lookup
         keys, _ = radix.sort_positions(plan, Linked.of(plan, self.link, rows), order, veto)
-        plan.launch(sort.bound_distinct, 1, keys, rows.size, distinct, offsets, count)
+        parts, counts = radix.count_distinct(plan, keys, rows.size)
+        plan.launch(sort.bound_distinct, parts.tasks, parts, keys, counts, distinct, offsets, count)
 
 
 @dataclass(frozen=True)
@@ -136,7 +137,8 @@ class CloseGaps(Movement):
 
     def plan(self, plan: Plan, inputs: Arrays, outputs: Sequence[Tensor]) -> None:
         keys, order = radix.sort_positions(plan, Linked.of(plan, self.id_link, inputs[0]))
-        plan.launch(sort.rank_keys, 1, keys, inputs[0].size, order, outputs[0].buffer)
+        parts, counts = radix.count_distinct(plan, keys, inputs[0].size)
+        plan.launch(sort.rank_keys, parts.tasks, parts, keys, counts, order, outputs[0].buffer)
 
 
 def labels_of(ragged: Ragged, structure: Arrays) -> Array:
