@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 
 import demitasse as dm
-from benchmarks import chart, distributed, growth, latency, scaling
+from benchmarks import chart, distributed, growth, latency, limits, scaling
 from benchmarks.graphs import timing as graphs
 from benchmarks.harness import OURS, Contest
 from benchmarks.streams import timing
@@ -44,7 +44,11 @@ def run_suite(name, options):
     print(f"{dm.cpu_target()}, {dm.get_num_threads()} threads\n")
     contest, groups = Contest(suite.__name__, [OURS, *suite.PEERS], pythons), defaultdict(list)
     for case in cases:
-        timings = contest.run(suite.prepare(case) if hasattr(suite, "prepare") else case)
+        ready = suite.prepare(case) if hasattr(suite, "prepare") else case
+        if getattr(case, "warm_up", 0):
+            timings = timing.means(contest, ready, [OURS, *suite.PEERS])
+        else:
+            timings = contest.run(ready)
         ours = timings.pop(OURS).seconds
         peer = min(timings, key=lambda library: timings[library].seconds)
         ratio = timings[peer].seconds / ours
@@ -57,7 +61,7 @@ def run_suite(name, options):
     for group, ratios in groups.items():
         figures = min(ratios), statistics.geometric_mean(ratios), max(ratios)
         print(f"| {group} | {len(ratios)} | {' | '.join(f'{x:.2f}x' for x in figures)} |")
-    if not options.only:
+    if not (options.only or options.crowded):
         chart.redraw(groups)
     if hasattr(suite, "report") and not options.only:  # Figures that are not ratios to a peer.
         sys.stdout.flush()
@@ -73,7 +77,11 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="draws the sizes of the cases")
     parser.add_argument("--only", default="", help="a regular expression that names must contain")
     parser.add_argument("--full", action="store_true", help="every combination, not half of them")
+    crowded = "give half the cores to processes that stream memory (on Linux)"
+    parser.add_argument("--crowded", action="store_true", help=crowded)
     options = parser.parse_args()
+    if options.crowded:
+        limits.crowd()
     os.environ.update(AVX2_PEERS if os.environ.get("DEMITASSE_MAX_ISA") == "avx2" else {})
     for name in names if options.suites == ["all"] else options.suites or ["streams"]:
         if name == "streams":

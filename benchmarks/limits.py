@@ -1,6 +1,8 @@
 """What the machine can do at best, measured with kernels that do nothing else."""
 
 import functools
+import multiprocessing
+import os
 import statistics
 import time
 
@@ -64,6 +66,23 @@ def share_of_peak(flops):
     lanes = host().lanes(F32) * (host().registers * 3 // 4)
     peak = 2 * len(out) * _STEPS * lanes / _seconds(program, [out.ctypes.data])
     return f"{flops / peak:4.0%} of {peak / 1e9:.0f} GF/s"
+
+
+def _stream(core):
+    os.sched_setaffinity(0, {core})
+    source, target = np.ones((2, 1 << 28), np.uint8)
+    while True:
+        np.add(source, 1, out=target)
+
+
+def crowd():
+    """From now on, half the cores take bandwidth and the last-level cache from the rest."""
+    cores = sorted(os.sched_getaffinity(0))
+    for core in cores[(len(cores) + 1) // 2 :]:
+        multiprocessing.get_context("spawn").Process(
+            target=_stream, args=[core], daemon=True
+        ).start()
+    os.sched_setaffinity(0, cores[: (len(cores) + 1) // 2])
 
 
 def aligned(array):

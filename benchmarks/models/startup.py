@@ -1,15 +1,17 @@
 """From the start of a process to a model's first result, and the peak of its memory. Needs Linux.
 
-python -m benchmarks.models.startup
+python -m benchmarks.models.startup [a regular expression for the models]
 """
 
 import os
 import pickle
-import statistics
+import re
 import subprocess
 import sys
 import tempfile
 import time
+
+import numpy as np
 
 from benchmarks import models, serving
 
@@ -36,21 +38,21 @@ def _measure(library, case, cache):
 
 
 def main():
-    print("| Library | Model | First result | Peak memory |\n|---|---|--:|--:|")
-    cases = (
-        models.prepare(models.Case("ResNet-50", 1)),
-        serving.prepare(serving.Case("MiniLM", False)),
-    )
-    libraries = {"Demitasse, empty cache": "demitasse", "Demitasse, warm cache": "demitasse"}
-    libraries |= {"ONNX Runtime": "onnxruntime", "OpenVINO": "openvino"}
-    for case in cases:
-        rounds = []
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as cache:
-                rounds.append([_measure(library, case, cache) for library in libraries.values()])
-        for name, results in zip(libraries, zip(*rounds, strict=True), strict=True):
-            seconds, megabytes = map(statistics.median, zip(*results, strict=True))
-            print(f"| {name} | {case.name} | {seconds:.2f} s | {megabytes:.0f} MB |", flush=True)
+    libraries = {"empty cache": "demitasse", "warm cache": "demitasse"}
+    libraries |= {"ONNX Runtime": "onnxruntime"}
+    print(f"| Model | {' | '.join(libraries)} |\n|---|{'--:|' * len(libraries)}")
+    cases = [(serving, serving.Case(name, False)) for name in serving.MODELS]
+    for suite, case in (models, models.Case("ResNet-50", 1)), *cases:
+        if not re.search("".join(sys.argv[1:]), case.name):
+            continue
+        case = suite.prepare(case)
+        with tempfile.TemporaryDirectory() as cache:
+            cold = _measure("demitasse", case, cache)
+            rounds = [
+                [_measure(x, case, cache) for x in [*libraries.values()][1:]] for _ in range(3)
+            ]
+        cells = [f"{x[0]:.2f} s; {x[1]:.0f} MB" for x in (cold, *np.median(rounds, axis=0))]
+        print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,13 +1,14 @@
 """Published transformers, voices and quantized models, against ONNX Runtime and OpenVINO.
 
-Each has a case with one shape, and a case in which every request of a cycle has another.
+Each has a case with one shape, and a stream of requests in which no shape occurs twice.
 """
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.harness import TOLERANCE
+from benchmarks.harness import ROUNDS, TOLERANCE
 
 PEERS = ("onnxruntime", "openvino")
 
@@ -41,18 +42,19 @@ def photo(rng, side):
     return {"x": rng.standard_normal((1, 3, side, 448 - side), np.float32)}
 
 
-#: How to draw a request of a size, the fixed size, and the cycle of sizes.
+#: How to draw a request of a size; the fixed size; a stream's sizes, and its requests in a round.
 MODELS = {
-    "MiniLM": (_sentence, 64, range(9, 128, 13)),
-    "MiniLM, int8": (_sentence, 64, range(9, 128, 13)),
-    "distilgpt2 decoding": (_token, 100, range(100, 108)),
-    "distilgpt2 decoding, 4 bits": (_token, 100, range(100, 108)),
-    "Whisper-tiny's encoder": (_spectrogram, 3000, (700, 1300, 2100)),
-    "Piper": (_phonemes, 60, (25, 50, 90)),
-    "Kokoro": (_styled, 12, (7, 15)),
-    "ResNet-18, static int8": (photo, 224, range(160, 300, 27)),
-    "ResNet-18, dynamic int8": (photo, 224, range(160, 300, 27)),
+    "MiniLM": (_sentence, 64, range(8, 128), 16),
+    "MiniLM, int8": (_sentence, 64, range(8, 128), 16),
+    "distilgpt2 decoding": (_token, 100, range(70, 134), 8),
+    "distilgpt2 decoding, 4 bits": (_token, 100, range(70, 134), 8),
+    "Whisper-tiny's encoder": (_spectrogram, 3000, range(700, 2100), 2),
+    "Piper": (_phonemes, 60, range(25, 90), 3),
+    "Kokoro": (_styled, 12, range(6, 20), 1),
+    "ResNet-18, static int8": (photo, 224, range(160, 290), 6),
+    "ResNet-18, dynamic int8": (photo, 224, range(160, 290), 6),
 }
+WARM_UP = 6
 
 
 class Case(NamedTuple):
@@ -73,20 +75,29 @@ class Case(NamedTuple):
         """A value that rounds the other way moves all that follow from it."""
         return 0.15 if "int8" in self.name else TOLERANCE
 
+    @property
+    def warm_up(self):
+        return WARM_UP * self.varies
+
+    @property
+    def sizes(self):
+        _, size, sizes, count = MODELS[self.name]
+        order = np.random.default_rng(0).permutation(sizes).tolist()
+        return order[: WARM_UP + ROUNDS * count] if self.varies else [size]
+
     def way(self, run):
-        """It runs each request, and gives the last one's first result.
+        """For a stream, a call for each request. Each gives its first result.
 
         Kokoro takes the phase of bins near 0, so only the length of its speech can be compared.
         """
-        (draw, size, sizes), rng = MODELS[self.name], np.random.default_rng(0)
-        requests = [draw(rng, each) for each in (sizes if self.varies else [size])]
 
-        def serve(_):
-            for request in requests:
-                first = run(request)[0].ravel()
+        def serve(request, repeat=0):
+            first = run(request)[0].ravel()
             return (np.array([first.size]) if self.name == "Kokoro" else first,)
 
-        return serve
+        draw, rng = MODELS[self.name][0], np.random.default_rng(0)
+        calls = [functools.partial(serve, draw(rng, size)) for size in self.sizes]
+        return calls if self.varies else calls[0]
 
 
 def prepare(case):

@@ -108,7 +108,7 @@ def _make(name, path):
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     logging.disable(logging.WARNING)
-    (draw, size, _), rng = serving.MODELS[name], np.random.default_rng(1)
+    (draw, size, *_), rng = serving.MODELS[name], np.random.default_rng(1)
     inputs = draw(rng, size)
     if name.endswith("4 bits"):
         quantizer = MatMulNBitsQuantizer(onnx.load(file_of("distilgpt2 decoding")), block_size=32)

@@ -16,7 +16,7 @@ import numpy as np
 
 import demitasse as dm
 from benchmarks import chart, streams
-from benchmarks.harness import OURS, ROUNDS, Contest, check_agreement, sample
+from benchmarks.harness import OURS, ROUNDS, TOLERANCE, Contest, Timing, check_agreement, sample
 
 FIXED, FIXED_WARM_UP = "fixed", 3
 #: In a library's process, the calls of each way.
@@ -57,26 +57,49 @@ def _typical(sizes):
     return [tuple(size.tolist()) for size in chosen]
 
 
-def measure(contest, case):
-    """The times of each way's requests, our times at fixed sizes, and our counts."""
-    for name in OURS, FIXED:  # An earlier case's kernels would hide those that this one loads.
-        contest.start(name, OURS)
-    ready = [name for name in (OURS, *streams.PEERS) if contest.ask(name, partial(_begin, case))]
-    before, times, fixed = contest.ask(OURS, _counts), defaultdict(list), []
-    count = (len(case.sizes) - case.warm_up) // ROUNDS
-    for number, size in enumerate(_typical(case.sizes[case.warm_up :])):
+def race(contest, case, libraries, after=lambda number: None):
+    """The times of each way's requests. `after` is given -1, and then each round's number."""
+    ready = [name for name in libraries if contest.ask(name, partial(_begin, case))]
+    times, count = defaultdict(list), (len(case.sizes) - case.warm_up) // ROUNDS
+    after(-1)
+    for number in range(ROUNDS):
         start = case.warm_up + number * count
         found = {
             name: contest.ask(name, partial(_run, slice(start, start + count))) for name in ready
         }
+        ((_, results),) = found[OURS].values()
         for name, ways in found.items():
             for way, (seconds, samples) in ways.items():
                 times[name, way].extend(seconds)
-                for ours, theirs in zip(found[OURS][OURS][1], samples, strict=True):
-                    check_agreement(ours, theirs, f"{case}: {name}'s {way}")
-        same = case._replace(sizes=(size,) * (FIXED_WARM_UP + count), warm_up=FIXED_WARM_UP)
-        contest.ask(FIXED, partial(_begin, same))
+                for ours, theirs in zip(results, samples, strict=True):
+                    tolerance = getattr(case, "tolerance", TOLERANCE)
+                    check_agreement(ours, theirs, f"{case}: {name}'s {way}", tolerance)
+        after(number)
+    return times
+
+
+def means(contest, case, libraries):
+    """As `Contest.run`, for a stream."""
+    times = race(contest, case, libraries)
+    return {name: Timing(way, statistics.mean(each)) for (name, way), each in times.items()}
+
+
+def measure(contest, case):
+    """The times of each way's requests, our times at fixed sizes, and our counts."""
+    for name in OURS, FIXED:  # An earlier case's kernels would hide those that this one loads.
+        contest.start(name, OURS)
+    sizes, before, fixed = _typical(case.sizes[case.warm_up :]), [], []
+    count = (len(case.sizes) - case.warm_up) // ROUNDS
+
+    def after(number):
+        if number < 0:
+            before.extend(contest.ask(OURS, _counts))
+            return
+        same = (sizes[number],) * (FIXED_WARM_UP + count)
+        contest.ask(FIXED, partial(_begin, case._replace(sizes=same, warm_up=FIXED_WARM_UP)))
         fixed.extend(contest.ask(FIXED, partial(_run, slice(FIXED_WARM_UP, None)))[OURS][0])
+
+    times = race(contest, case, (OURS, *streams.PEERS), after)
     return times, fixed, contest.ask(OURS, _counts) - before
 
 
