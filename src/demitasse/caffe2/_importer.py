@@ -12,6 +12,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, lacking
+
 
 class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     """A module is the same object under both names. A package is an empty one of its own, so
@@ -27,8 +29,10 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(name, self, origin=ours.origin, is_package=is_package)
 
     def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
         if not hasattr(module, "__path__"):
-            sys.modules[module.__name__] = importlib.import_module(f"demitasse.{module.__name__}")
+            sys.modules[name] = ours = importlib.import_module(f"demitasse.{name}")
+            vars(ours).setdefault("__getattr__", partial(lacking, name.rpartition(".")[2]))
 
 
 class _LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
@@ -38,9 +42,7 @@ class _LastResort(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         if not name.startswith("caffe2."):
             return None
         package, _, last = name.rpartition(".")
-        message = (
-            f"Demitasse has no module {name}: docs/caffe2-compatibility.md lists what is missing"
-        )
+        message = f"Demitasse has no module {name}; {WHAT_IS_MISSING}"
         if package == "caffe2.python.models":
             zoo = importlib.import_module(f"demitasse.{package}")
             if folder := zoo.folder_of(last):

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 from caffe2.proto import caffe2_pb2
-from caffe2.python import core, schema, task, workspace
+from caffe2.python import brew, core, memonger, schema, task, workspace
 from caffe2.python.net_builder import NetBuilder, ops
 from caffe2.python.session import LocalSession
 
@@ -125,7 +125,9 @@ def test_immediate_mode():
     )
 
 
-@pytest.mark.parametrize("owner", [core, workspace, schema, task, core.Net("lacking")])
+@pytest.mark.parametrize(
+    "owner", [core, core.C, workspace, schema, task, brew, memonger, core.Net("lacking")]
+)
 def test_what_is_lacking_names_the_page(owner):
     with pytest.raises(AttributeError, match=r"Onnxifi.*docs/caffe2-compatibility\.md"):
         _ = owner.Onnxifi

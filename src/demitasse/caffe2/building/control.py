@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from demitasse.caffe2.building.net import Net, boundary
+from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import BlobReference, CreateOperator, references
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import subnets
@@ -22,7 +22,7 @@ def _references(*lists: Iterable[str]) -> list[BlobReference]:
 def get_external_blob_names(net: Any, lexical_scope: Collection[Any]) -> tuple[set[str], set[str]]:
     """The outer blobs that a body reads, and those that it writes."""
     ops = message_from(caffe2_pb2.NetDef, net).op
-    needed, written = boundary(ops)
+    needed, written = subnets.boundary(ops)
     read = {*needed, *subnets.uses_of(ops).reads}
     return read, written & read.union(map(str, lexical_scope))
 

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from demitasse.caffe2.building import cloning
 from demitasse.caffe2.building.autodiff import Gradients, differentiate
 from demitasse.caffe2.building.records import Field, NewRecord, from_blob_list
 from demitasse.caffe2.building.references import (
@@ -22,11 +23,9 @@ from demitasse.caffe2.building.references import (
     ScopedName,
     listed,
     python_token,
-    rename_blobs,
     require,
     require_operator,
 )
-from demitasse.caffe2.building.ssa import get_op_ids_in_path, get_ssa
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import subnets, tensors
 from demitasse.caffe2.runtime.arguments import make_argument
@@ -43,10 +42,6 @@ _FILLERS = {
     "object": "String",
     "float64": "Double",
 }
-
-
-class _Clash(BadValue, AssertionError):
-    """A part of a net would need an operator that comes before its inputs."""
 
 
 def _caller() -> str:
@@ -384,7 +379,7 @@ class Net:
         name: str,
         blob_remap: Mapping[Any, Any] | None = None,
         op_id_mask: Sequence[int] | None = None,
-        remap_funcs: Mapping[str, Callable[..., None]] | None = None,
+        remap_funcs: cloning.Remapping | None = None,
         keep_schema: bool = True,
         update_external_list: bool = False,
     ) -> Net:
@@ -393,21 +388,10 @@ class Net:
         With `update_external_list`, its inputs are the blobs that it reads before it writes them,
         and its outputs those that it leaves unread, and any declared ones that it writes.
         """
-        proto, names = message_from(caffe2_pb2.NetDef, self._net), blob_remap or {}
-        if op_id_mask is not None:
-            del proto.op[:]
-            proto.op.extend(self._net.op[place] for place in op_id_mask)
-        for blobs in proto.external_input, proto.external_output:
-            blobs[:] = [str(names.get(each, each)) for each in blobs]
-        for op in proto.op:
-            rename_blobs(op, names)
-            if remap_funcs and op.type in remap_funcs:
-                remap_funcs[op.type](op, f"{name}/" if name else "", names)
-        proto.name = name
+        names = blob_remap or {}
+        proto = cloning.copy_of(self._net, name, names, op_id_mask, remap_funcs or {})
         if update_external_list:
-            proto.external_input[:], written = boundary(proto.op)
-            declared = [each for each in proto.external_output if each in written]
-            proto.external_output[:] = dict.fromkeys([*declared, *subnets.left_unread(proto.op)])
+            cloning.update_externals(proto)
         net = Net(proto, inplace=True)
         net._attributes.update({key: list(each) for key, each in self._attributes.items()})
 
@@ -425,7 +409,7 @@ class Net:
         name: str,
         inputs: Any,
         outputs: Sequence[Any],
-        remap_funcs: Mapping[str, Callable[..., None]] | None = None,
+        remap_funcs: cloning.Remapping | None = None,
     ) -> tuple[Net, list[BlobReference]]:
         """The operators that lead from `inputs` to `outputs`, with their blobs under `name/`.
 
@@ -434,71 +418,14 @@ class Net:
         is_paired = isinstance(inputs, Mapping) or all(isinstance(x, tuple) for x in inputs)
         pairs = dict(inputs).items() if is_paired else zip(inputs, inputs, strict=True)
         given = {str(old): str(new) for old, new in pairs}
-        needed, places = set(map(str, outputs)) - set(given), list[int]()
-        for each in needed:
+        wanted = list(map(str, outputs))
+        for each in set(wanted).difference(given):
             require(self.BlobIsDefined(each), f"net {self.Name()!r} does not define {each!r}")
-        last = {each: place for place, op in enumerate(self._net.op) for each in op.output}
-        for place, op in reversed(list(enumerate(self._net.op))):
-            if needed.isdisjoint(op.output):
-                continue
-            if clashes := sorted(given.keys() & set(op.output)):
-                raise _Clash(f"the outputs need {op.type}, which writes the input {clashes[0]!r}")
-            needed.difference_update(op.output)
-            # An input stands for the last value of its blob.
-            needed.update(x for x in op.input if x not in given or last.get(x, -1) >= place)
-            places.append(place)
-        places.reverse()
-        ssa, versions = get_ssa(self._net)
-        earlier = get_op_ids_in_path(ssa, versions, (), given.keys() & versions.keys())
-        if both := sorted(set(places).intersection(earlier)):
-            raise _Clash(f"the outputs need {self._net.op[both[0]].type}, which leads to an input")
-        needed.difference_update(given)
+        places, needed = cloning.path_between(self._net, given, wanted)
         # A blob that is read first and then updated keeps its name.
         own = [x for place in places for x in self._net.op[place].output if x not in needed]
         names = {each: f"{name}/{each}" if name else each for each in own} | given
         net = self.Clone(name, names, places, remap_funcs)
         net.Proto().external_input[:] = [*given.values(), *sorted(needed)]
-        net.Proto().external_output[:] = [names.get(each, each) for each in map(str, outputs)]
+        net.Proto().external_output[:] = [names.get(each, each) for each in wanted]
         return net, net.external_outputs
-
-
-def clone_and_bind_net(
-    net: Net,
-    name: str,
-    prefix: str,
-    blob_remap: Mapping[Any, Any] | None = None,
-    inputs: Field | None = None,
-    keep_schema: bool = True,
-) -> tuple[Net, dict[str, str]]:
-    """A copy whose own blobs have a prefix, and every blob's new name.
-
-    The fields of the record `inputs` take the place of those of its input record.
-    """
-    names = {str(old): str(new) for old, new in (blob_remap or {}).items()}
-    if inputs is not None:
-        require(net.input_record() is not None, f"net {net.Name()!r} has no input record")
-        own, given = (
-            dict(zip(x.field_names(), x.field_blobs(), strict=True))
-            for x in (net.input_record(), inputs)
-        )
-        require(given.keys() >= own.keys(), f"inputs lacks {sorted(own.keys() - given.keys())}")
-        names |= {str(blob): str(given[field]) for field, blob in own.items()}
-    proto = net.Proto()
-    read, written = boundary(proto.op)
-    read += subnets.uses_of(proto.op).reads
-    kept = {each: each for each in [*proto.external_input, *read]}
-    names = {each: prefix + each for each in written} | kept | names
-    clone = net.Clone(name, names, keep_schema=keep_schema)
-    if inputs is not None and not keep_schema:
-        clone.set_input_record(inputs)
-    return clone, names
-
-
-def boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:
-    """The blobs that operators read before writing them, and those that they write."""
-    needed: dict[str, None] = {}
-    written: set[str] = set()
-    for inputs, outputs in map(subnets.ports, ops):
-        needed.update(dict.fromkeys(name for name in inputs if name not in written))
-        written.update(outputs)
-    return list(needed), written

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from demitasse import ir
 from demitasse.caffe2.operators.common import holding, listed, of_one_dtype, with_rank
 from demitasse.caffe2.runtime.arguments import is_list
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING
 from demitasse.caffe2.runtime.schema import OperatorContext, operator
 from demitasse.errors import BadType, BadValue, brief
 from demitasse.ir.arguments import bounded, choice
@@ -45,7 +46,7 @@ class BoxKind(NamedTuple):
     def extra(self, **arrays: Value) -> int:
         """What a side has beyond the distance of its corners. It checks the arrays' dtypes too."""
         if self.rotated:
-            raise BadValue("rotated is set, but only upright boxes are supported")
+            raise BadValue(f"rotated is set, but only upright boxes are taken; {WHAT_IS_MISSING}")
         of_one_dtype(**arrays)
         if (dtype := next(iter(arrays.values())).dtype) not in (FLOAT32, FLOAT64):
             raise BadType(f"{' and '.join(arrays)} have dtype {dtype}, not float32 or float64")

@@ -15,6 +15,7 @@ from demitasse.caffe2.python._databases import (
 )
 from demitasse.caffe2.runtime.blobs import Blob
 from demitasse.caffe2.runtime.blobs import Tensor as TensorCPU
+from demitasse.caffe2.runtime.errors import lacking
 from demitasse.caffe2.runtime.nets import CreatedNet as Net
 from demitasse.caffe2.runtime.predictor import Predictor
 from demitasse.caffe2.runtime.schema import Argument, Ports, Schema, schemas
@@ -33,7 +34,7 @@ is_asan = has_fbgemm = define_caffe2_no_operator_schema = False
 def __getattr__(name: str) -> bool:
     """These are found only when asked for, as that may import PyTorch."""
     if name not in ("has_gpu_support", "has_cuda_support"):
-        raise AttributeError(f"Caffe2 has no attribute {name!r} here")
+        lacking("workspace.C", name)
     return device_count() > 0
 
 

@@ -19,7 +19,7 @@ from demitasse.caffe2.building.spelling import offering
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import _control_helpers, _layers
 from demitasse.caffe2.python.model_helper import ModelHelper
-from demitasse.caffe2.runtime.errors import NetError
+from demitasse.caffe2.runtime.errors import NetError, lacking
 from demitasse.errors import BadType, BadValue
 
 Helper = Callable[..., Any]
@@ -74,7 +74,7 @@ def has_helper(helper_or_helper_name: Any) -> bool:
 
 def __getattr__(name: str) -> Helper:
     if name not in _registry:
-        raise AttributeError(f"brew has no helper called {name}")
+        lacking("brew", name)
     return _registry[name]
 
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any
 
 from demitasse.caffe2.building.autodiff import IR, GradientRegistry
-from demitasse.caffe2.building.net import Net, clone_and_bind_net
+from demitasse.caffe2.building.cloning import clone_and_bind_net
+from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.placement import (
     InferBlobDevices,
     InferOpBlobDevices,
@@ -103,7 +104,7 @@ DataType: Any = type("DataType", (), dict(caffe2_pb2.TensorProto.DataType.items(
 def __getattr__(name: str) -> Any:
     if name == "_REGISTERED_OPERATORS":
         return set(C.registered_operators())
-    raise lacking("core", name)
+    return lacking("core", name)
 
 
 def IsGPUDeviceType(device_type: int) -> bool:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from demitasse.caffe2.building.autodiff import GradientRegistry
-from demitasse.caffe2.building.net import Net, boundary
+from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import BlobReference
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.backward import GradientSlice
 from demitasse.caffe2.runtime.subjects import subject_of
 from demitasse.caffe2.runtime.workspaces import Workspace
@@ -67,7 +68,7 @@ def _net_subject(
     net: Net, names: Sequence[str], outputs: Sequence[Any], losses: Sequence[Any]
 ) -> Subject:
     workspace, whole = Workspace(), net.Clone(f"{net.Name()}_with_gradient")
-    for name in set(boundary(net.Proto().op)[0]) - set(names):
+    for name in set(subnets.boundary(net.Proto().op)[0]) - set(names):
         if Workspace.current.has_blob(name):
             workspace.feed_blob(name, Workspace.current.fetch_blob(name))
     grads = whole.AddGradientOperators({loss: f"{loss}_grad" for loss in losses}, wanted=names)

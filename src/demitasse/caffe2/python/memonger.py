@@ -12,10 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from typing import Any, NamedTuple
 
-from demitasse.caffe2.building.net import boundary
 from demitasse.caffe2.building.references import listed, rename_blobs
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import workspace
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.schema import schemas
 from demitasse.caffe2.runtime.workspaces import message_from
 
@@ -76,7 +76,7 @@ def _passing(proto: Any) -> dict[str, LiveRange]:
 
     An operator that is not traced may know a blob by its name, or keep hold of it.
     """
-    pinned = {*proto.external_input, *proto.external_output, *boundary(proto.op)[0]}
+    pinned = {*proto.external_input, *proto.external_output, *subnets.boundary(proto.op)[0]}
     first, last, unread = dict[str, int](), dict[str, int](), set[str]()
     for place, op in enumerate(proto.op):
         if op.type not in schemas() or schemas()[op.type].runner is not None:

@@ -6,10 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from demitasse.caffe2.building.autodiff import differentiate
-from demitasse.caffe2.building.net import Net, boundary
+from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import BlobReference, CreateOperator
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python import workspace
+from demitasse.caffe2.runtime import subnets
 from demitasse.caffe2.runtime.arguments import make_argument
 from demitasse.errors import BadValue
 
@@ -55,7 +56,7 @@ def _separated(
     A state's value must only be read, and its next value be made by an operator for it alone.
     """
     (step := caffe2_pb2.NetDef()).CopyFrom(given)
-    step.external_input[:] = dict.fromkeys([*step.external_input, *boundary(step.op)[0]])
+    step.external_input[:] = dict.fromkeys([*step.external_input, *subnets.boundary(step.op)[0]])
     written = {name for op in step.op for name in op.output}
     outside = {*step.external_input, *inputs, *links}
     names, states = written | outside, list[_State]()

@@ -13,7 +13,6 @@ from demitasse.caffe2.building.records import (
     Struct,
     from_blob_list,
 )
-from demitasse.caffe2.runtime.errors import lacking
 from demitasse.caffe2.runtime.workspaces import Workspace
 
 __all__ = [
@@ -29,10 +28,6 @@ __all__ = [
     "Tuple",
     "from_blob_list",
 ]
-
-
-def __getattr__(name: str) -> Any:
-    raise lacking("schema", name)
 
 
 def Tuple(*fields: Any) -> Struct:

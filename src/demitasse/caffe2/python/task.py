@@ -10,13 +10,8 @@ from demitasse.caffe2.building.contexts import Managed
 from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.plans import ExecutionStep, execution_step, to_execution_step
 from demitasse.caffe2.building.references import BlobReference, listed, require
-from demitasse.caffe2.runtime.errors import lacking
 
 __all__ = ["Node", "Task", "TaskGroup", "TaskOutput", "WorkspaceType", "final_output"]
-
-
-def __getattr__(name: str) -> Any:
-    raise lacking("task", name)
 
 
 class Node(Managed):

@@ -106,7 +106,7 @@ def __getattr__(name: str) -> Any:
         return getattr(C, name)
     if name == "_immediate_root_folder":
         return immediate.workspace().root_folder if IsImmediate() else ""
-    raise lacking("workspace", name)
+    return lacking("workspace", name)
 
 
 def StringifyProto(obj: Any) -> bytes:

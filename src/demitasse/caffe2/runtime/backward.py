@@ -204,7 +204,8 @@ def passes(backward: Backward) -> None:
 def by_name(backward: Backward) -> None:
     """The operator named after this one, whose schema names the blobs that it takes and gives."""
     if (schema := schemas().get(f"{backward.op.type}Gradient")) is None:
-        raise BadValue("it has no gradient; StopGradient after it would say that none is needed")
+        text = "it has no gradient; StopGradient after it would say that none is needed"
+        raise BadValue(f"{text}; {WHAT_IS_MISSING}")
     inputs, outputs = (" ".join(ports.names) for ports in (schema.inputs, schema.outputs))
     backward.emit(schema.name, inputs, outputs, shapes_only=schema.shapes_only)
 

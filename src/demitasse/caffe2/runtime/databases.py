@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from demitasse.caffe2.runtime import lmdb_folders, minidb
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING
 from demitasse.caffe2.runtime.records import START, Bookmark, Record
 from demitasse.errors import BadValue, Error
 
@@ -20,8 +21,7 @@ class Database:
     def __init__(self, kind: str, source: str | Path) -> None:
         if kind not in KINDS:
             raise BadValue(
-                f"db_type is {kind!r}, but must be 'minidb' or 'lmdb': "
-                "docs/caffe2-compatibility.md lists what is missing"
+                f"db_type is {kind!r}, but must be 'minidb' or 'lmdb'; {WHAT_IS_MISSING}"
             )
         self.kind, self.source, self.path = kind, str(source), Path(source).absolute()
         self._format: Any = KINDS[kind]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from typing import NoReturn
 
 from demitasse.errors import Error
 
@@ -21,6 +22,6 @@ class BrokenRule(NetError, AssertionError):
 WHAT_IS_MISSING = "docs/caffe2-compatibility.md says what this runtime lacks"
 
 
-def lacking(owner: str, name: str) -> AttributeError:
+def lacking(owner: str, name: str) -> NoReturn:
     """For a `__getattr__`."""
-    return AttributeError(f"{owner} has no attribute {name!r} here; {WHAT_IS_MISSING}")
+    raise AttributeError(f"{owner} has no attribute {name!r} here; {WHAT_IS_MISSING}")

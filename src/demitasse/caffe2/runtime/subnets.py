@@ -145,3 +145,13 @@ def left_unread(ops: Iterable[Any]) -> list[str]:
                 unread.pop(name, None)
             unread.update(dict.fromkeys(results(op)))
     return list(unread)
+
+
+def boundary(ops: Iterable[Any]) -> tuple[list[str], set[str]]:
+    """The blobs that operators read before writing them, and those that they write."""
+    needed: dict[str, None] = {}
+    written: set[str] = set()
+    for inputs, outputs in map(ports, ops):
+        needed.update(dict.fromkeys(name for name in inputs if name not in written))
+        written.update(outputs)
+    return list(needed), written

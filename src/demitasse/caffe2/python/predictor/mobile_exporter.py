@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from demitasse.caffe2.building.net import Net, boundary
+from demitasse.caffe2.building.net import Net
 from demitasse.caffe2.building.references import BlobReference
 from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.runtime import int8, subnets
@@ -37,7 +37,7 @@ def Export(workspace: Any, net: Any, params: Iterable[Any]) -> tuple[Any, Any]:
     """
     predict_net, init_net = message_from(caffe2_pb2.NetDef, net), caffe2_pb2.NetDef()
     names = list(dict.fromkeys(map(str, params)))
-    needed = dict.fromkeys([*predict_net.external_input, *boundary(predict_net.op)[0]])
+    needed = dict.fromkeys([*predict_net.external_input, *subnets.boundary(predict_net.op)[0]])
     inputs = [name for name in needed if name not in names]
     for name in names:
         add_tensor(init_net, name, workspace.FetchBlob(BlobReference(name)))

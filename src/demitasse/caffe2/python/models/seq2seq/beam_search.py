@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from demitasse.caffe2.building.net import boundary
 from demitasse.caffe2.building.references import BlobReference, ScopedName, references
 from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
 from demitasse.caffe2.python.models.seq2seq.seq2seq_model_helper import Seq2SeqModelHelper
 from demitasse.caffe2.python.models.seq2seq.seq2seq_util import GO_ID
 from demitasse.caffe2.python.recurrent import columns
+from demitasse.caffe2.runtime import subnets
 from demitasse.ir.arguments import integer
 
 __all__ = ["BeamSearchForwardOnly"]
@@ -150,7 +150,7 @@ class BeamSearchForwardOnly:
             for each in pair
         ]
         own = {str(self.timestep), *(name for name, *_ in links)}
-        shared = [BlobReference(x) for x in boundary(step.Proto().op)[0] if x not in own]
+        shared = [BlobReference(x) for x in subnets.boundary(step.Proto().op)[0] if x not in own]
         clock = net.ConstantFill(length, value=0.0, input_as_shape=1, extra_shape=[size, 1])
         aliases = [(buffers[n], ScopedName(f"{x}_t_all"), 0) for n, x in enumerate(_RECORDS)]
         found = net.RecurrentNetwork(
