@@ -248,6 +248,31 @@ def test_a_cut_or_damaged_lmdb_is_an_error_and_no_crash(path):
             contents("lmdb", path)
 
 
+@pytest.mark.parametrize("version", [0, 1])
+def test_damage_to_an_lmdb_names_the_first_record_that_it_touches(path, version):
+    with lmdb.open(str(path), lib_version=version) as environment:
+        size = environment.stat()["psize"]
+        with environment.begin(write=True) as writing:
+            for n in range(60):
+                writing.put(b"key%02d" % n, b"long" * size if n == 41 else b"v" * (size // 10))
+    whole = (path / "data.mdb").read_bytes()
+    node, own = re.search(rb"key30.?vvv", whole).start(), whole.index(b"long")
+    leaf = node // size * size
+    first = min(map(int, re.findall(rb"key(\d\d).?vvv", whole[leaf : leaf + size])))
+
+    def changed(place):
+        return whole[:place] + b"\xff\xff" + whole[place + 2 :]
+
+    # The size of a key, the numbers of a leaf and of a value's own page, and a cut in that value.
+    cases = [changed(node - 2), changed(leaf), changed(own // size * size), whole[: own + size]]
+    for time, (data, number) in enumerate(zip(cases, [30, first, 41, 41], strict=True)):
+        (path / "data.mdb").write_bytes(data)
+        os.utime(path / "data.mdb", (time, time))
+        place = f"at record {number}, after the key b'key{number - 1:02}'"
+        with pytest.raises(RuntimeError, match=f"samples.*{place}"):
+            contents("lmdb", path)
+
+
 def test_an_lmdb_with_a_wrong_number_or_index_is_never_read_short(path):
     values = [bytes(200)] * 100
     for first in 0, 40, 80:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import gc
 import os
-import struct
 import sys
 import threading
 import weakref
@@ -18,6 +17,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from demitasse.caffe2.runtime.lmdb_pages import Pages
 from demitasse.caffe2.runtime.records import Bookmark, Record, label, version_of
 from demitasse.errors import BadValue
 from demitasse.jit import llvm
@@ -25,9 +25,6 @@ from demitasse.runtime import drafts
 
 IS_SORTED = True
 _DATA, _LONGEST_KEY = "data.mdb", 511
-#: Each of the first two pages has a header, from this mark on. Among its fields are the size of a
-#: page, the last page in use, and the number of the transaction that wrote it.
-_MARK, _HEADER = struct.pack("=I", 0xBEEFC0DE), struct.Struct("=24xI92xQQ")
 
 #: Held while a database is open, which none then is in a forked child.
 _lock = threading.RLock()
@@ -75,27 +72,19 @@ def _the_programs_own(path: Path) -> Any:
     raise BadValue("the program has it open through the package lmdb, and must close it first")
 
 
-def _headers_agree(path: Path) -> bool:
-    """LMDB goes by the one with the higher number, so a wrong number would hide records."""
-    with (path / _DATA).open("rb") as file:
-        file.seek(start := file.read(64).index(_MARK))
-        first = _HEADER.unpack(file.read(_HEADER.size))
-        file.seek(start + first[0])
-        both = first, _HEADER.unpack(file.read(_HEADER.size))
-    (old, old_end), (new, new_end) = sorted((number, end) for _, end, number in both)
-    return bool(old_end <= new_end and (new == old + 1 or (new, new_end) == (0, old_end)))
-
-
 @lru_cache(256)
-def _faults(path: Path, version: Any) -> list[str]:
-    """A page that nothing uses does no harm."""
+def _damage(path: Path, version: Any) -> str:
+    """The end of a sentence about it, if there is any. A page that nothing uses does no harm."""
     try:
         faults = [fault for fault in _package().verify.verify(str(path)) if "a leak" not in fault]
     except _package().verify.VerifyError as error:
-        return [str(error)]
-    if not (faults or _headers_agree(path)):
-        return ["pages 0 and 1 are not those of two transactions in a row"]
-    return faults
+        return f": {error}"
+    with (path / _DATA).open("rb") as file:
+        pages = Pages(file)
+        if not (faults or pages.headers_agree()):
+            faults = ["pages 0 and 1 are not those of two transactions in a row"]
+        record = pages.first_damage(faults)
+    return f" at {record}" * bool(record) + f": {'; '.join(faults[:3])}" if faults else ""
 
 
 def _sound_version(path: Path) -> tuple[int, ...]:
@@ -103,8 +92,8 @@ def _sound_version(path: Path) -> tuple[int, ...]:
     if not exists(path):
         path.stat()
         raise BadValue(f"it is not a folder with a file {_DATA}")
-    if faults := _faults(path, version := version_of((path / _DATA).stat())):
-        raise BadValue(f"{_DATA} is damaged or cut short: {'; '.join(faults[:3])}")
+    if damage := _damage(path, version := version_of((path / _DATA).stat())):
+        raise BadValue(f"{_DATA} is damaged or cut short{damage}")
     return version
 
 
