@@ -176,6 +176,25 @@ def test_every_form_of_adam_is_rectified_as_the_sparse_one_is(ids, by_row):
     assert table.min() > -4  # Four steps by the momentum alone, and then small ones.
 
 
+def test_sgd_ignores_weight_decay_as_caffe2_does(caplog):
+    assert (_table_after(None, 3, optimizer.build_sgd, weight_decay=0.5) == -3).all()
+    assert "SGD ignores weight_decay: call add_weight_decay" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("build", "name", "value"),
+    [
+        (optimizer.build_adam, "weight_decay", 0.5),
+        (optimizer.build_yellowfin, "weight_decay", 0.5),
+        (optimizer.build_yellowfin, "policy", "step"),
+        (optimizer.build_yellowfin, "gamma", 0.5),
+    ],
+)
+def test_other_optimizers_refuse_what_they_would_ignore(build, name, value):
+    with pytest.raises(ValueError, match=f"no {name}"):
+        _table_after(None, 1, build, **{name: value})
+
+
 def test_each_name_scope_decays_only_its_own_weights():
     model, x, losses = model_helper.ModelHelper("towers"), core.BlobReference("x"), []
     for tower in "ab":

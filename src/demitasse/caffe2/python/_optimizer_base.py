@@ -13,7 +13,6 @@ from demitasse.caffe2.proto import caffe2_pb2
 from demitasse.caffe2.python.modeling.parameter_info import ParameterInfo
 from demitasse.caffe2.python.utils import BuildUniqueMutexIter
 from demitasse.caffe2.runtime.backward import GradientSlice
-from demitasse.caffe2.runtime.errors import log
 from demitasse.errors import BadValue
 
 instance_count: dict[str, int] = defaultdict(int)
@@ -48,6 +47,8 @@ class Optimizer:
     def _keep(self, arguments: dict[str, Any]) -> None:
         """A constructor's arguments become attributes. Its `kwargs` are for the policy."""
         self.init_kwargs = arguments.get("kwargs", {})
+        if self.init_kwargs.pop("weight_decay", None):
+            raise BadValue(f"{type(self).__name__} has no weight_decay: call add_weight_decay")
         vars(self).update({k: v for k, v in arguments.items() if k not in _NO_ARGUMENTS})
 
     if TYPE_CHECKING:  # `_keep` sets the attributes.
@@ -99,8 +100,6 @@ class Optimizer:
         iteration = BuildUniqueMutexIter(param_init_net, net, iter_val=iter_val)
         if not net.BlobIsDefined(lr):
             base = -float(base_learning_rate)
-            if kwargs.pop("weight_decay", None):  # Caffe2's own CIFAR tutorials pass it.
-                log.warning("as in Caffe2, weight_decay is ignored: call add_weight_decay")
             net.LearningRate([iteration], lr, base_lr=base, policy=policy, **kwargs)
         if self._lr_multiplier is not None:
             factor = net.CopyFromCPUInput(self._lr_multiplier, name("lr_multiplier"))

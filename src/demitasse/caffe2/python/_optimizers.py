@@ -9,6 +9,7 @@ from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
 from demitasse.caffe2.python import workspace
 from demitasse.caffe2.python._optimizer_base import Optimizer, device_constant
 from demitasse.caffe2.runtime.backward import GradientSlice
+from demitasse.caffe2.runtime.errors import WHAT_IS_MISSING, log
 from demitasse.errors import BadValue
 
 
@@ -26,7 +27,7 @@ def _reports(optimizer: Optimizer, param: Any, grad: list[Any]) -> list[Any]:
 
 def refuse(**options: Any) -> None:
     if given := [name for name, value in options.items() if value]:
-        raise BadValue(f"{' and '.join(given)} would need operators that are not offered")
+        raise BadValue(f"{' and '.join(given)} would need other operators; {WHAT_IS_MISSING}")
 
 
 def require_dense(optimizer: Optimizer, info: Any) -> None:
@@ -48,6 +49,8 @@ class SgdOptimizer(Optimizer):
         **kwargs: Any,
     ) -> None:
         super().__init__()
+        if kwargs.pop("weight_decay", None):  # Caffe2's own CIFAR tutorials pass it.
+            log.warning("as in Caffe2, SGD ignores weight_decay: call add_weight_decay")
         self._keep(locals())
 
     def _with_momentum(

@@ -9,6 +9,7 @@ from demitasse.caffe2.proto.caffe2_pb2 import TensorProto
 from demitasse.caffe2.python._optimizer_base import Optimizer
 from demitasse.caffe2.python._optimizers import FtrlOptimizer, SgdOptimizer, refuse, require_dense
 from demitasse.caffe2.python.utils import BuildUniqueMutexIter
+from demitasse.errors import BadValue
 
 
 class FP16SgdOptimizer(SgdOptimizer):
@@ -107,6 +108,8 @@ class YellowFinOptimizer(Optimizer):
     ) -> None:
         super().__init__()
         self._keep(locals())
+        if unread := [*["policy"] * (policy != "fixed"), *kwargs]:
+            raise BadValue(f"YellowFin tunes its own rate, so it takes no {' or '.join(unread)}")
 
     def _run(self, net: Any, param_init_net: Any, param_info: Any) -> None:
         require_dense(self, param_info)
