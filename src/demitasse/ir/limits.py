@@ -65,3 +65,11 @@ def most_turns(budget: Budget | None) -> int:
 def check_axes(value: object) -> None:
     if isinstance(value, Value) and value.ndim > MOST_AXES:
         raise BadValue(f"an array has {value.ndim} axes, but the limit is {MOST_AXES}")
+
+
+def endless() -> TooLarge:
+    """For a loop that has taken its `most_turns`."""
+    return TooLarge(
+        f"the loop takes more than the limit of {MOST_STEPS:,} steps, "
+        "and more than one for each byte of the inputs"
+    )

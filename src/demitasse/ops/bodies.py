@@ -46,3 +46,13 @@ class CompiledBody:
         if not all(isinstance(x, Value) for x in results):
             raise Unknown
         return results
+
+
+def either(condition: Value, yes: CompiledBody, no: CompiledBody) -> list[Value]:
+    """The results of one of two bodies that take nothing but what they capture."""
+    split = len(yes.varying)
+
+    def choose(is_true: Any, *arrays: NumPyArray) -> list[NumPyArray]:
+        return yes(0, *arrays[:split]) if is_true else no(1, *arrays[split:])
+
+    return ir.foreign(choose, [condition, *yes.varying, *no.varying])

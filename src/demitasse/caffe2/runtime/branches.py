@@ -17,11 +17,11 @@ from demitasse import ir
 from demitasse.caffe2.runtime import subnets
 from demitasse.errors import BadType, Error, TooLarge
 from demitasse.ir.control import While, cond, scan
-from demitasse.ir.limits import MOST_STEPS, Budget, most_turns
+from demitasse.ir.limits import Budget, endless, most_turns
 from demitasse.ir.source import SourceNode, count_work, follow, needed
 from demitasse.ir.tracer import Unknown
 from demitasse.ir.values import Value
-from demitasse.ops.bodies import CompiledBody
+from demitasse.ops.bodies import CompiledBody, either
 
 #: Gives the nodes of a net, from the blobs that exist before it and those that count after it.
 Lower: TypeAlias = Callable[[Any, Collection[str], Collection[str]], list[SourceNode]]
@@ -109,14 +109,8 @@ def _if(name: str, yes: _Body, no: _Body, blobs: Mapping[str, Any]) -> Sequence[
             return cond(condition, partial(yes, blobs), partial(no, blobs))
         if all(blobs.get(x) is not None for x in (*yes.reads, *no.reads)):
             with suppress(Unknown):
-                first, second = yes.compiled(blobs), no.compiled(blobs)
-                inputs = [condition, *first.varying, *second.varying]
-                return ir.foreign(partial(_choose, first, second, len(first.varying)), inputs)
+                return either(condition, yes.compiled(blobs), no.compiled(blobs))
     return (yes if ir.read(condition) else no)(blobs)
-
-
-def _choose(yes: CompiledBody, no: CompiledBody, split: int, condition: Any, *arrays: Any) -> Any:
-    return yes(0, *arrays[:split]) if condition else no(1, *arrays[split:])
 
 
 def _loop(
@@ -166,10 +160,7 @@ def _while(first: _Body, step: _Body, outputs: Sequence[str], blobs: Mapping[str
 
 def _ended(going: Any) -> Any:
     if going:
-        raise TooLarge(
-            f"the loop takes more than the limit of {MOST_STEPS:,} steps, "
-            "and more than one for each byte of the inputs"
-        )
+        raise endless()
     return going
 
 

@@ -22,7 +22,7 @@ from demitasse.errors import BadType, BadValue, Error, TooLarge
 from demitasse.ir.arguments import axis_of
 from demitasse.ir.control import Scan, While, cond, flipped, scan
 from demitasse.ir.dtypes import FLOAT32, INT64
-from demitasse.ir.limits import MOST_STEPS, Budget, most_turns
+from demitasse.ir.limits import Budget, endless, most_turns
 from demitasse.ir.primitive import Arrays
 from demitasse.ir.source import SourceNode, Tensors
 from demitasse.ir.spec import Spec
@@ -41,7 +41,7 @@ from demitasse.onnx.operators.common import (
     stacked,
 )
 from demitasse.onnx.registry import NodeContext, Stacked, operator
-from demitasse.ops.bodies import CompiledBody
+from demitasse.ops.bodies import CompiledBody, either
 from demitasse.ops.halves import twin
 
 #: Takes a body, the carries and the slices. It gives the next carries, and then what to stack.
@@ -105,14 +105,9 @@ def _if(condition: Value, *, then_branch: Closure, else_branch: Closure) -> Any:
             return _narrow(cond(condition, *[partial(traced, x) for x in branches]), results[0])
         if not _has_sequences(then_branch):
             yes, no = (_compiled(branch, Closure.__call__) for branch in branches)
-            inputs = [condition, *yes.varying, *no.varying]
             with suppress(Unknown):
-                return ir.foreign(partial(_choose, yes, no, len(yes.varying)), inputs)
+                return either(condition, yes, no)
     return (then_branch if number(condition, "the condition") else else_branch)()
-
-
-def _choose(yes: CompiledBody, no: CompiledBody, split: int, condition: Any, *arrays: Any) -> Any:
-    return yes(0, *arrays[:split]) if condition else no(1, *arrays[split:])
 
 
 @dataclass
@@ -206,10 +201,7 @@ def _run_turns(body: CompiledBody, counts: Any, stops: bool, count: Any, *arrays
 
 def _within_limit(turns: Any, most: int) -> Any:
     if turns > most:
-        raise TooLarge(
-            f"the loop takes more than the limit of {MOST_STEPS:,} steps, "
-            "and more than one for each byte of the inputs"
-        )
+        raise endless()
     return turns
 
 
