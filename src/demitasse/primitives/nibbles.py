@@ -66,7 +66,8 @@ class NibbleProduct(Movement):
         )
         runs = a.only("m").also({"run": 2 * lanes * step, "side": step, "l": 2 * step})
         rows = laid_out(plan, F32, ["m", "run", "side", "l"], sizes, runs)
-        tile = kernels.Tile(lanes, *((1, 4) if sizes["m"] == 1 else (4, 2)))
+        columns = plan.target.registers // 16
+        tile = kernels.Tile(lanes, *((1, 4) if sizes["m"] == 1 else (4, columns)))
         plan.launch(
             kernels.multiply_few, cut.tasks, weights, tile, sizes["m"], rows.buffer, out.buffer
         )

@@ -50,6 +50,8 @@ class Taps:
     windows: int = 1
     #: Each target is its own source.
     is_plain: bool = False
+    #: If set, the last tile of rows steps back over the one before, and these sources always exist.
+    sure: range | None = None
 
     @property
     def steps(self) -> tuple[int, int]:
@@ -144,7 +146,10 @@ class _Tile:
         self._k, self._s, self._outer, self._masked = k, s, outer, masked
         self._lanes = s.lines[-1].taps.windows
         rows = s.lines[-2]
-        self._first = rows.corner(k.value(row * rows.taps.windows)), s.lanes_from(k, tile)
+        window = k.value(row * rows.taps.windows)
+        if rows.taps.sure is not None:
+            window = k.min(window, k.value(rows.targets) // rows.taps.steps[1] - rows.taps.windows)
+        self._first = rows.corner(window), s.lanes_from(k, tile)
         self._known: dict[Any, KernelValue] = {}
 
     def links(self) -> list[tuple[Tap, Tap]]:
@@ -171,10 +176,13 @@ class _Tile:
         """The part of that which the last two axes give."""
         k, line, (source, target) = self._k, self._s.lines[-2], self._first[0]
         source, target = source + row.source, target + row.target
-        row = Tap(
-            maximum(k.min(source, line.sources - 1), 0), k.min(target, line.targets - 1), row.tap
+        if row.source not in (line.taps.sure or ()):
+            source = maximum(k.min(source, line.sources - 1), 0)
+        if line.taps.sure is None:
+            target = k.min(target, line.targets - 1)
+        return k.value(
+            _moved([Tap(source, target, row.tap), Tap(0, 0, lane.tap)], field.steps[-2:])
         )
-        return k.value(_moved([row, Tap(0, 0, lane.tap)], field.steps[-2:]))
 
     def _inside(self, side: int, start: int, lanes: int, step: int = 1) -> KernelValue | None:
         """Which of some sources (side 0) or targets (side 1) of the last axis exist."""
@@ -262,6 +270,8 @@ class _Tile:
         rows, lanes = self._s.lines[-2:]
         inside = self._inside(0, lane.source, self._lanes, lanes.taps.steps[0])
         value = value if inside is None else where(inside, value, otherwise)
+        if row.source in (rows.taps.sure or ()):
+            return value
         source = self._first[0][0] + row.source
         return where(source.view(U64) < self._k.value(rows.sources, U64), value, otherwise)
 
@@ -296,7 +306,8 @@ class _Tile:
             value = value.across(operator.add)
         else:
             pointer, mask = pointer + self._first[1][1], self._inside(1, 0, value.form.lanes)
-        with k.when(self._first[0][1] + row < self._s.lines[-2].targets):
+        rows = self._s.lines[-2]
+        with k.when(rows.taps.sure is not None or self._first[0][1] + row < rows.targets):
             if adds:
                 value = value.to(pointer.type) + pointer.load(value.form, mask)
             pointer.store(value, mask)

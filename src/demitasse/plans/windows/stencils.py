@@ -52,6 +52,20 @@ def _unrolls(axis: _Labelled) -> bool:
     return taps.kernel <= _MOST_TAPS and taps.stride <= _MOST_STRIDE and taps.dilation < 1 << 20
 
 
+def _with_sure_sources(line: Line) -> Line:
+    """If tiles can be whole, and the padding is the usual half of a window at most."""
+    taps, (count, rest) = line.taps, divmod(known(line.targets), line.taps.steps[1])
+    if taps.is_plain or is_open(count):
+        return line
+    sources = [link.source for link in taps.links(taps.windows)]
+    margin = -(-(taps.kernel - 1) * taps.dilation // (2 * taps.steps[1]))
+    sure = range(min(sources) + margin, max(sources) + 1 - margin)
+    first, last = (line.corner(window)[0] for window in (0, count - taps.windows))
+    rooms = -rest, count - taps.windows, first + sure.start, known(line.sources) - last - sure.stop
+    fits = all_positive(*[room + 1 for room in rooms])
+    return line._replace(taps=replace(taps, sure=sure)) if fits else line
+
+
 class _Layout:
     """The axes of one stencil in the kernel's order, and its arrays as the kernel sees them."""
 
@@ -96,6 +110,8 @@ class _Layout:
         slots = row.line.taps.steps[1] * lane.line.taps.steps[1]
         links = row.line.taps.kernel * lane.line.taps.kernel
         most = min(most_windows, plan.target.registers // 2 // slots, 80 // links)
+        if rule.weight is not None and not lane.line.taps.is_plain and links <= 9:
+            most = min(most, (plan.target.registers - links - 3) // slots)
         # A long tile shares more loads, but reads memory further out of order.
         if row.line.taps.steps[0] > 1:
             most = min(most, 2 if lane.line.taps.is_plain else 4)
@@ -160,7 +176,9 @@ class _Layout:
         exact = all_positive(*[room + 1 for room in rooms])
         masked: Any = "none" if exact else "all" if self.tiles(-1) <= 2 else "edges"
         readable = tuple([self.field(self._readable(field)) for field in fields])
-        return Stencil(self.lines, readable, position, self._rule, masked, overlaps)
+        *outer, rows, _ = self.lines
+        lines = *outer, _with_sure_sources(rows) if may_overlap else rows, lane
+        return Stencil(lines, readable, position, self._rule, masked, overlaps)
 
 
 def slide(
