@@ -205,7 +205,7 @@ def assert_predicts(model, expected):
 )
 def test_caffe2_nets_under_any_names(tmp_path, pair, names):
     init, net = written(tmp_path, *pair[:2], names)
-    (tmp_path / "README").write_text("A net.")
+    (tmp_path / "README").write_text("A net.", encoding="utf-8")
     for model in dm.load(tmp_path), dm.load(net, init), dm.load(str(net), init=str(init)):
         assert_predicts(model, pair[2])
 
@@ -213,7 +213,9 @@ def test_caffe2_nets_under_any_names(tmp_path, pair, names):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_text_net_from_a_windows_editor(tmp_path, pair, encoding):
     _, net = written(tmp_path, *pair[:2], ("init_net.pb", "predict_net.pbtxt"))
-    net.write_bytes(("# é\n" + net.read_text()).replace("\n", "\r\n").encode(encoding))
+    net.write_bytes(
+        ("# é\n" + net.read_text(encoding="utf-8")).replace("\n", "\r\n").encode(encoding)
+    )
     assert_predicts(dm.load(net), pair[2])
 
 

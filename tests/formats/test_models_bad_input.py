@@ -1,6 +1,8 @@
 """Model files are data from strangers."""
 
 import os
+import sys
+from contextlib import suppress
 
 import numpy as np
 import onnx
@@ -189,8 +191,12 @@ def test_external_data_stays_in_the_folder(tmp_path, entries, message):
     (folder := tmp_path / "model").mkdir()
     for path in tmp_path / "secret", folder / "data":
         path.write_bytes(W.tobytes())
-    (folder / "link").symlink_to(tmp_path / "secret")
-    os.mkfifo(folder / "pipe")
+    if entries["location"] == "link":
+        with suppress(OSError):
+            (folder / "link").symlink_to(tmp_path / "secret")
+        if sys.platform == "win32" and not (folder / "link").is_symlink():
+            pytest.skip("this Windows makes no links")
+    getattr(os, "mkfifo", os.mkdir)(folder / "pipe")
     model = parsed(LAYER, w=W)
     (tensor := model.graph.initializer[0]).ClearField("raw_data")
     tensor.data_location = onnx.TensorProto.EXTERNAL

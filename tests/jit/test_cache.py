@@ -69,7 +69,7 @@ def test_only_private_regular_files_are_read(folder):
 
 
 def test_a_cache_that_cannot_be_made_warns_once(folder):
-    folder.write_text("a file in the way")
+    folder.write_text("a file in the way", encoding="utf-8")
     done = run_python(COUNT_COMPILES, PYTHONWARNINGS="always")
     assert int(done.stdout) > 1
     assert done.stderr.count("cannot grow") == 1
@@ -84,6 +84,13 @@ def test_a_read_only_cache_is_used(folder, monkeypatch):
     with pytest.warns(RuntimeWarning, match="cannot grow .Read-only file system"):
         cache.write("new", b"code")
     assert (cache.read("old"), os.listdir(folder)) == (b"code", ["old.o"])
+
+
+def test_an_entry_that_is_being_read_is_no_cause_for_a_warning(folder):
+    cache.write("key", b"code")
+    with (folder / "key.o").open("rb"):
+        cache.write("key", b"code")
+    assert (cache.read("key"), os.listdir(folder)) == (b"code", ["key.o"])
 
 
 def test_the_least_recently_used_entries_and_abandoned_drafts_are_evicted(folder, monkeypatch):

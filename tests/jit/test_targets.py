@@ -1,6 +1,7 @@
 """Every kind of kernel compiles for every platform, and calls nothing that a process may lack."""
 
 import io
+import sys
 
 import lief
 import ml_dtypes
@@ -19,12 +20,13 @@ from demitasse.runtime.evaluator import EVALUATOR
 from tests.conftest import runnable
 from tests.support.processes import run_python
 
+#: On Windows, llvmlite adds `-elf` to the triple, and so it compiles and loads ELF there.
 PLATFORMS = [
     target.NEON.on("aarch64-unknown-linux-gnu"),
     target.NEON.on("arm64-apple-darwin"),
-    target.NEON.on("aarch64-pc-windows-msvc"),
+    target.NEON.on("aarch64-pc-windows-msvc-elf"),
     target.AVX2.on("x86_64-apple-darwin"),
-    target.AVX2.on("x86_64-pc-windows-msvc"),
+    target.AVX2.on("x86_64-pc-windows-msvc-elf"),
     *(t.on("x86_64-unknown-linux-gnu") for t in (target.AVX512, target.AVX2, target.BASELINE)),
 ]
 
@@ -81,10 +83,7 @@ def exercise_shards(ids):
 
 def undefined_symbols(source, platform):
     image = llvm.emit_object(source, platform)
-    if "windows" in platform.triple:
-        symbols = lief.COFF.parse(io.BytesIO(image)).symbols
-        return {symbol.name for symbol in symbols if symbol.section_idx == 0}
-    if "apple" in platform.triple:
+    if "apple" in platform.triple and sys.platform != "win32":
         symbols = lief.MachO.parse(io.BytesIO(image)).at(0).symbols
         return {symbol.name for symbol in symbols if symbol.numberof_sections == 0}
     symbols = lief.ELF.parse(io.BytesIO(image)).symbols

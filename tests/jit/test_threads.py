@@ -144,7 +144,7 @@ def test_idle_workers_go_to_sleep():
     program = """
 from pathlib import Path
 def running():
-    stats = [path.read_text() for path in Path("/proc/self/task").glob("*/stat")]
+    stats = [path.read_text("utf-8") for path in Path("/proc/self/task").glob("*/stat")]
     assert len(stats) >= 4
     return sum(stat.rsplit(")", 1)[1].split()[0] == "R" for stat in stats)
 while running() > 1:
@@ -207,5 +207,5 @@ def test_container_quota(files, expected, tmp_path):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     for name, text in (files | {"proc/self/cgroup": "0::/a/b"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
+        (tmp_path / name).write_text(text + "\n", encoding="utf-8")
     assert pool.cpu_quota(tmp_path) == expected

@@ -93,7 +93,7 @@ def check(python, is_oldest, extras, folder):
     run(python, "-m", "venv", "venv")
     inside, command = folder / "venv/bin/python", folder / "venv/bin/demitasse"
     pip = inside, "-m", "pip"
-    claims = (ROOT / "pyproject.toml").read_text().partition("[project]")[2]
+    claims = (ROOT / "pyproject.toml").read_text(encoding="utf-8").partition("[project]")[2]
     floors = dict(re.findall(r'"([\w-]+)>=([\d.]+)"', claims.partition("[project.scripts]")[0]))
     pins = [f"{name}=={version}.*\n" for name, version in floors.items() if is_oldest]
     install = *pip, "install", "--constraint", "pins"
@@ -103,7 +103,7 @@ def check(python, is_oldest, extras, folder):
         # The oldest JAX and PyTorch need later versions of these than we do.
         newer = {"jax": "ml_dtypes", "torch": "triton"}.get(extra)
         pins = [pin for pin in pins if pin.partition("==")[0] != newer]
-        (folder / "pins").write_text("".join(pins))
+        (folder / "pins").write_text("".join(pins), encoding="utf-8")
         run(*install, f"{wheel}[{extra}]" if extra else wheel, *["mpich"] * (extra == "mpi"))
         use(extra, "wheel")
     run(*pip, "uninstall", "--yes", "demitasse")

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import struct
 import subprocess
@@ -53,7 +54,7 @@ def test_arrays_in_and_out(command):
 
 
 def test_top_classes(command):
-    Path("labels").write_text("\ufeffcat\r\n[red]dog\r\n\r\n")
+    Path("labels").write_bytes("\ufeffcat\r\n[red]dog\r\n\r\n".encode())
     np.save("x.npy", X[:1])
     order = np.argsort(-(X[0] @ W)).tolist()
     (top,) = command("run net.onnx x.npy --fetch t --labels labels --json")["outputs"]["t"]["top"]
@@ -101,7 +102,7 @@ def test_inspect_counts_and_goes_past_what_is_unsupported(command, tmp_path):
 def test_profile_covers_each_node(command):
     facts = command("profile net.onnx x.npy --runs 2 --trace trace.json --json")
     assert [step["operators"] for step in facts["steps"]] == [["Gemm", "Relu"]]
-    (event,) = json.loads(Path("trace.json").read_text())["traceEvents"]
+    (event,) = json.loads(Path("trace.json").read_text(encoding="utf-8"))["traceEvents"]
     assert (event["ph"], event["name"], event["args"]["nodes"]) == ("X", "Gemm+Relu", ["t", "y"])
     assert "GFLOP/s" in command("profile net.onnx --shape x=7,3 --runs 1")
 
@@ -150,10 +151,12 @@ def test_names_stay_text(command):
     np.save("x.npy", X[0, :2])
     for line in "inspect net.onnx --dot g.dot", "run net.onnx x.npy", "profile net.onnx --trace t":
         assert "[bold]\\x1b[2J\\n\\u202e" in command(line)
-    bare = re.sub(r'"([^"\\]|\\.)*"', "", drawing := Path("g.dot").read_text())
+    bare = re.sub(r'"([^"\\]|\\.)*"', "", drawing := Path("g.dot").read_text(encoding="utf-8"))
     assert "evil" not in bare
     assert "\\\\N &amp;lt;" in drawing
-    assert json.loads(Path("t").read_text())["traceEvents"][0]["args"]["nodes"] == [name]
+    assert json.loads(Path("t").read_text(encoding="utf-8"))["traceEvents"][0]["args"]["nodes"] == [
+        name
+    ]
     model.graph.node.append(helper.make_node(name, [], ["z"]))
     onnx.save(model, "net.onnx")
     assert "\x1b" not in command("run net.onnx x.npy", 1)
@@ -182,6 +185,16 @@ def test_info_and_cache_clear(command, tmp_path, monkeypatch):
     assert "Deleted 1" in command("cache clear")
     assert [path.name for path in tmp_path.glob("*.o")] == ["mine.o"]
     assert "0 entries" in command("info")
+
+
+def test_cache_clear_goes_past_an_entry_that_it_cannot_delete(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("DEMITASSE_CACHE_DIR", str(tmp_path))
+    for letter in "abcdef":
+        Path(letter * 40 + ".o").touch()
+    (first := next(tmp_path.glob("*.o"))).unlink()
+    first.mkdir()
+    assert "1 of 6 entries remain" in command("cache clear", 1)
+    assert [*tmp_path.glob("*.o")] == [first]
 
 
 @pytest.mark.parametrize(
@@ -240,6 +253,8 @@ def test_version(command):
 
 def test_an_abandoned_draft_goes_with_the_next_output(command, tmp_path):
     Path(".old.npy.0123456789ab.part").write_bytes(b"half")
+    if sys.platform == "win32":  # There only its age shows that it has no writer.
+        os.utime(".old.npy.0123456789ab.part", (0, 0))
     command("run net.onnx x.npy -o out.npy")
     assert not [*tmp_path.glob(".*")]
 

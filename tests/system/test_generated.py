@@ -106,12 +106,12 @@ STAND_INS = {
 def test_types(tmp_path):
     pytest.importorskip("mypy")
     for name, text in STAND_INS.items():
-        (tmp_path / name).write_text(text)
+        (tmp_path / name).write_text(text, encoding="utf-8")
     files = [tmp_path / f"use{number}.py" for number in range(len(ARRAYS))]
     for file, (namespace, array) in zip(files, ARRAYS.items(), strict=True):
         head = f"import jax, numpy as np, numpy.typing, torch, demitasse{namespace} as m; "
         head += f"from typing_extensions import Any, assert_type; A = {array}; x: A; flag: bool"
-        file.write_text("\n".join([head, *LINES]))
+        file.write_text("\n".join([head, *LINES]), encoding="utf-8")
     options = "--config-file", tmp_path / "mypy.ini", "--cache-dir", os.devnull
     stand_ins = tmp_path / "torch.pyi", tmp_path / "jax.pyi"
     said = python(ROOT, "-m", "mypy", *options, *files, *stand_ins).stdout

@@ -20,7 +20,7 @@ atexit.register(lambda: print(pickle.dumps(Model())))
 def test_as_under_python(program, tmp_path):
     (folder := tmp_path / "jobs").mkdir()
     for name in "train.py", "__main__.py":
-        (folder / name).write_text(PROGRAM)
+        (folder / name).write_text(PROGRAM, encoding="utf-8")
     theirs, ours = (
         subprocess.run(
             [sys.executable, *front, *program.split(), "--flag"],

@@ -44,7 +44,7 @@ def stories(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
 
     def run(source, trials, limit):
-        (tmp_path / "planted.py").write_text(source)
+        (tmp_path / "planted.py").write_text(source, encoding="utf-8")
         report = supervise("planted", 0, range(trials), 10**6, limit)
         return report.counts.total(), dict(x for same in report.failures.values() for x in same)
 

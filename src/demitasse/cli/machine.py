@@ -29,8 +29,14 @@ def info(as_json: options.Json = False) -> None:
 
 def clear(as_json: options.Json = False) -> None:
     """Delete the compiled kernels. Other files in their folder stay."""
+    refusals = []
     for path in (sizes := cache.entries()):
-        path.unlink(missing_ok=True)
+        try:
+            path.unlink(missing_ok=True)
+        except OSError as error:  # As on Windows, while another process reads it.
+            refusals.append(error)
+    if refusals:
+        raise OSError(f"{len(refusals):,} of {len(sizes):,} entries remain: {refusals[0]}")
     if as_json:
         terminal.say_json({"entries": len(sizes), "bytes": sum(sizes.values())})
     else:

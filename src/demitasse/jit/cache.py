@@ -32,6 +32,8 @@ _MOST_BYTES = 64 << 20
 _BYTES_BETWEEN_SWEEPS = 1 << 20
 #: In seconds: a use is noted, and a draft is taken for abandoned, after this long.
 _A_WHILE = 3600
+#: Windows cannot replace a file that is open. Its reader has the same code, or will write it too.
+_IN_USE = (PermissionError,) if sys.platform == "win32" else ()
 _warned: set[Path] = set()
 #: For each folder, the bytes written since it was measured.
 _unmeasured: dict[Path, int] = {}
@@ -60,7 +62,7 @@ def _files() -> dict[Path, os.stat_result]:
     found, folder = {}, directory()
     for path in [] if folder is None else folder.glob("*"):
         if re.fullmatch(r"[0-9a-f]{40}\.(o|[0-9a-f]{16}\.tmp)", path.name):
-            with suppress(FileNotFoundError):
+            with suppress(FileNotFoundError, *_IN_USE):  # Another process is deleting it.
                 found[path] = path.lstat()
     return found
 
@@ -135,14 +137,13 @@ def write(key: str, code: bytes) -> None:
         # Readable by others if the folder is, so that root can build a cache into an image.
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o644)) as file:
             file.write(_checksum(key, code) + code)
-        os.replace(draft, folder / f"{key}.o")
+        with suppress(*_IN_USE):
+            os.replace(draft, folder / f"{key}.o")
         _unmeasured[folder] = _unmeasured.get(folder, _BYTES_BETWEEN_SWEEPS) + len(code)
         if _unmeasured[folder] >= _BYTES_BETWEEN_SWEEPS:
             _unmeasured[folder] = 0
             _evict()
     except OSError as error:
-        with suppress(OSError):
-            draft.unlink()
         if folder not in _warned:
             _warned.add(folder)
             warnings.warn(
@@ -152,6 +153,9 @@ def write(key: str, code: bytes) -> None:
                 RuntimeWarning,
                 stacklevel=2,
             )
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 def _evict() -> None:

@@ -6,8 +6,10 @@ gone out of use.
 
 from __future__ import annotations
 
+import ctypes
 import math
 import os
+import sys
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
@@ -142,6 +144,21 @@ def too_large(fresh: Sequence[tuple[Any, DType]], scratch: int = 0) -> TooLarge:
     return TooLarge(f"{result} is too large for memory: {size}")
 
 
+if sys.platform == "win32":
+
+    def _physical_memory() -> int:
+        # A MEMORYSTATUSEX, which starts with its own size and has `ullTotalPhys` as its next word.
+        status = (ctypes.c_uint64 * 8)(64)
+        if not ctypes.WinDLL("kernel32").GlobalMemoryStatusEx(status):
+            raise ctypes.WinError()
+        return int(status[1])
+
+else:
+
+    def _physical_memory() -> int:
+        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+
+
 @cache
 def _memory() -> int:
     """The most memory that this process could fill without being killed.
@@ -149,9 +166,9 @@ def _memory() -> int:
     Systems that overcommit grant more than that, so a failed allocation cannot be relied on.
     """
     limits = [1 << 62]
-    with suppress(AttributeError, ValueError, OSError):
-        limits.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
+    with suppress(ValueError, OSError):
+        limits.append(_physical_memory())
     for file in "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes":
         with suppress(OSError, ValueError):
-            limits.append(int(Path(file).read_text()))
+            limits.append(int(Path(file).read_bytes()))
     return min(limit for limit in limits if limit > 0)

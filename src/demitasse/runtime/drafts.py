@@ -9,7 +9,6 @@ from __future__ import annotations
 import os
 import re
 import secrets
-import shutil
 import sys
 import time
 from collections.abc import Iterator
@@ -26,6 +25,9 @@ if sys.platform == "win32":
     def _claim(file: BinaryIO, draft: Path) -> bool:
         return True
 
+    def _copy_mode(target: Path, draft: Path) -> None:
+        """The only mode is read-only, with which a draft that is refused could not be removed."""
+
     def _remove_if_abandoned(draft: str) -> None:
         if time.time() - os.path.getmtime(draft) > _GRACE_SECONDS:
             os.unlink(draft)
@@ -36,6 +38,7 @@ if sys.platform == "win32":
 
 else:
     import fcntl
+    from shutil import copymode as _copy_mode
 
     def _claim(file: BinaryIO, draft: Path) -> bool:
         """False if another writer removed it before it was locked."""
@@ -82,7 +85,7 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
                 if not _claim(file, draft):
                     continue
                 with suppress(OSError):
-                    shutil.copymode(target, draft)
+                    _copy_mode(target, draft)
                 yield file
                 file.flush()
                 os.fsync(file.fileno())

@@ -57,7 +57,7 @@ def write_version_1(root, arrays, shards, **fields):
     manifest = {"format": "demitasse.ShardedTable", "version": 1, "folder": FOLDER}
     manifest |= {"shape": arrays["table"].shape, "dtype": "float32", "shards": shards}
     manifest |= {"optimizer": None, "step": 0, "crc32": sums} | fields
-    (root / "manifest.json").write_text(json.dumps(manifest))
+    (root / "manifest.json").write_text(json.dumps(manifest), encoding="utf-8")
 
 
 def check_version_1_on_any_number_of_shards(folder):
@@ -89,7 +89,7 @@ def check_a_save_is_version_1(folder):
     table = train(ShardedTable.from_array(TABLE.astype(ml_dtypes.bfloat16)), "rowwise_adagrad")
     with patched(memory, "CHUNK_BYTES", 250):
         table.save(folder / "new" / "table")
-    manifest = json.loads((folder / "new/table/manifest.json").read_text())
+    manifest = json.loads((folder / "new/table/manifest.json").read_text(encoding="utf-8"))
     arrays = {"table": table.shard.view("<u2"), "moment": table.state["moment"]}
     assert arrays["moment"].dtype == np.float32
     for name, array in arrays.items():
@@ -129,21 +129,21 @@ def check_only_our_own_files_go(folder):
         if is_first:
             for path in *theirs, kept / "table-7.npy":
                 path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text("theirs")
+                path.write_text("theirs", encoding="utf-8")
             (folder / "shards-1111111111111111").symlink_to(folder / "elsewhere")
     table.save(folder)
     table.save(folder)
-    latest = json.loads((folder / "manifest.json").read_text())["folder"]
+    latest = json.loads((folder / "manifest.json").read_text(encoding="utf-8"))["folder"]
     others = {"manifest.json", "table-0.npy", "elsewhere", kept.name, "shards-1111111111111111"}
     assert set(os.listdir(folder)) == {latest, *others}
     assert os.listdir(kept) == ["notes.txt"]
-    assert [path.read_text() for path in theirs] == ["theirs"] * 3
+    assert [path.read_text(encoding="utf-8") for path in theirs] == ["theirs"] * 3
     with between_barriers() as is_first:
         if is_first:
-            (folder / "manifest.json").write_text('{"name": "an app"}')
+            (folder / "manifest.json").write_text('{"name": "an app"}', encoding="utf-8")
     with refused(ValueError, "manifest.json is damaged, or is not the manifest of a table"):
         table.save(folder)
-    assert (folder / "manifest.json").read_text() == '{"name": "an app"}'
+    assert (folder / "manifest.json").read_text(encoding="utf-8") == '{"name": "an app"}'
 
 
 def check_the_order_of_a_commit(folder):
@@ -224,9 +224,12 @@ def check_a_killed_save_takes_no_room_from_the_next(folder):
         with between_barriers() as is_first:
             if is_first:
                 (folder / FOLDER).mkdir()
-                (folder / FOLDER / "table-0.npy").write_text("half")
+                (folder / FOLDER / "table-0.npy").write_text("half", encoding="utf-8")
                 manifest = folder / "manifest.json"
-                manifest.write_text(json.dumps(json.loads(manifest.read_text()) | change))
+                manifest.write_text(
+                    json.dumps(json.loads(manifest.read_text(encoding="utf-8")) | change),
+                    encoding="utf-8",
+                )
         with patched(saving, "_write", counting):
             table.save(folder)
         assert (found.pop(), len(list(folder.glob("shards-*")))) == (expected, 1)

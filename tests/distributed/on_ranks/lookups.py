@@ -320,7 +320,7 @@ def check_a_mapped_file_does_not_stay_in_memory(folder):
         np.save(path := folder.with_suffix(f".{RANK}.npy"), np.ones((1 << 17, 64), np.float32))
         mapped = np.load(path, mmap_mode="r")
         assert ShardedTable.from_array(mapped).shard.all()
-        mapping = Path("/proc/self/smaps").read_text().partition(path.name)[2]
+        mapping = Path("/proc/self/smaps").read_text(encoding="utf-8").partition(path.name)[2]
         assert int(re.search(r"Rss: +(\d+) kB", mapping)[1]) * 1024 < mapped.nbytes / 8
 
 

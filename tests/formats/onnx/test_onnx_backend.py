@@ -17,7 +17,7 @@ from demitasse.onnx.operators import OPERATORS
 from demitasse.runtime import counters
 from tests.formats.onnx.onnx_models import floats, parsed, with_open_sizes
 
-MANUAL = (Path(__file__).parents[3] / "docs/onnx.md").read_text()
+MANUAL = (Path(__file__).parents[3] / "docs/onnx.md").read_text(encoding="utf-8")
 #: These must fail, so that the list cannot outlive its reasons.
 KNOWN = {
     r"bernoulli.*": "it expects one generator's draws",
