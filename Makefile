@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 VERSIONS ?= .venv-versions
+EMULATED ?= .venv-emulated
 SCRIPTS := $(if $(filter Windows_NT,$(OS)),Scripts,bin)
 BIN := $(VENV)/$(SCRIPTS)
 INSTALL := $(BIN)/python -m pip install --quiet
 
-.PHONY: test test-versions test-oldest test-newest lint generate stress demo bench bench-gpu
+.PHONY: test test-versions test-oldest test-newest test-arm test-windows lint generate stress demo bench bench-gpu
 
 test: lint
 	$(BIN)/python -m pytest --numprocesses auto
@@ -26,6 +27,18 @@ test-oldest test-newest: test-%:
 	$(VERSIONS)/$*/$(SCRIPTS)/python -m pip install --quiet "pip>=25.1"
 	$(VERSIONS)/$*/$(SCRIPTS)/python -m pip install --quiet --upgrade --group versions --editable . $($*)
 	$(VERSIONS)/$*/$(SCRIPTS)/python -m pytest --numprocesses auto $(VERSION_TESTS)
+
+# Under QEMU and Wine, whose Pythons are kept in the folder EMULATED. EMULATED_TESTS passes other
+# arguments to pytest, such as EMULATED_TESTS="tests/ops/test_dense.py -k top_k".
+emulated = $(BIN)/python -m tools.emulate $(EMULATED) $(1) -m pytest \
+	$(or $(EMULATED_TESTS),@tests/emulated/$(2).txt)
+
+test-arm: $(VENV)/has-uv
+	QEMU_CPU=neoverse-n1 $(call emulated,arm,arm)
+	QEMU_CPU=cortex-a72 $(call emulated,arm,arm_without_dots)
+
+test-windows: $(VENV)/has-uv
+	$(call emulated,windows,windows)
 
 lint: $(VENV)/has-test
 	$(BIN)/ruff check
@@ -60,6 +73,10 @@ $(VENV)/has-demitasse: pyproject.toml
 
 $(VENV)/has-test $(VENV)/has-bench: $(VENV)/has-%: $(VENV)/has-demitasse
 	$(INSTALL) --group $*
+	touch $@
+
+$(VENV)/has-uv: $(VENV)/has-demitasse
+	$(INSTALL) uv
 	touch $@
 
 # The peer of the tables suite. Where it has no wheel, the other suites still run.

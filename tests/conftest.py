@@ -33,6 +33,12 @@ def pytest_configure(config):
         config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
 
 
+def pytest_report_header():
+    from demitasse.jit import target
+
+    return f"kernels: {(host := target.host()).name} for {host.triple} {host.features}".rstrip()
+
+
 def runnable(name):
     """A target by name. One that this CPU lacks keeps its tiles, in this CPU's instructions."""
     from demitasse.jit import llvm, target

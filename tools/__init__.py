@@ -1,1 +1,1 @@
-"""What `make generate` runs."""
+"""What `make generate` and the emulated tests run."""
