@@ -133,6 +133,7 @@ class Windows(Guest):
             | super().environment()
             | {
                 "WINEPREFIX": str(self.folder / "wine"),
+                "WINEARCH": "win64",
                 "WINEDLLOVERRIDES": overrides,
                 "WINEPATH": self.path(self.prefix / "Library/bin"),
             }

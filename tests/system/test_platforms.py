@@ -90,3 +90,11 @@ def test_emulation_says_what_to_install(tmp_path, platform, present, advice):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (done.returncode, done.stderr[: len(advice)]) == (1, advice)
     assert os.listdir(tmp_path) == [present]
+
+
+def test_the_tests_that_are_chosen_for_emulation_exist():
+    lists = "".join(path.read_text("utf-8") for path in ROOT.glob("tests/emulated/*.txt"))
+    chosen = re.findall(r"^(tests/.*\.py)(?:::(\w+))?", lists, re.MULTILINE)
+    assert len(chosen) > 20
+    for file, name in chosen:
+        assert f"def {name + '(' if name else 'test_'}" in (ROOT / file).read_text("utf-8")
