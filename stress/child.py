@@ -23,7 +23,7 @@ class Log:
     """Takes standard output for itself."""
 
     def __init__(self):
-        self._pipe = os.fdopen(os.dup(1), "w", buffering=1)
+        self._pipe = os.fdopen(os.dup(1), "w", buffering=1, encoding="utf-8")
         os.dup2(2, 1)
 
     def say(self, *event):

@@ -27,7 +27,7 @@ def start(work):
     os.close(writer)
 
     def wait():
-        with open(reader, errors="replace") as pipe:
+        with open(reader, encoding="utf-8", errors="replace") as pipe:
             story = pipe.read()
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status == 0, f"a child ended with {status}:\n{story[:3000]}"

@@ -42,7 +42,7 @@ def _follow(job, folder, limit, report):
     """Gives the number of the trial that the child was lost in, if any."""
     path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     with (
-        tempfile.TemporaryFile("w+", errors="replace") as log,
+        tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as log,
         subprocess.Popen(
             [sys.executable, "-m", "stress.child", json.dumps(job)],
             cwd=folder,

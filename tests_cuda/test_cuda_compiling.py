@@ -62,7 +62,9 @@ def compile_all(watched, capability, tmp_path):
 def test_every_kernel_compiles(capability, watched, tmp_path):
     list(calls())
     compiled = compile_all(watched, capability, tmp_path)
-    source = "".join(file.read_text() for file in Path(launches.__file__).parent.glob("*.py"))
+    source = "".join(
+        file.read_text(encoding="utf-8") for file in Path(launches.__file__).parent.glob("*.py")
+    )
     launched = {
         name
         for module in (reduce, select, spread, survey, update)

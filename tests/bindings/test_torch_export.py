@@ -21,7 +21,7 @@ def test_schemas_are_those_that_stored_programs_use():
     """A line of the file may only gain arguments with defaults, at its end."""
     found = {str(s) for s in torch._C._jit_get_all_schemas() if s.name.startswith("demitasse::")}
     forward = {text for text in found if "_backward(" not in text}
-    assert sorted(forward) == SCHEMAS.read_text().splitlines()
+    assert sorted(forward) == SCHEMAS.read_text(encoding="utf-8").splitlines()
     for text in forward:
         name, _, rest = text.partition("(")
         arguments, _, results = rest.rpartition(" -> ")

@@ -56,7 +56,7 @@ def test_torch_scatter_comes_and_goes():
 
 
 def test_a_real_torch_scatter_comes_first(tmp_path, monkeypatch):
-    (tmp_path / "torch_scatter.py").write_text("IS_REAL = True")
+    (tmp_path / "torch_scatter.py").write_text("IS_REAL = True", encoding="utf-8")
     monkeypatch.setattr(sys, "path", [*sys.path, str(tmp_path)])
     dt.install()
     try:
@@ -70,7 +70,7 @@ def test_a_real_torch_scatter_comes_first(tmp_path, monkeypatch):
 
 @pytest.mark.skipif(not importlib.util.find_spec("torch_geometric"), reason="it needs PyG")
 def test_a_script_runs_unchanged_and_so_do_its_workers(tmp_path):
-    (script := tmp_path / "train.py").write_text(PROGRAM)
+    (script := tmp_path / "train.py").write_text(PROGRAM, encoding="utf-8")
     command = [sys.executable, "-m", "demitasse.torch", script, "--flag"]
     done = subprocess.run(command, capture_output=True, text=True)
     lines = ["['--flag'] [1.0, 2.0] scatter_max _FusedBackward", "False SourceFileLoader"]

@@ -51,7 +51,7 @@ if __name__ == "__main__":
 
 def test_data_loader_workers_and_thread_counts(tmp_path):
     methods = sorted({"fork", "spawn"} & set(multiprocessing.get_all_start_methods()))
-    (script := tmp_path / "load.py").write_text(LOADER)
+    (script := tmp_path / "load.py").write_text(LOADER, encoding="utf-8")
     command = [sys.executable, script, *methods]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.stdout.split() == methods, done.stderr
@@ -83,7 +83,7 @@ if __name__ == "__main__":
 def test_a_data_loaders_worker_uses_one_thread_unless_it_is_told_otherwise(tmp_path, monkeypatch):
     monkeypatch.delenv("DEMITASSE_NUM_THREADS", raising=False)
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    (script := tmp_path / "count.py").write_text(COUNTS)
+    (script := tmp_path / "count.py").write_text(COUNTS, encoding="utf-8")
     command = [sys.executable, script, *multiprocessing.get_all_start_methods()]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert done.returncode == 0, done.stderr

@@ -206,7 +206,7 @@ def cpu_quota(root: Path = Path("/")) -> float:
     """How many cores' worth of time the control groups of this process allow it."""
     groups = {Path()}
     with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
             group = Path(line.split(":", 2)[-1].lstrip("/"))
             groups |= {group, *group.parents}
     mount, quota = root / "sys/fs/cgroup", math.inf
@@ -214,7 +214,7 @@ def cpu_quota(root: Path = Path("/")) -> float:
         version1 = [mount / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
         for files in [mount / group / "cpu.max"], version1:
             with suppress(OSError, ValueError, ZeroDivisionError):  # "max" means no limit.
-                allowed, period = map(int, " ".join(file.read_text() for file in files).split())
+                allowed, period = map(int, b" ".join(file.read_bytes() for file in files).split())
                 if allowed > 0:
                     quota = min(quota, allowed / period)
     return quota

@@ -21,7 +21,7 @@ _FORKED = 0x40
 def find_team() -> Team | None:
     """None where there is no such team, or after a fork, which GNU OpenMP does not survive."""
     with suppress(OSError, AttributeError, ValueError, IndexError):
-        flags = int(Path("/proc/self/stat").read_text().rpartition(")")[2].split()[6])
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         library = Path(torch.__file__).parent / "lib/libtorch_cpu.so"
         entry = ctypes.CDLL(str(library), os.RTLD_NOLOAD).GOMP_parallel
         if not flags & _FORKED:

@@ -76,7 +76,7 @@ def main():
     workspace.FeedBlob("x", np.float16([[1, 2]]))
     recorded["blob"] = base64.b64encode(workspace.SerializeBlob("x")).decode()
     lines = [f"{json.dumps(k)}:{json.dumps(v, separators=',:')}" for k, v in recorded.items()]
-    RECORDING.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    RECORDING.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -80,4 +80,4 @@ if __name__ == "__main__":
         f'"{name}":{json.dumps([data.tolist(), *numbers], separators=",:")}'
         for name, (data, *numbers) in results.items()
     ]
-    RECORDING.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    RECORDING.write_text("{\n" + ",\n".join(lines) + "\n}\n", encoding="utf-8")

@@ -17,7 +17,7 @@ from demitasse.runtime import drafts
 from tests.formats.caffe2.caffe2_training import SAVED, checkpoint
 from tests.formats.caffe2.record_caffe2 import RECORDING
 
-THEIRS = base64.b64decode(json.loads(RECORDING.read_text())["checkpoint"])
+THEIRS = base64.b64decode(json.loads(RECORDING.read_text(encoding="utf-8"))["checkpoint"])
 
 
 @pytest.fixture

@@ -238,7 +238,9 @@ def test_a_cut_minidb_is_read_up_to_the_cut(path):
 
 def test_a_cut_or_damaged_lmdb_is_an_error_and_no_crash(path):
     write("lmdb", path, [bytes(3000)] * 20)
-    whole = (path / "data.mdb").read_bytes()
+    with lmdb.open(str(path)) as environment:  # On Windows, unused pages follow.
+        used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
+    whole = (path / "data.mdb").read_bytes()[:used]
     cuts = [whole[:size] for size in (0, 100, 5000, 8192, len(whole) // 2, len(whole) - 1)]
     # The first node of the first page of records is said to lie far beyond it.
     node = whole.index(b"key000") // mmap.PAGESIZE * mmap.PAGESIZE + 17
@@ -304,7 +306,8 @@ def test_a_compacted_lmdb_is_sound(path, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("kind", "message"), [("minidb", "No such"), ("lmdb", "No such"), ("leveldb", "compatibility")]
+    ("kind", "message"),
+    [("minidb", "No such"), ("lmdb", "No such|not f[io]u?nd"), ("leveldb", "compatibility")],
 )
 def test_a_database_that_cannot_be_opened(kind, path, message):
     with pytest.raises(RuntimeError, match=message):
@@ -398,7 +401,9 @@ def test_summaries_go_to_a_file(tmp_path):
     for values in [1, 2, 4.5], [3]:
         workspace.FeedBlob("a/w", np.float32(values))
         workspace.RunNet(net)
-    assert (tmp_path / "a%2Fw.summary").read_text() == "1 4.5 2.5 1.80278\n3 3 3 0\n"
+    assert (tmp_path / "a%2Fw.summary").read_text(
+        encoding="utf-8"
+    ) == "1 4.5 2.5 1.80278\n3 3 3 0\n"
 
 
 def test_a_summary_is_accurate_far_from_zero():

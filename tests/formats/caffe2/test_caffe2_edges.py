@@ -254,7 +254,10 @@ def test_print(tmp_path, caplog):
     assert caplog.messages == ["../x %s, int32 (3,): 1, 2"] * 2
     workspace.RunOperatorOnce(core.CreateOperator("Print", "../x %s", [], to_file=1))
     (file,) = tmp_path.rglob("*.log")
-    assert (file.parent.name, file.read_text()) == ("root", "../x %s, int32 (3,): 1, 2, 3\n")
+    assert (file.parent.name, file.read_text(encoding="utf-8")) == (
+        "root",
+        "../x %s, int32 (3,): 1, 2, 3\n",
+    )
 
 
 @pytest.mark.skipif(

@@ -84,7 +84,7 @@ def test_a_zoo_model_is_imported_and_its_python_is_not_run(tmp_path, monkeypatch
     init_net, predict_net = mobile_exporter.Export(workspace, scaling_net(), ["w"])
     (folder / "init_net.pb").write_bytes(init_net.SerializeToString()[:-1])
     (folder / "predict_net.pb").write_bytes(predict_net.SerializeToString())
-    (folder / "__init__.py").write_text("raise SystemExit")
+    (folder / "__init__.py").write_text("raise SystemExit", encoding="utf-8")
     with pytest.raises(ImportError, match="CAFFE2_MODELS"):
         from caffe2.python.models import tinynet
     monkeypatch.setenv("CAFFE2_MODELS", str(tmp_path))
@@ -127,7 +127,7 @@ def test_drawings_of_a_net(tmp_path):
     labels = [node.get("label") for node in whole.get_nodes() if node.get("label")]
     assert labels == ['"x"', '"a:b"', '"c"', '"x"']
     net_drawer.GetGraphInJson(diamond(), tmp_path / "graph.json")
-    described = json.loads((tmp_path / "graph.json").read_text())
+    described = json.loads((tmp_path / "graph.json").read_text(encoding="utf-8"))
     names = [node["label"] for node in described["nodes"]]
     pairs = [names[edge["source"]] + ">" + names[edge["target"]] for edge in described["edges"]]
     assert " ".join(pairs) == "x>Relu Relu>a:b a:b>Relu Relu>c a:b>Add c>Add Add>x"

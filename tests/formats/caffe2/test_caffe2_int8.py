@@ -22,7 +22,7 @@ from tests.formats.caffe2.record_int8 import (
     y,
 )
 
-RECORDED = json.loads(RECORDING.read_text())
+RECORDED = json.loads(RECORDING.read_text(encoding="utf-8"))
 
 
 @pytest.mark.parametrize("name", CALLS)

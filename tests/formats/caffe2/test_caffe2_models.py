@@ -146,8 +146,11 @@ def test_a_block_that_ends_in_time_leaves_no_watcher():
     assert not watcher.is_alive()
 
 
+INTERRUPTED = 0xC000013A if sys.platform == "win32" else -signal.SIGINT
+
+
 @pytest.mark.parametrize(
-    ("handler", "status"), [("default_int_handler", -signal.SIGINT), ("SIG_IGN", 1)]
+    ("handler", "status"), [("default_int_handler", INTERRUPTED), ("SIG_IGN", 1)]
 )
 def test_a_stuck_process_is_ended(handler, status):
     program = f"""if True:

@@ -13,7 +13,7 @@ from tests.formats.caffe2.caffe2_cases import CASES, UNRECORDED, upstream
 from tests.formats.caffe2.caffe2_programs import PROGRAMS
 from tests.formats.caffe2.record_caffe2 import RECORDING, decoded, encoded, operator_of, run
 
-RECORDED = json.loads(RECORDING.read_text())
+RECORDED = json.loads(RECORDING.read_text(encoding="utf-8"))
 #: Their gradients are other operators, which are right at 0, do not overwrite their input, have
 #: the shape of any input, or are for the weights too.
 OTHER_GRADIENTS = ("Pow", "Sqr", "Sqrt", "UnpackSegments", "ReduceFrontWeightedSum")

@@ -25,14 +25,15 @@ def run(kind, inputs, outputs, **arguments):
 
 
 def test_a_script_runs_unchanged(tmp_path):
-    (tmp_path / "helper.py").write_text("SIZE = 3")
+    (tmp_path / "helper.py").write_text("SIZE = 3", encoding="utf-8")
     (tmp_path / "script.py").write_text(
         "import sys, helper, caffe2.python.workspace\n"
         "from caffe2.python import core\n"
         "op = core.CreateOperator('ConstantFill', [], 'x', shape=[helper.SIZE])\n"
         "caffe2.python.workspace.RunOperatorOnce(op)\n"
         "print(__name__, sys.argv[1:], core.workspace.FetchBlob('x'))\n"
-        "sys.exit(4)"
+        "sys.exit(4)",
+        encoding="utf-8",
     )
     command = [sys.executable, "-m", "demitasse.caffe2"]
     done = subprocess.run(
@@ -60,7 +61,7 @@ if __name__ == "__main__":
 
 
 def test_workers_that_start_afresh_find_caffe2(tmp_path):
-    (tmp_path / "pooled.py").write_text(WORKERS)
+    (tmp_path / "pooled.py").write_text(WORKERS, encoding="utf-8")
     command = [sys.executable, "-m", "demitasse.caffe2", tmp_path / "pooled.py"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout == "done\n", done.stderr[-2000:]

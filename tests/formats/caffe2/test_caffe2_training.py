@@ -17,7 +17,7 @@ from tests.formats.caffe2.caffe2_cases import CASES
 from tests.formats.caffe2.caffe2_training import TRAININGS, followed
 from tests.formats.caffe2.record_caffe2 import RECORDING, operator_of
 
-RECORDED = json.loads(RECORDING.read_text())
+RECORDED = json.loads(RECORDING.read_text(encoding="utf-8"))
 SPARSE = [
     name
     for name, case in CASES.items()

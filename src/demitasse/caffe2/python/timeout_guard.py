@@ -5,6 +5,7 @@ from __future__ import annotations
 import faulthandler
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -22,7 +23,10 @@ def _end(seconds: float) -> None:
     log.critical("still running after %g s, so the process is ended", seconds)
     with suppress(OSError):
         faulthandler.dump_traceback(2)
-    os.kill(os.getpid(), signal.SIGINT)
+    if sys.platform == "win32":  # There `kill` would end the process at once.
+        signal.raise_signal(signal.SIGINT)
+    else:
+        os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_GRACE_SECONDS)
     os._exit(1)
 
