@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from triton.runtime import interpreter
 
-from demitasse.cuda import execution, launches
-from demitasse.cuda.presence import IS_INTERPRETED
+from demitasse.cuda import execution, launches, runner, sightings
+from demitasse.cuda.presence import IS_INTERPRETED, device
 
 
 def tensors_in(value):
@@ -102,6 +102,10 @@ def install(monkeypatch):
 
         return run
 
+    # What was recorded holds the tiles and the launches of earlier tests.
+    runner.compiler_for(device(0)).cache.clear()
+    sightings.forget_all()
+    monkeypatch.setattr(launches, "prepared", launches.Uncompiled)
     monkeypatch.setattr(launches, "_start", watched_start)
     if IS_INTERPRETED:
         monkeypatch.setattr(interpreter, "_patch_lang", patch_once)

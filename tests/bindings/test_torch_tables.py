@@ -512,7 +512,7 @@ def test_transforms_take_no_steps():
     bags, batch = dt.TableBatchedEmbeddingBag(SMALL), draw(SMALL, 5)
     weights = torch.randn(len(batch[0]))
     slopes = torch.func.grad(lambda weights: bags(*batch, weights).sum())
-    with pytest.raises(dm.Error, match="takes steps only on the CPU and outside"):
+    with pytest.raises(dm.Error, match="takes steps only on the CPU or a CUDA device, outside"):
         slopes(weights)
     bags.requires_grad_(False)
     expected = torch.func.grad(lambda weights: pooled(bags.tables, *batch, weights).sum())(weights)

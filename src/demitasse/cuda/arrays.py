@@ -14,13 +14,20 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
+class LateIndexError(IndexError):
+    """An earlier call met a bad index. It is no `Error`, since for those a call is tried again."""
+
+
 class DeviceArray:
     """It has NumPy's dtype, and as much of an array's interface as recurrences need."""
 
-    __slots__ = ("dtype", "notes", "shape", "tensor")
+    __slots__ = ("call", "dtype", "notes", "shape", "tensor")
 
-    def __init__(self, tensor: Tensor, dtype: DType) -> None:
+    def __init__(self, tensor: Tensor, dtype: DType, call: Any = None) -> None:
         self.tensor, self.shape, self.dtype = tensor, tuple(tensor.shape), dtype
+        #: If it is a caller's tensor, or a view of one, in a call that writes nothing: the call's
+        #: tensors, and a dict for their surveys. Only then may its check go without a wait.
+        self.call = call
         #: What has been worked out from its values, such as their order. So one that is an input
         #: of operators must not outlive the call that it was made for.
         self.notes: dict[Any, Any] = {}

@@ -11,7 +11,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from demitasse.cuda import boxes, movement, pools, products, quantize, segments, selection, updates
+from demitasse.cuda import (
+    boxes,
+    movement,
+    pools,
+    products,
+    quantize,
+    segments,
+    selection,
+    tables,
+    updates,
+)
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.lowerings import LOWERINGS, Job
 from demitasse.cuda.tensors import TO_TORCH, convert
@@ -21,7 +31,7 @@ from demitasse.ir.strides import contiguous_strides
 from demitasse.runtime.allocator import room_for
 
 #: Importing a module registers the forms in it.
-FAMILIES = boxes, movement, pools, products, quantize, segments, selection, updates
+FAMILIES = boxes, movement, pools, products, quantize, segments, selection, tables, updates
 
 
 def run(op: Primitive, inputs: Arrays, device: torch.device) -> list[DeviceArray]:
@@ -38,7 +48,7 @@ def run(op: Primitive, inputs: Arrays, device: torch.device) -> list[DeviceArray
             if _memory(tensor) in taken or tensor.untyped_storage().nbytes() != tensor.nbytes:
                 tensor = tensor.clone()
             taken.add(_memory(tensor))
-            outputs.append(DeviceArray(_row_major(tensor), spec.dtype))
+            outputs.append(DeviceArray(row_major(tensor), spec.dtype))
     return outputs
 
 
@@ -46,7 +56,7 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
 
 
-def _row_major(tensor: Tensor) -> Tensor:
+def row_major(tensor: Tensor) -> Tensor:
     """Compilers check strides, even those of axes of size 1. Autograd must not see a view."""
     strides = contiguous_strides(tensor.shape, 1)
     return tensor.new_empty(0).set_(tensor.untyped_storage(), 0, tensor.shape, strides)
@@ -58,7 +68,7 @@ def allocating(
 ) -> Iterator[None]:
     """On this device, with an error of ours if new arrays of these shapes and dtypes cannot fit."""
     is_gpu = device.type == "cuda"
-    room_for(fresh, _capacity(device) if is_gpu else None)
+    check_room(fresh, device)
     try:
         with torch.cuda.device(device) if is_gpu else nullcontext():
             yield
@@ -66,6 +76,10 @@ def allocating(
         needed = sum(math.prod(shape) * dtype.itemsize for shape, dtype in fresh)
         text = f"{device} has no room for results of {needed / 2**30:,.1f} GiB and their scratch"
         raise TooLarge(text) from error
+
+
+def check_room(fresh: Sequence[tuple[tuple[int, ...], Any]], device: torch.device) -> None:
+    room_for(fresh, _capacity(device) if device.type == "cuda" else None)
 
 
 @cache

@@ -34,6 +34,21 @@ def zeros(shape: tuple[int, ...], dtype: Any, device: torch.device) -> DeviceArr
         return wrap(torch.zeros(shape, dtype=TO_TORCH[dtype], device=device))
 
 
+def viewed(whole: DeviceArray, shape: Any, strides: Any, first: int) -> DeviceArray:
+    """In elements. Nodes share their views, and so what they have noted of indices."""
+    tensor, key = whole.tensor, ("view", shape, strides, first)
+    if not first and shape == whole.shape and strides == tensor.stride():
+        return whole
+    if (found := whole.notes.get(key)) is None:
+        backward = [axis for axis, stride in enumerate(strides) if stride < 0]
+        first += sum(strides[axis] * (shape[axis] - 1) for axis in backward)
+        first = 0 if 0 in shape else int(tensor.storage_offset()) + first
+        view = tensor.as_strided(shape, [*map(abs, strides)], first)
+        view = bits(view).flip(backward).view(view.dtype) if backward else view
+        found = whole.notes[key] = DeviceArray(view, whole.dtype, None if backward else whole.call)
+    return found  # type: ignore[no-any-return]
+
+
 def backend(device: torch.device, constants: dict[int, Any]) -> Callable[[], Frame]:
     return partial(DeviceFrame, device, constants, {})
 
@@ -49,32 +64,21 @@ class DeviceFrame(Frame):
         self._device, self._constants, self._uploaded = device, constants, uploaded
         #: The slots that have been needed on the device, as they are there.
         self._moved = {slot: wrap(tensor) for slot, tensor in dict(uploaded).items()}
-        #: By slot. Nodes share their views, and so what they have noted of indices.
-        self._views: dict[int, dict[Any, DeviceArray]] = {}
 
     def __delitem__(self, slot: int) -> None:
         super().__delitem__(slot)
         self._moved.pop(slot, None)
-        self._views.pop(slot, None)
 
     def _view(self, value: Value) -> DeviceArray:
         if (slot := value.slot) not in self._moved:
             self._moved[slot] = on_device(self[slot], self._device)
             if slot in self._constants:
                 self._uploaded[slot] = self._moved[slot].tensor
-        views = self._views.setdefault(slot, {})
         if not value.is_view and value.shape == self._moved[slot].shape:
             return self._moved[slot]
-        if value.elements not in views:
-            whole, size = self._moved[slot].tensor, value.dtype.itemsize
-            strides = [stride // size for stride in value.elements[-1]]
-            backward = [axis for axis, stride in enumerate(strides) if stride < 0]
-            first = value.offset // size + sum(strides[n] * (value.shape[n] - 1) for n in backward)
-            first = int(whole.storage_offset()) + first if value.size else 0
-            view = whole.as_strided(value.shape, [*map(abs, strides)], first)
-            view = bits(view).flip(backward).view(view.dtype) if backward else view
-            views[value.elements] = DeviceArray(view, value.dtype)
-        return views[value.elements]
+        size = value.dtype.itemsize
+        strides = tuple([stride // size for stride in value.elements[-1]])
+        return viewed(self._moved[slot], tuple(value.shape), strides, value.offset // size)
 
     def run(self, node: Node) -> Sequence[int]:
         if runs_on_host(node) or isinstance(node.primitive, Require):
@@ -95,7 +99,6 @@ class DeviceFrame(Frame):
             self[value.slot] = self._moved[value.slot] if node.in_place else outputs[number]
             if node.in_place:
                 self[value.slot].notes.clear()
-                self._views.pop(value.slot, None)
         return ()
 
     def _scan(self, scan: Scan, inputs: Sequence[DeviceArray]) -> list[DeviceArray]:

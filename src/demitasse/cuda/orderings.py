@@ -9,10 +9,10 @@ from torch import Tensor
 
 from demitasse.cuda import integers
 from demitasse.cuda.arrays import DeviceArray
-from demitasse.cuda.integers import checked, flat, refuse, survey
+from demitasse.cuda.integers import checked, copy_of, flat, recall, refuse, survey
 from demitasse.cuda.lowerings import Job, lowering
+from demitasse.cuda.sightings import Copy, stream_of
 from demitasse.cuda.tensors import upload, wrap
-from demitasse.ir.containers import SortedSegments
 from demitasse.ir.dtypes import INT64, counting
 from demitasse.ir.primitive import Arrays
 from demitasse.ir.ragged import IndexBounds, Ragged
@@ -28,73 +28,94 @@ class Ordering(NamedTuple):
     #: None if all segments have one length.
     offsets: DeviceArray | None
     order: Tensor | None = None
-    #: The length of the longest segment, where it is known without another wait.
-    longest: int | None = None
+    #: No segment is expected to be longer.
+    longest: int = 0
 
 
-def resident(segments: Any, device: torch.device) -> SortedSegments:
-    """`Segments` for one call. It cannot change, so it keeps a copy for each device."""
-    names = "_offsets", "_order", "_ids"
-    if device not in segments._copies:
-        held = [getattr(segments, name) for name in names]
-        tensors = [None if array is None else upload(array, device) for array in held]
+def resident(segments: Any, device: torch.device) -> list[DeviceArray]:
+    """The arrays of `Segments`. It cannot change, so it keeps a copy for each device."""
+    if (kept := segments._copies.get(device)) is None:
+        held = [x for x in (segments._offsets, segments._order, segments._ids) if x is not None]
+        tensors = [upload(array, device) for array in held]
         if device.type == "cuda":  # Later calls may be on other streams.
             torch.cuda.current_stream(device).synchronize()
-        segments._copies[device] = tensors, int(segments.lengths.max(initial=0))
-    copy, (tensors, longest) = SortedSegments(), segments._copies[device]
-    copy._rows, copy._ignored = segments._rows, segments._ignored
-    for name, tensor in zip(names, tensors, strict=True):
-        setattr(copy, name, array := None if tensor is None else wrap(tensor))
-        if array is not None:
+        kept = segments._copies[device] = tensors, int(segments.lengths.max(initial=0)), {}
+    tensors, longest, by_stream = kept
+    if (arrays := by_stream.get(stream := stream_of(device))) is None:
+        arrays = [*map(wrap, tensors)]
+        for array in arrays:
             array.notes.update(is_sound=True, longest=longest)
             if array.tensor.is_cuda:  # Or its own stream could reuse it while this one reads it.
                 array.tensor.record_stream(torch.cuda.current_stream(device))
-    return copy
+        if stream is not None:
+            by_stream[stream] = arrays
+    return arrays  # type: ignore[no-any-return]
 
 
 def ordering(ragged: Ragged, bounds: Any, offsets: Any, order: Any) -> Ordering:
     kind, rows = ragged.grouping.kind, ragged.rows
     if kind == "segments":
-        return Ordering(offsets, order and order.tensor, offsets.notes.get("longest"))
-    if kind not in ("lengths", "offsets", "ids"):
+        return Ordering(offsets, order and order.tensor, longest_of(offsets, rows))
+    if kind == "ids":
+        found = sorted_ids(bounds, ragged.id_link)
+        return Ordering(wrap(found.offsets), found.order, rows)
+    if kind not in ("lengths", "offsets"):
         return Ordering(None, None, rows // max(ragged.segments, 1))
-    key = "ordering", ragged.grouping, rows
-    if key not in bounds.notes:
-        find = {"lengths": _of_lengths, "offsets": _of_offsets, "ids": _of_ids}[kind]
-        bounds.notes[key] = find(ragged, bounds)
+    if (key := (kind, rows)) not in bounds.notes:
+        copy = _offsets(ragged, bounds, kind, rows)
+        bounds.notes[key] = Ordering(DeviceArray(copy.values, INT64), None, copy.longest)
     return bounds.notes[key]  # type: ignore[no-any-return]
 
 
-def _of_lengths(ragged: Ragged, lengths: DeviceArray) -> Ordering:
-    if integers.total(lengths) != ragged.rows:
-        refuse(sorting.MakeOffsets(ragged), lengths)
-    offsets = lengths.tensor.new_zeros(lengths.size + 1, dtype=torch.int64)
-    torch.cumsum(flat(lengths), 0, out=offsets[1:])
-    return Ordering(wrap(offsets), None, max(survey(lengths).highest, 0))
+def longest_of(offsets: DeviceArray, rows: int) -> int:
+    return offsets.notes.get("longest", rows)  # type: ignore[no-any-return]
 
 
-def _of_offsets(ragged: Ragged, offsets: DeviceArray) -> Ordering:
-    found = survey(offsets)
-    is_rising = found.lies_below(ragged.rows + 1) and found.least_step >= 0
-    if not is_rising or (found.first, found.last) != (0, ragged.rows):
-        refuse(sorting.MakeOffsets(ragged), offsets)
-    return Ordering(wrap(flat(offsets)), None, max(found.most_step, 0))
+def _offsets(ragged: Ragged, bounds: DeviceArray, kind: str, rows: int) -> Copy:
+    seen, key, copy = recall(bounds, kind, rows)
+    if copy is not None and ("survey", None) not in bounds.notes:
+        copy.refresh(flat(bounds) if kind == "offsets" else flat(bounds).cumsum(0))
+        return copy
+    found = survey(bounds)
+    if kind == "offsets":
+        is_rising = found.lies_below(rows + 1) and found.least_step >= 0
+        if not is_rising or (found.first, found.last) != (0, rows):
+            refuse(sorting.MakeOffsets(ragged), bounds)
+        offsets, longest = flat(bounds).to(torch.int64, copy=True), found.most_step
+    else:
+        if integers.total(bounds) != rows:
+            refuse(sorting.MakeOffsets(ragged), bounds)
+        offsets, longest = (
+            bounds.tensor.new_zeros(bounds.size + 1, dtype=torch.int64),
+            found.highest,
+        )
+        torch.cumsum(flat(bounds), 0, out=offsets[1:])
+    link = IndexBounds(kind, rows, None, "the bounds of the segments must rise from 0 to {bound}")
+    copy = Copy(offsets, link, "offsets" if kind == "offsets" else "ends")
+    copy.longest = max(longest, 0)
+    if seen is not None and rows:
+        seen.keep(key, copy)
+    return copy
 
 
-def _of_ids(ragged: Ragged, ids: DeviceArray) -> Ordering:
-    link, order = ragged.id_link, None
-    keys, found = sort_keys(ids, link), survey(ids, link.skip)
-    if found.least_step < 0 or (link.skip is not None and found.first <= link.skip <= found.last):
-        keys, order = torch.sort(keys, stable=True)
-    starts = torch.arange(link.bound + 1, dtype=keys.dtype, device=keys.device)
-    return Ordering(wrap(torch.searchsorted(keys, starts)), order)
-
-
-def sort_keys(array: DeviceArray, link: IndexBounds) -> Tensor:
-    """Checked values in the narrower type, with the bound itself for those that are skipped."""
-    values = checked(array, link)
-    keys = values.to(torch.int32 if counting(link.bound) is I32 else torch.int64)
-    return keys if link.skip is None else torch.where(values.long() == link.skip, link.bound, keys)
+def sorted_ids(ids: DeviceArray, link: IndexBounds) -> Copy:
+    """With offsets and an order. It has one even if they are in order, as they may not stay so."""
+    copy, notes = copy_of(ids, link), ids.notes
+    if notes.get("sorted") is copy:
+        return copy
+    if copy.offsets is not None:
+        copy.resort()
+    else:
+        keys, found = copy.values, notes.get(("survey", link.skip))
+        is_sorted = found is not None and found.least_step >= 0
+        if is_sorted and (link.skip is None or not found.first <= link.skip <= found.last):
+            copy.order = torch.arange(len(keys), device=keys.device)
+        else:
+            keys, copy.order = torch.sort(keys, stable=True)
+        starts = torch.arange(link.bound + 1, dtype=keys.dtype, device=keys.device)
+        copy.offsets = torch.searchsorted(keys, starts)
+    notes["sorted"] = copy
+    return copy
 
 
 def limits(ragged: Ragged, lengths: DeviceArray) -> Tensor:
@@ -102,7 +123,7 @@ def limits(ragged: Ragged, lengths: DeviceArray) -> Tensor:
     if not survey(lengths).lies_below(ragged.rows + 1):
         counts = GatherApplyReduce(ONE, (), ragged, I32, "count", Spec(ragged.reduced_shape, INT64))
         refuse(counts, lengths, None, None)
-    return flat(lengths)
+    return flat(lengths).clone()
 
 
 def labels(offsets: DeviceArray, rows: int) -> Tensor:
@@ -126,21 +147,21 @@ def _check_range(op: CheckRange, inputs: Arrays, job: Job) -> list[Tensor]:
 @lowering(sorting.MakeOffsets)
 def _make_offsets(op: sorting.MakeOffsets, inputs: Arrays, job: Job) -> list[Any]:
     offsets: Any = ordering(op.ragged, inputs[0], None, None).offsets
-    return [offsets.tensor]
+    return [offsets.tensor.clone()]
 
 
 @lowering(sorting.SortIds)
 def _sort_ids(op: sorting.SortIds, inputs: Arrays, job: Job) -> list[Any]:
     found: Any = ordering(op.ragged, inputs[0], None, None)
-    in_order = torch.arange(op.ragged.rows, device=job.device)
-    return [found.offsets.tensor, in_order if found.order is None else found.order]
+    kept = found.offsets.tensor, found.order
+    return [job.empty(number).copy_(tensor) for number, tensor in enumerate(kept)]
 
 
 @lowering(sorting.LabelRows)
 def _label_rows(op: sorting.LabelRows, inputs: Arrays, job: Job) -> list[Tensor]:
     offsets, _, length = ordering(op.ragged, inputs[0], inputs[1], None)
     if offsets is not None and not op.within:
-        return [labels(offsets, op.ragged.rows)]
+        return [job.empty().copy_(labels(offsets, op.ragged.rows))]
     positions = torch.arange(op.ragged.rows, device=job.device)
     if offsets is not None:
         return [positions - offsets.tensor[labels(offsets, op.ragged.rows)]]
@@ -149,9 +170,9 @@ def _label_rows(op: sorting.LabelRows, inputs: Arrays, job: Job) -> list[Tensor]
 
 @lowering(sorting.DistinctRows)
 def _distinct_rows(op: sorting.DistinctRows, inputs: Arrays, job: Job) -> list[Tensor]:
-    keys, bound = sort_keys(inputs[0], op.link), op.link.bound
+    keys, bound = checked(inputs[0], op.link), op.link.bound
     if inputs[1] is not None:
-        keys = torch.where(sort_keys(inputs[1], op.id_link) == op.id_link.bound, bound, keys)
+        keys = torch.where(checked(inputs[1], op.id_link) == op.id_link.bound, bound, keys)
     keys, order = torch.sort(keys, stable=True)
     ranks = _ranks(keys)
     offsets = torch.searchsorted(ranks, torch.arange(len(keys) + 1, device=job.device))
@@ -161,7 +182,7 @@ def _distinct_rows(op: sorting.DistinctRows, inputs: Arrays, job: Job) -> list[T
 
 @lowering(sorting.CloseGaps)
 def _close_gaps(op: sorting.CloseGaps, inputs: Arrays, job: Job) -> list[Tensor]:
-    keys, order = torch.sort(sort_keys(inputs[0], op.id_link), stable=True)
+    keys, order = torch.sort(checked(inputs[0], op.id_link), stable=True)
     ranks = torch.where(keys < op.id_link.bound, _ranks(keys), -1)
     return [torch.empty_like(ranks).scatter_(0, order, ranks)]
 

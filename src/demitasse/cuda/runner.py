@@ -11,15 +11,20 @@ import numpy as np
 import torch
 
 from demitasse.cuda.arrays import DeviceArray
+from demitasse.cuda.executable import DeviceExecutable
 from demitasse.cuda.frames import backend
+from demitasse.cuda.orderings import resident
+from demitasse.cuda.sightings import alarm_of
 from demitasse.cuda.tensors import upload, wrap
 from demitasse.errors import BadType
 from demitasse.ops.arguments import Arguments
 from demitasse.ops.registry import Runner
-from demitasse.runtime.compiler import Compiler
+from demitasse.runtime.compiler import Compiled, Compiler, Define
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.requests import Request
 from demitasse.runtime.staging import BuildOptions
+
+__all__ = ["DeviceCompiler", "DeviceRunner", "compiler_for", "request_of", "resident"]
 
 
 def request_of(arrays: Sequence[Any], request: Request | None = None) -> Request:
@@ -41,9 +46,31 @@ def _strides(array: DeviceArray) -> tuple[int, ...]:
     return tuple([step * array.dtype.itemsize for step in array.tensor.stride()])
 
 
-@cache
-def compiler_for(device: torch.device) -> Compiler:
-    return Compiler(EVALUATOR, BuildOptions(backend=partial(backend, device)))
+class DeviceCompiler(Compiler):
+    """Its executables replay the launches of their nodes. All arrays must be on its device."""
+
+    def __init__(self, device: torch.device, options: BuildOptions | None = None) -> None:
+        options = (options or BuildOptions())._replace(backend=partial(backend, device))
+        super().__init__(EVALUATOR, options)
+        self._device, self._index, self._alarm = device, device.index, alarm_of(device)
+
+    def call(self, key: Any, request: Request, define: Define) -> Any:
+        if (words := self._alarm.words)[0] or words[1]:
+            self._alarm.attend()
+        if self._index is None or torch.cuda.current_device() == self._index:
+            return Compiler.call(self, key, request, define)
+        with torch.cuda.device(self._device):
+            return Compiler.call(self, key, request, define)
+
+    def build(self, *arguments: Any, **options: Any) -> Any:
+        tracer, (staged, assemble), leaves = super().build(*arguments, **options)
+        graph, is_model = tracer.graph, self._options.is_model
+        sizes = leaves[len(graph.outputs) :]
+        executable: Any = DeviceExecutable(graph, sizes, staged.stages, self._device, is_model)
+        return tracer, Compiled(executable, assemble), leaves
+
+
+compiler_for = cache(DeviceCompiler)
 
 
 class DeviceRunner(Runner):

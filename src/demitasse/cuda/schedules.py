@@ -1,8 +1,12 @@
-"""The choice of tiles and launches for reducing and spreading ragged rows."""
+"""The choice of tiles and launches for reducing and spreading ragged rows.
+
+Tiles hardly follow the numbers of rows and segments, so that a stream of graphs needs few variants.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,23 +14,28 @@ import triton.language as tl
 from torch import Tensor
 
 from demitasse.cuda import launches
-from demitasse.cuda.integers import survey
-from demitasse.cuda.launches import launch, parts, power_of_two, tile_of
-from demitasse.cuda.walks import Walker
+from demitasse.cuda.launches import Count, parts, power_of_two, tile_of
+from demitasse.cuda.lowerings import Job
+from demitasse.cuda.walks import View, Walker
+from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.sizes import terms_of
 from demitasse.jit.types import F32, F64, I64, Type
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cuda import reduce, spread
 from demitasse.kernels.cuda.evaluate import bits_of, lane_type, program
-from demitasse.kernels.cuda.reduce import Even, Listed, PartialsBuffer, Result
+from demitasse.kernels.cuda.reduce import Even, Listed, PartialsBuffer, Probed, Result, Shares
 from demitasse.kernels.cuda.reducers import Reducer
 from demitasse.kernels.cuda.walk import Tile, Walk
 from demitasse.kernels.formula import Formula
+from demitasse.primitives.segments.softmax import Softmax
 
 #: A tile goes on until its longest span ends. One that would take more turns than this is cut.
 MOST_TURNS = 32
-#: The turns that a piece takes.
+#: The turns that a piece of an even segment takes.
 PIECE_TURNS = 16
+#: Segments that are longer on average get tiles with more rows.
+_LONG = 64
 
 #: For each reduction, its kind of summary and what is made of that.
 _WAYS = {
@@ -72,20 +81,18 @@ class ReductionJob(NamedTuple):
         )
         most = 512 if self.kind == "product" else room  # Their factors must not overflow.
         across = power_of_two(columns, min(widest, room))
-        down = power_of_two(rows, min(room // across, most))
-        deep = power_of_two(spans, room // (down * across))
-        return tile_of(deep, down, power_of_two(columns, room // (down * deep)))
+        down = min(room // across, most)
+        if spans > 1 or columns > across:  # Or else only rows can fill the tile.
+            down = power_of_two(rows, down)
+        if spans <= 1:
+            return tile_of(1, down, room // down if columns > across else across)
+        across = power_of_two(columns, room // down) if across == 1 else across
+        return tile_of(room // (down * across), down, across)
 
-    def shelf(
-        self, rows: int, columns: int, device: torch.device, by_segment: bool
-    ) -> PartialsBuffer:
-        dtypes = getattr(torch, self.type.name), self.extras, torch.int64
-        values, extras, counts = (
-            dtype and torch.empty(rows * columns, dtype=dtype, device=device) for dtype in dtypes
-        )
-        return PartialsBuffer(
-            values, extras, None if by_segment else counts, tl.constexpr(by_segment)
-        )
+    def shelf(self, job: Job, size: int, by_segment: bool) -> PartialsBuffer:
+        dtypes = getattr(torch, self.type.name), self.extras, None if by_segment else torch.int64
+        values, extras, counts = (dtype and job.scratch(size, dtype) for dtype in dtypes)
+        return PartialsBuffer(values, extras, counts, tl.constexpr(by_segment))
 
 
 class _Schedule:
@@ -94,63 +101,70 @@ class _Schedule:
     def __init__(
         self, walker: Walker, reduction: ReductionJob, formulas: tuple[Formula, ...]
     ) -> None:
-        ragged, self._reduction = walker.ragged, reduction
+        ragged, self._job, self._reduction = walker.ragged, walker.job, reduction
         self._program = program(formulas, reduction.type)
-        self._offsets, self.order, longest = walker.ordering()
-        self._count, self._columns = ragged.segments, math.prod(ragged.kept)
+        self._offsets, self.order, self._longest = walker.ordering()
+        self._rows, self._count, self._columns = (
+            ragged.rows,
+            ragged.segments,
+            math.prod(ragged.kept),
+        )
         self._widest = 1 if walker.runs_along_rows and self.order is None else 128
-        mean = parts(ragged.rows, max(self._count, 1))
         # Short turns waste few lanes at a segment's end, but narrow rows need their neighbours.
-        rows = mean if min(self._widest, self._columns) < 8 else parts(mean, 4)
+        is_narrow = self._widest == 1 or self._columns < 8
+        if self._offsets is None:
+            rows = self._longest if is_narrow else parts(self._longest, 4)
+        elif self._rows > _LONG * self._count:
+            rows = 128 if is_narrow else 16
+        else:
+            rows = 8 if is_narrow else 4
         # Without vector loads, each lane needs an address of its own.
         is_heavy = walker.is_packed or (self._columns < 4 and self._offsets is not None)
         self.tile = reduction.tile(self._count, rows, self._columns, self._widest, is_heavy)
-        self._most = MOST_TURNS * max(self.tile.rows.value, 4)
-        if longest is None and self._offsets and ragged.rows > self._most:
-            longest = survey(self._offsets).most_step
-        self._longest: int = ragged.rows if longest is None else longest
-        self.is_cut = self._longest > self._most
+        self._most: int = MOST_TURNS * max(self.tile.rows.value, 4)
 
-    def whole(self, kernel: Any, walk: Walk, to: Any) -> None:
-        spans: Any = Even(self._count, self._longest, 1, self._longest)
-        if self._offsets is not None:
-            most = self._most if self.is_cut else None
-            spans = Listed(self._count, self._offsets.tensor, None, None, most)
+    def cases(self) -> Iterable[bool]:
+        """Whether segments are cut."""
+        return self._job.cases(self._longest > self._most)
+
+    def _length(self, rows: int) -> Any:
+        """Only the lines of a matrix gain by knowing that it is a multiple of 16."""
+        return rows if self._widest == 1 and self._columns * self._count > 1 else Count(rows)
+
+    def whole(self, kernel: Any, walk: Walk, to: Any, is_cut: bool = False) -> None:
+        spans: Any
+        if self._offsets is None:
+            length = self._length(self._longest)
+            spans = Even(Count(self._count), length, 1, length)
+        else:
+            most = Count(self._most if is_cut else self._rows)
+            spans = Listed(Count(self._count), self._offsets, most)
         self._launch(kernel, walk, self._program, self._reduction, spans, to, self.tile)
 
-    def reduce(self, walk: Walk, to: Result | PartialsBuffer, device: torch.device) -> None:
-        if self._offsets is not None or not self.is_cut:
-            self.whole(reduce.reduce_spans, walk, to)
-        if not self.is_cut:
+    def reduce(self, walk: Walk, to: Result | PartialsBuffer, is_cut: bool) -> None:
+        if self._offsets is not None or not is_cut:
+            self.whole(reduce.reduce_spans, walk, to, is_cut)
+        if not is_cut:
             return
-        reduction = self._reduction
-        tile = reduction.tile(1, self._longest, self._columns, self._widest)
-        piece = PIECE_TURNS * tile.rows.value
-        pieces, runs = self._pieces(piece)
-        shelf = reduction.shelf(pieces.count, self._columns, device, by_segment=False)
-        self._launch(reduce.reduce_spans, walk, self._program, reduction, pieces, shelf, tile)
+        reduction, pieces, runs = self._reduction, *self._pieces()
+        shelf = reduction.shelf(self._job, pieces.count.value * self._columns, by_segment=False)
+        self._launch(reduce.reduce_spans, walk, self._program, reduction, pieces, shelf, self.tile)
         if reduction.kind == "sum" and reduction.type is F32:  # There may be millions of pieces.
             reduction = reduction._replace(type=F64)
-        tile = reduction.tile(1, parts(self._longest, piece), self._columns, 16)
+        tile = reduction.tile(1, 128, self._columns, 16)
         walk = walk._replace(operands=(), links=(), order=None, limits=None)
         self._launch(reduce.merge_pieces, walk, shelf, reduction, runs, to, tile)
 
-    def _pieces(self, piece: int) -> tuple[Any, Any]:
-        """The pieces of the long segments, and for each of those the run of its pieces."""
-        if self._offsets is None:
-            each = parts(self._longest, piece)
-            even = Even(self._count * each, self._longest, each, piece)
-            return even, Even(self._count, each, 1, each)
-        offsets = self._offsets.tensor.long()
-        (long,) = (offsets.diff() > self._most).nonzero().T.contiguous()
-        starts, stops = offsets[long], offsets[long + 1]
-        runs = torch.nn.functional.pad(((stops - starts + (piece - 1)) // piece).cumsum(0), (1, 0))
-        numbers = torch.arange(int(runs[-1]), device=offsets.device)
-        owners = torch.searchsorted(runs[1:], numbers, right=True)
-        starts = starts[owners] + (numbers - runs[owners]) * piece
-        stops = torch.minimum(starts + piece, stops[owners])
-        pieces = Listed(len(numbers), starts, stops, long[owners], None)
-        return pieces, Listed(len(long), runs, None, long, None)
+    def _pieces(self) -> tuple[Any, Any]:
+        """The pieces of the long segments, and what tells the run of each segment's pieces."""
+        if self._offsets is not None:
+            count = Count(parts(self._rows, self._most))
+            probes = Probed(count, self._offsets, Count(self._count), self._most)
+            return probes, probes
+        piece = PIECE_TURNS * self.tile.rows.value
+        each = Count(parts(self._longest, piece))
+        pieces = Even(Count(self._count * each.value), self._length(self._longest), each, piece)
+        return pieces, Even(Count(self._count), each, 1, each)
 
     def _launch(
         self,
@@ -162,8 +176,12 @@ class _Schedule:
         to: Any,
         tile: Tile,
     ) -> None:
-        programs = parts(spans.count, tile.segments) * parts(self._columns, tile.columns)
-        launch(kernel, programs, walk, source, how.reducer, spans, to, tile)
+        is_search = kernel is reduce.merge_pieces and type(spans) is Probed
+        programs = parts(spans.count.value, reduce.PROBES if is_search else tile.segments)
+        if self._widest == 1:  # Vectors lie along the rows.
+            walk = walk._replace(columns=walk.columns._replace(count=Count(self._columns)))
+        programs *= parts(self._columns, tile.columns)
+        self._job.launch(kernel, programs, walk, source, how.reducer, spans, to, tile)
 
 
 def reduce_rows(
@@ -174,34 +192,38 @@ def reduce_rows(
     if out.numel():
         walk, (operand,) = walker.by_segment(schedule.order, walker.view(out, SEGMENT))
         to = Result(operand, bits_of(fill, F64 if out.is_floating_point() else I64))
-        schedule.reduce(walk, to, out.device)
+        for is_cut in schedule.cases():
+            schedule.reduce(walk, to, is_cut)
 
 
-def softmax_rows(walker: Walker, x: Formula, type: Type, in_logs: bool, out: Tensor) -> None:
-    ragged, reduction = walker.ragged, ReductionJob("log_softmax" if in_logs else "softmax", type)
-    schedule = _Schedule(walker, reduction, (x,))
-    if not out.numel():
-        return
-    nothing = -math.inf if in_logs else 0
-    if not schedule.is_cut:
-        if ragged.grouping.ignore_id is not None:
-            out.fill_(nothing)
-        walk, (operand,) = walker.by_segment(schedule.order, walker.view(out, POSITION))
-        schedule.whole(reduce.softmax_spans, walk, operand)
-        return
-    shelf = reduction.shelf(ragged.segments, math.prod(ragged.kept), out.device, by_segment=True)
-    schedule.reduce(walker.by_segment(schedule.order)[0], shelf, out.device)
-    shape = (ragged.segments, *ragged.kept)
-    peak, total = (
-        walker.operand(field.view(shape).movedim(0, ragged.axis), SEGMENT) for field in shelf[:2]
-    )
+def softmax_rows(walker: Walker, x: Formula, type: Type, op: Softmax, out: Tensor) -> None:
+    ragged, reduction = walker.ragged, ReductionJob("log_softmax" if op.log else "softmax", type)
+    schedule, nothing = _Schedule(walker, reduction, (x,)), -math.inf if op.log else 0
+    for is_cut in schedule.cases() if out.numel() else ():
+        if not is_cut:
+            if ragged.grouping.ignore_id is not None:
+                walker.job.call(Tensor.fill_, out, nothing)
+            walk, (operand,) = walker.by_segment(schedule.order, walker.view(out, POSITION))
+            flags = map(tl.constexpr, (op.masks, op.limits))
+            schedule.whole(reduce.softmax_spans, walk, Shares(operand, *flags))
+            continue
+        columns = math.prod(ragged.kept)
+        shelf = reduction.shelf(walker.job, ragged.segments * columns, by_segment=True)
+        schedule.reduce(walker.by_segment(schedule.order)[0], shelf, is_cut)
+        strides = contiguous_strides(ragged.kept, 1), (columns,) * ragged.span
+        peak, total = (walker.add(View(field, SEGMENT, *strides)) for field in shelf[:2])
+        spread_rows(walker, _share(op, x, peak, total), type, out, nothing)
+
+
+def _share(op: Softmax, x: Formula, peak: Formula, total: Formula) -> Formula:
     is_masked = f.same(peak, -math.inf)
-    if in_logs:
+    if op.log:
         share = f.where(f.same(x, peak), 0, x - peak) - f.log(total)
         share -= f.where(is_masked, math.inf, 0)
     else:
         share = f.exp_below(x, peak) * (f.where(is_masked, 0, 1) / total)
-    spread_rows(walker, share, type, out, nothing)
+    share = share if op.masks else f.where(is_masked, math.nan, share)
+    return share if op.limits else f.where(f.same(peak, math.inf), math.nan, share)
 
 
 def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor, fill: float = 0) -> None:
@@ -210,20 +232,26 @@ def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor, fill:
     summed = [axis for axis, size in enumerate(ragged.kept) if size != 1 and not view.kept[axis]]
     axes = [axis for axis in range(len(ragged.kept)) if axis not in summed] + summed
     walk, (operand,) = walker.by_position(view, axes)
-    rows, columns = ragged.rows, math.prod(ragged.kept)
+    rows, columns, job = ragged.rows, math.prod(ragged.kept), walker.job
     if not out.numel() or not columns:
-        out.zero_()
+        job.call(Tensor.zero_, out)
         return
     length = max(rows // max(ragged.segments, 1), 1) if ragged.grouping.kind == "even" else rows
-    arguments = walk, program((formula,), type), length, operand
     terms = math.prod([ragged.kept[axis] for axis in summed]) if summed else columns
-    across = power_of_two(terms, 1 if view.rows[-1:] == (1,) and not summed else min(room, 256))
-    down = power_of_two(rows, room // across)
-    tile = tile_of(1, down, across := power_of_two(terms, room // down))
+    if ragged.span or summed:
+        across = power_of_two(terms, 1 if view.rows[-1:] == (1,) and not summed else min(room, 256))
+        down = power_of_two(rows, room // across) if terms > across else room // across
+        across = power_of_two(terms, room // down)
+    else:  # All elements are columns. No sum depends on how they are shared among threads.
+        down, across = 1, room
+        if any(factor % 16 for _, factor in terms_of(columns)):
+            walk = walk._replace(columns=walk.columns._replace(count=Count(columns)))
+    tile = tile_of(1, down, across)
+    arguments = walk, program((formula,), type), Count(length), operand
     if not summed:
         programs = parts(rows, down) * parts(columns, across)
-        launch(spread.spread_rows, programs, *arguments, bits_of(fill, type).value, tile)
+        job.launch(spread.spread_rows, programs, *arguments, bits_of(fill, type).value, tile)
         return
     type = F64 if type is F32 and terms > 128 * across else type
     programs = parts(rows, down) * (columns // terms)
-    launch(spread.spread_sums, programs, *arguments, terms, lane_type(type).value, tile)
+    job.launch(spread.spread_sums, programs, *arguments, terms, lane_type(type).value, tile)

@@ -13,6 +13,7 @@ from demitasse.ir.primitive import Arrays
 from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cuda.evaluate import can_evaluate
+from demitasse.ops.movement import wrapped_index
 from demitasse.primitives.boxes import Sample
 from demitasse.primitives.segments import reductions
 from demitasse.primitives.segments.broadcast import Broadcast, Gather
@@ -24,10 +25,10 @@ from demitasse.primitives.segments.softmax import Softmax
 FUSED_ELEMENTS = 1 << 17
 
 
-@lowering(Reduce)
+@lowering(Reduce, is_recordable=True)
 def _reduce(op: Reduce, inputs: Arrays, job: Job) -> list[Tensor]:
     (data, weights), name, ragged = inputs[:2], op.options.reduce, op.ragged(inputs)
-    walker, (given, result) = Walker(ragged, structure_of(inputs)), op.dtypes(inputs, ragged)
+    walker, (given, result) = Walker(job, ragged, structure_of(inputs)), op.dtypes(inputs, ragged)
     terms = [f.ZERO if name == "count" else walker.rows(data, place_of(ragged), op.packing)]
     if weights is not None:
         weight = walker.rows(weights, POSITION)
@@ -43,22 +44,27 @@ def _sample(op: Sample, inputs: Arrays, job: Job) -> list[Tensor]:
     return _reduce(op.reduce, inputs[:6], job)
 
 
-@lowering(Elementwise)
+@lowering(Elementwise, is_recordable=True)
 def _elementwise(op: Elementwise, inputs: Arrays, job: Job) -> list[Tensor]:
+    if any(op.formula == wrapped_index(f.operand(0), size) for size in op.formula.parts()):
+        job.source = inputs[0] if inputs[0].shape == op.out.shape else None
     return _contract(op.general(len(inputs)), [*inputs, None, None, None], job)
 
 
-@lowering(GatherApplyReduce)
+@lowering(GatherApplyReduce, is_recordable=True)
 def _contract(op: GatherApplyReduce, inputs: Arrays, job: Job) -> list[Tensor]:
     ragged, formula, arrays = op.ragged, op.formula, inputs[: len(op.sources)]
-    walker, out = Walker(ragged, inputs[len(arrays) :]), job.empty()
+    walker, out = Walker(job, ragged, inputs[len(arrays) :]), job.empty()
     is_plain = not ragged.span and op.reducer is None and op.out.shape == ragged.shape
     is_plain &= all(source.place == POSITION for source in op.sources)
-    is_worth_fusing = out.numel() >= FUSED_ELEMENTS and len(formula.steps()) > 1
-    if can_evaluate(formula) and (is_worth_fusing or not is_plain):
+    is_fused = job.fuses or not is_plain
+    if not is_fused and can_evaluate(formula):
+        is_fused = len(formula.steps()) > 1 and out.numel() >= FUSED_ELEMENTS
+    if is_fused and can_evaluate(formula, rarer=job.fuses or not ragged.grouping.is_whole):
         pairs = enumerate(zip(arrays, op.sources, strict=True))
         formula = formula.replace({n: walker.rows(x, *source) for n, (x, source) in pairs})
     else:  # Only operators on whole arrays have the rarer functions.
+        job.require_tensors()
         tensors = [
             walker.aligned(x.tensor, place)
             for x, (place, _) in zip(arrays, op.sources, strict=True)
@@ -70,21 +76,21 @@ def _contract(op: GatherApplyReduce, inputs: Arrays, job: Job) -> list[Tensor]:
     if op.reducer is None:
         spread_rows(walker, formula, op.type, out)
     else:
-        empty = reductions.REDUCTIONS[op.reducer].empty
+        empty = reductions.REDUCTIONS[op.reducer].empty if op.fill is None else op.fill
         reduce_rows(walker, ReductionJob(op.reducer, op.type), (formula,), out, empty)
     return [out]
 
 
-@lowering(Broadcast, Gather)
+@lowering(Broadcast, Gather, is_recordable=True)
 def _broadcast(op: Broadcast, inputs: Arrays, job: Job) -> list[Tensor]:
-    walker, type = Walker(op.ragged(inputs), inputs[1:]), working(inputs[0].dtype)
+    walker, type = Walker(job, op.ragged(inputs), inputs[1:]), working(inputs[0].dtype)
     spread_rows(walker, walker.rows(inputs[0], SEGMENT), type, out := job.empty())
     return [out]
 
 
-@lowering(Softmax)
+@lowering(Softmax, is_recordable=True)
 def _softmax(op: Softmax, inputs: Arrays, job: Job) -> list[Tensor]:
-    walker = Walker(op.ragged(inputs), inputs[1:])
+    walker = Walker(job, op.ragged(inputs), inputs[1:])
     type = working(inexact(inputs[0].dtype), job.specs[0].dtype)
-    softmax_rows(walker, walker.rows(inputs[0], POSITION), type, op.log, out := job.empty())
+    softmax_rows(walker, walker.rows(inputs[0], POSITION), type, op, out := job.empty())
     return [out]

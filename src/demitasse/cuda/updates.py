@@ -14,7 +14,7 @@ from torch import Tensor
 from demitasse.cuda import formulas as composed
 from demitasse.cuda import launches
 from demitasse.cuda.integers import checked, flat, refuse, survey
-from demitasse.cuda.launches import launch, parts, power_of_two, tile_of
+from demitasse.cuda.launches import Count, launch, parts, power_of_two, tile_of
 from demitasse.cuda.lowerings import Job, lowering
 from demitasse.cuda.tensors import TO_NUMPY, convert
 from demitasse.cuda.walks import View, lay_out
@@ -91,18 +91,18 @@ def _revise_rows(
     laid, rows, columns = lay_out(views, shape[1:], shape[:1] or (1,))
     keys, order = torch.sort(indices, stable=True) if may_repeat else (None, None)  # type: ignore[arg-type]
     linked = tuple([Link(links[place], None) for place in numbers])
-    walk = Walk(tuple(laid), linked, rows, columns, None, order)
+    walk = Walk(tuple(laid), linked, rows._replace(count=Count(rows.count)), columns, None, order)
     type = working(*(TO_NUMPY[tensor.dtype] for tensor, _ in operands[: len(formulas)]))
-    rule = _rule(formulas, is_wide, type)
+    rule = rule_of(formulas, is_wide, type)
     room = launches.TILE_ELEMENTS // 4  # Each operand takes registers of its own.
-    down = power_of_two(rows.count, room // power_of_two(columns.count, room))
+    down = room // power_of_two(columns.count, room)
     tile = tile_of(1, down, across := power_of_two(columns.count, room // down))
     share = columns.count if rule.across.results or rule.rows else across
     programs = parts(rows.count, down) * parts(columns.count, share)
     launch(update_rows, programs, walk, rule, keys, share, tile)
 
 
-def _rule(formulas: Sequence[Formula], is_wide: Sequence[bool], type: Any) -> Rule:
+def rule_of(formulas: Sequence[Formula], is_wide: Sequence[bool], type: Any) -> Rule:
     sums: dict[Formula, Formula] = {}
 
     def without_sums(part: Formula, arguments: list[Formula]) -> Formula:

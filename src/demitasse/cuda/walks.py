@@ -13,10 +13,12 @@ from torch import Tensor
 from demitasse.cuda import orderings
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.integers import checked
+from demitasse.cuda.launches import Count
+from demitasse.cuda.lowerings import Job
 from demitasse.ir.containers import Packing
 from demitasse.ir.dtypes import counting
 from demitasse.ir.primitive import Arrays
-from demitasse.ir.ragged import Ragged
+from demitasse.ir.ragged import IndexBounds, Ragged
 from demitasse.ir.strides import collapse, contiguous_strides
 from demitasse.jit.types import F32, I32
 from demitasse.kernels import formula
@@ -50,8 +52,9 @@ def lay_out(
         steps, columns = (tuple(each) if any(each) else () for each in (down, across))
         if 0 < view.bits < 8:  # Codes must be taken out of their byte even if there is one column.
             columns = (1,)
-        # A single number is read without a mask, so must be there.
-        tensor = view.tensor if view.tensor.numel() else view.tensor.new_zeros(1)
+        tensor = view.tensor
+        if isinstance(tensor, Tensor) and not tensor.numel():
+            tensor = tensor.new_zeros(1)  # A single number is read without a mask.
         operands.append(Operand(tensor, place, steps, columns, tl.constexpr(view.bits)))
     return operands, _axes(row_sizes), _axes(sizes)
 
@@ -62,26 +65,48 @@ def _axes(sizes: Sequence[int]) -> Axes:
     return Axes(count, tuple(sizes[1:]), tl.constexpr(type))
 
 
+def _is_aligned(table: DeviceArray, size: int) -> bool:
+    return not (table.tensor.data_ptr() % size or table.tensor.storage_offset() % size)
+
+
+def _bytes_from(table: DeviceArray, first: int, dtype: torch.dtype | None) -> Tensor:
+    trailer = table.tensor[:, first:]
+    return trailer if dtype is None else trailer.view(dtype)
+
+
 class Walker:
     """Collects the operands of one computation on ragged rows. All its values are checked."""
 
-    def __init__(self, ragged: Ragged, structure: Arrays) -> None:
-        self.ragged, self._structure = ragged, structure[:3]
-        self._links = [
-            Link(checked(array, link), link.skip)
-            for link, array in zip(ragged.links, structure[3:], strict=True)
-        ]
+    def __init__(self, job: Job, ragged: Ragged, structure: Arrays) -> None:
+        self.job, self.ragged, self._structure = job, ragged, structure[:3]
+        pairs = zip(structure[3:], ragged.links, strict=True)
+        self._links = [self._link(array, link) for array, link in pairs]
         self._views: list[View] = []
         self._limits: list[View] = []
         if structure[0] is not None and ragged.grouping.is_whole:
             kept = ragged.kept
             varying = 1 if ragged.grouping.kind == "padded" else len(kept)
             strides = contiguous_strides(kept[:varying], 1) + (0,) * (len(kept) - varying)
-            limits = orderings.limits(ragged, structure[0])
+            limits = job.call(orderings.limits, ragged, structure[0])
             self._limits = [View(limits, SEGMENT, strides, (0,) * ragged.span)]
 
-    def ordering(self) -> orderings.Ordering:
-        return orderings.ordering(self.ragged, *self._structure)
+    def _link(self, array: DeviceArray, link: IndexBounds) -> Link:
+        skip = None if link.skip is None else Count(link.bound)
+        return Link(self.job.call(checked, array, link), skip)
+
+    def ordering(self) -> tuple[Any, Any, Any]:
+        """Offsets unless all segments have one length, any order, and the longest expected."""
+        (bounds, offsets, order), ragged, call = self._structure, self.ragged, self.job.call
+        if (kind := ragged.grouping.kind) == "segments":
+            longest = call(orderings.longest_of, offsets, ragged.rows)
+            return offsets.tensor, order and order.tensor, longest
+        if kind == "ids":
+            found = call(orderings.sorted_ids, bounds, ragged.id_link)
+            return found.offsets, found.order, ragged.rows
+        if kind in ("lengths", "offsets"):
+            found = call(orderings.ordering, ragged, bounds, None, None)
+            return found.offsets.tensor, None, found.longest
+        return None, None, ragged.rows // max(ragged.segments, 1)
 
     def view(self, tensor: Tensor, place: str) -> View:
         strides = self.ragged.split_strides(tensor.shape, tensor.stride(), place == SEGMENT)
@@ -94,12 +119,12 @@ class Walker:
         pairs = zip(self.ragged.shape, strides, strict=True)
         return tensor.as_strided([size if step else min(size, 1) for size, step in pairs], strides)
 
-    def _add(self, view: View) -> Formula:
+    def add(self, view: View) -> Formula:
         self._views.append(view)
         return formula.operand(len(self._views) - 1)
 
     def operand(self, tensor: Tensor, place: str) -> Formula:
-        return self._add(self.view(tensor, place))
+        return self.add(self.view(tensor, place))
 
     def rows(self, array: DeviceArray, place: str, packing: Packing | None = None) -> Formula:
         """The values of an array, or of quantized rows."""
@@ -107,16 +132,14 @@ class Walker:
         if packing is None:
             return self.operand(table, place)
         size, start = packing.trailer.size, packing.code_bytes
-        codes = self._add(View(table, place, (1,), table.stride()[:1], packing.bits))
-        trailer, bits = table[:, start:], 8 * size
-        places = trailer.stride(0), trailer.storage_offset(), trailer.data_ptr()
-        if len(table) and not any(each % size for each in places):
-            trailer = trailer.view(torch.float32 if packing.trailer is F32 else torch.float16)
-            size, bits = 1, 0
-        scale, low = (
-            self._add(View(trailer[:, first:], place, (0,), trailer.stride()[:1], bits))
-            for first in (0, size)
-        )
+        codes = self.add(View(table, place, (1,), table.stride()[:1], packing.bits))
+        stride, bits = table.stride()[0], 8 * size
+        is_regular = stride % size == 0 and start % size == 0 and table.numel()
+        if is_regular and self.job.holds(_is_aligned, array, size):
+            stride, bits = stride // size, 0
+        dtype = None if bits else torch.float32 if packing.trailer is F32 else torch.float16
+        trailers = [self.job.call(_bytes_from, array, x, dtype) for x in (start, start + size)]
+        scale, low = (self.add(View(x, place, (0,), (stride,), bits)) for x in trailers)
         return codes * scale + low
 
     @property
@@ -133,12 +156,15 @@ class Walker:
 
     def by_position(self, out: View, axes: Sequence[int]) -> tuple[Walk, list[Operand]]:
         """With the kept axes in the given order. Segments of unequal lengths become a link."""
-        ragged, (bounds, *_) = self.ragged, self._structure
+        ragged, (bounds, offsets, _), call = self.ragged, self._structure, self.job.call
         views, links = self._views, list(self._links)
         if bounds is not None and ragged.grouping.kind in ("ids", "segments"):
-            links.append(Link(checked(bounds, ragged.id_link), ragged.id_link.skip))
-        elif (offsets := self.ordering().offsets) and any(v.place == SEGMENT for v in views):
-            links.append(Link(orderings.labels(offsets, ragged.rows), None))
+            links.append(self._link(bounds, ragged.id_link))
+        elif ragged.grouping.kind in ("lengths", "offsets", "segments"):
+            if offsets is None:
+                offsets = call(orderings.ordering, ragged, bounds, None, None).offsets
+            if any(view.place == SEGMENT for view in views):
+                links.append(Link(call(orderings.labels, offsets, ragged.rows), None))
         if len(links) > len(self._links):
             linked = str(len(self._links))
             views = [v._replace(place=linked) if v.place == SEGMENT else v for v in views]
@@ -160,4 +186,5 @@ class Walker:
         operands, rows, columns = lay_out(everything, kept, self.ragged.row_shape)
         inputs, others = tuple(operands[: len(views)]), operands[len(views) :]
         limits = others.pop(0) if self._limits else None
+        rows = rows._replace(count=Count(rows.count))
         return Walk(inputs, tuple(links), rows, columns, limits, order), others

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.presence import IS_INTERPRETED
-from demitasse.cuda.tensors import TO_NUMPY, TO_TORCH, from_numpy, wrap
+from demitasse.cuda.tensors import TO_NUMPY, TO_TORCH, from_numpy, upload, wrap
 from demitasse.errors import BadType, BadValue, Error, error_context
 from demitasse.ir.containers import SortedSegments, Sparse, SparseGradient
 from demitasse.ir.dtypes import DType, NumPyArray
@@ -125,14 +125,16 @@ def compute(call: Call, tensors: Sequence[Any]) -> list[Tensor]:
         caller.team = None
 
 
-def compute_on_cpu(
+def compute_function(
     function: Callable[..., Sequence[Any]],
     tensors: Mapping[str, Tensor | None],
     *arrays: NumPyArray,
 ) -> list[Tensor]:
     """Call a function of values that is no operator. Equal functions must trace alike."""
-    route = Route(CALLS, function, lambda values, *_: function(*values), [*tensors])
-    return route.run([*tensors.values()], (), (), arrays)
+    given, define = [*tensors.values()], lambda values, *_: function(*values)
+    if IS_INTERPRETED or any(x is not None and x.is_cuda for x in given):
+        return DeviceRoute(compiler_for, function, define, [*tensors]).run(given, arrays=arrays)
+    return Route(CALLS, function, define, [*tensors]).run(given, (), (), arrays)
 
 
 class _NotOnCpu(BadValue):
@@ -209,22 +211,111 @@ class Route(NamedTuple):
             return [*map(adopt, results)]
 
 
+@cache
+def cuda() -> Any:
+    """The back end, which is slow to import."""
+    if find_spec("triton") is None:
+        raise BadValue("tensors on a GPU need Triton, which the cuda extra installs")
+    from demitasse.cuda import runner
+
+    return runner
+
+
+@cache
+def compiler_for(device: torch.device) -> Compiler:
+    if device.type != ("cpu" if IS_INTERPRETED else "cuda"):
+        raise BadValue(f"a tensor is on {device}, but must be on a CUDA device")
+    return cuda().compiler_for(device)  # type: ignore[no-any-return]
+
+
+class DeviceRoute(NamedTuple):
+    """As `Route`, for tensors on one GPU."""
+
+    compiler_for: Callable[[torch.device], Compiler]
+    key: Any
+    define: Define
+    names: Sequence[str]
+    #: Where it runs if it takes no tensors.
+    device: torch.device | None = None
+
+    def run(
+        self,
+        tensors: Sequence[Any],
+        sizes: Sequence[int] = (),
+        numbers: Sequence[Any] = (),
+        segments: SortedSegments | None = None,
+        arrays: Sequence[NumPyArray] = (),
+    ) -> list[Tensor]:
+        """The arrays of any `Segments` follow the tensors, and its rows follow the sizes."""
+        device: Any = self.device
+        for tensor in tensors:
+            if tensor is not None and type(tensor) is not Blank:
+                device = tensor.device
+                break
+        given: list[Any] = []
+        call: Any = tensors, {}
+        compiler, request = self.compiler_for(device), Request(given, sizes, numbers)
+        kinds, words = request.kinds, request.sizes
+        if segments is not None:
+            words.append(segments._rows)
+        for tensor in tensors:
+            try:  # What `_locate` finds of most tensors, in fewer steps.
+                if tensor.device == device and tensor.is_contiguous() and not tensor.is_neg():
+                    start, home = tensor.data_ptr(), tensor.untyped_storage()
+                    if start and start + tensor.nbytes <= home.data_ptr() + home.nbytes():
+                        array = DeviceArray(tensor, TO_NUMPY[tensor.dtype], call)
+                        kinds.append((array.dtype, len(array.shape), False))
+                        given.append(array)
+                        words += array.shape
+                        continue
+            except (AttributeError, KeyError, RuntimeError):
+                pass
+            if type(tensor) is Blank:
+                tensor = _nan_on(device, tensor.dtype).expand(tensor.shape)
+            tensor, layout, _ = _locate(tensor, self.names[len(kinds)])
+            if tensor is not None and tensor.device != device:
+                device_of([None if type(x) is Blank else x for x in tensors], self.names)
+            kinds.append(layout and layout[0])
+            given.append(layout and DeviceArray(tensor, layout[0][0], call))  # type: ignore[arg-type]
+            words += layout[1] if layout else ()
+        more = () if segments is None else cuda().resident(segments, device)
+        for array in [wrap(upload(x, device)) for x in arrays] if arrays else more:
+            kinds.append((array.dtype, len(array.shape), False))
+            given.append(array)
+            words += array.shape
+        return [*map(_tensor_of, compiler.call(self.key, request, self.define))]
+
+
+@cache
+def _nan_on(device: torch.device, dtype: torch.dtype) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full([], np.nan, dtype=dtype, device=device)
+
+
+def _tensor_of(result: Any) -> Tensor:
+    if type(result) is Sparse:
+        return sparse_tensor(result.indices.tensor, result.values.tensor, result.shape)
+    return result.tensor  # type: ignore[no-any-return]
+
+
+def holding(segments: SortedSegments, arrays: Sequence[Any]) -> SortedSegments:
+    """The same segments, with other arrays in place of those that they have."""
+    copy = SortedSegments()
+    copy._rows, copy._ignored = segments._rows, segments._ignored
+    copy._offsets, copy._order, copy._ids = [*arrays, None, None][:3]
+    return copy
+
+
 def _on_device(call: Call, tensors: Sequence[Tensor | None]) -> list[Tensor]:
     device, options = device_of(tensors, call.names), call.options
-    if find_spec("triton") is None:
-        raise BadValue(f"tensors on {device} need Triton, which the cuda extra installs")
-    from demitasse.cuda.orderings import resident
-    from demitasse.cuda.runner import DeviceRunner
-
     if isinstance(segments := options.get("segments"), SortedSegments):
-        call = replace(call, options=options | {"segments": resident(segments, device)})
-    arrays = [None if x is None else wrap(x.detach()) for x in tensors]
-    return [
-        sparse_tensor(x.indices.tensor, x.values.tensor, x.shape)
-        if type(x) is Sparse
-        else x.tensor.detach()
-        for x in call.results(arrays, DeviceRunner(device), (DeviceArray,))
+        segments = holding(segments, cuda().resident(segments, device))
+        call = replace(call, options=options | {"segments": segments})
+    together = None if call.writes else (tensors, dict[Any, Any]())
+    arrays = [
+        x if x is None else DeviceArray(x.detach(), TO_NUMPY[x.dtype], together) for x in tensors
     ]
+    return [*map(_tensor_of, call.results(arrays, cuda().DeviceRunner(device), (DeviceArray,)))]
 
 
 def _locate(tensor: Tensor | None, name: str) -> tuple[Tensor | None, Any, int]:

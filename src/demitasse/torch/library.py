@@ -18,6 +18,7 @@ from demitasse.cuda.presence import IS_INTERPRETED
 from demitasse.errors import Error, error_context
 from demitasse.ops.calls import Call
 from demitasse.ops.registry import DEFINITIONS, Definition
+from demitasse.ops.sorted_segments import Segments
 from demitasse.torch import constants, devices, flops, plain, saving, state, tracing
 from demitasse.torch.batching import Run, batch_first, batched, old_batched
 from demitasse.torch.devices import Blank
@@ -120,20 +121,29 @@ def invoke(call: Call, tensors: Sequence[Any]) -> Sequence[Tensor]:
 
 @state.untraced
 def by_shortcut(binding: Binding, args: Any, kwargs: Any) -> Sequence[Tensor] | None:
-    """As `invoke`, for a plain call on the CPU. It leaves others to that, and errors too."""
-    if not state.is_unwatched() or IS_INTERPRETED or (binding.casts and _is_autocasting()):
+    """As `invoke`, for a plain call. It leaves others to that, and errors too."""
+    if not state.is_unwatched() or (binding.casts and _is_autocasting()):
         return None
     try:
+        segments = kwargs.get("segments")
+        if segments is not None:
+            if type(segments) is not Segments:
+                return None
+            kwargs = kwargs.copy()
+            del kwargs["segments"]
         if (found := binding.shortcuts.find(args, kwargs)) is None:
             return None
         shortcut, tensors, sizes, numbers = found
-        if not (first := tensors[0]).is_cpu:
+        rest: Any = sizes, numbers
+        if (first := tensors[0]).is_cuda or IS_INTERPRETED:
+            shortcut, rest = shortcut.on_device(segments), (sizes, numbers, segments)
+        elif segments is not None or not first.is_cpu:
             return None
         if binding.traits.keeps_format and not (first.layout is _STRIDED and first.is_contiguous()):
             return None
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
-            return _record_shortcut(shortcut, (sizes, numbers), *tensors)
-        return shortcut.route.run(tensors, sizes, numbers)
+            return _record_shortcut(shortcut, rest, *tensors)
+        return shortcut.route.run(tensors, *rest)  # type: ignore[no-any-return]
     except Error:
         return None
 

@@ -78,7 +78,7 @@ class Lookup:
     def keep_rows(self, flat: Tensor) -> None:
         if self._versions == state.versions_of(self.tables):
             given = {"tables": flat} | self._entries
-            (self._rows,) = devices.compute_on_cpu(Keep(self.pool.tables), given)
+            (self._rows,) = devices.compute_function(Keep(self.pool.tables), given)
 
     def gradients(self, grad: Tensor, saved: Sequence[Tensor], weighs: bool) -> list[Tensor | None]:
         """That of the weights, and then those of the leaves."""
@@ -120,10 +120,10 @@ class _Recorded(state.SingleLevelFunction):  # type: ignore[misc]
         ctx.lookup, ctx.weighs = lookup, weights is not None and weights.requires_grad
         if ctx.weighs:
             with lookup.readers.lock:
-                out, *recorded = devices.compute_on_cpu(lookup.pool, given)
+                out, *recorded = devices.compute_function(lookup.pool, given)
                 lookup.will_read(*recorded[:2])
         else:
-            out, *recorded = devices.compute_on_cpu(lookup.pool, given)
+            out, *recorded = devices.compute_function(lookup.pool, given)
         ctx.save_for_backward(*recorded)
         return out
 

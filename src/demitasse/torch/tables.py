@@ -24,7 +24,7 @@ from demitasse.torch import devices, state
 from demitasse.torch.checks import named
 from demitasse.torch.dtypes import numpy_dtype
 from demitasse.torch.lookups import NAME, Lookup, Readers
-from demitasse.torch.slabs import Slab
+from demitasse.torch.slabs import Slab, has_kernels
 from demitasse.torch.stepping import number
 from demitasse.torch.table_by_table import pool_each
 
@@ -142,11 +142,11 @@ class TableBatchedEmbeddingBag(nn.Module):
             return self._one_by_one(indices, offsets, weights, is_mean)
         tables = self._tables()
         trained = (*compress(count(), map(_requires_grad, tables)),)
-        if state.is_transformed() or state.is_forward_mode() or not tables[0].is_cpu:
+        if state.is_transformed() or state.is_forward_mode() or not has_kernels(tables[0]):
             if self._optimizer and trained and torch.is_grad_enabled() and not tables[0].is_meta:
                 raise BadValue(
-                    f"optimizer is {self._optimizer!r}, which takes steps only on the CPU and "
-                    "outside torch.func and forward mode; None gives gradients"
+                    f"optimizer is {self._optimizer!r}, which takes steps only on the CPU or a "
+                    "CUDA device, outside torch.func and forward mode; None gives gradients"
                 )
             return self._one_by_one(indices, offsets, weights, is_mean)
         flat = self._slab.joining(tables)
@@ -155,7 +155,7 @@ class TableBatchedEmbeddingBag(nn.Module):
         pool = Pool(self._layout, is_mean, numpy_dtype(dtype, "output_dtype"), records)
         given = {"tables": flat} | given
         if not records:
-            return devices.compute_on_cpu(pool, given)[0]
+            return devices.compute_function(pool, given)[0]
         self._readers.check_unchanged()
         # `functional_call` puts the module's own tensors back before the backward pass.
         moments = {name: state.buffers_of(each) for name, each in self.state.items()}
@@ -191,13 +191,13 @@ class TableBatchedEmbeddingBag(nn.Module):
     ) -> list[Tensor]:
         given["tables"] = flat = self._slab.joining(tables)
         if self._optimizer is None or not backward.trained:
-            return devices.compute_on_cpu(backward, given)
+            return devices.compute_function(backward, given)
         self._readers.release(flat)
         for name, each in self.state.items():
             given[name] = each.joined(moments[name])  # type: ignore[operator]
         numbers = self._settings(step := int(steps) + 1)
         backward = replace(backward, optimizer=self._optimizer, decays=bool(numbers[1]))
-        results = devices.compute_on_cpu(backward, given, numbers)
+        results = devices.compute_function(backward, given, numbers)
         steps.fill_(step)
         torch.autograd.graph.increment_version(tables)
         return results

@@ -11,12 +11,16 @@ import triton
 import triton.language as tl
 
 from demitasse.jit.types import Type
+from demitasse.kernels.cuda.special import expm1, log1p, sigmoid, tanh
 from demitasse.kernels.cuda.values import constant, convert, divide, gap, is_finite, same
 from demitasse.kernels.formula import Formula
 
-_UNARY = {"abs", "sqrt", "exp", "log", "is_nan", "is_finite", "stop_gradient"}
-_OPERATIONS = {"add", "subtract", "multiply", "divide", "greater", "same", "shifted_exp"}
-_OPERATIONS |= {"where", "is_position", "across", *_UNARY}
+_COMMON = {"abs", "sqrt", "exp", "log", "is_nan", "is_finite", "stop_gradient"}
+_UNARY = {*_COMMON, "floor", "sin", "cos", "sigmoid", "tanh", "expm1", "log1p", "softplus"}
+_UNARY |= {"normal_cdf"}
+_COMMON |= {"add", "subtract", "multiply", "divide", "greater", "same", "shifted_exp"}
+_COMMON |= {"where", "is_position", "across"}
+_OPERATIONS = {*_COMMON, *_UNARY, "straight_through"}
 
 
 class FormulaSteps(NamedTuple):
@@ -30,9 +34,10 @@ class FormulaSteps(NamedTuple):
     lanes: Any
 
 
-def can_evaluate(*formulas: Formula) -> bool:
-    """Segment operators, their gradients and the optimizers need no other operations."""
-    return all(step.operation in _OPERATIONS for each in formulas for step in each.steps())
+def can_evaluate(*formulas: Formula, rarer: bool = False) -> bool:
+    """Segment operators, their gradients and the optimizers need none of the `rarer` functions."""
+    known = _OPERATIONS if rarer else _COMMON
+    return all(step.operation in known for each in formulas for step in each.steps())
 
 
 def lane_type(type: Type) -> Any:
@@ -52,6 +57,8 @@ def program(formulas: Sequence[Formula], type: Type) -> FormulaSteps:
     steps: list[tuple[Any, ...]] = []
 
     def visit(formula: Formula) -> int:
+        if formula.operation == "straight_through":
+            return visit(formula.arguments[0])
         if formula not in numbers:
             if formula.operation == "constant":
                 arguments = [bits_of(formula.number, type).value]
@@ -114,6 +121,24 @@ def _unary(operation: tl.constexpr, x: tl.tensor) -> tl.tensor:
         y = x != x
     elif operation == "is_finite":
         y = is_finite(x)
+    elif operation == "floor":
+        y = tl.floor(x)
+    elif operation == "sin":
+        y = tl.sin(x)
+    elif operation == "cos":
+        y = tl.cos(x)
+    elif operation == "sigmoid":
+        y = sigmoid(x)
+    elif operation == "tanh":
+        y = tanh(x)
+    elif operation == "expm1":
+        y = expm1(x)
+    elif operation == "log1p":
+        y = log1p(x)
+    elif operation == "softplus":
+        y = tl.where(x > 0, x, 0.0) + log1p(tl.exp(-tl.abs(x)))
+    elif operation == "normal_cdf":
+        y = (1 + tl.erf(x * tl.full((1, 1, 1), 0.5**0.5, x.dtype))) * 0.5
     else:
         tl.static_assert(operation == "stop_gradient")
         y = x

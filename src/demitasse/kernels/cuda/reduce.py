@@ -14,20 +14,34 @@ import triton.language as tl
 from demitasse.kernels.cuda.evaluate import evaluate
 from demitasse.kernels.cuda.reducers import blank, collapse, finish, masked, merge, of_rows
 from demitasse.kernels.cuda.values import constant, convert, divide, gap
-from demitasse.kernels.cuda.walk import corner, follow, load_all, store, within_limits
+from demitasse.kernels.cuda.walk import corner, follow, load_all, search, store, within_limits
+
+#: The probes that one program looks through for runs of pieces to merge.
+PROBES = tl.constexpr(32)
 
 
 class Listed(NamedTuple):
-    """Spans from each of `bounds` to the next, or to its entry in `stops`."""
+    """Spans from each of `bounds` to the next."""
 
     count: Any
     bounds: Any
-    stops: Any
-    #: The segment of each, or None if that is its number.
-    segments: Any
-    #: Longer ones are left to another launch, unless this is None.
+    #: Longer ones are left to another launch.
     longest: Any
-    is_even: Any = tl.constexpr(False)
+    kind: Any = tl.constexpr("listed")
+
+
+class Probed(NamedTuple):
+    """The pieces of the segments that are longer than `piece`, which the host need not know.
+
+    A *probe* is a row whose number is a multiple of `piece`. If it lies in such a segment, a piece
+    goes from there to the next probe. The segment's first piece takes its earlier rows too.
+    """
+
+    count: Any
+    bounds: Any
+    segments: Any
+    piece: Any
+    kind: Any = tl.constexpr("probed")
 
 
 class Even(NamedTuple):
@@ -37,7 +51,7 @@ class Even(NamedTuple):
     length: Any
     parts: Any
     piece: Any
-    is_even: Any = tl.constexpr(True)
+    kind: Any = tl.constexpr("even")
 
 
 class PartialsBuffer(NamedTuple):
@@ -58,27 +72,43 @@ class Result(NamedTuple):
     is_final: Any = tl.constexpr(True)
 
 
+class Shares(NamedTuple):
+    """The result of a softmax. Without its flags, segments whose peak is -inf or inf get NaN."""
+
+    out: Any
+    masks: Any
+    limits: Any
+
+
+@triton.jit
+def _probe(spans: tl.tuple, number: tl.tensor) -> tl.tuple:
+    """The segment at each probe, its bounds, whether it is long, and whether this is its first."""
+    row = number * spans.piece
+    segment = search(spans.bounds, 1, spans.segments, row)
+    exists = (number < spans.count) & (segment < spans.segments)
+    start = tl.load(spans.bounds + segment, exists, 0).to(tl.int64)
+    stop = tl.load(spans.bounds + segment + 1, exists, 0).to(tl.int64)
+    return segment, start, stop, stop - start > spans.piece, row - start < spans.piece
+
+
 @triton.jit
 def _spans(spans: tl.tuple, first: tl.tensor, tile: tl.tuple) -> tl.tuple:
     """The number of each span in a tile, its segment, its rows, and whether it is one at all."""
     number = first * tile.segments + tl.arange(0, tile.segments)[:, None, None]
     exists = number < spans.count
-    if spans.is_even:
+    if spans.kind == "even":
         segment = number // spans.parts
         skipped = (number % spans.parts) * spans.piece
         start = segment * spans.length + skipped
         length = tl.minimum(spans.length - skipped, spans.piece)
+    elif spans.kind == "probed":
+        segment, start, stop, exists, is_first = _probe(spans, number)
+        start = tl.where(is_first, start, number * spans.piece)
+        length = tl.minimum((number + 1) * spans.piece, stop) - start
     else:
-        start = tl.load(spans.bounds + number, exists, 0).to(tl.int64)
-        if spans.stops is None:
-            length = tl.load(spans.bounds + number + 1, exists, 0) - start
-        else:
-            length = tl.load(spans.stops + number, exists, 0) - start
-        segment = number
-        if spans.segments is not None:
-            segment = tl.load(spans.segments + number, exists, 0).to(tl.int64)
-        if spans.longest is not None:
-            exists = exists & (length <= spans.longest)
+        segment, start = number, tl.load(spans.bounds + number, exists, 0).to(tl.int64)
+        length = tl.load(spans.bounds + number + 1, exists, 0) - start
+        exists = exists & (length <= spans.longest)
     return number, segment, start, tl.where(exists, length, 0), exists
 
 
@@ -154,9 +184,33 @@ def merge_pieces(
     to: tl.tuple,
     tile: tl.tuple,
 ) -> None:
-    """Here the rows of a span are those of the shelf."""
+    """The spans are even runs of the shelf's rows, or the probes that filled it."""
     first, column = corner(walk.columns.count, tile)
-    span = _spans(spans, first, tile)
+    if spans.kind == "even":
+        _merge_run(walk, shelf, reducer, _spans(spans, first, tile), column, to, tile)
+    else:
+        number = first * PROBES + tl.arange(0, PROBES)[:, None, None]
+        segment, _, stop, is_long, is_first = _probe(spans, number)
+        pending, pieces = is_long & is_first, (stop - 1) // spans.piece + 1 - number
+        while tl.max(pending.to(tl.int32)) > 0:
+            start = tl.min(tl.where(pending, number, spans.count), 0, keep_dims=True)
+            owner = tl.sum(tl.where(number == start, segment, 0), 0, keep_dims=True)
+            length = tl.sum(tl.where(number == start, pieces, 0), 0, keep_dims=True)
+            run = owner, owner, start, length, length > 0
+            _merge_run(walk, shelf, reducer, run, column, to, tile)
+            pending = pending & (number != start)
+
+
+@triton.jit
+def _merge_run(
+    walk: tl.tuple,
+    shelf: tl.tuple,
+    reducer: tl.tuple,
+    span: tl.tuple,
+    column: tl.tensor,
+    to: tl.tuple,
+    tile: tl.tuple,
+) -> None:
     summary = blank(reducer, tile, tl.zeros((tile.segments, tile.rows, tile.columns), tl.int64))
     lane, longest, done = tl.arange(0, tile.rows)[None, :, None], tl.max(span[3]), 0
     while done < longest:
@@ -177,7 +231,7 @@ def softmax_spans(
     program: tl.tuple,
     reducer: tl.tuple,
     spans: tl.tuple,
-    out: tl.tuple,
+    to: tl.tuple,
     tile: tl.tuple,
 ) -> None:
     """For whole segments, each of which is written while its rows are still in cache."""
@@ -189,6 +243,10 @@ def softmax_spans(
         factor = tl.log(total) + tl.where(is_masked, float("inf"), 0.0)
     else:
         factor = divide(tl.where(is_masked, 0.0, 1.0).to(total.dtype), total)
+    if not to.masks:
+        factor = tl.where(is_masked, float("nan"), factor)
+    if not to.limits:
+        factor = tl.where(peak == float("inf"), float("nan"), factor)
     lane, longest, done = tl.arange(0, tile.rows)[None, :, None], tl.max(span[3]), 0
     while done < longest:
         step = tl.multiple_of(done, tile.rows) + lane
@@ -196,5 +254,5 @@ def softmax_spans(
         at = position, span[1], linked
         below = gap(evaluate(program, load_all(walk, at, column, live), position)[0], peak)
         share = below - factor if reducer.result == "log_softmax" else tl.exp(below) * factor
-        store(walk, out, at, column, live, share)
+        store(walk, to.out, at, column, live, share)
         done += tile.rows

@@ -6,9 +6,10 @@ import triton
 import triton.language as tl
 
 _MOST = tl.constexpr((1 << 63) - 1)
+_VARYING = ["values", "count", "out"]
 
 
-@triton.jit
+@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_VARYING)
 def survey(
     values: tl.tensor, count: tl.tensor, skip: tl.tensor, out: tl.tensor, block: tl.constexpr
 ) -> None:

@@ -70,6 +70,19 @@ def corner(columns: tl.tensor, tile: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def search(bounds: tl.tensor, stride: tl.tensor, count: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """Which of so many spans holds each row, or `count`. Their bounds lie `stride` apart."""
+    low, left = tl.zeros(row.shape, tl.int64), count + tl.zeros((), tl.int64)
+    high = low + count
+    while left > 0:
+        middle, live = (low + high) >> 1, low < high
+        is_past = tl.load(bounds + (middle + 1) * stride, live, 0) <= row
+        low, high = tl.where(live & is_past, middle + 1, low), tl.where(is_past, high, middle)
+        left = left >> 1
+    return low
+
+
+@triton.jit
 def offset(index: tl.tensor, axes: tl.tuple, strides: tl.tuple) -> tl.tensor:
     """Of the element that comes so many places into some axes, in row-major order."""
     if len(strides) == 1:

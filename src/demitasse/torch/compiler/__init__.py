@@ -24,8 +24,8 @@ def backend(module: GraphModule, inputs: Sequence[Any], **settings: Any) -> Call
     """Compile a graph that Dynamo has captured."""
     if any(value not in (None, "default", {}) for value in settings.values()):
         raise BadValue(f"the demitasse back end has no modes or options, but got {brief(settings)}")
-    if any(isinstance(x, torch.Tensor) and not x.is_cpu for x in inputs):
-        logger.info("left to PyTorch: a whole graph, whose tensors are not on the CPU")
+    if any(isinstance(x, torch.Tensor) and not (x.is_cpu or x.is_cuda) for x in inputs):
+        logger.info("left to PyTorch: a whole graph, whose tensors are on neither CPU nor GPU")
         return module.forward
     return internals.with_autograd(module, inputs, _compile, _partition)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,8 @@ from demitasse.torch.compiler.pointwise import computed, converted, number, scal
 from demitasse.torch.compiler.table import aten
 
 _MEAN = 1  # ATen's number for that reduction of a loss. 0 is for none, and 2 for the sum.
+#: On a GPU, PyTorch has one kernel for each of these, and its products follow the user's settings.
+_on_cpu = partial(aten, on_gpu=False)
 
 
 def _has_floats(x: Any, *others: Any, **options: Any) -> bool:
@@ -32,12 +35,12 @@ def _has_floats(x: Any, *others: Any, **options: Any) -> bool:
     return floats == {x.dtype} and x.ndim > 0
 
 
-@aten("mm", "bmm", "mv", covers=_has_floats)
+@_on_cpu("mm", "bmm", "mv", covers=_has_floats)
 def _product(a: Value, b: Value) -> Any:
     return matmul(a, b)
 
 
-@aten("addmm", covers=lambda *arguments, **scales: _has_floats(*arguments) and not scales)
+@_on_cpu("addmm", covers=lambda *arguments, **scales: _has_floats(*arguments) and not scales)
 def _linear(bias: Value, a: Value, b: Value) -> Any:
     if bias.shape == b.shape[1:]:
         return contract(a, b, ("mk", "kn", "mn"), bias)
@@ -74,26 +77,26 @@ def _norm(x: Value, order: int = 2, dims: Any = None, keeps: bool = False, *, dt
     return computed(f.sqrt, _reduced(squares, "sum", dims, keeps), dtype=dtype)
 
 
-@aten("_softmax", covers=_has_floats)
+@_on_cpu("_softmax", covers=_has_floats)
 def _softmax(x: Value, dim: int, widens: bool) -> Any:
     return softmax_along(x, dim % x.ndim, limits=False)
 
 
-@aten("_log_softmax", covers=_has_floats)
+@_on_cpu("_log_softmax", covers=_has_floats)
 def _log_softmax(x: Value, dim: int, widens: bool) -> Any:
     rows = RowFormulas(x.shape, [dim % x.ndim], working(x.dtype))
     gaps = rows.at(x) - rows.max(rows.at(x))
     return rows.arrays(RowResult(gaps - rows.let(f.log(rows.sum(f.exp(gaps)))), x.dtype))[0]
 
 
-@aten("_softmax_backward_data", covers=_has_floats)
+@_on_cpu("_softmax_backward_data", covers=_has_floats)
 def _softmax_backward(grad: Value, shares: Value, dim: int, _: Any, *, dtype: DType) -> Any:
     rows = RowFormulas(grad.shape, [dim % grad.ndim], working(grad.dtype))
     g, y = rows.at(grad), rows.at(shares)
     return rows.arrays(RowResult(y * (g - rows.sum(g * y)), dtype))[0]
 
 
-@aten("_log_softmax_backward_data", covers=_has_floats)
+@_on_cpu("_log_softmax_backward_data", covers=_has_floats)
 def _log_softmax_backward(grad: Value, logs: Value, dim: int, _: Any, *, dtype: DType) -> Any:
     rows = RowFormulas(grad.shape, [dim % grad.ndim], working(grad.dtype))
     g = rows.at(grad)
@@ -112,7 +115,7 @@ def _classes(logs: Value, targets: Value, weights: Value | None, ignored: int) -
     return kept, computed(lambda x: f.where(f.greater(x, -1), 1, 0), kept, dtype=logs.dtype)
 
 
-@aten(
+@_on_cpu(
     "nll_loss_forward", covers=lambda logs, *others: logs.ndim == 2 and _has_floats(logs, *others)
 )
 def _nll_loss(logs: Value, targets: Value, weights: Any, how: int, ignored: int) -> Any:
@@ -125,7 +128,7 @@ def _nll_loss(logs: Value, targets: Value, weights: Any, how: int, ignored: int)
     return computed(lambda a, b: a / b, total, count, dtype=dtype) if how == _MEAN else total, count
 
 
-@aten(
+@_on_cpu(
     "nll_loss_backward", covers=lambda g, logs, *rest: logs.ndim == 2 and _has_floats(logs, *rest)
 )
 def _nll_loss_backward(
@@ -152,7 +155,7 @@ def _flat(*arrays: Any) -> list[Any]:
     return [ir.reshape(x, [x.size]) for x in arrays]
 
 
-@aten("_native_batch_norm_legit_functional", covers=lambda *all: all[5] and _has_floats(*all))
+@_on_cpu("_native_batch_norm_legit_functional", covers=lambda *all: all[5] and _has_floats(*all))
 def _batch_norm(
     x: Value,
     scale: Any,
@@ -175,7 +178,7 @@ def _batch_norm(
     return y, mean, inverse, *running
 
 
-@aten("_native_batch_norm_legit_no_training", covers=_has_floats)
+@_on_cpu("_native_batch_norm_legit_no_training", covers=_has_floats)
 def _frozen_batch_norm(
     x: Value, scale: Any, bias: Any, means: Value, variances: Value, rate: float, eps: float
 ) -> Any:
@@ -184,7 +187,7 @@ def _frozen_batch_norm(
     return y, *[ir.constant([], x.dtype)] * 2
 
 
-@aten("native_batch_norm_backward", covers=lambda *all: all[7] and _has_floats(*all))
+@_on_cpu("native_batch_norm_backward", covers=lambda *all: all[7] and _has_floats(*all))
 def _batch_norm_backward(grad: Value, x: Value, scale: Any, *others: Any) -> Any:
     scale, mean, inverse = _by_channel(x, scale, *others[2:4])
     sums = normalization.affine_gradients(grad, x, mean, inverse, mean.shape)
@@ -192,13 +195,13 @@ def _batch_norm_backward(grad: Value, x: Value, scale: Any, *others: Any) -> Any
     return normalization.input_gradient(grad, x, axes, mean, inverse, scale, sums), *_flat(*sums)
 
 
-@aten("native_layer_norm", covers=_has_floats)
+@_on_cpu("native_layer_norm", covers=_has_floats)
 def _layer_norm(x: Value, shape: Sequence[int], scale: Any, bias: Any, eps: float) -> Any:
     y, mean, _, inverse = normalization.by_rows(x, x.ndim - len(shape), scale, bias, eps)
     return y, mean, inverse
 
 
-@aten("native_layer_norm_backward", covers=_has_floats)
+@_on_cpu("native_layer_norm_backward", covers=_has_floats)
 def _layer_norm_backward(
     grad: Value, x: Value, shape: Sequence[int], mean: Value, inverse: Value, scale: Any, *_: Any
 ) -> Any:
@@ -218,7 +221,7 @@ def seeded_dropout(x: Any, chance: float, seeds: Any, place: int) -> Any:
     return x * (mask / (1 - chance)), mask
 
 
-@aten(seeded_dropout, covers=_has_floats)
+@_on_cpu(seeded_dropout, covers=_has_floats)
 def _dropout(x: Value, chance: float, seeds: Value, place: int) -> Any:
     (mask,) = ir.apply(DrawMask(x.shape, 1 - chance), [seeds.picked(0, place)])
     return scaled_where_kept(x, mask, 1 / (1 - chance), dtype=x.dtype), mask

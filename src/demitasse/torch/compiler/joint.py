@@ -13,7 +13,7 @@ from demitasse.passes.gathers import NARROW
 from demitasse.torch.compiler import internals
 from demitasse.torch.compiler.dense import seeded_dropout
 from demitasse.torch.compiler.indexing import softmax_by_ids
-from demitasse.torch.compiler.table import Kind, example, is_plain, is_surely, kind_of
+from demitasse.torch.compiler.table import Kind, example, is_on_gpu, is_plain, is_surely, kind_of
 
 aten = torch.ops.aten
 _SAME = aten.detach.default, aten.alias.default
@@ -193,7 +193,7 @@ def _is_dropout(node: Any) -> bool:
 
 def seed_dropouts(graph: Graph) -> None:
     """One draw from PyTorch's generator gives every dropout its seed."""
-    found: list[Any] = [node for node in graph.nodes if _is_dropout(node)]
+    found: list[Any] = [] if is_on_gpu(graph) else [*filter(_is_dropout, graph.nodes)]
     if found:
         with graph.inserting_before(found[0]):
             seeds = graph.call_function(aten.randint.default, (1 << 62, [len(found)]), _ON_CPU)

@@ -6,25 +6,32 @@ import logging
 import operator
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import cache, partial
 from typing import Any
 
 from torch.fx import Graph, GraphModule, Node, map_arg
 
 from demitasse import passes
+from demitasse.cuda.arrays import LateIndexError
 from demitasse.errors import BadIndex, TooLarge
 from demitasse.ir.source import SourceNode, follow
+from demitasse.passes.folding import fold_constants
+from demitasse.passes.gathers import fuse_gathers, share_sorts
+from demitasse.passes.views import fold_views, own_outputs
 from demitasse.runtime.compiler import Compiler
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.staging import BuildOptions
 from demitasse.torch.compiler.internals import FakeTensor, written_by
 from demitasse.torch.compiler.joint import repeated
-from demitasse.torch.compiler.table import Kind, example, kind_of, translated
-from demitasse.torch.devices import Route
+from demitasse.torch.compiler.table import Kind, device_of, example, is_on_gpu, kind_of, translated
+from demitasse.torch.devices import DeviceRoute, Route, cuda
 
 logger = logging.getLogger("demitasse.torch.compiler")
 
 #: These cost nothing, so they are made wherever they are needed: in a region, or by PyTorch.
 _LOOSE = Kind.VIEW, Kind.FREE
+#: The others serve only the CPU's products and its native runs.
+_FOR_GPUS = fold_views, fold_constants, fuse_gathers, share_sorts, own_outputs
 
 
 def _name(node: Any) -> str:
@@ -58,14 +65,20 @@ class Region:
         self.inputs = sorted(inputs, key=lambda x: type(example(x)) is not FakeTensor)
         self.outputs, self._nodes, self._has_warned = outputs, nodes, False
         names = [x.name for x in self.inputs if type(example(x)) is FakeTensor]
-        options = BuildOptions(is_model=True, passes=(*passes.FOR_STEPS, _report))
-        self._route = Route(Compiler(EVALUATOR, options), (), self._traced, names)
+        self._route: Route | DeviceRoute
+        if is_on_gpu(graph := nodes[0].graph):
+            options = BuildOptions(is_model=True, passes=(*_FOR_GPUS, _report))
+            compilers = cache(partial(cuda().DeviceCompiler, options=options))
+            self._route = DeviceRoute(compilers, (), self._traced, names, device_of(graph))
+        else:
+            options = BuildOptions(is_model=True, passes=(*passes.FOR_STEPS, _report))
+            self._route = Route(Compiler(EVALUATOR, options), (), self._traced, names)
 
     def __call__(self, *given: Any) -> Any:
         count = len(self._route.names)
         try:
             return self._route.run(given[:count], given[count:])
-        except (BadIndex, TooLarge):
+        except (BadIndex, LateIndexError, TooLarge):
             raise
         except Exception as error:  # If the fault is the caller's, PyTorch words it.
             results = self._in_pytorch(given)

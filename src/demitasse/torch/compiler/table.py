@@ -9,11 +9,14 @@ import inspect
 import operator
 from collections.abc import Callable, Sequence
 from enum import Enum, auto
+from importlib.util import find_spec
 from typing import Any, NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
-from torch.fx import Node, map_arg
+from torch.fx import Graph, Node, map_arg
 
+from demitasse.cuda.presence import IS_INTERPRETED
 from demitasse.cuda.tensors import TO_NUMPY
 from demitasse.torch.compiler.internals import FakeTensor, statically_known_true
 
@@ -40,12 +43,16 @@ class Translation(NamedTuple):
     #: Takes the same arguments, with examples for its tensors, and tells if the rule covers them.
     covers: Callable[..., Any] | None
     takes_dtype: bool
+    #: Otherwise PyTorch's own kernel runs on a GPU, where it is fused already.
+    on_gpu: bool
 
 
 TABLE: dict[Any, Translation] = {}
 
 
-def aten(*names: Any, kind: Kind = Kind.OTHER, covers: Any = None) -> Callable[[F], F]:
+def aten(
+    *names: Any, kind: Kind = Kind.OTHER, covers: Any = None, on_gpu: bool = True
+) -> Callable[[F], F]:
     """Register a rule for some functions, or for overloads such as "add.Tensor" and "relu"."""
 
     def register(rule: F) -> F:
@@ -54,7 +61,7 @@ def aten(*names: Any, kind: Kind = Kind.OTHER, covers: Any = None) -> Callable[[
             if isinstance(name, str):
                 packet, _, overload = name.partition(".")
                 name = getattr(getattr(torch.ops.aten, packet), overload or "default")
-            TABLE[name] = Translation(rule, kind, covers, takes_dtype)
+            TABLE[name] = Translation(rule, kind, covers, takes_dtype, on_gpu)
         return rule
 
     return register
@@ -88,10 +95,26 @@ def _is_about(stride: Any, step: Any) -> bool:
     return isinstance(stride, torch.SymInt) and "Max(1" in str(stride)
 
 
-def _is_plain(x: Any) -> bool:
+_devices: WeakKeyDictionary[Graph, torch.device] = WeakKeyDictionary()
+
+
+def device_of(graph: Graph) -> torch.device:
+    """Where its regions run: on the first GPU that it uses, or else on the CPU."""
+    if graph not in _devices:
+        found = [x for node in graph.nodes for x in results(node) if isinstance(x, FakeTensor)]
+        gpus = [x.device for x in found if x.device.type == "cuda"]
+        _devices[graph] = gpus[0] if gpus and find_spec("triton") else torch.device("cpu")
+    return _devices[graph]
+
+
+def is_on_gpu(graph: Graph) -> bool:
+    return IS_INTERPRETED or device_of(graph).type == "cuda"
+
+
+def _is_plain(x: Any, device: torch.device) -> bool:
     if type(x) is not FakeTensor:
         return isinstance(x, int | torch.SymInt)
-    is_dense = x.device.type == "cpu" and x.layout is torch.strided and x.dtype in _DTYPES
+    is_dense = x.device == device and x.layout is torch.strided and x.dtype in _DTYPES
     return is_dense and not (x.is_neg() or any(is_surely(size == 0) for size in x.shape))
 
 
@@ -99,8 +122,8 @@ def is_plain(node: Node, is_view: bool = False) -> bool:
     """Its tensors are ones that we take. Later code may count on strides that we would not give."""
     made = [x for x in results(node) if not _is_spare(node, x)]
     tensors = [] if is_view else [x for x in made if isinstance(x, FakeTensor)]
-    given = map(example, node.all_input_nodes)
-    return all(map(_is_plain, [*made, *given])) and all(map(is_row_major, tensors))
+    given, device = map(example, node.all_input_nodes), device_of(node.graph)
+    return all(_is_plain(x, device) for x in [*made, *given]) and all(map(is_row_major, tensors))
 
 
 def _is_spare(node: Node, result: Any) -> bool:
@@ -119,14 +142,17 @@ def kind_of(node: Node) -> Kind | None:
     """None for what PyTorch must run."""
     if node.target is operator.getitem:
         return kind_of(node.all_input_nodes[0])
-    if "demitasse" not in node.meta or node.meta["demitasse"][0] is not node.target:
-        node.meta["demitasse"] = node.target, _kind_of(node)
+    key = node.target, device_of(node.graph)
+    if "demitasse" not in node.meta or node.meta["demitasse"][0] != key:
+        node.meta["demitasse"] = key, _kind_of(node)
     kind: Kind | None = node.meta["demitasse"][1]
     return kind
 
 
 def _kind_of(node: Node) -> Kind | None:
     if node.op != "call_function" or (found := TABLE.get(node.target)) is None:
+        return None
+    if is_on_gpu(node.graph) and not found.on_gpu:
         return None
     if not is_plain(node, is_view=found.kind is Kind.VIEW):
         return None
