@@ -6,7 +6,7 @@ Small CPU tensors stand for CUDA tensors, and no kernel runs. So the times leave
 - the look-ups of the current device and stream;
 - the waits themselves, and what PyTorch's allocator and operators cost more on a GPU.
 
-NumPy stands in for the survey, and its time counts in the row for new ids.
+NumPy stands in for the survey, and its time counts in the rows that wait.
 """
 
 import argparse
@@ -43,12 +43,15 @@ class Tally:
         self.waits, self.launches, self.variants = 0, 0, set()
 
     def __getitem__(self, grid):
+        return self._run
+
+    def _run(self, *values):
         self.launches += 1
-        return _nothing
 
     def prepared(self, kernel, arguments):
-        key = _binder(kernel)(*launches.examples_of(arguments))[1]
-        self.variants.add((kernel.fn.__name__, repr(key)))
+        if self.variants is not None:
+            key = _binder(kernel)(*launches.examples_of(arguments))[1]
+            self.variants.add((kernel.fn.__name__, repr(key)))
         return self
 
     def start(self, kernel, programs, arguments):
@@ -63,10 +66,6 @@ class Tally:
     def fetch(self, tensor):
         self.waits += 1
         return tensor.numpy()
-
-
-def _nothing(*values):
-    pass
 
 
 @contextmanager
@@ -88,14 +87,14 @@ def attention(x, scores, edge_index):
     return dt.segment_reduce(x, indices=sources, weights=shares[:, :, None], **by_target)
 
 
-def train(tally, steps, layer=attention):
+def train(tally, steps, seed=0):
     """On a new graph at each step. Gives the waits of each, and the variants up to each."""
-    rng, waits, variants = np.random.default_rng(0), [], []
+    rng, waits, variants = np.random.default_rng(seed), [], []
     for _ in range(steps):
-        nodes, before = int(rng.integers(200, 3000)), tally.waits
-        edges = torch.from_numpy(rng.integers(0, nodes, (2, int(nodes * rng.uniform(2, 30)))))
+        nodes, before = int(rng.integers(50, 500)), tally.waits
+        edges = torch.from_numpy(rng.integers(0, nodes, (2, int(nodes * rng.uniform(3, 30)))))
         x, scores = (torch.empty(nodes, *shape, requires_grad=True) for shape in ([4, 16], [4]))
-        out = layer(x, scores, edges)
+        out = attention(x, scores, edges)
         out.backward(torch.empty_like(out))
         waits.append(tally.waits - before)
         variants.append(len(tally.variants))
@@ -132,6 +131,7 @@ def main(arguments=None):
         print(f"Attention on {options.steps} graphs. Waits in a step: at most {max(waits)}.")
         print(f"Variants: {variants[-1]}, the last in step {variants.index(variants[-1]) + 1}.\n")
         print("| Call, at 8 sizes in turn | µs | Launches | Waits |\n|---|--:|--:|--:|")
+        tally.variants = None  # Counting them takes time.
         sizes = [_calls(rows) for rows in range(320, 448, 16)]
         for name in sizes[0]:
             calls, times = [each[name] for each in sizes] * 8, []

@@ -41,6 +41,19 @@ def small_tiles(monkeypatch):
 
 
 @pytest.fixture
+def waits(monkeypatch):
+    """Grows by one whenever our code brings values back to the host."""
+    from demitasse.cuda import integers
+    from demitasse.cuda.arrays import DeviceArray
+
+    made = []
+    for home, name in (integers, "fetch"), (DeviceArray, "download"):
+        real = getattr(home, name)
+        monkeypatch.setattr(home, name, lambda x, real=real: (made.append(real), real(x))[1])
+    return made
+
+
+@pytest.fixture
 def rng(request):
     import numpy as np
 

@@ -11,6 +11,7 @@ from torch._subclasses import FakeTensorMode
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import execution
+from demitasse.cuda.lowerings import FINDINGS
 from demitasse.cuda.presence import IS_INTERPRETED
 
 ROWS = np.ones((4, 2), np.float32)
@@ -55,7 +56,7 @@ def test_bad_input_has_the_cpus_words(name, arguments):
 
 
 def test_every_operator_has_a_form():
-    """But those for NumPy alone, tables, shards, random draws, the suppression of boxes,
+    """But those for NumPy alone, shards, random draws, the suppression of boxes,
     those that only passes or models make, and fused ones.
     """
     import importlib
@@ -67,11 +68,12 @@ def test_every_operator_has_a_form():
     kinds = {
         kind
         for _, name, _ in pkgutil.walk_packages(primitives.__path__, "demitasse.primitives.")
-        if not name.endswith((".tables", ".draw", ".shards", ".integer_products", ".nibbles"))
+        if not name.endswith((".draw", ".shards", ".integer_products", ".nibbles"))
         for _, kind in inspect.getmembers(importlib.import_module(name), inspect.isclass)
         if kind.__module__ == name and hasattr(kind, "plan") and hasattr(kind, "shapes")
+        if not kind.__name__.startswith("_")
     }
-    assert {k.__name__ for k in kinds - set(execution.LOWERINGS)} == {
+    assert {k.__name__ for k in kinds - {*execution.LOWERINGS, *FINDINGS}} == {
         "SuppressInGroups",
         "Attention",
         "ScatterRows",
@@ -183,8 +185,6 @@ def test_batched_tables_and_an_optimizer_class():
     ours = dt.TableBatchedEmbeddingBag([(9, 4), (3, 2)], None)
     tables = [torch.nn.Parameter(table.detach().clone()) for table in ours.tables]
     indices, offsets = torch.tensor([8, 1, 1, 2, 0]), torch.tensor([0, 3, 5])
-    if IS_INTERPRETED:  # Whose tensors are on the CPU, where the tables have kernels of their own.
-        ours = torch.export.export(ours, (indices, offsets)).module()
     ours.to(DEVICE)(indices.to(DEVICE), offsets.to(DEVICE)).square().sum().backward()
     torch.cat(
         [tables[0][indices[:3]].sum(0), tables[1][indices[3:]].sum(0)]
@@ -205,9 +205,9 @@ def test_the_stand_in_for_torch_scatter():
 
 @pytest.mark.skipif(not IS_INTERPRETED, reason="it tests the checks of the interpreter")
 def test_a_stray_access_would_be_noticed(monkeypatch):
-    from demitasse.cuda import walks
+    from demitasse.cuda import sightings, walks
 
-    monkeypatch.setattr(walks, "checked", lambda array, link: array.tensor)
+    monkeypatch.setattr(walks, "copy_of", lambda array, link: sightings.Copy(array.tensor, link))
     with pytest.raises(Exception, match="reaches outside its arrays"):
         dt.embedding_bag(placed(ROWS), placed(np.array([[4]])), "sum")
 

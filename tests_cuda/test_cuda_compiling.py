@@ -15,7 +15,12 @@ from triton.runtime import KernelInterface
 import demitasse as dm
 import demitasse.torch as dt
 from demitasse.cuda import launches
-from demitasse.kernels.cuda import reduce, select, spread, survey, update
+from demitasse.kernels.cuda import recheck, reduce, select, spread, survey, tables, update
+
+
+def rarer(x, ids):
+    rows = torch.nn.functional.mish(x.index_select(0, ids)).sigmoid()
+    return rows.erf().sin().cos().floor()
 
 
 def calls():
@@ -39,6 +44,20 @@ def calls():
     yield dt.reduce_front(ones(2, 3, 4).transpose(1, 2), "max")
     yield dt.segment_broadcast(ones(2, 3), lengths=[2, 1])
     yield dt.top_k(ones(2, 40), 3), dt.top_k(ones(1, 2100, dtype=torch.float64), 40)
+    ids, starts = placed(np.array([1, 0, 1])), placed(np.array([0, 1, 3]))
+    for _ in range(2):
+        yield dt.segment_reduce(ones(3), ids=ids, num_segments=2, ignore_id=-1)
+        yield dt.segment_reduce(ones(3), offsets=starts)
+    yield torch.compile(rarer, backend="demitasse")(ones(2, 4), ids)
+    shares = ones(3).requires_grad_()
+    for optimizer in "rowwise_adagrad", None:
+        bags = dt.TableBatchedEmbeddingBag([(2, 8), (2, 16)], optimizer, dtype=torch.float16)
+        bags = bags.to(DEVICE)
+        if optimizer:  # The step of the later lookup makes the earlier one keep its rows.
+            yield (bags(ids, starts, shares) + bags(ids, starts, shares)).sum().backward()
+        else:
+            bags.mode, many = "mean", ones(128, dtype=torch.int64)
+            yield bags(many, starts.clamp(max=1) * 128).sum().backward()
     with core.DeviceScope(core.DeviceOption(workspace.GpuDeviceType)):
         shapes = {"w": (3, 8), "h": 3, "i": 2, "g": (2, 8), "lr": 1}
         for name, shape in shapes.items():
@@ -65,7 +84,7 @@ def test_every_kernel_compiles(capability, watched, tmp_path):
     source = "".join(file.read_text() for file in Path(launches.__file__).parent.glob("*.py"))
     launched = {
         name
-        for module in (reduce, select, spread, survey, update)
+        for module in (recheck, reduce, select, spread, survey, tables, update)
         for name, value in vars(module).items()
         if isinstance(value, KernelInterface) and value.fn.__module__ == module.__name__
         if not name.startswith("_") and name in source
@@ -80,6 +99,13 @@ def test_every_kernel_compiles(capability, watched, tmp_path):
     # The first two reductions read aligned rows, which must come 16 bytes at a time.
     for _, assembly, _ in [each for each in compiled if each[0] == "reduce_spans"][:2]:
         assert "ld.global.v4.b32" in assembly
+    assert all("ld.global.v4.b32" in text for name, text, _ in compiled if name == "pool_bags")
+
+
+def test_a_rocm_build_compiles_and_starts_kernels(watched, tmp_path):
+    dt.segment_reduce(placed(np.ones((3, 4), np.float32)), offsets=placed(np.array([0, 1, 3])))
+    compiled = compile_all(watched, "gfx942", tmp_path)
+    assert [name for name, text, _ in compiled if "gfx942" in text] == ["survey", "reduce_spans"]
 
 
 def test_a_product_fuses_nothing(watched, tmp_path):

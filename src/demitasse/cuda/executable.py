@@ -12,7 +12,7 @@ import torch
 from demitasse.cuda import execution
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.frames import DeviceFrame, on_device
-from demitasse.cuda.lowerings import RECORDABLE
+from demitasse.cuda.lowerings import FINDINGS, RECORDABLE
 from demitasse.cuda.placement import runs_on_host
 from demitasse.cuda.recording import NeedsTensors, Recorder
 from demitasse.cuda.scripts import Script
@@ -154,19 +154,20 @@ class DeviceExecutable:
             if self._is_model:
                 script.line(f"node = {script.constant(node)}")
             script.line(f"[{', '.join(made)}] = {function}({', '.join([*given, 'numbers'])})")
-            on_host.update([x.slot for x in node.outputs if runs_on_host(node)])
+            if runs_on_host(node) or type(node.primitive) in FINDINGS:
+                on_host.update([x.slot for x in node.outputs])
             for slot in ends:
                 script.line(f"s{slot} = None")
             if node.late_sizes:
                 script.guards(stage := stage_of(node.late_sizes[0]), refusal)
-        shaped = script.constant(_shaped)
-        results = [f"{shaped}({placed(x.slot)}, {script.text(x.shape)})" for x in graph.outputs]
+        results, shaped = [], script.constant(_shaped)
+        for value in graph.outputs:
+            array, shape = script.let(placed(value.slot)), script.let(script.text(value.shape))
+            results.append(f"{array} if {array}.shape == {shape} else {shaped}({array}, {shape})")
         script.line(f"return [{', '.join([*results, *map(script.text, sizes)])}]")
 
 
 def _shaped(array: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
-    if array.shape == shape:
-        return array
     return DeviceArray(execution.row_major(array.tensor.reshape(shape)), array.dtype)
 
 

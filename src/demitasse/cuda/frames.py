@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
 from demitasse.cuda import execution
 from demitasse.cuda.arrays import DeviceArray, on_host
+from demitasse.cuda.lowerings import FINDINGS
 from demitasse.cuda.placement import runs_on_host
 from demitasse.cuda.tensors import TO_TORCH, bits, upload, wrap
 from demitasse.ir.control import Scan
@@ -84,11 +86,15 @@ class DeviceFrame(Frame):
         if runs_on_host(node) or isinstance(node.primitive, Require):
             return self._run_on_host(node)
         inputs: list[Any] = [x and self._view(x) for x in node.inputs]
+        outputs: list[Any]
         if isinstance(node.primitive, Copy):
             with execution.allocating([(inputs[0].shape, inputs[0].dtype)], self._device):
                 outputs = [inputs[0].copy()]
         elif isinstance(node.primitive, Empty):
             outputs = [zeros(y.shape, y.dtype, self._device) for y in node.outputs]
+        elif find := FINDINGS.get(type(node.primitive)):
+            (y,) = node.outputs
+            outputs = [np.full(y.shape, find(node.primitive, inputs), y.dtype)]
         elif type(node.primitive) is Scan:
             outputs = self._scan(node.primitive, inputs)
         else:

@@ -118,7 +118,7 @@ def _surveys(wanted: Sequence[tuple[Tensor, int | None]]) -> list[Survey]:
     return found
 
 
-def recall(array: DeviceArray, *key: Hashable) -> tuple[Sighting | None, Hashable, Copy | None]:
+def recall(array: DeviceArray, key: Hashable) -> tuple[Sighting | None, Hashable, Copy | None]:
     """What is kept of an array, the key of one of its copies, and that copy if it may be used."""
     if array.call is None or (stream := stream_of(array.tensor.device)) is None:
         return None, key, None
@@ -128,13 +128,13 @@ def recall(array: DeviceArray, *key: Hashable) -> tuple[Sighting | None, Hashabl
 
 def copy_of(array: DeviceArray, link: IndexBounds) -> Copy:
     """Its checked values in the narrower type, with the bound itself for those that are skipped."""
-    bound, skip, notes = link[1], link[2], array.notes
-    if (copy := notes.get((bound, skip))) is not None:
+    bound, skip = rule = link[1:3]
+    if (copy := (notes := array.notes).get(rule)) is not None:
         return copy  # type: ignore[no-any-return]
     if (known := notes.get(("survey", skip))) is not None and not known.lies_below(bound):
         refuse(CheckRange(link), array)
     source = notes.get("source", array)
-    seen, key, copy = recall(source, bound, skip)
+    seen, key, copy = recall(source, rule)
     if copy is not None:
         copy.refresh(flat(array))
     else:
@@ -143,7 +143,7 @@ def copy_of(array: DeviceArray, link: IndexBounds) -> Copy:
         is_alike = source is array or ("survey", skip) not in notes
         if seen is not None and array.size and bound and is_alike:
             seen.keep(key, copy)
-    notes[bound, skip] = copy
+    notes[rule] = copy
     return copy
 
 

@@ -35,7 +35,11 @@ class Job:
         launch(kernel, programs, *arguments)
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For work that needs real tensors."""
+        """For work that needs real tensors. Any that it gives a kernel must start its memory."""
+        return function(*arguments)
+
+    def view(self, function: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """As `call`, for a tensor of one dtype that may start anywhere."""
         return function(*arguments)
 
     def holds(self, test: Callable[..., bool], *arguments: Any) -> bool:
@@ -66,3 +70,7 @@ def lowering(*kinds: type, is_recordable: bool = False) -> Callable[[F], F]:
         return function
 
     return register
+
+
+#: For primitives whose result is one integer that the host learns first, and so keeps.
+FINDINGS: dict[type, Callable[[Any, Any], int]] = {}

@@ -10,7 +10,7 @@ from torch import Tensor
 from demitasse.cuda import integers
 from demitasse.cuda.arrays import DeviceArray
 from demitasse.cuda.integers import checked, copy_of, flat, recall, refuse, survey
-from demitasse.cuda.lowerings import Job, lowering
+from demitasse.cuda.lowerings import FINDINGS, Job, lowering
 from demitasse.cuda.sightings import Copy, stream_of
 from demitasse.cuda.tensors import upload, wrap
 from demitasse.ir.dtypes import INT64, counting
@@ -61,8 +61,8 @@ def ordering(ragged: Ragged, bounds: Any, offsets: Any, order: Any) -> Ordering:
         return Ordering(wrap(found.offsets), found.order, rows)
     if kind not in ("lengths", "offsets"):
         return Ordering(None, None, rows // max(ragged.segments, 1))
-    if (key := (kind, rows)) not in bounds.notes:
-        copy = _offsets(ragged, bounds, kind, rows)
+    if (key := ("ordering", kind, rows)) not in bounds.notes:
+        copy = offsets_of(bounds, kind, rows, ragged)
         bounds.notes[key] = Ordering(DeviceArray(copy.values, INT64), None, copy.longest)
     return bounds.notes[key]  # type: ignore[no-any-return]
 
@@ -71,11 +71,21 @@ def longest_of(offsets: DeviceArray, rows: int) -> int:
     return offsets.notes.get("longest", rows)  # type: ignore[no-any-return]
 
 
-def _offsets(ragged: Ragged, bounds: DeviceArray, kind: str, rows: int) -> Copy:
-    seen, key, copy = recall(bounds, kind, rows)
-    if copy is not None and ("survey", None) not in bounds.notes:
-        copy.refresh(flat(bounds) if kind == "offsets" else flat(bounds).cumsum(0))
-        return copy
+def offsets_of(bounds: DeviceArray, kind: str, rows: int, ragged: Ragged) -> Copy:
+    """Checked, from lengths or from offsets."""
+    if (copy := (notes := bounds.notes).get((kind, rows))) is None:
+        seen, key, copy = recall(bounds, (kind, rows))
+        if copy is not None and ("survey", None) not in notes:
+            copy.refresh(flat(bounds) if kind == "offsets" else flat(bounds).cumsum(0))
+        else:
+            copy = _new_offsets(bounds, kind, rows, ragged)
+            if seen is not None and rows:
+                seen.keep(key, copy)
+        notes[kind, rows] = copy
+    return copy
+
+
+def _new_offsets(bounds: DeviceArray, kind: str, rows: int, ragged: Ragged) -> Copy:
     found = survey(bounds)
     if kind == "offsets":
         is_rising = found.lies_below(rows + 1) and found.least_step >= 0
@@ -93,8 +103,6 @@ def _offsets(ragged: Ragged, bounds: DeviceArray, kind: str, rows: int) -> Copy:
     link = IndexBounds(kind, rows, None, "the bounds of the segments must rise from 0 to {bound}")
     copy = Copy(offsets, link, "offsets" if kind == "offsets" else "ends")
     copy.longest = max(longest, 0)
-    if seen is not None and rows:
-        seen.keep(key, copy)
     return copy
 
 
@@ -192,24 +200,22 @@ def _ranks(keys: Tensor) -> Tensor:
     return (keys != torch.cat([keys[:1], keys[:-1]])).cumsum(0)
 
 
-@lowering(LargestId)
-def _largest_id(op: LargestId, inputs: Arrays, job: Job) -> list[Tensor]:
-    return [_number(max(survey(inputs[0], op.ignore_id).highest, -1), job)]
+def _largest_id(op: LargestId, inputs: Arrays) -> int:
+    return max(survey(inputs[0], op.ignore_id).highest, -1)
 
 
-@lowering(sorting.LastRun)
-def _last_run(op: sorting.LastRun, inputs: Arrays, job: Job) -> list[Tensor]:
+def _last_run(op: sorting.LastRun, inputs: Arrays) -> int:
     found = survey(inputs[0])
     if found.first != 0 or found.least_step < 0 or found.most_step > 1:
         refuse(op, *inputs)
-    return [_number(found.last, job)]
+    return found.last
 
 
-@lowering(sorting.CountRows)
-def _count_rows(op: sorting.CountRows, inputs: Arrays, job: Job) -> list[Tensor]:
+def _count_rows(op: sorting.CountRows, inputs: Arrays) -> int:
     is_last = op.grouping.kind == "offsets"
-    return [_number(max(survey(inputs[0]).last, 0) if is_last else integers.total(inputs[0]), job)]
+    return max(survey(inputs[0]).last, 0) if is_last else integers.total(inputs[0]) or 0
 
 
-def _number(value: int | None, job: Job) -> Tensor:
-    return job.empty().fill_(value or 0)
+FINDINGS.update(
+    {LargestId: _largest_id, sorting.LastRun: _last_run, sorting.CountRows: _count_rows}
+)

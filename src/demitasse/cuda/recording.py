@@ -90,8 +90,8 @@ class Recorder(Job):
     def _allocated(self, shape: Sequence[int], dtype: torch.dtype) -> str:
         script = self._script
         sizes = ", ".join(map(script.text, shape)) or "()"  # PyTorch parses these sooner unpacked.
-        empty, kind, device = map(script.constant, (torch.empty, dtype, self.device))
-        return script.let(f"{empty}({sizes}, dtype={kind}, device={device})")
+        like = torch.empty(0, dtype=dtype, device=self.device)
+        return script.let(f"{script.constant(like.new_empty)}({sizes})")
 
     def empty(self, number: int = 0) -> Any:
         shape, dtype = self.specs[number].shape, TO_TORCH[self.specs[number].dtype]
@@ -111,7 +111,7 @@ class Recorder(Job):
             elif varies(x):
                 key.append("{0} & 15 == 0, {0} == 1, {0} >> 31 > 0".format(script.text(x)))
             elif type(x) is Name:
-                key.append(f"{x.text}.dtype, {x.text}.data_ptr() & 15 == 0")
+                key.append(f"{x.text}.dtype")
             elif type(x) is _Tensor and not x.is_own:
                 key.append(f"{x.text}.data_ptr() & 15 == 0")
 
@@ -125,6 +125,9 @@ class Recorder(Job):
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         given = ", ".join(map(self._script.text, arguments))
         return Name(self._script.let(f"{self._script.constant(function)}({given})"))
+
+    def view(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return _Tensor(self.call(function, *arguments).text, (), (), torch.uint8, is_own=False)
 
     def holds(self, test: Callable[..., bool], *arguments: Any) -> bool:
         self._script.line(f"if not {self.call(test, *arguments).text}: return {self._directly}")

@@ -46,6 +46,8 @@ _WAYS = {
     **{name: ("spread", name) for name in ("var", "std")},
     "prod": ("product", "value"),
 }
+#: The others need only know that a segment has rows.
+_COUNTING = "mean", "count", "logmeanexp", "var", "std"
 
 
 class ReductionJob(NamedTuple):
@@ -89,10 +91,10 @@ class ReductionJob(NamedTuple):
         across = power_of_two(columns, room // down) if across == 1 else across
         return tile_of(room // (down * across), down, across)
 
-    def shelf(self, job: Job, size: int, by_segment: bool) -> PartialsBuffer:
-        dtypes = getattr(torch, self.type.name), self.extras, None if by_segment else torch.int64
-        values, extras, counts = (dtype and job.scratch(size, dtype) for dtype in dtypes)
-        return PartialsBuffer(values, extras, counts, tl.constexpr(by_segment))
+    def shelf(self, job: Job, size: int, by_segment: bool, counts: bool = False) -> PartialsBuffer:
+        dtypes = getattr(torch, self.type.name), self.extras, torch.int64 if counts else None
+        values, extras, sizes = (dtype and job.scratch(size, dtype) for dtype in dtypes)
+        return PartialsBuffer(values, extras, sizes, tl.constexpr(by_segment))
 
 
 class _Schedule:
@@ -147,7 +149,9 @@ class _Schedule:
         if not is_cut:
             return
         reduction, pieces, runs = self._reduction, *self._pieces()
-        shelf = reduction.shelf(self._job, pieces.count.value * self._columns, by_segment=False)
+        may_be_empty = walk.limits is not None or any(link.skip for link in walk.links)
+        counts = may_be_empty or reduction.name in _COUNTING
+        shelf = reduction.shelf(self._job, pieces.count.value * self._columns, False, counts)
         self._launch(reduce.reduce_spans, walk, self._program, reduction, pieces, shelf, self.tile)
         if reduction.kind == "sum" and reduction.type is F32:  # There may be millions of pieces.
             reduction = reduction._replace(type=F64)

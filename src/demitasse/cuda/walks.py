@@ -12,7 +12,7 @@ from torch import Tensor
 
 from demitasse.cuda import orderings
 from demitasse.cuda.arrays import DeviceArray
-from demitasse.cuda.integers import checked
+from demitasse.cuda.integers import copy_of
 from demitasse.cuda.launches import Count
 from demitasse.cuda.lowerings import Job
 from demitasse.ir.containers import Packing
@@ -81,6 +81,8 @@ class Walker:
         self.job, self.ragged, self._structure = job, ragged, structure[:3]
         pairs = zip(structure[3:], ragged.links, strict=True)
         self._links = [self._link(array, link) for array, link in pairs]
+        #: Their checked copy, once they are sorted.
+        self._ids: Any = None
         self._views: list[View] = []
         self._limits: list[View] = []
         if structure[0] is not None and ragged.grouping.is_whole:
@@ -90,9 +92,9 @@ class Walker:
             limits = job.call(orderings.limits, ragged, structure[0])
             self._limits = [View(limits, SEGMENT, strides, (0,) * ragged.span)]
 
-    def _link(self, array: DeviceArray, link: IndexBounds) -> Link:
-        skip = None if link.skip is None else Count(link.bound)
-        return Link(self.job.call(checked, array, link), skip)
+    def _link(self, array: DeviceArray, link: IndexBounds, copy: Any = None) -> Link:
+        copy = self.job.call(copy_of, array, link) if copy is None else copy
+        return Link(copy.values, None if link.skip is None else Count(link.bound))
 
     def ordering(self) -> tuple[Any, Any, Any]:
         """Offsets unless all segments have one length, any order, and the longest expected."""
@@ -101,11 +103,11 @@ class Walker:
             longest = call(orderings.longest_of, offsets, ragged.rows)
             return offsets.tensor, order and order.tensor, longest
         if kind == "ids":
-            found = call(orderings.sorted_ids, bounds, ragged.id_link)
+            found = self._ids = call(orderings.sorted_ids, bounds, ragged.id_link)
             return found.offsets, found.order, ragged.rows
         if kind in ("lengths", "offsets"):
-            found = call(orderings.ordering, ragged, bounds, None, None)
-            return found.offsets.tensor, None, found.longest
+            found = call(orderings.offsets_of, bounds, kind, ragged.rows, ragged)
+            return found.values, None, found.longest
         return None, None, ragged.rows // max(ragged.segments, 1)
 
     def view(self, tensor: Tensor, place: str) -> View:
@@ -138,7 +140,7 @@ class Walker:
         if is_regular and self.job.holds(_is_aligned, array, size):
             stride, bits = stride // size, 0
         dtype = None if bits else torch.float32 if packing.trailer is F32 else torch.float16
-        trailers = [self.job.call(_bytes_from, array, x, dtype) for x in (start, start + size)]
+        trailers = [self.job.view(_bytes_from, array, x, dtype) for x in (start, start + size)]
         scale, low = (self.add(View(x, place, (0,), (stride,), bits)) for x in trailers)
         return codes * scale + low
 
@@ -159,7 +161,7 @@ class Walker:
         ragged, (bounds, offsets, _), call = self.ragged, self._structure, self.job.call
         views, links = self._views, list(self._links)
         if bounds is not None and ragged.grouping.kind in ("ids", "segments"):
-            links.append(self._link(bounds, ragged.id_link))
+            links.append(self._link(bounds, ragged.id_link, self._ids))
         elif ragged.grouping.kind in ("lengths", "offsets", "segments"):
             if offsets is None:
                 offsets = call(orderings.ordering, ragged, bounds, None, None).offsets

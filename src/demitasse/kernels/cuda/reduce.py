@@ -219,7 +219,10 @@ def _merge_run(
         value, extra = tl.load(shelf.value + slot, live).to(reducer.lanes), summary[1]
         if shelf.extra is not None:
             extra = tl.load(shelf.extra + slot, live).to(extra.dtype)
-        piece = value, extra, tl.load(shelf.count + slot, live).to(tl.int64)
+        count = live.to(tl.int64)
+        if shelf.count is not None:
+            count = tl.load(shelf.count + slot, live).to(tl.int64)
+        piece = value, extra, count
         summary = merge(reducer, summary, masked(reducer, piece, live))
         done += tile.rows
     _deliver(walk, reducer, collapse(reducer, summary), span, column, to)
