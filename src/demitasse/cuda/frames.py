@@ -48,7 +48,7 @@ def viewed(whole: DeviceArray, shape: Any, strides: Any, first: int) -> DeviceAr
         view = tensor.as_strided(shape, [*map(abs, strides)], first)
         view = bits(view).flip(backward).view(view.dtype) if backward else view
         found = whole.notes[key] = DeviceArray(view, whole.dtype, None if backward else whole.call)
-    return found  # type: ignore[no-any-return]
+    return found
 
 
 def backend(device: torch.device, constants: dict[int, Any]) -> Callable[[], Frame]:

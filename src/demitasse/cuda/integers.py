@@ -123,7 +123,7 @@ def recall(array: DeviceArray, key: Hashable) -> tuple[Sighting | None, Hashable
     if array.call is None or (stream := stream_of(array.tensor.device)) is None:
         return None, key, None
     seen, key = sighting_of(array.tensor), (stream, key)
-    return seen, key, seen and seen.copies.get(key)
+    return seen, key, None if seen is None else seen.copies.get(key)
 
 
 def copy_of(array: DeviceArray, link: IndexBounds) -> Copy:

@@ -73,6 +73,7 @@ def longest_of(offsets: DeviceArray, rows: int) -> int:
 
 def offsets_of(bounds: DeviceArray, kind: str, rows: int, ragged: Ragged) -> Copy:
     """Checked, from lengths or from offsets."""
+    copy: Copy | None
     if (copy := (notes := bounds.notes).get((kind, rows))) is None:
         seen, key, copy = recall(bounds, (kind, rows))
         if copy is not None and ("survey", None) not in notes:
@@ -109,14 +110,14 @@ def _new_offsets(bounds: DeviceArray, kind: str, rows: int, ragged: Ragged) -> C
 def sorted_ids(ids: DeviceArray, link: IndexBounds) -> Copy:
     """With offsets and an order. It has one even if they are in order, as they may not stay so."""
     copy, notes = copy_of(ids, link), ids.notes
-    if notes.get("sorted") is copy:
+    if notes.get("sorted") == copy:
         return copy
     if copy.offsets is not None:
         copy.resort()
     else:
         keys, found = copy.values, notes.get(("survey", link.skip))
-        is_sorted = found is not None and found.least_step >= 0
-        if is_sorted and (link.skip is None or not found.first <= link.skip <= found.last):
+        skips = found and link.skip is not None and found.first <= link.skip <= found.last
+        if found and found.least_step >= 0 and not skips:
             copy.order = torch.arange(len(keys), device=keys.device)
         else:
             keys, copy.order = torch.sort(keys, stable=True)

@@ -43,7 +43,7 @@ class _Tensor(Name):
         return tuple(self._strides)
 
     def numel(self) -> int:
-        return math.prod(self.shape)  # type: ignore[no-any-return]
+        return math.prod(self.shape)
 
     def is_floating_point(self) -> bool:
         return self.dtype.is_floating_point

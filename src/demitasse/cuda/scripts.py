@@ -112,7 +112,7 @@ class Script:
             if isinstance(line, str):
                 lines.append(line)
                 continue
-            (depth, stage, failure), head = line, []
+            (depth, stage, failure), head = line, list[str]()
             if stage in definitions:
                 head += "try:", *[f"    {each}" for each in definitions[stage]]
                 head.append(f"except (ArithmeticError, ValueError): {failure}")

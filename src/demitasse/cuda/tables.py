@@ -67,8 +67,8 @@ def _pool_bags(op: ops.PoolBags, inputs: Arrays, job: Job) -> list[Tensor]:
     layout = _layout(op, integers.flat(offsets), pairs, working(flat.dtype))
     weights, scales = weights and weights.tensor.contiguous(), (*recorded, None, None)[1]
     faults = job.scratch(parts(max(indices.size, offsets.size), _LABELS), torch.int32)
-    arguments = integers.flat(indices), weights, checked, scales, faults, op.is_mean, _LABELS
-    launch(kernels.label_entries, len(faults), layout, *arguments)
+    given = integers.flat(indices), weights, checked, scales, faults, op.is_mean, _LABELS
+    launch(kernels.label_entries, len(faults), layout, *given)
     if integers.fetch(faults).any():  # The CPU words it, from tables of one column.
         narrow = Tables(op.tables.rows, (1,) * len(op.tables.rows))
         zeros = np.zeros(narrow.starts[-1], np.float32)
@@ -95,7 +95,7 @@ def _weigh_rows(op: ops.WeighRows, inputs: Arrays, job: Job) -> list[Tensor]:
     (source, offsets, pairs, grad), out = inputs, job.empty()
     layout = _layout(op, offsets.tensor, pairs.tensor, working(source.dtype))
     stride = source.shape[1] if source.ndim == 2 else None
-    slopes = Slopes(grad.tensor, *grad.tensor.stride(), None, None, None)
+    slopes = Slopes(grad.tensor, grad.tensor.stride(0), grad.tensor.stride(1), None, None, None)
     _by_entries(kernels.weigh_rows, op, layout, source.tensor, stride, slopes, out, op.is_mean)
     return [out]
 
@@ -131,7 +131,7 @@ def _summed_blocks(op: Any, inputs: Arrays, type: Type, job: Job) -> tuple[Layou
     layout, widest = _layout(op, offsets, pairs, type), max(op.tables.widths)
     count = len(pairs) // BLOCK.value
     blocks = job.scratch(max(count, 1) * widest, getattr(torch, type.name))
-    slopes = Slopes(grad, *grad.stride(), scales, blocks, widest)
+    slopes = Slopes(grad, grad.stride(0), grad.stride(1), scales, blocks, widest)
     launch(
         kernels.sum_blocks, count, layout, slopes, tile_of(1, BLOCK.value, power_of_two(widest, 16))
     )

@@ -133,6 +133,7 @@ def compute_function(
     """Call a function of values that is no operator. Equal functions must trace alike."""
     given, define = [*tensors.values()], lambda values, *_: function(*values)
     if IS_INTERPRETED or any(x is not None and x.is_cuda for x in given):
+        device_of(given, [*tensors])
         return DeviceRoute(compiler_for, function, define, [*tensors]).run(given, arrays=arrays)
     return Route(CALLS, function, define, [*tensors]).run(given, (), (), arrays)
 
@@ -276,7 +277,7 @@ class DeviceRoute(NamedTuple):
             if tensor is not None and tensor.device != device:
                 device_of([None if type(x) is Blank else x for x in tensors], self.names)
             kinds.append(layout and layout[0])
-            given.append(layout and DeviceArray(tensor, layout[0][0], call))  # type: ignore[arg-type]
+            given.append(layout and DeviceArray(tensor, layout[0][0], call))
             words += layout[1] if layout else ()
         more = () if segments is None else cuda().resident(segments, device)
         for array in [wrap(upload(x, device)) for x in arrays] if arrays else more:

@@ -143,7 +143,7 @@ def by_shortcut(binding: Binding, args: Any, kwargs: Any) -> Sequence[Tensor] | 
             return None
         if any(map(_requires_grad, tensors)) and torch.is_grad_enabled():
             return _record_shortcut(shortcut, rest, *tensors)
-        return shortcut.route.run(tensors, *rest)  # type: ignore[no-any-return]
+        return shortcut.route.run(tensors, *rest)
     except Error:
         return None
 

@@ -39,7 +39,7 @@ class Shortcut:
         self._derivatives: dict[Any, Route | DeviceRoute] = {}
         self._twins: dict[Any, Shortcut] = {}
 
-    def _route(self, call: Call) -> Any:
+    def _route(self, call: Call) -> Route | DeviceRoute:
         if self._is_on_device:
             return DeviceRoute(compiler_for, *call.function(self._rest), call.names)
         return Route(CALLS, *call.function(self._rest), call.names)

@@ -30,7 +30,7 @@ class Slab:
         self._addresses: list[int] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        is_shared = self._flat is not None and self._flat.is_cpu and self._flat.is_shared()
+        is_shared = self._flat is not None and self._flat.is_shared()
         return vars(self) | {"_flat": self._flat if is_shared else None, "_addresses": []}
 
     def empty(self, dtype: torch.dtype) -> list[Tensor]:
