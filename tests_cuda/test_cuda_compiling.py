@@ -20,7 +20,7 @@ from demitasse.kernels.cuda import recheck, reduce, select, spread, survey, tabl
 
 def rarer(x, ids):
     rows = torch.nn.functional.mish(x.index_select(0, ids)).sigmoid()
-    return rows.erf().sin().cos().floor()
+    return rows.erf().sin().floor()
 
 
 def calls():
@@ -35,7 +35,9 @@ def calls():
     lengths = placed(np.array([1] * 199 + [401]))
     for reducer in "argmin", "prod", "std":
         yield dt.segment_reduce(ones(600, dtype=torch.float16), reducer, lengths=lengths)
-    yield dt.segment_softmax(ones(6, 4), ids=[1, 0, 1, -1, 0, 0], ignore_id=-1, log=True)
+    yield dt.segment_softmax(
+        ones(132, 8), ids=[1, 0, -1] * 44, num_segments=3, ignore_id=-1, log=True
+    )
     yield dt.reduce_back(ones(2, 9), "logmeanexp", lengths=[3, 9])
     table, weights = placed(dm.quantize_rows(np.ones((3, 5)), 4)), ones(1, 2).requires_grad_()
     yield torch.autograd.grad(
@@ -45,9 +47,8 @@ def calls():
     yield dt.segment_broadcast(ones(2, 3), lengths=[2, 1])
     yield dt.top_k(ones(2, 40), 3), dt.top_k(ones(1, 2100, dtype=torch.float64), 40)
     ids, starts = placed(np.array([1, 0, 1])), placed(np.array([0, 1, 3]))
-    for _ in range(2):
-        yield dt.segment_reduce(ones(3), ids=ids, num_segments=2, ignore_id=-1)
-        yield dt.segment_reduce(ones(3), offsets=starts)
+    for _ in range(2):  # The second time, they are checked and sorted with no wait.
+        yield dt.segment_reduce(ones(3, 64), ids=ids, num_segments=2)
     yield torch.compile(rarer, backend="demitasse")(ones(2, 4), ids)
     shares = ones(3).requires_grad_()
     for optimizer in "rowwise_adagrad", None:

@@ -253,3 +253,8 @@ def test_pools_keep_our_rules_for_nan_and_padding(rng):
     options = {"kernel": 3, "stride": 2, "padding": "same", "return_indices": True}
     assert_as_on_the_cpu("max_pool", x=x, **options)
     assert_as_on_the_cpu("lp_pool", x=np.float32([[[3e30, 4e30, 0, 0]]]), kernel=2)
+
+
+def test_softmax_of_long_lines(rng, small_tiles, watched):
+    assert_as_on_the_cpu("softmax", x=rng.normal(size=(3, 150)).astype(np.float32))
+    assert "softmax_pieces" in kernels(watched)

@@ -54,6 +54,8 @@ class Step:
         self.atoms = sorted({n for size in sizes for monomial, _ in size.terms for n in monomial})
         self._settle = substitution(_settler, node, (Size, Number)) or (lambda *_: node)
         self._replays: list[Callable[..., Any]] = []
+        #: The replay that served last. Like any, it gives None unless its guards hold.
+        self.latest: Callable[..., Any] = lambda *_: None
 
     def directly(self, *given: Any) -> Sequence[Any]:
         count, frame = len(self.slots), DeviceFrame(self._device, self._constants, self._uploaded)
@@ -68,13 +70,13 @@ class Step:
     def replayed(self, *given: Any) -> Any:
         for replay in self._replays:
             if results := replay(*given):
+                self.latest = replay
                 return results
-        replay = self._recorded(given[len(self.slots) : -1])
+        replay = self.latest = self._recorded(given[len(self.slots) : -1])
         self._replays = [replay, *self._replays[: _MOST_REPLAYS - 1]]
         return replay(*given)
 
     def _recorded(self, values: Sequence[int]) -> Callable[..., Any]:
-        """A function that gives None unless its guards hold."""
         counters.plans += 1
         scope, slots = Scope(), {slot: f"s{slot}" for slot in self.slots}
         atoms = dict(zip(self.atoms, map(scope.input, values), strict=True))
@@ -150,10 +152,13 @@ class DeviceExecutable:
             given = [placed(slot) if step.is_recordable else f"s{slot}" for slot in step.slots]
             given += [script.text(graph.scope.size_of(atom)) for atom in step.atoms]
             made = [f"s{x.slot}" for x in node.outputs] + [f"a{x.atom}" for x in node.late_sizes]
-            function = script.constant(step.replayed if step.is_recordable else step.directly)
+            arguments = f"({', '.join([*given, 'numbers'])})"
+            call = script.constant(step.directly) + arguments
+            if step.is_recordable:
+                call = "{0}.latest{1} or {0}.replayed{1}".format(script.constant(step), arguments)
             if self._is_model:
                 script.line(f"node = {script.constant(node)}")
-            script.line(f"[{', '.join(made)}] = {function}({', '.join([*given, 'numbers'])})")
+            script.line(f"[{', '.join(made)}] = {call}")
             if runs_on_host(node) or type(node.primitive) in FINDINGS:
                 on_host.update([x.slot for x in node.outputs])
             for slot in ends:

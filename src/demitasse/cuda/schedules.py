@@ -6,7 +6,6 @@ Tiles hardly follow the numbers of rows and segments, so that a stream of graphs
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,11 +15,9 @@ from torch import Tensor
 from demitasse.cuda import launches
 from demitasse.cuda.launches import Count, parts, power_of_two, tile_of
 from demitasse.cuda.lowerings import Job
-from demitasse.cuda.walks import View, Walker
-from demitasse.ir.strides import contiguous_strides
+from demitasse.cuda.walks import Walker
 from demitasse.jit.sizes import terms_of
 from demitasse.jit.types import F32, F64, I64, Type
-from demitasse.kernels import formula as f
 from demitasse.kernels.cpu.operands import POSITION, SEGMENT
 from demitasse.kernels.cuda import reduce, spread
 from demitasse.kernels.cuda.evaluate import bits_of, lane_type, program
@@ -91,10 +88,9 @@ class ReductionJob(NamedTuple):
         across = power_of_two(columns, room // down) if across == 1 else across
         return tile_of(room // (down * across), down, across)
 
-    def shelf(self, job: Job, size: int, by_segment: bool, counts: bool = False) -> PartialsBuffer:
+    def shelf(self, job: Job, size: int, counts: bool) -> PartialsBuffer:
         dtypes = getattr(torch, self.type.name), self.extras, torch.int64 if counts else None
-        values, extras, sizes = (dtype and job.scratch(size, dtype) for dtype in dtypes)
-        return PartialsBuffer(values, extras, sizes, tl.constexpr(by_segment))
+        return PartialsBuffer(*[dtype and job.scratch(size, dtype) for dtype in dtypes])
 
 
 class _Schedule:
@@ -125,15 +121,18 @@ class _Schedule:
         self.tile = reduction.tile(self._count, rows, self._columns, self._widest, is_heavy)
         self._most: int = MOST_TURNS * max(self.tile.rows.value, 4)
 
-    def cases(self) -> Iterable[bool]:
-        """Whether segments are cut."""
-        return self._job.cases(self._longest > self._most)
-
     def _length(self, rows: int) -> Any:
         """Only the lines of a matrix gain by knowing that it is a multiple of 16."""
         return rows if self._widest == 1 and self._columns * self._count > 1 else Count(rows)
 
-    def whole(self, kernel: Any, walk: Walk, to: Any, is_cut: bool = False) -> None:
+    def run(self, walk: Walk, to: Result | Shares) -> None:
+        for is_cut in self._job.cases(self._longest > self._most):
+            if self._offsets is not None or not is_cut:
+                self._whole(walk, to, is_cut)
+            if is_cut:
+                self._in_pieces(walk, to)
+
+    def _whole(self, walk: Walk, to: Result | Shares, is_cut: bool) -> None:
         spans: Any
         if self._offsets is None:
             length = self._length(self._longest)
@@ -141,23 +140,26 @@ class _Schedule:
         else:
             most = Count(self._most if is_cut else self._rows)
             spans = Listed(Count(self._count), self._offsets, most)
-        self._launch(kernel, walk, self._program, self._reduction, spans, to, self.tile)
+        kernel = reduce.softmax_spans if type(to) is Shares else reduce.reduce_spans
+        self._launch(kernel, walk, self._program, self._reduction, spans, [to], self.tile)
 
-    def reduce(self, walk: Walk, to: Result | PartialsBuffer, is_cut: bool) -> None:
-        if self._offsets is not None or not is_cut:
-            self.whole(reduce.reduce_spans, walk, to, is_cut)
-        if not is_cut:
-            return
-        reduction, pieces, runs = self._reduction, *self._pieces()
+    def _in_pieces(self, walk: Walk, to: Result | Shares) -> None:
+        reduction, (pieces, runs), source = self._reduction, self._pieces(), self._program
         may_be_empty = walk.limits is not None or any(link.skip for link in walk.links)
         counts = may_be_empty or reduction.name in _COUNTING
-        shelf = reduction.shelf(self._job, pieces.count.value * self._columns, False, counts)
-        self._launch(reduce.reduce_spans, walk, self._program, reduction, pieces, shelf, self.tile)
+        shelf = reduction.shelf(self._job, pieces.count.value * self._columns, counts)
+        self._launch(reduce.reduce_spans, walk, source, reduction, pieces, [shelf], self.tile)
         if reduction.kind == "sum" and reduction.type is F32:  # There may be millions of pieces.
             reduction = reduction._replace(type=F64)
-        tile = reduction.tile(1, 128, self._columns, 16)
-        walk = walk._replace(operands=(), links=(), order=None, limits=None)
-        self._launch(reduce.merge_pieces, walk, shelf, reduction, runs, to, tile)
+        tile, merged = (
+            reduction.tile(1, 128, self._columns, 16),
+            shelf if type(to) is Shares else to,
+        )
+        bare = walk._replace(operands=(), links=(), order=None, limits=None)
+        self._launch(reduce.merge_pieces, bare, shelf, reduction, runs, [merged], tile)
+        if type(to) is Shares:
+            kernel = reduce.softmax_pieces
+            self._launch(kernel, walk, source, reduction, pieces, [to, shelf], self.tile)
 
     def _pieces(self) -> tuple[Any, Any]:
         """The pieces of the long segments, and what tells the run of each segment's pieces."""
@@ -177,7 +179,7 @@ class _Schedule:
         source: Any,
         how: ReductionJob,
         spans: Any,
-        to: Any,
+        rest: list[Any],
         tile: Tile,
     ) -> None:
         is_search = kernel is reduce.merge_pieces and type(spans) is Probed
@@ -185,7 +187,7 @@ class _Schedule:
         if self._widest == 1:  # Vectors lie along the rows.
             walk = walk._replace(columns=walk.columns._replace(count=Count(self._columns)))
         programs *= parts(self._columns, tile.columns)
-        self._job.launch(kernel, programs, walk, source, how.reducer, spans, to, tile)
+        self._job.launch(kernel, programs, walk, source, how.reducer, spans, *rest, tile)
 
 
 def reduce_rows(
@@ -196,41 +198,19 @@ def reduce_rows(
     if out.numel():
         walk, (operand,) = walker.by_segment(schedule.order, walker.view(out, SEGMENT))
         to = Result(operand, bits_of(fill, F64 if out.is_floating_point() else I64))
-        for is_cut in schedule.cases():
-            schedule.reduce(walk, to, is_cut)
+        schedule.run(walk, to)
 
 
 def softmax_rows(walker: Walker, x: Formula, type: Type, op: Softmax, out: Tensor) -> None:
-    ragged, reduction = walker.ragged, ReductionJob("log_softmax" if op.log else "softmax", type)
-    schedule, nothing = _Schedule(walker, reduction, (x,)), -math.inf if op.log else 0
-    for is_cut in schedule.cases() if out.numel() else ():
-        if not is_cut:
-            if ragged.grouping.ignore_id is not None:
-                walker.job.call(Tensor.fill_, out, nothing)
-            walk, (operand,) = walker.by_segment(schedule.order, walker.view(out, POSITION))
-            flags = map(tl.constexpr, (op.masks, op.limits))
-            schedule.whole(reduce.softmax_spans, walk, Shares(operand, *flags))
-            continue
-        columns = math.prod(ragged.kept)
-        shelf = reduction.shelf(walker.job, ragged.segments * columns, by_segment=True)
-        schedule.reduce(walker.by_segment(schedule.order)[0], shelf, is_cut)
-        strides = contiguous_strides(ragged.kept, 1), (columns,) * ragged.span
-        peak, total = (walker.add(View(field, SEGMENT, *strides)) for field in shelf[:2])
-        spread_rows(walker, _share(op, x, peak, total), type, out, nothing)
+    schedule = _Schedule(walker, ReductionJob("log_softmax" if op.log else "softmax", type), (x,))
+    if out.numel():
+        if walker.ragged.grouping.ignore_id is not None:
+            walker.job.call(Tensor.fill_, out, -math.inf if op.log else 0)
+        walk, (operand,) = walker.by_segment(schedule.order, walker.view(out, POSITION))
+        schedule.run(walk, Shares(operand, tl.constexpr(op.masks), tl.constexpr(op.limits)))
 
 
-def _share(op: Softmax, x: Formula, peak: Formula, total: Formula) -> Formula:
-    is_masked = f.same(peak, -math.inf)
-    if op.log:
-        share = f.where(f.same(x, peak), 0, x - peak) - f.log(total)
-        share -= f.where(is_masked, math.inf, 0)
-    else:
-        share = f.exp_below(x, peak) * (f.where(is_masked, 0, 1) / total)
-    share = share if op.masks else f.where(is_masked, math.nan, share)
-    return share if op.limits else f.where(f.same(peak, math.inf), math.nan, share)
-
-
-def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor, fill: float = 0) -> None:
+def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> None:
     """Write a formula at each position, summed over the axes in which `out` has size 1."""
     ragged, view, room = walker.ragged, walker.view(out, POSITION), launches.TILE_ELEMENTS // 2
     summed = [axis for axis, size in enumerate(ragged.kept) if size != 1 and not view.kept[axis]]
@@ -254,7 +234,7 @@ def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor, fill:
     arguments = walk, program((formula,), type), Count(length), operand
     if not summed:
         programs = parts(rows, down) * parts(columns, across)
-        job.launch(spread.spread_rows, programs, *arguments, bits_of(fill, type).value, tile)
+        job.launch(spread.spread_rows, programs, *arguments, tile)
         return
     type = F64 if type is F32 and terms > 128 * across else type
     programs = parts(rows, down) * (columns // terms)

@@ -81,8 +81,6 @@ class Walker:
         self.job, self.ragged, self._structure = job, ragged, structure[:3]
         pairs = zip(structure[3:], ragged.links, strict=True)
         self._links = [self._link(array, link) for array, link in pairs]
-        #: Their checked copy, once they are sorted.
-        self._ids: Any = None
         self._views: list[View] = []
         self._limits: list[View] = []
         if structure[0] is not None and ragged.grouping.is_whole:
@@ -92,8 +90,8 @@ class Walker:
             limits = job.call(orderings.limits, ragged, structure[0])
             self._limits = [View(limits, SEGMENT, strides, (0,) * ragged.span)]
 
-    def _link(self, array: DeviceArray, link: IndexBounds, copy: Any = None) -> Link:
-        copy = self.job.call(copy_of, array, link) if copy is None else copy
+    def _link(self, array: DeviceArray, link: IndexBounds) -> Link:
+        copy = self.job.call(copy_of, array, link)
         return Link(copy.values, None if link.skip is None else Count(link.bound))
 
     def ordering(self) -> tuple[Any, Any, Any]:
@@ -103,7 +101,7 @@ class Walker:
             longest = call(orderings.longest_of, offsets, ragged.rows)
             return offsets.tensor, order and order.tensor, longest
         if kind == "ids":
-            found = self._ids = call(orderings.sorted_ids, bounds, ragged.id_link)
+            found = call(orderings.sorted_ids, bounds, ragged.id_link)
             return found.offsets, found.order, ragged.rows
         if kind in ("lengths", "offsets"):
             found = call(orderings.offsets_of, bounds, kind, ragged.rows, ragged)
@@ -121,12 +119,12 @@ class Walker:
         pairs = zip(self.ragged.shape, strides, strict=True)
         return tensor.as_strided([size if step else min(size, 1) for size, step in pairs], strides)
 
-    def add(self, view: View) -> Formula:
+    def _add(self, view: View) -> Formula:
         self._views.append(view)
         return formula.operand(len(self._views) - 1)
 
     def operand(self, tensor: Tensor, place: str) -> Formula:
-        return self.add(self.view(tensor, place))
+        return self._add(self.view(tensor, place))
 
     def rows(self, array: DeviceArray, place: str, packing: Packing | None = None) -> Formula:
         """The values of an array, or of quantized rows."""
@@ -134,14 +132,14 @@ class Walker:
         if packing is None:
             return self.operand(table, place)
         size, start = packing.trailer.size, packing.code_bytes
-        codes = self.add(View(table, place, (1,), table.stride()[:1], packing.bits))
+        codes = self._add(View(table, place, (1,), table.stride()[:1], packing.bits))
         stride, bits = table.stride()[0], 8 * size
         is_regular = stride % size == 0 and start % size == 0 and table.numel()
         if is_regular and self.job.holds(_is_aligned, array, size):
             stride, bits = stride // size, 0
         dtype = None if bits else torch.float32 if packing.trailer is F32 else torch.float16
         trailers = [self.job.view(_bytes_from, array, x, dtype) for x in (start, start + size)]
-        scale, low = (self.add(View(x, place, (0,), (stride,), bits)) for x in trailers)
+        scale, low = (self._add(View(x, place, (0,), (stride,), bits)) for x in trailers)
         return codes * scale + low
 
     @property
@@ -161,7 +159,7 @@ class Walker:
         ragged, (bounds, offsets, _), call = self.ragged, self._structure, self.job.call
         views, links = self._views, list(self._links)
         if bounds is not None and ragged.grouping.kind in ("ids", "segments"):
-            links.append(self._link(bounds, ragged.id_link, self._ids))
+            links.append(self._link(bounds, ragged.id_link))
         elif ragged.grouping.kind in ("lengths", "offsets", "segments"):
             if offsets is None:
                 offsets = call(orderings.ordering, ragged, bounds, None, None).offsets

@@ -60,8 +60,6 @@ class PartialsBuffer(NamedTuple):
     value: Any
     extra: Any
     count: Any
-    #: A summary goes to the row of its segment, not of its span.
-    by_segment: Any
     is_final: Any = tl.constexpr(False)
 
 
@@ -154,7 +152,7 @@ def _deliver(
         value = tl.where(stands, convert(value, type), convert(fill, type))
         store(walk, to.out, (segment, segment, ()), column, exists, value)
     else:
-        slot = (segment if to.by_segment else number) * walk.columns.count + column
+        slot = number * walk.columns.count + column
         for field in tl.static_range(3):
             if to[field] is not None:
                 tl.store(to[field] + slot, summary[field], exists & (column < walk.columns.count))
@@ -184,7 +182,10 @@ def merge_pieces(
     to: tl.tuple,
     tile: tl.tuple,
 ) -> None:
-    """The spans are even runs of the shelf's rows, or the probes that filled it."""
+    """The spans are even runs of the shelf's rows, or the probes that filled it.
+
+    If the summary of a run goes back to the shelf, it takes the run's first row.
+    """
     first, column = corner(walk.columns.count, tile)
     if spans.kind == "even":
         _merge_run(walk, shelf, reducer, _spans(spans, first, tile), column, to, tile)
@@ -196,7 +197,7 @@ def merge_pieces(
             start = tl.min(tl.where(pending, number, spans.count), 0, keep_dims=True)
             owner = tl.sum(tl.where(number == start, segment, 0), 0, keep_dims=True)
             length = tl.sum(tl.where(number == start, pieces, 0), 0, keep_dims=True)
-            run = owner, owner, start, length, length > 0
+            run = start, owner, start, length, length > 0
             _merge_run(walk, shelf, reducer, run, column, to, tile)
             pending = pending & (number != start)
 
@@ -225,7 +226,9 @@ def _merge_run(
         piece = value, extra, count
         summary = merge(reducer, summary, masked(reducer, piece, live))
         done += tile.rows
-    _deliver(walk, reducer, collapse(reducer, summary), span, column, to)
+    tl.debug_barrier()  # Every thread has read the row that one of them may now write.
+    place = span[2], span[1], span[2], span[3], span[4]
+    _deliver(walk, reducer, collapse(reducer, summary), place, column, to)
 
 
 @triton.jit
@@ -241,6 +244,44 @@ def softmax_spans(
     first, column = corner(walk.columns.count, tile)
     span = _spans(spans, first, tile)
     peak, total, _ = _summarise(walk, program, reducer, span, column, tile)
+    _share_out(walk, program, reducer, span, column, peak, total, to, tile)
+
+
+@triton.jit
+def softmax_pieces(
+    walk: tl.tuple,
+    program: tl.tuple,
+    reducer: tl.tuple,
+    spans: tl.tuple,
+    to: tl.tuple,
+    shelf: tl.tuple,
+    tile: tl.tuple,
+) -> None:
+    """For the pieces of long segments, once their summaries are merged on the shelf."""
+    first, column = corner(walk.columns.count, tile)
+    span = _spans(spans, first, tile)
+    if spans.kind == "even":
+        row = span[1] * spans.parts
+    else:
+        start = tl.load(spans.bounds + span[1], span[4], 0).to(tl.int64)
+        row = (start + spans.piece - 1) // spans.piece
+    slot, live = row * walk.columns.count + column, span[4] & (column < walk.columns.count)
+    peak, total = tl.load(shelf.value + slot, live), tl.load(shelf.extra + slot, live)
+    _share_out(walk, program, reducer, span, column, peak, total, to, tile)
+
+
+@triton.jit
+def _share_out(
+    walk: tl.tuple,
+    program: tl.tuple,
+    reducer: tl.tuple,
+    span: tl.tuple,
+    column: tl.tensor,
+    peak: tl.tensor,
+    total: tl.tensor,
+    to: tl.tuple,
+    tile: tl.tuple,
+) -> None:
     is_masked = peak == -float("inf")  # Such a segment has nothing to share out.
     if reducer.result == "log_softmax":
         factor = tl.log(total) + tl.where(is_masked, float("inf"), 0.0)

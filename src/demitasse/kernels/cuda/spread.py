@@ -16,16 +16,15 @@ def spread_rows(
     program: tl.tuple,
     length: tl.tensor,
     out: tl.tuple,
-    fill: tl.constexpr,
     tile: tl.tuple,
 ) -> None:
-    """Segments have one `length`, or else are a link. A row that does not count gets `fill`."""
+    """Segments have one `length`, or else are a link. A row that does not count gets 0."""
     first, column = corner(walk.columns.count, tile)
     row = first * tile.rows + tl.arange(0, tile.rows)[None, :, None]
     position, linked, live = follow(walk, row, row < walk.rows.count)
     at = position, position // length, linked
     value = evaluate(program, load_all(walk, at, column, live), position)[0]
-    value = tl.where(within_limits(walk, at, column, live), value, constant(fill, program.lanes))
+    value = tl.where(within_limits(walk, at, column, live), value, constant(0, program.lanes))
     store(walk, out, at, column, row < walk.rows.count, value)
 
 
