@@ -340,6 +340,25 @@ def accumulate(total: KernelValue, term: KernelValue) -> KernelValue:
     return fma(*term.factors, total) if term.factors else total + term
 
 
+def accumulate_in_place(total: KernelValue, term: KernelValue) -> KernelValue:
+    """As `accumulate`, for whole AVX vectors and a first factor that has just been computed.
+
+    LLVM may overwrite that factor with the sum, and then spill as it copies every sum back. It
+    cannot if the factor is still in use.
+    """
+    if not (term.factors and total.type.is_float):
+        return accumulate(total, term)
+
+    def step(x: ir.Value, y: ir.Value, sums: ir.Value) -> ir.Value:
+        sums = intrinsic(b := total.builder, "fmuladd", x.type, [x, y, sums], [x.type])
+        kept = b.asm(ir.FunctionType(x.type, [x.type] * 2), "", "=v,0,v", [sums, x], False)
+        kept.attributes.add("readnone")
+        kept.attributes.add("nounwind")
+        return kept
+
+    return lanewise(step, *term.factors, total)
+
+
 def call(name: str, *numbers: Number) -> KernelValue:
     """An LLVM intrinsic whose operands and result have one type, such as `sqrt`."""
     b = _first_value(numbers).builder

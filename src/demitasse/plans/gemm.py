@@ -85,6 +85,13 @@ def fitted_rows(tile: RegisterTile, count: int) -> int:
     return min([tile.rows, *choices], key=cost)
 
 
+def _most_sums(target: Target, terms: Terms) -> int:
+    """The vectors of integers that stay in registers, beside those that their products need."""
+    if terms == PAIRS and target.vector_bytes == 16:
+        return target.registers // 2
+    return min(target.registers * 3 // 4, target.registers - 5 * terms.is_small)
+
+
 def unrolled(tile: RegisterTile, *lengths: int) -> RegisterTile:
     """For runs of these lengths. It is a little faster, and takes longer to compile."""
     return replace(tile, unroll=next(n for n in (4, 3, 1) if not any(x % n for x in lengths)))
@@ -268,8 +275,10 @@ def multiply(
     shape, strides = merged(row_labels, sizes, a, c, *itertools.compress(extras, has_rows))
     count, nest = math.prod(shape), Nest.of(shape or [1], [x or [0] for x in strides])
     is_fixed = plan.is_fixed(b.buffer)
-    if tile.terms == PAIRS and plan.target.is_arm:  # Each vector of B is widened into two.
-        tile = replace(tile, rows=min(tile.rows, 16 // tile.form.parts))
+    if tile.terms:
+        tile = replace(
+            tile, rows=min(tile.rows, _most_sums(plan.target, tile.terms) // tile.form.parts)
+        )
     tile = replace(
         tile, rows=1 if count == 1 else fitted_rows(tile, count) if is_fixed else tile.rows
     )

@@ -78,7 +78,7 @@ def revise_rows(
     if (
         indices and may_repeat
     ):  # Every owner reads all the indices, so narrow rows get just one for each thread.
-        most = minimum(maximum(size // 8, plan.threads), max(2 * plan.threads, 16))
+        most = minimum(maximum(size // 8, plan.threads), 2 * plan.threads)
         owners = 1 << minimum(rows.tasks, most).bit_length() - 1
     step = update.Update(tuple(located), indices, segments, owners)
     tasks = (rows.tasks if owners is None else owners) * columns.tasks

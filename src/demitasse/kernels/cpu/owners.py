@@ -17,7 +17,7 @@ from demitasse.jit.values import Int, KernelValue, lowest_bit
 #: A run of 2 to this many rows has one owner, so that two owners seldom share a cache line.
 _RUN_BITS = 4
 #: Positions are tested so many at a time, and visited once enough are found, with some prefetched.
-_TESTED, _ENOUGH, _AHEAD = 64, 448, 8
+_TESTED, _ENOUGH, _AHEAD = 64, 448, 16
 
 
 class Owners(NamedTuple):
@@ -61,6 +61,8 @@ class Owners(NamedTuple):
             with k.loop():
                 k.leave_if((found.value >= _ENOUGH) | (at.value >= stop))
                 bits = k.var(0)
+                for line in range(0, _TESTED * indices.type.size, k.target.cache_line):
+                    (indices + at.value + 8 * _TESTED).bytes_on(line).prefetch()
                 with k.when(at.value + _TESTED <= stop):
                     bits.value = self.own((indices + at.value).load(form).to(I32) + shift).bitmask()
                 with k.otherwise(), k.range(at.value, stop) as i:

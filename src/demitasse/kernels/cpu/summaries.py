@@ -9,7 +9,7 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel, Variable
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import F64, I32, I64, SCALAR, VectorShape
-from demitasse.jit.values import Int, KernelValue, maximum, minimum, where
+from demitasse.jit.values import Int, KernelValue, accumulate_in_place, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import Summand
 from demitasse.kernels.cpu.reducers import ADD, Monoid, PartialResult, Reducer
 from demitasse.kernels.cpu.tasks import TileRef
@@ -43,6 +43,7 @@ class RowBlock:
         k = self._segment.k
         declare = k.vars_from_here()
         totals: list[tuple[Monoid, Variable]] = []
+        has_bytes = any(x.codes and x.codes.bits == 8 for x in self._segment.walk.operands)
 
         def add_row(row: Row) -> None:
             if main:
@@ -55,7 +56,9 @@ class RowBlock:
                 identity = how.identity(term.type)
                 term = term if active is None else where(active, term, identity)
                 total = declare(term, identity)
-                total.value = how.step(total.value, term)
+                is_wide = term.form.lanes * term.type.size == k.target.vector_bytes > 16
+                step = accumulate_in_place if has_bytes and is_wide and how is ADD else how.step
+                total.value = step(total.value, term)
                 totals.append((how, total))
 
         self._segment.each_row(self._start, self._stop, add_row)

@@ -110,13 +110,14 @@ class _Layout:
         slots = row.line.taps.steps[1] * lane.line.taps.steps[1]
         links = row.line.taps.kernel * lane.line.taps.kernel
         most = min(most_windows, plan.target.registers // 2 // slots, 80 // links)
-        if rule.weight is not None and not lane.line.taps.is_plain and links <= 9:
-            most = min(most, (plan.target.registers - links - 3) // slots)
+        is_plain = lane.line.taps.is_plain
+        if rule.weight is not None and links <= (4 if is_plain else 9):  # These stay in registers.
+            most = min(most, (plan.target.registers - links - (7 if is_plain else 3)) // slots)
         # A long tile shares more loads, but reads memory further out of order.
         if row.line.taps.steps[0] > 1:
-            most = min(most, 2 if lane.line.taps.is_plain else 4)
+            most = min(most, 2 if is_plain else 4)
         # With a stride there are few loads to share, and it is better to take whole cache lines.
-        is_strided = lane.line.taps.is_plain and row.line.taps.stride > 1
+        is_strided = is_plain and row.line.taps.stride > 1
         if is_strided and plan.target.vector_bytes < plan.target.cache_line:
             lanes *= 2 if sizes["g"] >= 2 * lanes else 1
             most = min(most, plan.target.registers // 4 // slots)

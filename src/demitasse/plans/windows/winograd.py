@@ -43,8 +43,8 @@ _BAND, _FUSED_BAND = 24, 36
 _FEW_BANDS = 3
 #: Limits on scratch: for transformed weights, and for each thread's input, own or shared.
 _MOST_FILTER_BYTES, _MOST_BAND_BYTES, _MOST_SHARED_BYTES = 16 << 20, 3 << 20, 3 << 20
-#: A model keeps transformed weights up to this size. Larger ones are slower to read than to make.
-_MOST_KEPT_BYTES = 12 << 20
+#: Transforming the nine weights between two channels takes as long as so many multiply-adds.
+_TRANSFORM_WORK = 260
 #: The transforms magnify the error of a sum, so its blocks are short and it may not be very deep.
 _CHUNK, _FUSED_CHUNK, _MOST_CHANNELS = 256, 64, 4096
 
@@ -63,6 +63,16 @@ def pays(target: Target, type: Type, geometry: Geometry, sizes: Sizes, is_fixed:
     rows = minimum(*[-(-squares // n) * n for n in ((4, 5, 6) if is_fixed else (6,))])
     cost = POINTS * (rows * (11 * i * o + 200 * (i + o)) + 60 * i * o)
     return cost < 90 * i * o * images * axes[-2].count * axes[-1].count
+
+
+def _most_squares_unkept(target: Target) -> int:
+    """Up to so many, a model is faster to transform its weights again than to read them so.
+
+    Transformed, they are four times as large, and they come from memory at each run. A byte is
+    reckoned at the multiply-adds that a core does meanwhile, if it is given about 8 GB a second.
+    """
+    byte_work = 4 + target.lanes(F32) // 4
+    return (POINTS * F32.size * byte_work - _TRANSFORM_WORK) * 10 // (11 * POINTS)
 
 
 def convolve(
@@ -97,9 +107,10 @@ def convolve(
     row_tiles = -(-math.prod(squares) // tile.rows)
     filter_bytes, cache = POINTS * width * F32.size, plan.target.l2_bytes
     size = count * channels * filter_bytes
-    is_fused = size > _MOST_FILTER_BYTES or all_positive(
-        _FEW_BANDS * _FUSED_BAND + 1 - math.prod(squares), size - _MOST_KEPT_BYTES * is_fixed
-    )
+    most = _FEW_BANDS * _FUSED_BAND
+    if is_fixed and size <= _MOST_FILTER_BYTES:
+        most = _most_squares_unkept(plan.target) * exceeds(size, cache)
+    is_fused = size > _MOST_FILTER_BYTES or math.prod(squares) <= most
     band = minimum(
         _FUSED_BAND if is_fused else _BAND, _MOST_BAND_BYTES // (POINTS * channels * F32.size)
     )
