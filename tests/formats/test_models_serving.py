@@ -1,11 +1,13 @@
 """What a server does with a model: it loads it from memory, copies it and asks what it takes."""
 
 import copy
+import gc
 import io
 import pickle
 import tarfile
 import weakref
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -190,6 +192,32 @@ def test_so_is_a_weight_that_is_converted(dtype, zero, depth, tmp_path, each_tar
         assert original() is None
     for each in model, *copies(model):
         np.testing.assert_array_equal(each.run(feed, ["w"])["w"], w.astype(dtype), strict=True)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_signalling_nan_in_such_a_weight_comes_back_with_no_warning(tmp_path):
+    w = np.ones((300, 403), ml_dtypes.bfloat16)
+    w.view(np.uint16)[5, 7] = 0x7F81
+    text = "g (bfloat16[n,k] x) => (bfloat16[n,403] y) { y = MatMul(x, w) }"
+    model, feed = dm.load(saved(tmp_path, text, w=w)), {"x": np.ones((7, 300), w.dtype)}
+    model.run(feed)
+    found = pickle.loads(pickle.dumps(model)).run(feed, ["w"])["w"].astype(np.float32)
+    assert np.isnan(found[5, 7])
+    assert (found == 1).sum() == w.size - 1
+
+
+def test_a_model_that_is_dropped_frees_its_weights_with_no_collection(tmp_path):
+    text = "g (float[n,k] x) => (float[n,403] y) { y = MatMul(x, w) }"
+    model = dm.load(saved(tmp_path, text, w=floats(300, 403)))
+    weight = weakref.ref(model._graph.weights["w"])
+    gc.disable()
+    try:
+        for rows in 7, 9:
+            model.run({"x": floats(rows, 300)})
+        del model
+        assert weight() is None
+    finally:
+        gc.enable()
 
 
 def test_a_file_that_is_cut_off_within_a_large_weight(tmp_path):

@@ -65,5 +65,6 @@ def _unpacked(moves: Sequence[Move], result: Make, shape: Any, dtype: DType) -> 
     for move in moves:
         before, after = map(dtype_of, move.types)
         part = np.ndarray(move.shape, before, whole.reshape(-1).view(UINT8), *move.source)
-        part[...] = np.ndarray(move.shape, after, given, *move.target)
+        with np.errstate(invalid="ignore"):  # A signalling NaN comes back quiet.
+            part[...] = np.ndarray(move.shape, after, given, *move.target)
     return whole

@@ -155,6 +155,7 @@ class Staging:
             #: What follows a native read of sizes, in the same section.
             self._then = heads[min(number + 1, len(heads) - 1)]
             self._epoch(epoch, *arena)
+        del self._then  # This cycle would keep the graph, and so a dropped model's weights.
 
     def _head(self, atoms: Sequence[int], write: Callable[[], None]) -> None:
         """A stage that takes sizes from Python."""
