@@ -10,7 +10,7 @@ import pytest
 import demitasse as dm
 from demitasse import passes
 from demitasse.ir import limits
-from demitasse.runtime import counters, planning
+from demitasse.runtime import counters, prepacks
 from tests.formats.onnx.onnx_models import assert_close, compiled, floats, parsed, steps_of
 
 X, W = floats(3, 4), floats(4, 4) / 2
@@ -156,8 +156,8 @@ def test_python_packs_no_weights_at_each_turn(monkeypatch):
     nodes = """y = Loop(n, "", x) <body = b (int64 i, bool go, float[] a) => (bool go, float[] d) {
         p = MatMul(a, big) q = Slice(p, zero, one) d = Concat<axis=0>(a, q) }>"""
     model = model_of("float[] x, int64 n", nodes, big=floats(200, 200) / 20, one=[1])
-    packings, pack = [], planning._run
-    monkeypatch.setattr(planning, "_run", lambda *given: packings.append(1) or pack(*given))
+    packings, pack = [], prepacks._run
+    monkeypatch.setattr(prepacks, "_run", lambda *given: packings.append(1) or pack(*given))
     for n in 20, 30:
         assert len(model.run({"x": floats(2, 200), "n": n})["y"]) == n + 2
     assert len(packings) == 1

@@ -29,11 +29,11 @@ ALLOWED = {
     "transform_inputs": dict.fromkeys(["avx2", "baseline", "neon"], 0.25),
     # At the ends of a row with the channels first, where masks take registers or are emulated.
     "slide": {"avx2": 0.03, "baseline": 0.2, "neon": 0.2},
-    # SSE overwrites an operand and has no blend, so these take registers for copies.
-    "multiply_words": {"baseline": 0.125},
+    # SSE has no blend, so a maximum takes more registers to mark NaN.
     "reduce_segments": {"baseline": 0.25},
 }
 HOT = {"multiply", "convolve_bands", "attend", "recur", "multiply_few", "along_rows", *ALLOWED}
+HOT |= {"multiply_words"}
 #: LLVM marks spills, and says which loop each block is in.
 _SPILL = re.compile(r"(%[xyz]mm|\b[qds])\d+\b.*-byte (?:Folded )?Spill")
 _BLOCK = re.compile(r"^(?:\.L(BB\w+)|(?:#|//) %bb\.\d+):", re.MULTILINE)

@@ -12,7 +12,6 @@ from demitasse.jit.values import KernelValue, intrinsic, lanewise
 
 _PMADDWD = {128: "sse2.pmadd.wd", 256: "avx2.pmadd.wd", 512: "avx512.pmaddw.d.512"}
 _PMADDUBSW = {128: "ssse3.pmadd.ub.sw.128", 256: "avx2.pmadd.ub.sw", 512: "avx512.pmaddubs.w.512"}
-_WIDEST = {level.cpu: 8 * level.vector_bytes for level in (BASELINE, AVX2, AVX512)}
 
 
 class Terms(NamedTuple):
@@ -61,7 +60,7 @@ def add_dots(
         factors = [builder.bitcast(each, octets) for each in (x, y)]
         return intrinsic(builder, "aarch64.neon.sdot", words, [sums, *factors], [words, octets])
 
-    has_pairs = target.is_x86 and 128 <= bits <= _WIDEST[target.cpu]
+    has_pairs = target.is_x86 and 128 <= bits <= 8 * target.register_bytes
     if has_pairs and (terms == PAIRS or (terms.is_small and target.cpu != BASELINE.cpu)):
         return lanewise(by_pairs, a, b, total)
     if lanes >= 4 and target.has_dots and terms == Terms(U8 if target.is_x86 else I8, I8):

@@ -49,6 +49,11 @@ class Target:
         return self.smallest_masked == 1
 
     @property
+    def register_bytes(self) -> int:
+        """LLVM splits wider vectors, but aborts if one is given to an intrinsic or to assembly."""
+        return {level.cpu: level.vector_bytes for level, _ in _X86_LEVELS}.get(self.cpu, 16)
+
+    @property
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 

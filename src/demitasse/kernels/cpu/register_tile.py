@@ -65,7 +65,9 @@ def _most_unrolled(target: Target, tile: RegisterTile) -> int:
     if tile.terms is None:
         return tile.unroll if target.vector_bytes > 16 else 2 if target.is_arm else 1
     is_native = target.has_dots and tile.terms.each == 4
-    return tile.unroll if is_native or target.vector_bytes == 32 else 1
+    if is_native or target.vector_bytes == 32:
+        return tile.unroll
+    return 2 if target.is_x86 and target.vector_bytes == 16 else 1
 
 
 class Accumulators:

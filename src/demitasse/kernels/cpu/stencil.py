@@ -20,7 +20,7 @@ from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.shuffles import interleaved
 from demitasse.jit.types import BOOL, I32, U32, U64, Type, VectorShape
-from demitasse.jit.values import Int, KernelValue, accumulate, is_nan, maximum, minimum, where
+from demitasse.jit.values import Int, KernelValue, accumulate, is_nan, join, maximum, minimum, where
 from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Columns, each_run, unravel
 from demitasse.kernels.cpu.reducers import ADD, LARGEST
@@ -271,7 +271,7 @@ class _Tile:
         inside = self._inside(0, lane.source, self._lanes, lanes.taps.steps[0])
         value = value if inside is None else where(inside, value, otherwise)
         if row.source in (rows.taps.sure or ()):
-            return value
+            return join([value])  # No longer a product, or it would round unlike a masked one.
         source = self._first[0][0] + row.source
         return where(source.view(U64) < self._k.value(rows.sources, U64), value, otherwise)
 

@@ -56,7 +56,7 @@ class RowBlock:
                 identity = how.identity(term.type)
                 term = term if active is None else where(active, term, identity)
                 total = declare(term, identity)
-                is_wide = term.form.lanes * term.type.size == k.target.vector_bytes > 16
+                is_wide = term.form.lanes * term.type.size == k.target.register_bytes > 16
                 step = accumulate_in_place if has_bytes and is_wide and how is ADD else how.step
                 total.value = step(total.value, term)
                 totals.append((how, total))

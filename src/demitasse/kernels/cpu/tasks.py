@@ -1,4 +1,4 @@
-"""How ragged work is cut into tasks: by the data alone, never by the number of threads."""
+"""How ragged work is cut into tasks."""
 
 from __future__ import annotations
 
