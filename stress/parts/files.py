@@ -15,7 +15,7 @@ from tests.ops.records import pick
 
 confine()
 _WEIGHTED = [kind for kind, (_, share) in KINDS.items() for _ in range(share)]
-_RANDOM = re.compile(rb"Random|Dropout")  # Of ONNX's operators.
+_RANDOM = re.compile(rb"Random|Dropout|Bernoulli|Multinomial")  # Of ONNX's operators.
 
 
 def _scratched(rng, data):
