@@ -72,8 +72,11 @@ class Case(NamedTuple):
 
     @property
     def tolerance(self):
-        """A value that rounds the other way moves all that follow from it."""
-        return 0.15 if "int8" in self.name else TOLERANCE
+        """A value that rounds the other way moves all that follow from it.
+
+        So two int8 MiniLMs can be nearly as far apart as each is from the floats, which is 0.2.
+        """
+        return 0.25 if "int8" in self.name else TOLERANCE
 
     @property
     def warm_up(self):
