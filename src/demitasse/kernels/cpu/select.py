@@ -27,6 +27,11 @@ RADIX = 256
 _AHEAD = 2048
 
 
+def _flipped(bits: KernelValue) -> KernelValue:
+    """From the bits of floats to integers in the same order, or back."""
+    return bits ^ bits >> bits.type.bits - 1 & int(bits.type.highest)
+
+
 @dataclass(frozen=True)
 class Order:
     #: What values are compared as.
@@ -43,7 +48,7 @@ class Order:
         value, type = value.to(self.type), self.key_type
         key = (value + 0).view(type)  # Which makes -0.0 equal to 0.0.
         if self.type.is_float:
-            key = where(is_nan(value), type.highest, key ^ key >> type.bits - 1 & int(type.highest))
+            key = where(is_nan(value), type.highest, _flipped(key))
         elif self.type.kind == "uint":
             key ^= int(type.lowest)
         return key if self.largest else ~key
@@ -53,7 +58,7 @@ class Order:
         if not self.type.is_float:
             return self.key(values) >= key
         key, values = key if self.largest else ~key, values.to(self.type)
-        bar = (key ^ key >> key.type.bits - 1 & int(key.type.highest)).view(self.type)
+        bar = _flipped(key).view(self.type)
         return ~(values < bar if self.largest else values > bar)
 
 
