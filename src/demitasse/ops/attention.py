@@ -28,7 +28,7 @@ def attention(
     causal: bool = False,
     scale: float | None = None,
 ) -> Array:
-    """`softmax(scale * query @ key.T + mask) @ value`. It never holds all the scores at once.
+    """`softmax(scale * query @ key.T + mask) @ value`. On a CPU, memory is linear in the lengths.
 
     >>> dm.attention([[0.0], [0]], [[1.0], [2]], [[10.0], [20]], causal=True).tolist()
     [[10.0], [15.0]]
