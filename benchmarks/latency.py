@@ -33,7 +33,7 @@ def _in_new_process(before, statement, cache):
 
 
 def report():
-    before = _SETUP + "import demitasse as dm, llvmlite.binding"
+    before = _SETUP + "import demitasse as dm"
     imports = [_in_new_process("import numpy", "import demitasse", "") for _ in range(7)]
     print(f"\nimport demitasse, after NumPy: {statistics.median(imports) * 1e3:.0f} ms\n")
     print("| Call | Warm | First, empty cache | First, from the cache |\n|---|--:|--:|--:|")

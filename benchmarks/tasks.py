@@ -12,6 +12,7 @@ from llvmlite import ir
 import demitasse as dm
 from demitasse.jit import llvm, pool
 from demitasse.jit.builder import Function
+from demitasse.jit.code import Code, keep_forever
 from demitasse.jit.target import host
 from demitasse.jit.types import I64
 from demitasse.jit.workers import Pool, Worker
@@ -61,7 +62,7 @@ def _team(threads):
     function = Function(module := ir.Module(), host(), "take_turns", 4)
     _take_turns(function)
     function.close()
-    llvm.keep_forever(code := llvm.Code(llvm.emit_object(str(module), host()), ["take_turns"]))
+    keep_forever(code := Code(llvm.emit_object(str(module), host()), ["take_turns"]))
     return pool.Team(code.addresses[0], lambda: threads)
 
 

@@ -41,9 +41,9 @@ def pytest_report_header():
 
 def runnable(name):
     """A target by name. One that this CPU lacks keeps its tiles, in this CPU's instructions."""
-    from demitasse.jit import llvm, target
+    from demitasse.jit import processor, target
 
-    triple, features = llvm.describe_host()
+    triple, features = processor.triple(), processor.features()
     wanted = getattr(target, name.upper()).on(triple)
     if name != "neon" and (own := target.choose(triple, features, name)).name == name:
         return own

@@ -41,6 +41,11 @@ def test_a_second_process_compiles_nothing_and_a_damaged_entry_is_made_again(fol
     assert compiles(folder) == 0
 
 
+def test_a_process_whose_kernels_are_cached_does_not_load_llvm(folder):
+    program = COUNT_COMPILES + "import sys; print('llvmlite.binding' in sys.modules)"
+    assert [run_python(program).stdout.split()[1] for _ in range(2)] == ["True", "False"]
+
+
 def test_any_damage_is_a_miss(folder):
     code = bytes(range(100))
     cache.write("key", code)

@@ -1,16 +1,12 @@
 """Every kind of kernel compiles for every platform, and calls nothing that a process may lack."""
 
-import io
-import sys
-
-import lief
 import ml_dtypes
 import numpy as np
 import pytest
 
 import demitasse as dm
 from demitasse.ir.ragged import Grouping, IndexBounds, Ragged
-from demitasse.jit import llvm, program, runtime, target
+from demitasse.jit import linker, llvm, processor, program, runtime, target
 from demitasse.jit.compiler import Variant
 from demitasse.kernels.cpu.reducers import LogSumExp
 from demitasse.primitives.draw import DrawRows
@@ -20,12 +16,10 @@ from demitasse.runtime.evaluator import EVALUATOR
 from tests.conftest import runnable
 from tests.support.processes import run_python
 
-#: On Windows, llvmlite adds `-elf` to the triple, and so it compiles and loads ELF there.
+#: macOS runs the code for Linux.
 PLATFORMS = [
     target.NEON.on("aarch64-unknown-linux-gnu"),
-    target.NEON.on("arm64-apple-darwin"),
     target.NEON.on("aarch64-pc-windows-msvc-elf"),
-    target.AVX2.on("x86_64-apple-darwin"),
     target.AVX2.on("x86_64-pc-windows-msvc-elf"),
     *(t.on("x86_64-unknown-linux-gnu") for t in (target.AVX512, target.AVX2, target.BASELINE)),
 ]
@@ -81,13 +75,9 @@ def exercise_shards(ids):
     EVALUATOR.apply(Merge(LogSumExp(), 3, half), [shares, lengths, *fields])
 
 
-def undefined_symbols(source, platform):
-    image = llvm.emit_object(source, platform)
-    if "apple" in platform.triple and sys.platform != "win32":
-        symbols = lief.MachO.parse(io.BytesIO(image)).at(0).symbols
-        return {symbol.name for symbol in symbols if symbol.numberof_sections == 0}
-    symbols = lief.ELF.parse(io.BytesIO(image)).symbols
-    return {symbol.name for symbol in symbols if symbol.shndx == 0 and symbol.name}
+def linked(source, platform):
+    imports = {"__chkstk": 1} if "windows" in platform.triple else {}
+    return linker.link(llvm.emit_object(source, platform), imports)
 
 
 @pytest.mark.parametrize("platform", PLATFORMS, ids=lambda t: f"{t.name}-{t.triple}")
@@ -107,17 +97,25 @@ def test_kernels_compile(platform, monkeypatch):
     exercise()
     cache.clear()
 
-    sources = [Variant(v.function, v.fixed, platform).source() for v in variants]
     assert len({v.function for v in variants}) > 20
-    allowed = set(llvm.WINDOWS_SYMBOLS) if "windows" in platform.triple else set()
-    for source in runtime.source(platform), *sources:
-        assert undefined_symbols(source, platform) <= allowed
+    assert "execute" in linked(runtime.source(platform), platform).symbols
+    for v in variants:
+        source = Variant(v.function, v.fixed, platform).source()
+        assert v.function.__name__ in linked(source, platform).symbols
 
 
 @pytest.mark.parametrize("platform", PLATFORMS, ids=lambda t: f"{t.name}-{t.triple}")
 def test_a_call_of_a_helper_would_be_seen(platform):
     source = "define float @f(float %x) {\n %y = frem float %x, 3.0\n ret float %y\n}"
-    assert any("fmod" in name for name in undefined_symbols(source, platform))
+    with pytest.raises(RuntimeError, match="refers to 'fmod"):
+        linked(source, platform)
+
+
+@pytest.mark.skipif(not target.host().is_x86, reason="it asks cpuid")
+def test_features_are_those_that_llvm_finds():
+    theirs = llvm._binding().get_host_cpu_features()
+    assert processor.features() == {name for name in processor.X86_FEATURES if theirs[name]}
+    assert processor.X86_FEATURES.keys() == target._V4 | {"avx512vnni", "avxvnni"}
 
 
 @pytest.mark.parametrize(
@@ -132,7 +130,7 @@ def test_a_call_of_a_helper_would_be_seen(platform):
 )
 def test_choice_of_target(features, cap, expected):
     assert target.choose("x86_64-unknown-linux-gnu", features, cap).name == expected
-    assert target.choose("arm64-apple-darwin", set(), cap).name == "neon"
+    assert target.choose("aarch64-unknown-linux-gnu", set(), cap).name == "neon"
 
 
 def test_cpus_with_and_without_dot_products_share_other_kernels():

@@ -1,7 +1,7 @@
 """Object code on disk.
 
 An entry is the SHA-256 of its key and its code, then the code. Whatever goes wrong in reading
-one is a miss: LLVM never sees bytes that were not checked. Entries are executable code, so
+one is a miss: no byte is run that was not checked. Entries are executable code, so
 only those that no other user (but root) could have written are read.
 
 An entry's modification time is that of its last use, and the least recently used are evicted.
@@ -21,8 +21,6 @@ from functools import cache
 from pathlib import Path
 
 import llvmlite
-
-from demitasse.jit import llvm
 
 _DIGEST_BYTES = 32
 _LARGEST_ENTRY = 64 << 20
@@ -75,7 +73,7 @@ def _generator() -> bytes | None:
     """
     package = Path(__file__).parent.parent
     files = sorted([*package.glob("jit/*.py"), *package.glob("kernels/**/*.py")])
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.version()}".encode())
+    digest = hashlib.sha256(llvmlite.__version__.encode())
     for file in files:
         digest.update(file.read_bytes())
     if not files:

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 
-from demitasse.jit import cache, llvm
+from demitasse.jit import code, llvm
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.sizes import Size
@@ -105,32 +105,12 @@ class Variant:
 
 
 @lru_cache(maxsize=1024)
-def load(variant: Variant) -> llvm.Code:
+def load(variant: Variant) -> code.Code:
     function = variant.function
     ours = function.__module__.startswith(("demitasse.kernels.", "demitasse.jit."))
     # The cache knows our own source. Any other kernel is known only by what it emits.
     name = f"{function.__module__}.{function.__name__}{variant.fixed}" if ours else variant.source()
+    # Code that uses no dot product of bytes serves the CPUs that have one and those that lack it.
     uses_dots = getattr(function, "uses_dots", False)
-    return build(name, variant.source, [function.__name__], variant.target, uses_dots)
-
-
-def build(
-    name: str,
-    source: Callable[[], str],
-    symbols: list[str],
-    target: Target,
-    uses_dots: bool = False,
-) -> llvm.Code:
-    """Load code from the disk cache, compiling it first if it is not there.
-
-    Code that uses no dot product of bytes serves the CPUs that have one and those that lack it.
-    """
-    target = target if uses_dots else target.without_dots()
-    with llvm.lock:
-        key = cache.key_for(f"{name} for {target}")
-        image = cache.read(key) if key else None
-        if image is None:
-            image = llvm.emit_object(source(), target)
-            if key:
-                cache.write(key, image)
-        return llvm.Code(image, symbols)
+    target = variant.target if uses_dots else variant.target.without_dots()
+    return code.build(name, variant.source, [function.__name__], target)

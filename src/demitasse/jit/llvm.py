@@ -1,4 +1,4 @@
-"""Every call into LLVM: IR text to object code, and object code to addresses.
+"""Every call into LLVM: from IR text to object code or assembly.
 
 One lock covers them all. It is held across `fork`, so a child never inherits LLVM mid-call.
 `llvmlite.binding` is large, and is imported on first use.
@@ -8,19 +8,14 @@ from __future__ import annotations
 
 import _thread
 import atexit
-import ctypes
-import itertools
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, wraps
 from queue import SimpleQueue
 from typing import Any, ParamSpec, Protocol, TypeVar
-
-#: The probe of large stack frames, and a marker that is named but never read.
-WINDOWS_SYMBOLS = ("__chkstk", "_fltused")
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -92,33 +87,18 @@ def _binding() -> Any:
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
+    binding.initialize_native_asmparser()
     return binding
-
-
-@_sheltered
-def version() -> str:
-    return ".".join(map(str, _binding().llvm_version_info))
-
-
-@_sheltered
-def describe_host() -> tuple[str, set[str]]:
-    """The triple of this process, and the CPU features that it may use."""
-    binding = _binding()
-    try:
-        features = {name for name, has in binding.get_host_cpu_features().items() if has}
-    except RuntimeError:  # Some Arm systems do not say; they all have NEON.
-        features = set()
-    return binding.get_process_triple(), features
 
 
 @cache
 def _machine(target: Processor) -> Any:
     binding = _binding()
-    if target.triple != binding.get_process_triple():
+    if target.triple.split("-")[0] != binding.get_process_triple().split("-")[0]:
         binding.initialize_all_targets()
         binding.initialize_all_asmprinters()
     return binding.Target.from_triple(target.triple).create_target_machine(
-        cpu=target.cpu, features=target.features, opt=2, codemodel="jitdefault", jit=True
+        cpu=target.cpu, features=target.features, opt=2, reloc="pic", codemodel="small"
     )
 
 
@@ -157,42 +137,3 @@ def emit_object(source: str, target: Processor) -> bytes:
 def emit_assembly(source: str, target: Processor) -> str:
     with _optimised(source, target) as module:
         return str(_machine(target).emit_assembly(module))
-
-
-@cache
-def _engine() -> Any:
-    engine = _binding().create_lljit_compiler(suppress_errors=True)
-    # Threads may still be inside generated code while the interpreter shuts down.
-    keep_forever(engine)
-    return engine
-
-
-def keep_forever(thing: object) -> None:
-    """Exempt an object from collection, even at interpreter exit."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
-class Code:
-    """Object code in executable memory, which stays there as long as this object lives."""
-
-    _serial = itertools.count()
-    # A finaliser can run on any thread at any time, so it only leaves a note for the next load.
-    _unused: list[Any] = []  # noqa: RUF012
-
-    @_sheltered
-    def __init__(self, image: bytes, symbols: Sequence[str]) -> None:
-        while self._unused:
-            self._unused.pop().close()
-        library = _binding().JITLibraryBuilder().add_object_img(image)
-        if sys.platform == "win32":
-            probe = ctypes.cast(ctypes.WinDLL("ntdll")["__chkstk"], ctypes.c_void_p)
-            for name in WINDOWS_SYMBOLS:
-                library.import_symbol(name, probe.value)
-        for symbol in symbols:
-            library.export_symbol(symbol)
-        self._tracker = library.link(_engine(), f"demitasse{next(self._serial)}")
-        self.addresses: list[int] = [self._tracker[symbol] for symbol in symbols]
-
-    def __del__(self) -> None:
-        if hasattr(self, "_tracker"):
-            self._unused.append(self._tracker)

@@ -20,6 +20,7 @@ from typing import Any
 
 from demitasse.errors import BadType, BadValue, brief
 from demitasse.jit import llvm, runtime
+from demitasse.jit.code import keep_forever
 from demitasse.jit.workers import Pool, Worker
 
 MAX_THREADS = 1024
@@ -62,7 +63,7 @@ class Team:
         self._words, self.size, self.forks = _words(), size, _forks
         self._words[Pool.TEAM] = entry
         self.address, self.seated = ctypes.addressof(self._words), 0
-        llvm.keep_forever(self._words)
+        keep_forever(self._words)
 
     def seat(self, size: int) -> None:
         self._words[Pool.MEMBER], self._words[Pool.TEAM_SIZE] = runtime.load().member, size
@@ -80,7 +81,7 @@ caller = _Caller()
 class _Workers:
     def __init__(self) -> None:
         self.words = _words()
-        llvm.keep_forever(self.words)
+        keep_forever(self.words)
         self.address = ctypes.addressof(self.words)
         self.threads = 1
         self.words[Pool.SPINS] = _spins()

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from demitasse.jit import compiler, llvm, pool
+from demitasse.jit import compiler, pool
 from demitasse.jit.builder import Kernel
+from demitasse.jit.code import Code
 from demitasse.jit.compiler import Buffer, KernelFunction, Variant
 from demitasse.jit.instructions import ZERO, Assembler, Local, Op, Resource
 from demitasse.jit.memory import Pointer
@@ -70,7 +71,7 @@ class Program:
         self._flags: list[int] = []
         self._gate: tuple[int, bool] | None = None
         self._tables: list[NDArray[Any]] = []
-        self._kernels: list[llvm.Code] = []
+        self._kernels: list[Code] = []
         #: Where the instruction of each step is.
         self._places: dict[int, int] = {}
 

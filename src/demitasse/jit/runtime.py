@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 from llvmlite import ir
 
-from demitasse.jit import compiler, llvm, workers
+from demitasse.jit import workers
 from demitasse.jit.builder import Function
+from demitasse.jit.code import build, keep_forever
 from demitasse.jit.instructions import INSTRUCTION, EntryWord, Launch, Local, Op, Resource
 from demitasse.jit.memory import Pointer
 from demitasse.jit.sizes import LIMIT
@@ -278,9 +279,9 @@ class Runtime(NamedTuple):
 
 @cache
 def load() -> Runtime:
-    target = host()
-    code = compiler.build("runtime", lambda: source(target), list(_FUNCTIONS), target)
-    llvm.keep_forever(code)  # Workers never leave it.
+    target = host().without_dots()
+    code = build("runtime", lambda: source(target), list(_FUNCTIONS), target)
+    keep_forever(code)  # Workers never leave it.
     execute, work, spin, member = code.addresses
     word = ctypes.c_int64
     return Runtime(

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import sys
+from collections.abc import Set
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Literal
 
 from demitasse.errors import BadValue
-from demitasse.jit import llvm
+from demitasse.jit import processor
 from demitasse.jit.types import Type
 
 
@@ -59,12 +58,12 @@ class Target:
 
     @property
     def is_arm(self) -> bool:
-        return self.triple.startswith(("aarch64", "arm64"))
+        return self.triple.startswith("aarch64")
 
     def on(self, triple: str) -> Target:
         return replace(self, triple=triple)
 
-    def with_dots(self, features: set[str]) -> Target:
+    def with_dots(self, features: Set[str]) -> Target:
         """With the dot product of bytes, if a CPU with these features has one for this level."""
         if (feature := DOT_FEATURES.get(self.name)) not in features:
             return self
@@ -85,17 +84,17 @@ class Target:
 AVX512 = Target("avx512", "x86-64-v4", 64, 32, True, 1, "-prefer-256-bit", l2_bytes=1 << 20)
 AVX2 = Target("avx2", "x86-64-v3", 32, 16, True, 4)
 BASELINE = Target("baseline", "x86-64", 16, 16, False, None)
-NEON = Target("neon", "generic", 16, 32, True, None, "+neon", l2_bytes=1 << 20)
+#: macOS and Windows keep x18 for themselves.
+NEON = Target("neon", "generic", 16, 32, True, None, "+neon,+reserve-x18", l2_bytes=1 << 20)
 
 DOT_FEATURES = {"avx512": "avx512vnni", "avx2": "avxvnni", "neon": "dotprod"}
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 _V3 = {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe"}
 _V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
 _X86_LEVELS: list[tuple[Target, set[str]]] = [(AVX512, _V4), (AVX2, _V3), (BASELINE, set())]
 
 
-def choose(triple: str, features: set[str], cap: str) -> Target:
+def choose(triple: str, features: Set[str], cap: str) -> Target:
     """The best target for a CPU with these features, no higher than the level named `cap`."""
     names = [level.name for level, _ in _X86_LEVELS]
     if cap not in names:
@@ -109,20 +108,11 @@ def choose(triple: str, features: set[str], cap: str) -> Target:
     return best.on(triple).with_dots(features)
 
 
-def _arm_features() -> set[str]:
-    """LLVM reports none on some systems, such as QEMU. All of Apple's have dot products."""
-    has_dots = sys.platform == "darwin"
-    if sys.platform == "linux":
-        has_dots = bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
-    return {"dotprod"} if has_dots else set()
-
-
 @cache
 def host() -> Target:
     """The target of this process."""
     cap = os.environ.get("DEMITASSE_MAX_ISA", "").strip().lower() or AVX512.name
-    triple, features = llvm.describe_host()
-    return choose(triple, features | (_arm_features() if NEON.on(triple).is_arm else set()), cap)
+    return choose(processor.triple(), processor.features(), cap)
 
 
 def cpu_target() -> str:
