@@ -171,6 +171,32 @@ def test_a_weight_that_is_packed_is_held_once_and_can_be_had_back(dtype, tmp_pat
             np.testing.assert_array_equal(found[name], expected)
 
 
+@pytest.mark.parametrize(("axis", "cuts"), [(1, [100, 103]), (0, [150, 150])])
+def test_so_is_one_that_is_used_in_slices(axis, cuts, tmp_path):
+    w = floats(300, 203)
+    text = f"""g (float[n,k] x) => (float[] y, float[] z) {{
+        a, b = Split<axis={axis}>(w, cuts) y = MatMul(x, a) z = MatMul(x, b)
+    }}"""
+    model, halves = dm.load(saved(tmp_path, text, w=w, cuts=cuts)), np.split(w, cuts[:1], axis)
+    original, x = weakref.ref(model._graph.weights["w"].array()), floats(7, len(halves[0]))
+    for name, half in zip("yz", halves, strict=True):
+        assert original() is not None
+        assert_close(model.run({"x": x}, [name])[name], x @ half)
+    assert original() is None
+    for each in model, *copies(model):
+        np.testing.assert_array_equal(each.run({}, ["w"])["w"], w)
+
+
+def test_and_one_of_bytes_for_winograds_transform(tmp_path):
+    w = np.random.default_rng(0).integers(-64, 64, (100, 96, 3, 3), np.int8)
+    model = dm.load(saved(tmp_path, "g (x) => (y) { y = ConvInteger(x, w) }", w=w))
+    original = weakref.ref(model._graph.weights["w"].array())
+    y = model.run({"x": np.ones((1, 96, 4, 4), np.uint8)})["y"]
+    np.testing.assert_array_equal(y[0, :, 1, 1], w.sum((1, 2, 3)))
+    assert original() is None
+    np.testing.assert_array_equal(model.run({}, ["w"])["w"], w)
+
+
 @pytest.mark.parametrize(
     ("dtype", "zero", "depth"),
     [(np.uint8, 3, 300), (np.uint8, 128, 301), (np.int8, 0, 300), (np.float16, None, 300)],

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import weakref
 
 import numpy as np
 import pytest
@@ -14,7 +15,6 @@ from demitasse.ir.source import trace
 from demitasse.ir.tracer import Tracer
 from demitasse.kernels import formula as f
 from demitasse.onnx.lowering import lower
-from demitasse.passes import folding
 from demitasse.runtime.arena import Life, arrange
 from demitasse.runtime.evaluator import EVALUATOR
 from demitasse.runtime.executable import Executable
@@ -118,15 +118,18 @@ def test_a_scale_does_not_fold_where_that_would_change_the_result(kind, rest, sc
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16])
-def test_a_new_shape_does_not_read_the_scaled_weights_again(monkeypatch, dtype):
-    sizes, extremes = [], folding._extremes
-    monkeypatch.setattr(folding, "_extremes", lambda x: sizes.append(x.size) or extremes(x))
+def test_large_weights_are_scaled_at_the_store_and_held_once(dtype):
     w, c = floats(256, 256, 1, 1).astype(dtype), (floats(256, 1, 1) ** 2 + 1).astype(dtype)
-    nodes = "t = Conv(x, w) k = Mul(t, c) y = Div(k, c)"
-    model = compiled(f"g (float[] x) => (float[] y) {{ {nodes} }}", w=w, c=c)
+    nodes = "t = Conv(x, w) k = Mul(t, c) y = Add(k, c)"
+    proto = parsed(f"g (x) => (y) {{ {nodes} }}", w=w, c=c)
+    model = dm.load(proto.SerializeToString())
+    original = weakref.ref(model._graph.weights["w"].array())
     for batch in 2, 3:
-        model.run({"x": floats(batch, 256, 2, 2).astype(dtype)})
-        assert sizes.count(w.size) == 2
+        x = floats(batch, 256, 2, 2).astype(dtype)
+        expected = (np.einsum("nihw,oi->nohw", x, w[..., 0, 0], dtype="d") + 1) * c
+        error = abs(model.run({"x": x})["y"] - expected).max()
+        assert error < 8 * np.finfo(dtype).eps * abs(expected).max()
+    assert original() is None
 
 
 def test_formulas_merge_unless_a_result_is_wanted():

@@ -163,4 +163,4 @@ def test_a_new_number_compiles_no_new_kernel(call):
                 pullback(out)
         return compiler.load.cache_info().misses
 
-    assert misses([0.31]) == misses([0.37, 0.73])
+    assert misses([0.29, 0.31]) == misses([0.37, 0.73])  # The second call makes the general graph.

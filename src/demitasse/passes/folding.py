@@ -121,7 +121,8 @@ def is_ones(graph: Graph, x: Value) -> bool:
 def fold_scales(graph: Graph) -> None:
     """A scale and a shift for each channel go into the convolution before them.
 
-    Those that would change more than the rounding stay, and may yet be applied at its store.
+    Those that would change more than the rounding stay, and may yet be applied at its store. So do
+    the scales of large weights, which could not be had back, and would therefore be held twice.
     """
     private, convolutions = graph.private(), dict[int, Node]()
     shifted = private & {_subject(graph, node) for node in graph.nodes if _shifts(node)}
@@ -217,11 +218,10 @@ def _scaled(graph: Graph, convolution: Node, node: Node, is_shifted: bool) -> No
 
 
 def _fit(graph: Graph, weights: Value, scales: NumPyArray) -> bool:
-    """Whether no product of a weight and a scale overflows, or underflows and loses digits."""
-    facts, key = graph.constants[weights.slot].facts, ("extremes", *weights.elements[1:])
-    if key not in facts:
-        facts[key] = _extremes(graph.array(weights).astype(scales.dtype, copy=False))
-    (least, most), (low, high) = facts[key], _extremes(scales)
+    """Whether they are few, and no product with a scale overflows or loses digits to underflow."""
+    if graph.slots[weights.slot].nbytes > SMALL_BYTES:
+        return False
+    (least, most), (low, high) = map(_extremes, (graph.array(weights).astype(scales.dtype), scales))
     limits = np.finfo(scales.dtype)
     is_small = high <= _LARGEST_SCALE and most * high <= float(limits.max)
     return is_small and (low >= 1 or least * low >= float(limits.tiny))

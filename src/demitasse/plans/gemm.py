@@ -85,11 +85,14 @@ def fitted_rows(tile: RegisterTile, count: int) -> int:
     return min([tile.rows, *choices], key=cost)
 
 
-def _most_sums(target: Target, terms: Terms) -> int:
-    """The vectors of integers that stay in registers, beside those that their products need."""
+def of_words(target: Target, tile: RegisterTile, terms: Terms | None) -> RegisterTile:
+    """With no more sums than stay in registers, beside the vectors that their products need."""
+    if terms is None:
+        return tile
+    most = min(target.registers * 3 // 4, target.registers - 5 * terms.is_small)
     if terms == PAIRS and target.vector_bytes == 16:
-        return target.registers // 2
-    return min(target.registers * 3 // 4, target.registers - 5 * terms.is_small)
+        most = target.registers // 2
+    return replace(tile, terms=terms, rows=min(tile.rows, most // tile.form.parts))
 
 
 def unrolled(tile: RegisterTile, *lengths: int) -> RegisterTile:
@@ -167,7 +170,7 @@ def plan(
         panels = pack(plan, type, sizes, b, column, batch + depth, tile if is_general else None)
     else:
         panels = PanelArray(b.also({"panel": tile.form.size * type.size}), column, tile, form)
-    panels = panels._replace(tile=replace(panels.tile, terms=words))
+    panels = panels._replace(tile=of_words(plan.target, panels.tile, words))
 
     # A deep sum is shared out by its terms, or else every task would read all of B from memory.
     results = math.prod(sizes[label] for label in c.strides)
@@ -275,10 +278,6 @@ def multiply(
     shape, strides = merged(row_labels, sizes, a, c, *itertools.compress(extras, has_rows))
     count, nest = math.prod(shape), Nest.of(shape or [1], [x or [0] for x in strides])
     is_fixed = plan.is_fixed(b.buffer)
-    if tile.terms:
-        tile = replace(
-            tile, rows=min(tile.rows, _most_sums(plan.target, tile.terms) // tile.form.parts)
-        )
     tile = replace(
         tile, rows=1 if count == 1 else fitted_rows(tile, count) if is_fixed else tile.rows
     )

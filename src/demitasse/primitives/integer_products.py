@@ -2,7 +2,8 @@
 
 The first factor holds whole numbers, in any dtype. If the second is int16, both must fit that, and
 terms go in pairs. If it is int8 they go in fours, and both must fit what `quads` gives.
-A bias is int32. The result is int32, or that converted to float32.
+A convolution takes only the levels of bytes. A bias is int32.
+The result is int32, or that converted to float32.
 """
 
 from __future__ import annotations
@@ -13,12 +14,14 @@ from demitasse.ir.geometry import Interval
 from demitasse.ir.primitive import Arrays
 from demitasse.jit import target
 from demitasse.jit.dots import PAIRS, Terms, quads_for
-from demitasse.jit.types import I8, I32, Type
+from demitasse.jit.types import I8, I16, I32, Type
+from demitasse.kernels.cpu.winograd.transforms import OfPairs
 from demitasse.kernels.formula import Formula
 from demitasse.plans import gemm
 from demitasse.plans.epilogues import Epilogue, finish_in_place
 from demitasse.plans.plan import Plan, Tensor
 from demitasse.plans.strided import Sizes, Strided, copy, padded
+from demitasse.plans.windows import winograd
 from demitasse.plans.windows.margins import margins, windows
 from demitasse.primitives.einsum import Einsum
 from demitasse.primitives.windows.convolve import ROLES, Convolve
@@ -41,9 +44,10 @@ def _words(
     order: Sequence[str],
     ranges: Mapping[str, Interval] | None = None,
     margin: Strided | None = None,
+    word: Type = I32,
 ) -> Strided:
     """With several elements of the last label in each word. The last word is filled up."""
-    label, each, ranges = order[-1], I32.size // type.size, dict(ranges or {})
+    label, each, ranges = order[-1], word.size // type.size, dict(ranges or {})
     if rest := -sizes[label] % each:
         ranges[label] = Interval(0, sizes[label] + rest)
     if ranges or not (x.holds(type) and x.is_consecutive(label, sizes)):
@@ -56,7 +60,7 @@ def _words(
             ranges,
             margin,
         )
-    return Strided(x.buffer.cast(I32), {**x.strides, label: I32.size})
+    return Strided(x.buffer.cast(word), {**x.strides, label: word.size})
 
 
 def _of_nothing(plan: Plan, sizes: Sizes, out: Strided, then: Epilogue | None) -> None:
@@ -115,14 +119,24 @@ class IntegerConvolve(Convolve):
             _of_nothing(plan, sizes, y, then)
             return
         taps, ranges = geometry.spatial("k"), margins(geometry)
+        margin = Strided(inputs[3].buffer, {}) if inputs[3:] else None
+        bias = inputs[2] and Strided.of(inputs[2], [("g", "o")], sizes)
+        by_pixel, by_tap = ["g", "n", *geometry.spatial("x"), "i"], ["g", "o", *taps, "i"]
+        pairs, largest = sizes | {"i": -(-sizes["i"] // 2)}, 255 * (128 if terms.b is I8 else 255)
+        is_native = terms.each == 4 and plan.target.dots_bytes  # Faster than any product of pairs.
+        if not is_native and winograd.pays_for_pairs(plan.target, geometry, pairs, largest):
+            x = _words(plan, I16, sizes, x, by_pixel, ranges, margin)
+            w = _words(plan, terms.b, sizes, w, by_tap, word=I16 if terms.b is I8 else I32)
+            x = x.at({f"x{number}": -axis.before for number, axis in enumerate(geometry.axes)})
+            axes = [a._replace(size=a.reach.size, before=0, after=0) for a in geometry.axes]
+            padless = geometry._replace(axes=tuple(axes))
+            winograd.convolve(plan, padless, pairs, x, w, bias, y, then, OfPairs())
+            return
         if ranges or any(axis.kernel > 1 for axis in geometry.axes):
-            margin = Strided(inputs[3].buffer, {}) if inputs[3:] else None
-            order = ["g", "n", *geometry.spatial("x"), "i"]
-            a = windows(geometry, _words(plan, terms.a, sizes, x, order, ranges, margin))
+            a = windows(geometry, _words(plan, terms.a, sizes, x, by_pixel, ranges, margin))
         else:  # Each window is one pixel, so only those need be copied.
             order, pixels = ["g", "n", *geometry.spatial("y"), "i"], windows(geometry, x)
             a = _words(plan, terms.a, sizes, pixels, order).also(dict.fromkeys(taps, 0))
-        w = _words(plan, terms.b, sizes, w, ["g", "o", *taps, "i"])
-        bias = inputs[2] and Strided.of(inputs[2], [("g", "o")], sizes)
+        w = _words(plan, terms.b, sizes, w, by_tap)
         sizes["i"] = -(-sizes["i"] // terms.each)
         gemm.plan(plan, I32, sizes, a, w, y, "o", bias, then, terms)

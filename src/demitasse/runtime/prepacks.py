@@ -42,15 +42,24 @@ def _run(prepack: Prepack, source: Constant, offset: int) -> NumPyArray:
 
 
 def _free(prepack: Prepack, source: Constant, offset: int, result: Make) -> None:
-    moves = tuple([x._replace(source=(x.source[0] + offset, x.source[1])) for x in prepack.moves])
-    shape, dtype = source.spec
-    if moves and source.frees and _covers(moves, math.prod(shape) * dtype.itemsize):
-        source.frees(partial(_unpacked, moves, result, shape, dtype))
+    """A weight that is used in slices is let go once the last of them has been packed."""
+    if not (prepack.moves and source.frees):
+        return
+    moves = [x._replace(source=(x.source[0] + offset, x.source[1])) for x in prepack.moves]
+    (shape, dtype), own = source.spec, [(move, result) for move in moves]
+    for parts in own, own + source.parts:
+        if _covers(tuple([move for move, _ in parts]), math.prod(shape) * dtype.itemsize):
+            source.frees(partial(_unpacked, parts, shape, dtype))
+            source.parts = []
+            return
+    source.parts += own
 
 
 @lru_cache(64)
 def _covers(moves: Sequence[Move], nbytes: int) -> bool:
     """Whether they copy every byte of their source."""
+    if sum(math.prod(move.shape) * move.types[0].size for move in moves) < nbytes:
+        return False
     size = moves[0].types[0].size
     marks = np.zeros(nbytes // size, bool)
     for shape, (type, _), (offset, strides), _ in moves:
@@ -60,11 +69,11 @@ def _covers(moves: Sequence[Move], nbytes: int) -> bool:
     return bool(marks.all())
 
 
-def _unpacked(moves: Sequence[Move], result: Make, shape: Any, dtype: DType) -> NumPyArray:
-    whole, given = np.empty(shape, dtype), result()
-    for move in moves:
+def _unpacked(parts: Sequence[tuple[Move, Make]], shape: Any, dtype: DType) -> NumPyArray:
+    whole, packs = np.empty(shape, dtype), {make: make() for make in {make for _, make in parts}}
+    for move, make in parts:
         before, after = map(dtype_of, move.types)
         part = np.ndarray(move.shape, before, whole.reshape(-1).view(UINT8), *move.source)
         with np.errstate(invalid="ignore"):  # A signalling NaN comes back quiet.
-            part[...] = np.ndarray(move.shape, after, given, *move.target)
+            part[...] = np.ndarray(move.shape, after, packs[make], *move.target)
     return whole

@@ -91,6 +91,30 @@ def test_convolutions_are_exact(each_dot, channels, kernel, pad, stride, groups)
 
 
 @pytest.mark.parametrize(
+    ("w_type", "limit", "channels", "size", "pad"),
+    [("i1", 64, 33, (9, 11), 1), ("i1", 128, 32, (3, 4), 0), ("u1", 255, 70, (30, 1), 2)],
+)
+def test_so_are_those_by_winograds_transform(each_dot, w_type, limit, channels, size, pad):
+    x, w = octets("u1", 2, channels, *size), octets(w_type, 43, channels, 3, 3)
+    w = w.astype(int).clip(-limit, limit).astype(w_type)
+    text = f"g (x) => (y) {{ y = ConvInteger<pads={[pad] * 4}>(x, w, z) }}"
+    model = compiled(text, w=w, z=np.uint8(77))
+    for images in x, x[:1], np.tile(x, (1, 1, 2, 3)):
+        expected = convolved(images.astype(int) - 77, w.astype(int), pad, 1, 1)
+        found = model.run({"x": images})["y"]
+        np.testing.assert_array_equal(found, expected.astype("i4"), strict=True)
+
+
+@pytest.mark.parametrize("channels", [916, 918])
+def test_the_largest_sums_survive_the_transform(channels):
+    x, w = np.full((1, channels, 4, 4), 255, "u1"), np.zeros((16, channels, 3, 3), "u1")
+    w[::2] = 255
+    model = compiled("g (x) => (y) { y = ConvInteger(x, w, , z) }", w=w, z=np.uint8(0))
+    expected = convolved(x.astype(int), w.astype(int), 0, 1, 1)
+    np.testing.assert_array_equal(model.run({"x": x})["y"], expected)
+
+
+@pytest.mark.parametrize(
     ("shapes", "zeros"),
     [
         ([(5, 9), (9, 4)], [(5,), (4,)]),

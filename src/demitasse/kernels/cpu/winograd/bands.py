@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import NamedTuple
 
@@ -10,12 +11,11 @@ from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
 from demitasse.jit.types import F32, I64, VectorShape
-from demitasse.jit.values import Int, KernelValue, maximum, where
+from demitasse.jit.values import Int, KernelValue, maximum, minimum, where
 from demitasse.kernels.cpu.operands import Fixed, unravel
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.operands import (
-    BAND_ROWS,
     Filters,
     InputImages,
     OutputImages,
@@ -24,12 +24,7 @@ from demitasse.kernels.cpu.winograd.operands import (
     panel_vectors,
 )
 from demitasse.kernels.cpu.winograd.rounding import Check, Marks
-from demitasse.kernels.cpu.winograd.transforms import (
-    PATCH,
-    POINTS,
-    along_both,
-    of_products,
-)
+from demitasse.kernels.cpu.winograd.transforms import along_both
 
 
 class Winograd(NamedTuple):
@@ -55,7 +50,8 @@ class Winograd(NamedTuple):
     work: Private
     #: The elements from one point to the next: in the input, the products and the weights.
     point_steps: tuple[Int, Int, Int]
-    marks: Marks
+    #: Unless its sums are exact.
+    marks: Marks | None
 
 
 def transform_weights(
@@ -65,7 +61,7 @@ def transform_weights(
     groups, width = prepared.groups, tile.form.size
     with k.tasks() as task:
         panel, peaks = task // groups.shares, prepared.peaks + task * width
-        filters = Filters(prepared.filters + panel * POINTS * point_step, point_step)
+        filters = Filters(prepared.filters + panel * weights.way.points * point_step, point_step)
         peaks.store(k.value(0, F32).spread(tile.form))
         with k.range(*groups.share(k, task % groups.shares)) as channel:
             weights.transform(k, tile.form, panel, channel, filters.on(channel * width), peaks)
@@ -76,26 +72,27 @@ def transform_inputs(
 ) -> None:
     """The cut counts squares, of which a band has `each`."""
     with k.tasks() as task, k.range(*cut.share(k, task)) as square:
-        band = inputs + square // each * BAND_ROWS * source.point_step
+        band = inputs + square // each * source.rows * source.point_step
         source.transform(k, square, square % each, band)
 
 
 def convolve_bands(k: Kernel, w: Winograd) -> None:
     products, form, width = w.work.mine(k), w.tile.form, w.tile.form.size
-    peaks = k.stack(F32, width)
+    points, peaks = w.source.way.points, k.stack(F32, width) if w.marks else None
     with k.tasks() as task:
         band, share = unravel(task, [w.bands.shares, w.panels.shares])
         start, stop = w.bands.share(k, band)
-        inputs, is_own = products + POINTS * w.point_steps[1], k.value(w.is_shared) == 0
-        rest = inputs + is_own.to(I64) * BAND_ROWS * w.point_steps[0]
+        inputs, is_own = products + points * w.point_steps[1], k.value(w.is_shared) == 0
+        rest = inputs + is_own.to(I64) * w.source.rows * w.point_steps[0]
         if w.is_shared is not True:
             with k.when(is_own), k.range(start, stop) as square:
                 w.source.transform(k, square, square - start, inputs)
         if w.inputs is not None:
-            inputs = (w.inputs + band * BAND_ROWS * w.point_steps[0]).unless(is_own, inputs)
+            inputs = (w.inputs + band * w.source.rows * w.point_steps[0]).unless(is_own, inputs)
         with k.range(*w.panels.share(k, share)) as panel:
-            peaks.store(k.value(0, F32).spread(form))
-            if (prepared := w.prepared) is not None:
+            if peaks is not None:
+                peaks.store(k.value(0, F32).spread(form))
+            if (prepared := w.prepared) is not None and peaks is not None:
                 with k.range(0, prepared.groups.shares) as group:
                     found = prepared.peaks + (panel * prepared.groups.shares + group) * width
                     peaks.store(maximum(found.load(form), peaks.load(form)))
@@ -107,11 +104,11 @@ def convolve_bands(k: Kernel, w: Winograd) -> None:
                         into = Filters(filters, w.point_steps[2]).on((channel - first) * width)
                         w.weights.transform(k, form, panel, channel, into, peaks)
                 else:
-                    filters = prepared.filters + panel * POINTS * w.point_steps[2] + first * width
+                    filters = prepared.filters + panel * points * w.point_steps[2] + first * width
                 arrays = inputs + first, products, filters
                 multiply = partial(_multiply_band, k, w, stop - start, panel, first, end, arrays)
                 w.tile.fit(k, k.value(w.result.sizes[2] - panel * width), multiply)
-            both = inputs + POINTS * w.point_steps[0], peaks
+            both = None if peaks is None else (inputs + points * w.point_steps[0], peaks)
             _finish_band(k, w, start, stop, panel, products, both)
 
 
@@ -127,7 +124,7 @@ def _multiply_band(
 ) -> None:
     """One chunk of channels, for each point."""
     width = w.tile.form.size
-    with k.range(0, POINTS) as point, k.range(0, squares, tile.rows) as top:
+    with k.range(0, w.source.way.points) as point, k.range(0, squares, tile.rows) as top:
         a, c, b = (array + point * step for array, step in zip(arrays, w.point_steps, strict=True))
         a_rows = [a + k.min(top + i, squares - 1) * w.chunks.total for i in range(tile.rows)]
         c_rows, totals = [c + (top + i) * width for i in range(tile.rows)], Accumulators(k, tile)
@@ -152,9 +149,10 @@ def _ahead(
         return None
     if w.prepared is not None:
         return (b + 2 * w.point_steps[2]).bytes_on(tile * (end - first) * w.pace), w.pace
-    steps, is_last, tap = w.weights.steps, end == w.chunks.total, point // 4
+    each = w.source.way.points // 9  # So many points share the prefetching of a tap.
+    steps, is_last, tap = w.weights.steps, end == w.chunks.total, minimum(point // each, 8)
     chunk = (panel + is_last.to(panel.type)) * steps[0] + where(is_last, 0, end) * steps[1]
-    share = (tile * 4 + point % 4) * (end - first) * w.pace
+    share = (tile * each + point % each) * (end - first) * w.pace
     return w.weights.pointer.bytes_on(
         chunk + tap // 3 * steps[2] + tap % 3 * steps[3] + share
     ), w.pace
@@ -167,27 +165,31 @@ def _finish_band(
     stop: KernelValue,
     panel: KernelValue,
     products: Pointer,
-    peaks: tuple[Pointer, Pointer],
+    peaks: tuple[Pointer, Pointer] | None,
 ) -> None:
     """The peaks are those of the band's patches and of the panel's columns."""
-    form, width = VectorShape(w.tile.form.lanes), w.tile.form.size
+    way, form, width = w.source.way, VectorShape(w.tile.form.lanes), w.tile.form.size
     with k.range(start, stop) as square:
-        place = unravel(square, w.source.squares)
-        extent, check = w.result.extent(k, place), Check(k, w.source, w.weights, place, panel)
-        with panel_vectors(k, w.tile, w.result, panel) as column:
-            source, sums = products + (square - start) * width + column, {}
+        place = w.source.place(square)
+        extent = w.result.extent(k, place)
+        check = w.marks and Check(k, w.source, w.weights, place, panel)
+        with panel_vectors(k, w.tile, w.result, panel) as column, ExitStack() as checked:
+            source, sums, note = products + (square - start) * width + column, {}, None
 
             def product(i: int, j: int) -> KernelValue:
-                return (source + (i * PATCH + j) * w.point_steps[1]).load(form)
+                return (source + (i * way.patch + j) * w.point_steps[1]).load(form)
 
-            along_both(of_products, PATCH, product, lambda i, j, x: sums.update({(i, j): x}))
+            along_both(way.of_products, way.patch, product, lambda *x: sums.update({x[:2]: x[2]}))
             write = w.result.writer(k, w.tile, place, panel * width + column)
-            peak = peaks[0][square - start] * (peaks[1] + column).load(form)
-            with check.outputs(column, extent, peak, product) as note:
-                for (i, j), value in sorted(sums.items()):
-                    with k.when((i < extent[0]) & (j < extent[1])):
-                        write(i, j, value)
+            if check and peaks:
+                peak = peaks[0][square - start] * (peaks[1] + column).load(form)
+                note = checked.enter_context(check.outputs(column, extent, peak, product))
+            for (i, j), value in sorted(sums.items()):
+                with k.when((i < extent[0]) & (j < extent[1])):
+                    write(i, j, way.scaled(value))
+                    if note:
                         note(i, j, value)
-        w.marks.each[panel * w.bands.total + square] = check.is_failed.value
-        with k.when(check.is_failed.value, rarely=True):
-            w.marks.any[0] = 1
+        if check and w.marks:
+            w.marks.each[panel * w.bands.total + square] = check.is_failed.value
+            with k.when(check.is_failed.value, rarely=True):
+                w.marks.any[0] = 1

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
@@ -17,18 +17,8 @@ from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Tile, unravel
 from demitasse.kernels.cpu.register_tile import RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
-from demitasse.kernels.cpu.winograd.transforms import (
-    PATCH,
-    POINTS,
-    SIDE,
-    along_both,
-    of_input,
-    of_weights,
-)
+from demitasse.kernels.cpu.winograd.transforms import Transform, along_both
 from demitasse.kernels.formula import Formula
-
-#: The rows of a band's transformed input: one for each point, and one of the squares' peaks.
-BAND_ROWS = POINTS + 1
 
 
 def peak_of(values: Iterable[KernelValue]) -> KernelValue:
@@ -40,28 +30,36 @@ class Weights(NamedTuple):
 
     pointer: Pointer
     steps: tuple[Int, ...]
+    way: Transform
 
     def tap(self, panel: Int, channel: Int, i: Int, j: Int) -> Pointer:
         places = panel, channel, i, j
         return self.pointer.bytes_on(sum(n * s for n, s in zip(places, self.steps, strict=True)))
 
     def transform(
-        self, k: Kernel, form: VectorShape, panel: Int, channel: Int, into: Filters, peaks: Pointer
+        self,
+        k: Kernel,
+        form: VectorShape,
+        panel: Int,
+        channel: Int,
+        into: Filters,
+        peaks: Pointer | None,
     ) -> None:
         """Also raises the `peaks` of the panel's columns to the magnitudes of these weights."""
         with k.range(0, form.size, form.lanes) as column:
             taps = {
-                (i, j): (self.tap(panel, channel, i, j) + column).load(VectorShape(form.lanes))
+                (i, j): self.way.load(self.tap(panel, channel, i, j) + column, form.lanes)
                 for i, j in itertools.product(range(3), repeat=2)
             }
-            peak, target = peaks + column, into.pointer + column
-            peak.store(maximum(peak_of(taps.values()), peak.load(VectorShape(form.lanes))))
-            along_both(
-                of_weights,
-                3,
-                lambda i, j: taps[i, j],
-                lambda i, j, value: (target + (i * PATCH + j) * into.point_step).store(value),
-            )
+            if peaks is not None:
+                before = (peaks + column).load(VectorShape(form.lanes))
+                (peaks + column).store(maximum(peak_of(taps.values()), before))
+            store = partial(_store, self.way, into.pointer + column, into.point_step)
+            along_both(self.way.of_weights, 3, lambda i, j: taps[i, j], store)
+
+
+def _store(way: Transform, first: Pointer, step: Int, i: int, j: int, value: KernelValue) -> None:
+    (first + (i * way.patch + j) * step).cast(value.type).store(value)
 
 
 class Filters(NamedTuple):
@@ -89,9 +87,8 @@ class Images(NamedTuple):
     pointer: Pointer
     steps: tuple[Int, ...]
 
-    def corner(self, square: Sequence[Int]) -> Pointer:
-        places = *square[:2], SIDE * square[2], SIDE * square[3]
-        return self.pointer.bytes_on(sum(i * s for i, s in zip(places, self.steps, strict=True)))
+    def corner(self, place: Sequence[Int]) -> Pointer:
+        return self.pointer.bytes_on(sum(i * s for i, s in zip(place, self.steps, strict=True)))
 
     def pixel(self, corner: Pointer, i: Int, j: Int) -> Pointer:
         return corner.bytes_on(i * self.steps[2] + j * self.steps[3])
@@ -104,12 +101,13 @@ class Edges(NamedTuple):
     sizes: tuple[Int, Int]
     zeros: Pointer
 
-    def outside(self, k: Kernel, axis: int, square: Int, i: Int) -> KernelValue:
-        place = k.value(SIDE * square - self.starts[axis]) + i
+    def outside(self, k: Kernel, axis: int, corner: Int, i: Int) -> KernelValue:
+        place = k.value(corner - self.starts[axis]) + i
         return place.view(U64) >= k.value(self.sizes[axis], U64)
 
 
 class InputImages(NamedTuple):
+    way: Transform
     vector: Tile
     #: The number of squares on each axis.
     squares: tuple[Int, ...]
@@ -120,6 +118,16 @@ class InputImages(NamedTuple):
     slices: tuple[Int, Int, Int]
     point_step: Int
 
+    @property
+    def rows(self) -> int:
+        """Of a band's transformed input: one for each point, and one of the squares' peaks."""
+        return self.way.points + 1
+
+    def place(self, square: KernelValue) -> Sequence[Int]:
+        """That of a square's first pixel."""
+        *outer, down, across = unravel(square, self.squares)
+        return *outer, self.way.side * down, self.way.side * across
+
     def pixel(self, k: Kernel, place: Sequence[Int], tap: Int, i: Int, j: Int) -> Pointer:
         """The channels at one place in a square's patch, in one of its slices."""
         outside = self.edges.outside(k, 0, place[2], i) | self.edges.outside(k, 1, place[3], j)
@@ -127,28 +135,33 @@ class InputImages(NamedTuple):
         return self.x.pixel(corner, i, j).unless(outside, self.edges.zeros)
 
     def transform(self, k: Kernel, square: KernelValue, row: KernelValue, band: Pointer) -> None:
-        """Also notes the patch's peak, from the corner points: each pixel is in one of those."""
-        form, (channels, taps, _) = self.vector.form, self.slices
-        place, peak = unravel(square, self.squares), k.var(k.value(0, F32).spread(form))
+        """Of floats it notes the peak, from the corner points: each pixel is in one of those."""
+        way, form, (channels, taps, _) = self.way, self.vector.form, self.slices
+        place, peak = self.place(square), k.var(k.value(0, F32).spread(form))
         with k.range(0, taps) as tap:
             pixels = {
                 (i, j): self.pixel(k, place, tap, i, j)
-                for i, j in itertools.product(range(PATCH), repeat=2)
+                for i, j in itertools.product(range(way.patch), repeat=2)
             }
             with k.range(0, channels, form.lanes) as channel:
                 channel = k.min(channel, channels - form.lanes)
                 target = band + (row * taps + tap) * channels + channel
 
+                def load(i: int, j: int) -> KernelValue:
+                    return way.load(pixels[i, j] + channel, form.lanes)
+
                 def store(i: int, j: int, value: KernelValue) -> None:
-                    (target + (i * PATCH + j) * self.point_step).store(value)
-                    if {i, j} <= {0, PATCH - 1}:
+                    _store(way, target, self.point_step, i, j, value)
+                    if way.type is F32 and {i, j} <= {0, way.patch - 1}:
                         peak.value = maximum(abs(value), peak.value)
 
-                along_both(of_input, PATCH, lambda i, j: (pixels[i, j] + channel).load(form), store)
-        band[POINTS * self.point_step + row] = peak.value.across(maximum)
+                along_both(way.of_input, way.patch, load, store)
+        if way.type is F32:
+            band[way.points * self.point_step + row] = peak.value.across(maximum)
 
 
 class OutputImages(NamedTuple):
+    way: Transform
     y: Images
     #: Its height, width and channels.
     sizes: tuple[Int, Int, Int]
@@ -159,7 +172,7 @@ class OutputImages(NamedTuple):
 
     def extent(self, k: Kernel, place: Sequence[Int]) -> list[KernelValue]:
         """The rows and the columns of a square that lie within the result."""
-        return [k.min(self.sizes[axis] - SIDE * place[2 + axis], SIDE) for axis in (0, 1)]
+        return [k.min(self.sizes[axis] - place[2 + axis], self.way.side) for axis in (0, 1)]
 
     def writer(
         self, k: Kernel, tile: RegisterTile, place: Sequence[Int], channel: KernelValue
@@ -178,9 +191,9 @@ class OutputImages(NamedTuple):
                     (pixel + channel).load(form, mask) if wide else pixel.load()
                     for pixel, wide in pixels
                 ]
-                value = evaluate(k, self.finish, value.type, [value, *extras].__getitem__)
+                value = evaluate(k, self.finish, corner.type, [value, *extras].__getitem__)
             self.y.pixel(corner, i, j).store(value.spread(form), mask)
-            self.y.pixel(corner, i, j + SIDE).prefetch()  # For the next square.
+            self.y.pixel(corner, i, j + self.way.side).prefetch()  # For the next square.
 
         return write
 

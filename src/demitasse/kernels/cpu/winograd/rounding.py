@@ -18,7 +18,7 @@ from demitasse.jit.math import sqrt
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import BOOL, F32, VectorShape
 from demitasse.jit.values import Int, KernelValue, maximum, minimum, where
-from demitasse.kernels.cpu.operands import Fixed, unravel
+from demitasse.kernels.cpu.operands import Fixed
 from demitasse.kernels.cpu.register_tile import Accumulators, RegisterTile
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.winograd.operands import (
@@ -28,10 +28,9 @@ from demitasse.kernels.cpu.winograd.operands import (
     panel_vectors,
     peak_of,
 )
-from demitasse.kernels.cpu.winograd.transforms import (
-    SIDE,
-)
+from demitasse.kernels.cpu.winograd.transforms import OfFloats
 
+SIDE = OfFloats.side
 #: As shares of a square's scale, of which its errors are at most some 2e-7. An output is in doubt
 #: below the first, or below the second if every channel has one so small, as then it is no chance.
 #: It stands if the magnitudes of its terms add up to twice that. Each further doubt in a square is
@@ -150,7 +149,7 @@ def sum_marked(k: Kernel, p: Plain) -> None:
     with k.tasks() as task, k.range(*p.squares.share(k, task % p.squares.shares)) as square:
         panel = task // p.squares.shares
         with k.when(p.marks[panel * p.squares.total + square]):
-            place = unravel(square, p.source.squares)
+            place = p.source.place(square)
             rows, columns = p.result.extent(k, place)
             with k.range(0, rows) as i:
                 Accumulators(k, p.tile).store(sums)
