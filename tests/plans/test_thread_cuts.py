@@ -47,19 +47,36 @@ def unsorted(data, reduce, **options):
     return [dm.segment_reduce(data, reduce, **{"ids": IDS, "num_segments": 20_003} | options)]
 
 
+def max_gradient():
+    out, pullback = dm.vjp(dm.segment_reduce, SCALARS.round(), "max", ids=IDS, num_segments=20_003)
+    return [pullback(out)["data"]]
+
+
 #: With the kernel that does the work, and the fewest tasks that it may have for 32 threads.
 CALLS = {
-    "sum": (lambda: unsorted(SCALARS, "sum"), "scatter_rows", 16),
+    "sum": (lambda: unsorted(SCALARS, "sum"), "scatter_buckets", 16),
     "max": (
         lambda: unsorted(PAIRS, "max", ids=IDS.astype("i4") - 1, ignore_id=-1),
-        "scatter_rows",
+        "scatter_buckets",
         16,
     ),
     "gathered": (
         lambda: unsorted(PAIRS, "mean", indices=IDS[::-1], weights=SCALARS),
-        "scatter_rows",
+        "scatter_buckets",
         16,
     ),
+    "halves": (lambda: unsorted(PAIRS.astype("f2"), "mean"), "scatter_buckets", 16),
+    "two items": (
+        lambda: unsorted(np.stack([PAIRS, -PAIRS]), "min", axis=1),
+        "scatter_buckets",
+        16,
+    ),
+    "wide": (
+        lambda: unsorted(floats(20_000, 32), "sum", ids=IDS[:20_000] % 999, num_segments=999),
+        "scatter_buckets",
+        16,
+    ),
+    "positions of maxima": (max_gradient, "scatter_buckets", 16),
     "adagrad": (adagrad, "update_rows", 32),
     "sparse gradient": (sparse_gradient, "bound_distinct", 32),
     "three long runs": (lambda: sparse_gradient(IDS % 3 + 6), "bound_distinct", 32),
@@ -91,7 +108,7 @@ def test_more_threads_get_more_tasks_and_the_same_bits(name, threads, monkeypatc
 
 
 @pytest.mark.parametrize("bad", [-5, 20_003, (1 << 32) + 3])
-def test_some_owner_finds_the_first_bad_id(bad, threads):
+def test_many_threads_find_the_first_bad_id(bad, threads):
     threads(32)
     ids = IDS.copy()
     ids[[1000, 1100, 200_000]] = bad, bad - 100 if bad < 0 else bad + 100, bad

@@ -28,34 +28,21 @@ class Owners(NamedTuple):
     first: KernelValue
     end: KernelValue
 
-    @property
-    def are_all(self) -> KernelValue:
-        return self.end - self.first == self.total
-
     def own(self, rows: KernelValue) -> KernelValue:
         """Every number has an owner, so one of them will find an index that is out of range."""
         owner = rows.to(I32) >> _RUN_BITS & self.k.value(self.total - 1, I32)
         return (owner - self.first.to(I32)).view(U32) < (self.end - self.first).to(U32)
 
-    @contextmanager
-    def each_row(self, start: KernelValue, stop: KernelValue) -> Iterator[KernelValue]:
-        k, run = self.k, 1 << _RUN_BITS
-        with k.range(start & -run, stop, run) as first, k.when(self.own(first)):
-            with k.range(k.max(first, start), k.min(first + run, stop)) as row:
-                yield row
-
     def each_position(
         self,
         indices: Pointer,
-        span: tuple[Int, Int],
+        stop: Int,
         prefetch: Callable[[KernelValue], None],
         visit: Callable[[KernelValue], None],
-        origin: Int = 0,
     ) -> None:
-        """`origin` is the row that an index of 0 names."""
         k, lanes = self.k, self.k.target.lanes(I32)
-        owned, at, stop = k.stack(I64, _ENOUGH + _TESTED), k.var(k.value(span[0])), span[1]
-        form, shift = VectorShape(lanes, _TESTED // lanes), k.value(origin).to(I32)
+        owned, at = k.stack(I64, _ENOUGH + _TESTED), k.var(0)
+        form = VectorShape(lanes, _TESTED // lanes)
         with k.loop():
             found = k.var(0)
             with k.loop():
@@ -64,9 +51,9 @@ class Owners(NamedTuple):
                 for line in range(0, _TESTED * indices.type.size, k.target.cache_line):
                     (indices + at.value + 8 * _TESTED).bytes_on(line).prefetch()
                 with k.when(at.value + _TESTED <= stop):
-                    bits.value = self.own((indices + at.value).load(form).to(I32) + shift).bitmask()
+                    bits.value = self.own((indices + at.value).load(form)).bitmask()
                 with k.otherwise(), k.range(at.value, stop) as i:
-                    bits.value |= self.own(indices[i].to(I32) + shift).to(I64) << i - at.value
+                    bits.value |= self.own(indices[i]).to(I64) << i - at.value
                 with k.loop():
                     k.leave_if(bits.value == 0)
                     owned[found.value] = at.value + lowest_bit(bits.value)

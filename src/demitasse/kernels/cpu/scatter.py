@@ -1,29 +1,30 @@
 """Reduction by unsorted ids without a sort, for narrow rows.
 
 The rows are dealt into a few consecutive parts. Each part streams its rows into a summary of
-its own for every segment, and the parts are then merged in order. If threads outnumber the parts,
-each part's segments are shared among several `Owners`.
+its own for every segment, and the parts are then merged in order. If threads far outnumber the
+parts, the rows are first put into buckets by id, each of which is a task. That changes no sum.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
-from demitasse.jit.types import I64
+from demitasse.jit.memory import Pointer
+from demitasse.jit.types import I64, U64
 from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.evaluate import Summand
-from demitasse.kernels.cpu.operands import POSITION
-from demitasse.kernels.cpu.owners import Owners, owning
 from demitasse.kernels.cpu.reduce import Result
 from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST, Monoid, PartialResult, Reducer
 from demitasse.kernels.cpu.summaries import PartialsBuffer
-from demitasse.kernels.cpu.tasks import Grid, Task
-from demitasse.kernels.cpu.walk import Row, Segment, Walk
+from demitasse.kernels.cpu.tasks import Grid, Partition, Task, TileRef
+from demitasse.kernels.cpu.walk import OneRow, Row, Segment, Walk
 
-_IDS_AHEAD, _SHELF_AHEAD = 256, 32
+_IDS_AHEAD, _SHELF_AHEAD, _GROUP = 256, 32, 4
+MOST_BUCKETS = 256
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,40 @@ def _marks(reducer: Reducer, shelf: PartialsBuffer) -> bool:
     return shelf.count is not None and reducer.monoid in (LARGEST, SMALLEST)
 
 
+def _summary(k: Kernel, reducer: Reducer, summand: Summand, row: Row) -> PartialResult:
+    return PartialResult(reducer.summarise(_SingleRow(row, summand, k.value(1))), k.value(1))
+
+
+class _Totals:
+    """The summaries of one part's segments, at one site."""
+
+    def __init__(
+        self, k: Kernel, shelf: PartialsBuffer, reducer: Reducer, first: Int, site: TileRef
+    ) -> None:
+        self._k, self._shelf, self._reducer = k, shelf, reducer
+        self._first, self._site = first, site
+        self._types = [field.pointer.type for field in shelf.fields]
+        self._kept = shelf._replace(count=None) if _marks(reducer, shelf) else shelf
+
+    def clear(self, start: Int, stop: Int) -> None:
+        k, types = self._k, self._types
+        blank = PartialResult(list(map(k.value, self._reducer.blank(types), types)), k.value(0))
+        with k.range(self._first + start, self._first + stop) as slot:
+            self._shelf.store(slot, self._site, blank)
+
+    def prefetch(self, segment: KernelValue) -> None:
+        self._kept.prefetch(self._first + segment, self._site)
+
+    def add(self, segment: KernelValue, row: PartialResult) -> None:
+        k, slot, site, kept = self._k, self._first + segment, self._site, self._kept
+        fields = [f.to(t) for f, t in zip(row.fields, self._types, strict=True)]
+        total = self._reducer.combine(kept.load(k, slot, site), row._replace(fields=fields))
+        kept.store(slot, site, total)
+        if kept is not self._shelf:
+            with k.when(_is_blank(self._reducer, total), rarely=True):
+                self._shelf.store(slot, site, total._replace(count=k.value(1)))
+
+
 def scatter_rows(
     k: Kernel,
     walk: Walk,
@@ -59,66 +94,124 @@ def scatter_rows(
     reducer: Reducer,
     summand: Summand,
     prefetches_shelf: bool,
-    owners: Int | None,
 ) -> None:
     """The last lookup of the walk holds the ids."""
-    ids, types = walk.lookups[-1], [field.pointer.type for field in shelf.fields]
-    blank = PartialResult(list(map(k.value, reducer.blank(types), types)), k.value(0))
-    kept = shelf._replace(count=None) if _marks(reducer, shelf) else shelf
+    ids = walk.lookups[-1]
+    with grid.tasks(k, walk.space) as task, task.items() as item, task.sites(item) as site:
+        totals = _Totals(k, shelf, reducer, task.start // grid.rows.each * ids.bound, site)
 
-    def add(first: KernelValue, row: Row) -> None:
-        slot, site = first + row.entries[0].rows[ids.name], row.segment.site
-        fields = reducer.summarise(_SingleRow(row, summand, k.value(1)))
-        one = PartialResult([f.to(t) for f, t in zip(fields, types, strict=True)], k.value(1))
-        total = reducer.combine(kept.load(k, slot, site), one)
-        kept.store(slot, site, total)
-        if kept is not shelf:
-            with k.when(_is_blank(reducer, total), rarely=True):
-                shelf.store(slot, site, total._replace(count=k.value(1)))
-
-    def take_all(task: Task, part: Segment, first: KernelValue) -> None:
         def visit(row: Row) -> None:
             row.prefetch()
-            if part.site.columns.form.size == 1:  # Then the ids are most of what is read.
+            if site.columns.form.size == 1:  # Then the ids are most of what is read.
                 (ids.pointer + row.slot + _IDS_AHEAD).prefetch()
             if prefetches_shelf:
-                ahead = k.min(row.slot + _SHELF_AHEAD, task.stop - 1)
-                kept.prefetch(first + ids.pointer[ahead].to(I64), part.site)
-            add(first, row)
+                totals.prefetch(ids.pointer[k.min(row.slot + _SHELF_AHEAD, task.stop - 1)].to(I64))
+            totals.add(row.entries[0].rows[ids.name], _summary(k, reducer, summand, row))
 
-        with k.range(first, first + ids.bound) as slot:
-            shelf.store(slot, part.site, blank)
-        part.each_row(task.start, task.stop, visit)
+        totals.clear(0, ids.bound)
+        Segment(k, walk, site, k.value(0)).each_row(task.start, task.stop, visit)
 
-    def take_own(some: Owners, task: Task, part: Segment, first: KernelValue) -> None:
-        def prefetch(position: KernelValue) -> None:
-            rows = {x.name: x.pointer[position].to(I64) for x in walk.lookups} | {
-                POSITION: position
-            }
-            for x in walk.operands:
-                x.prefetch(part.locate(x, rows[x.place]), part.site.columns, far=False)
 
-        def visit(position: KernelValue) -> None:
-            part.each_row(position, position + 1, partial(add, first))
+class Buckets(NamedTuple):
+    """The rows of each chunk of a part, as summaries, in a stable order by `id >> shift`."""
 
-        with some.each_row(first, first + ids.bound) as slot:
-            shelf.store(slot, part.site, blank)
-        some.each_position(ids.pointer, (task.start, task.stop), prefetch, visit, first)
+    #: Of one part's rows.
+    chunks: Partition
+    shift: Int
+    number: Int
+    rows: PartialsBuffer
+    #: As [site, row].
+    ids: Pointer
+    #: For each chunk at each site, where its buckets start and the last one ends.
+    offsets: Pointer
 
-    def run(number: KernelValue, take: Callable[[Task, Segment, KernelValue], None]) -> None:
-        task = grid.task(k, walk.space, number)
+    def offsets_of(self, task: Task, site: TileRef, chunk: Int) -> Pointer:
+        chunk += task.start // task.grid.rows.each * self.chunks.shares
+        return self.offsets + (chunk * self.rows.sites + site.number) * (self.number + 1)
+
+
+@contextmanager
+def _shared(k: Kernel, walk: Walk, grid: Grid, ways: Int) -> Iterator[tuple[Task, TileRef, Int]]:
+    """Each site of a grid's tasks, which are each cut so many ways."""
+    with k.tasks() as number:
+        task = grid.task(k, walk.space, number // ways)
         with task.items() as item, task.sites(item) as site:
-            take(task, Segment(k, walk, site, k.value(0)), task.start // grid.rows.each * ids.bound)
+            yield task, site, number % ways
 
-    if owners is None:
-        with k.tasks() as number:
-            run(number, take_all)
-        return
-    with owning(k, owners) as (number, some):
-        with k.when(some.are_all):
-            run(number, take_all)
-        with k.otherwise():
-            run(number, partial(take_own, some))
+
+def _in_groups(
+    part: Segment, start: KernelValue, stop: KernelValue, body: Callable[[Sequence[Row]], None]
+) -> None:
+    """A few narrow rows at a time, so that no load waits to see where the stores before it go."""
+    if not part.walk.may_skip and part.site.columns.form.parts == 1:
+        rest = stop - (stop - start) % _GROUP
+        with part.k.range(start, rest, _GROUP) as first:
+            body([OneRow(part, first + n, (part.entry(first + n),)) for n in range(_GROUP)])
+        start = rest
+    part.each_row(start, stop, lambda row: body([row]))
+
+
+def fill_buckets(
+    k: Kernel, walk: Walk, grid: Grid, buckets: Buckets, reducer: Reducer, summand: Summand
+) -> None:
+    """A counting sort of each chunk."""
+    ids, places = walk.lookups[-1], k.stack(I64, MOST_BUCKETS)
+    with _shared(k, walk, grid, buckets.chunks.shares) as (task, site, chunk):
+        start, stop = (k.min(task.start + x, task.stop) for x in buckets.chunks.share(k, chunk))
+        part, offsets = Segment(k, walk, site, k.value(0)), buckets.offsets_of(task, site, chunk)
+
+        def count(rows: Sequence[Row]) -> None:
+            """Meanwhile it fetches the memory that they will move to."""
+            (ids.pointer + rows[0].slot + _IDS_AHEAD).prefetch()
+            (buckets.ids + site.number * walk.positions + rows[0].slot).prefetch(far=True)
+            for row in rows if site.columns.form.size > 4 else rows[:1]:
+                buckets.rows.prefetch(row.slot, site)
+            for row in rows:
+                places[row.entries[0].rows[ids.name] >> buckets.shift] += 1
+
+        def move(rows: Sequence[Row]) -> None:
+            moves = []
+            for row in rows if site.columns.form.size > 1 or walk.lookups[1:] else rows[:1]:
+                row.prefetch()
+            for row, summary in [(row, _summary(k, reducer, summand, row)) for row in rows]:
+                segment = row.entries[0].rows[ids.name]
+                place = places[segment >> buckets.shift]
+                k.require(place < stop, row.slot)  # In case another thread is changing the ids.
+                places[segment >> buckets.shift] = place + 1
+                moves.append((place, segment, summary))
+            for place, segment, summary in moves:
+                buckets.ids[site.number * walk.positions + place] = segment
+                buckets.rows.store(place, site, summary)
+
+        with k.range(0, buckets.number) as bucket:
+            places[bucket] = 0
+        _in_groups(part, start, stop, count)
+        offsets[0] = start
+        with k.range(0, buckets.number) as bucket:
+            first = offsets[bucket]
+            offsets[bucket + 1], places[bucket] = first + places[bucket], first
+        _in_groups(part, start, stop, move)
+
+
+def scatter_buckets(
+    k: Kernel, walk: Walk, grid: Grid, buckets: Buckets, shelf: PartialsBuffer, reducer: Reducer
+) -> None:
+    segments = walk.lookups[-1].bound
+    with _shared(k, walk, grid, buckets.number) as (task, site, bucket):
+        totals = _Totals(k, shelf, reducer, task.start // grid.rows.each * segments, site)
+        ids, first = buckets.ids + site.number * walk.positions, k.value(bucket) << buckets.shift
+        size = k.min(k.value(1) << buckets.shift, segments - first)
+        totals.clear(first, first + size)
+        with k.range(0, buckets.chunks.shares) as chunk:
+            offsets = buckets.offsets_of(task, site, chunk) + bucket
+            following = buckets.offsets_of(task, site, k.min(chunk + 1, buckets.chunks.shares - 1))
+            onward = following[bucket] - (start := offsets[0])
+            with k.range(start, offsets[1]) as place:
+                (ids + place + onward).prefetch(far=True)
+                buckets.rows.prefetch(place + onward, site)
+                segment = ids[place].to(I64)
+                k.require((segment - first).view(U64) < size.view(U64), place)
+                totals.add(segment, buckets.rows.load(k, place, site))
 
 
 def merge_parts(

@@ -167,9 +167,7 @@ def update_rows(
 
     if indices is not None and owners is not None:
         with owning(k, owners) as (share, some):
-            some.each_position(
-                indices.pointer, (0, rows.total), prefetch, lambda x: visit(x, share)
-            )
+            some.each_position(indices.pointer, rows.total, prefetch, lambda x: visit(x, share))
         return
     with k.tasks() as task, k.range(*rows.share(k, task // columns.shares)) as position:
         prefetch(k.min(position + _AHEAD, rows.total - 1))

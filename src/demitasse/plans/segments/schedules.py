@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
-from demitasse.ir.dtypes import working
+from demitasse.ir.dtypes import counting, working
 from demitasse.ir.ragged import Grouping, Ragged
-from demitasse.jit.sizes import exceeds, is_open, isqrt, maximum, minimum
-from demitasse.jit.types import F64, Type
+from demitasse.jit.sizes import all_positive, exceeds, is_open, isqrt, maximum, minimum
+from demitasse.jit.types import F64, I64, Type
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import reduce, scatter, spread
 from demitasse.kernels.cpu.evaluate import Summand
@@ -28,6 +28,8 @@ from demitasse.plans.segments.walks import LONG, Ordering, Walker
 _BLOCK = 128
 #: The rough cost of an element that needs an exponential or two passes, beside one that does not.
 COSTLY = 4
+#: The bytes of summaries that make a part worth sharing among threads.
+_SHARED = 16 * TASK_ELEMENTS
 
 
 def reduce_rows(
@@ -252,16 +254,38 @@ def _scatter(
     grid = grid_for(walk.space, each + ragged.segments, run=each)
     grid = grid._replace(rows=Partition(ragged.rows, each, parts))
     size = _summary_bytes(ragged, reducer, summand)
-    is_distant = 2 * ragged.segments * size > plan.target.l2_bytes * (1 if size > 16 else 4)
-    owners, tasks = None, grid.size
-    if plan.threads > 2:  # Each reads all of a part's ids, so a thread gets only one.
-        most = minimum(plan.threads // maximum(tasks, 1), each * size // (4 * TASK_ELEMENTS))
-        owners = 1 << maximum(most, 1).bit_length() - 1
-        tasks *= owners
-    arguments = walk, grid, shelf, reducer, summand, is_distant, owners
-    plan.launch(scatter.scatter_rows, tasks, *arguments, faults=walker.faults)
+    # Buckets take some three times the work.
+    if plan.threads > 4 and all_positive(plan.threads - 4 * grid.size + 1, each * size - _SHARED):
+        buckets = _buckets(walker, walk, reducer, summand, grid)
+        tasks, arguments = grid.size * buckets.chunks.tasks, (walk, grid, buckets)
+        plan.launch(scatter.fill_buckets, tasks, *arguments, reducer, summand, faults=walker.faults)
+        tasks = grid.size * known(buckets.number)
+        plan.launch(scatter.scatter_buckets, tasks, *arguments, shelf, reducer)
+    else:
+        is_distant = 2 * ragged.segments * size > plan.target.l2_bytes * (1 if size > 16 else 4)
+        how = shelf, reducer, summand, is_distant
+        plan.launch(scatter.scatter_rows, grid.size, walk, grid, *how, faults=walker.faults)
     grid, result = grid_for(walk.space, ragged.segments, weight=parts), reduce.Result(operand, fill)
     plan.launch(scatter.merge_parts, grid.size, bare(walk), grid, shelf, parts, reducer, result)
+
+
+def _buckets(
+    walker: Walker, walk: Walk, reducer: Reducer, summand: Summand, grid: Grid
+) -> scatter.Buckets:
+    plan, rows, segments = walker.plan, walker.ragged.rows, walker.ragged.segments
+    ways, each = 4 * plan.threads // maximum(grid.size, 1), known(grid.rows.each)
+    # With few buckets, each count would wait for the one before.
+    most = minimum(maximum(2 * ways, scatter.MOST_BUCKETS // 2), scatter.MOST_BUCKETS)
+    shift = (maximum(segments - 1, 0) // most).bit_length()
+    number = -(-segments // (1 << shift))
+    # What a chunk writes stays in cache.
+    cached = plan.target.l2_bytes // (8 + _summary_bytes(walker.ragged, reducer, summand))
+    chunks = Partition.of(each, minimum(-(-each // ways), maximum(cached, 16 * number)))
+    summaries = _shelf(walker, walk, reducer, summand, summand.type, rows, False)
+    sites = known(summaries.sites)
+    ids = plan.scratch(counting(segments), sites * rows)
+    offsets = plan.scratch(I64, grid.rows.tasks * chunks.tasks * sites * (number + 1))
+    return scatter.Buckets(chunks, shift, number, summaries, ids, offsets)
 
 
 def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> None:
