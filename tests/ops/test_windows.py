@@ -135,6 +135,23 @@ def test_large_images_on_any_threads(name, options, layout, threads):
     assert_allclose(np.vdot(grad.astype(float), x), np.vdot(out.astype(float), out), rtol=1e-6)
 
 
+@pytest.mark.parametrize(("dtype", "channels"), [("f4", 96), (">f2", 16), ("f8", 24)])
+def test_small_planes_give_what_channels_last_do(dtype, channels, each_target):
+    rng = np.random.default_rng(0)
+    x, w = (
+        rng.integers(-4, 5, n).astype(dtype) for n in ((3, channels, 9, 5), (channels, 1, 5, 5))
+    )
+    for op, arguments, options in [
+        (dm.depthwise_conv, [w, w[:, 0, 0, 0]], {"padding": 2, "weight_layout": "OIK"}),
+        (dm.max_pool, [5], {"padding": 2, "stride": 1}),
+    ]:
+        last = np.ascontiguousarray(np.moveaxis(x, 1, -1))
+        expected, theirs = dm.vjp(op, last, *arguments, layout="channels_last", **options)
+        out, ours = dm.vjp(op, x[::-1].copy()[::-1], *arguments, **options)
+        np.testing.assert_array_equal(np.moveaxis(out, 1, -1), expected)
+        np.testing.assert_array_equal(np.moveaxis(ours(out)["x"], 1, -1), theirs(expected)["x"])
+
+
 def test_long_sums():
     x = np.full((1, 1, 1000, 1000), 0.1, np.float32)
     exact, ones = float(x.flat[0]), np.ones_like(x)

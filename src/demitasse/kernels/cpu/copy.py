@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
+from demitasse.jit.program import Private
 from demitasse.jit.shuffles import transposed
-from demitasse.jit.types import F64, I64, VectorShape
+from demitasse.jit.types import F64, I64, UNSIGNED, VectorShape
 from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.operands import Columns, Operand, Space, Tile, each_run, span, unravel
 from demitasse.kernels.cpu.tasks import Grid, Partition
@@ -106,6 +107,35 @@ def copy_across(
             ):
                 columns = Columns(VectorShape(), column)
                 store(row, columns, [source.locate(item, [row], columns).load()])
+
+
+class Planes(NamedTuple):
+    """Images with their channels first, and a thread's own copy of a block with them last."""
+
+    pointer: Pointer
+    #: From one image, block and channel to the next.
+    steps: tuple[Int, ...]
+    pixels: Int
+    own: Private
+
+    def turn(self, k: Kernel, place: Sequence[Int], channels: Int, lanes: int, back: bool) -> None:
+        """`lanes` divides the channels, and there are so many pixels at least."""
+        bits = UNSIGNED[self.pointer.type.size]
+        block = self.pointer.cast(bits).bytes_on(
+            place[0] * self.steps[0] + place[1] * self.steps[1]
+        )
+        with k.range(0, channels, lanes) as channel, k.range(0, self.pixels, lanes) as pixel:
+            pixel = k.min(pixel, self.pixels - lanes)
+            first, last = block + pixel, self.own.mine(k).cast(bits) + pixel * channels + channel
+            planes = [first.bytes_on((channel + i) * self.steps[2]) for i in range(lanes)]
+            pixels = [last + i * channels for i in range(lanes)]
+            following = block.bytes_on(self.steps[1]) + channel * self.pixels + pixel * lanes
+            for line in range(0, lanes * lanes * bits.size, k.target.cache_line):
+                following.bytes_on(line).prefetch(far=True)
+            sources, targets = (pixels, planes) if back else (planes, pixels)
+            values = transposed([source.load(VectorShape(lanes)) for source in sources])
+            for target, value in zip(targets, values, strict=True):
+                target.store(value)
 
 
 def store_reciprocal(k: Kernel, number: Int, out: Pointer) -> None:

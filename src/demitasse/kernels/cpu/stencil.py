@@ -21,6 +21,7 @@ from demitasse.jit.memory import Pointer
 from demitasse.jit.shuffles import interleaved
 from demitasse.jit.types import BOOL, I32, U32, U64, Type, VectorShape
 from demitasse.jit.values import Int, KernelValue, accumulate, is_nan, join, maximum, minimum, where
+from demitasse.kernels.cpu.copy import Planes
 from demitasse.kernels.cpu.evaluate import evaluate
 from demitasse.kernels.cpu.operands import Columns, each_run, unravel
 from demitasse.kernels.cpu.reducers import ADD, LARGEST
@@ -95,6 +96,11 @@ class StencilArray(NamedTuple):
     steps: tuple[Tap, ...]
     #: For an array beyond the cache, how many bytes ahead to prefetch it, unless that is 0.
     ahead: Int | None = None
+    #: In place of a pointer. The first two axes are then the images and the blocks of channels.
+    planes: Planes | None = None
+
+    def for_thread(self, k: Kernel) -> StencilArray:
+        return self._replace(pointer=self.planes.own.mine(k)) if self.planes else self
 
     @property
     def has_sources(self) -> bool:
@@ -375,11 +381,22 @@ def slide(
     k: Kernel,
     s: Stencil,
     cuts: tuple[Partition, Partition, Partition],
-    out: StencilArray,
-    *positions: StencilArray,
+    *outputs: StencilArray,
 ) -> None:
-    """The cuts are of the other axes together, and of the tiles of the last two."""
+    """The cuts are of the other axes together, and of the tiles of the last two.
+
+    If arrays are `Planes`, a task is one block of one image.
+    """
+    s = s._replace(fields=tuple([field.for_thread(k) for field in s.fields]))
+    out, *positions = [output.for_thread(k) for output in outputs]
+
+    def turn(arrays: Sequence[StencilArray], back: bool) -> None:
+        for planes in filter(None, [array.planes for array in arrays]):
+            place = unravel(task, [line.targets for line in s.lines[:2]])
+            planes.turn(k, place, s.lines[-1].targets, k.target.lanes(s.rule.type), back)
+
     with k.tasks() as task:
+        turn(s.fields, back=False)
         numbers = unravel(task, [cut.shares for cut in cuts])
         items, rows, tiles = (cut.share(k, n) for cut, n in zip(cuts, numbers, strict=True))
         with k.range(*items) as number:
@@ -388,6 +405,7 @@ def slide(
                 _with_masks_if_needed(
                     k, s, tile, lambda masked: _fold(k, s, item, row, tile, masked, out, positions)
                 )
+        turn([out, *positions], back=True)
 
 
 def _fold(

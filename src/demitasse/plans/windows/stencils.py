@@ -10,15 +10,18 @@ from typing import Any, NamedTuple
 
 from demitasse.ir.geometry import Axis, Geometry
 from demitasse.ir.strides import contiguous_strides
+from demitasse.jit.program import Private, aligned
 from demitasse.jit.sizes import all_positive, exceeds, is_open, maximum, minimum, pin
-from demitasse.jit.types import F32, F64
+from demitasse.jit.target import Target
+from demitasse.jit.types import F32, F64, U8
 from demitasse.jit.values import known
 from demitasse.kernels.cpu import stencil
+from demitasse.kernels.cpu.copy import Planes
 from demitasse.kernels.cpu.stencil import Line, Stencil, StencilArray, StencilRule, Tap, Taps
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.plans.gemm import evenly
 from demitasse.plans.plan import TASK_ELEMENTS, Plan
-from demitasse.plans.strided import Sizes, Strided, copy, laid_out, summed_parts, writable
+from demitasse.plans.strided import Sizes, Strided, copy, laid_out, merged, summed_parts, writable
 
 #: The longest kernel and stride that are unrolled.
 _MOST_TAPS, _MOST_STRIDE = 11, 4
@@ -66,6 +69,50 @@ def _with_sure_sources(line: Line) -> Line:
     return line._replace(taps=replace(taps, sure=sure)) if fits else line
 
 
+def _is_narrow(target: Target, geometry: Geometry, sizes: Sizes, lanes: int) -> bool:
+    """Short rows are mostly edges. With enough taps, it pays to move the channels last."""
+    axes, last = geometry.axes, geometry.axes[-1]
+    taps = math.prod(a.kernel for a in axes if a.kernel > a.stride)
+    # Edges cost less where masks are free, unless most lanes would be idle.
+    each = 4 + 6 * target.masks_freely * exceeds(4 * last.size, lanes)
+    return maximum(last.size, last.count) == 1 or all_positive(
+        sizes["g"] + 1 - lanes, taps - each * -(-last.count // lanes)
+    )
+
+
+def _turned_channels(
+    plan: Plan, geometry: Geometry, sizes: Sizes, rule: StencilRule, arrays: Sequence[Strided]
+) -> int:
+    """How many channels a task should move last for itself, if its planes are narrow and small."""
+    lanes, images = plan.target.lanes(rule.type), _images(geometry, arrays)
+    if geometry.channels_last or not _is_narrow(plan.target, geometry, sizes, lanes):
+        return 0
+    has_taps = any(label in x.strides for x in images for label in geometry.spatial("k"))
+    if has_taps or sizes.get("o", 1) > 1 or sizes["g"] % lanes:
+        return 0
+    runs = [merged(_pixel_labels(geometry, x), sizes, x) for x in images]
+    if any(steps != [[x.buffer.type.size]] for x, (_, steps) in zip(images, runs, strict=True)):
+        return 0
+    pixels = [shape[0] for shape, _ in runs]
+    room = plan.target.l2_bytes // 64 // maximum(*pixels)
+    if not all_positive(minimum(*pixels) + 1 - lanes, 4 * room + 1 - lanes):
+        return 0
+    return next((n for n in (4 * lanes, 2 * lanes) if sizes["g"] % n == 0 and n <= room), lanes)
+
+
+def _pixel_labels(geometry: Geometry, x: Strided) -> list[str]:
+    return [label for side in "xy" for label in geometry.spatial(side) if label in x.strides]
+
+
+def _images(geometry: Geometry, arrays: Sequence[Strided]) -> list[Strided]:
+    return [x for x in arrays if "g" in x.strides and _pixel_labels(geometry, x)]
+
+
+def _in_blocks(x: Strided, channels: int) -> Strided:
+    """The label b counts blocks of so many channels, and g those within one."""
+    return x.also({"b": channels * x.stride("g")}) if "g" in x.strides else x
+
+
 class _Layout:
     """The axes of one stencil in the kernel's order, and its arrays as the kernel sees them."""
 
@@ -81,13 +128,15 @@ class _Layout:
         whole_tiles: bool = False,
     ) -> None:
         self._plan, self._sizes, self._rule, self._geometry = plan, sizes, rule, geometry
+        #: By the identity of their arrays.
+        self.turned: dict[int, StencilArray] = {}
         spatial = [_windowed(n, axis, adjoint) for n, axis in enumerate(geometry.axes)]
         others = [_plain(label, sizes[label]) for label in plain if label != "g"]
         if "o" not in plain and (times := pin(sizes.get("o", 1))) > 1:  # To sum over.
             others.append(_Labelled(Line(Taps(times), times, 1, 0), Tap("o", "", "")))
         channels, lanes = _plain("g", sizes["g"]), plan.target.lanes(rule.type)
         is_planar = _unrolls(spatial[-1]) and (not geometry.channels_last or sizes["g"] == 1)
-        if is_planar and not self._is_narrow(lanes):
+        if is_planar and not _is_narrow(plan.target, geometry, sizes, lanes):
             axes = [others[0], channels, *others[1:], *spatial]
         else:
             axes = [*others, *spatial, channels]
@@ -123,16 +172,6 @@ class _Layout:
             most = min(most, plan.target.registers // 4 // slots)
         self.axes = [*axes[:-2], tiled(row, max(most, 1)), tiled(lane, lanes)]
 
-    def _is_narrow(self, lanes: int) -> bool:
-        """Short rows are mostly edges. With enough taps, it pays to move the channels last."""
-        axes, last = self._geometry.axes, self._geometry.axes[-1]
-        taps = math.prod(a.kernel for a in axes if a.kernel > a.stride)
-        # Edges cost less where masks are free, unless most lanes would be idle.
-        each = 4 + 6 * self._plan.target.masks_freely * exceeds(4 * last.size, lanes)
-        return maximum(last.size, last.count) == 1 or all_positive(
-            self._sizes["g"] + 1 - lanes, taps - each * -(-last.count // lanes)
-        )
-
     @property
     def lines(self) -> tuple[Line, ...]:
         return tuple([axis.line for axis in self.axes])
@@ -157,6 +196,25 @@ class _Layout:
             array.buffer, steps, is_far * maximum(maximum(*tiles) * taps.windows, 4096)
         )
 
+    def turn(self, images: Sequence[Strided]) -> None:
+        """Each task is to have its own copy of one block of each, with the channels last."""
+        labels = [[*_pixel_labels(self._geometry, x), "g"] for x in images]
+        shapes = [[self._sizes[label] for label in each] for each in labels]
+        rooms = [
+            aligned(math.prod(n) * x.buffer.type.size) for x, n in zip(images, shapes, strict=True)
+        ]
+        start, stride = self._plan.private(U8, sum(rooms))
+        for x, order, shape, room in zip(images, labels, shapes, rooms, strict=True):
+            own, strides = (
+                Private(start.cast(x.buffer.type), stride),
+                contiguous_strides(shape, x.buffer.type.size),
+            )
+            planes = Planes(x.buffer, tuple(map(x.stride, "nbg")), math.prod(shape[:-1]), own)
+            self.turned[id(x)] = StencilArray(
+                None, self._steps(dict(zip(order, strides, strict=True))), planes=planes
+            )
+            start = start.bytes_on(room)
+
     def _readable(self, array: Strided) -> Strided:
         """With consecutive lanes."""
         for label in self.axes[-1].labels[:2]:
@@ -176,7 +234,7 @@ class _Layout:
         rooms = first + loaded.start, known(lane.sources) - last - loaded.stop, -ragged
         exact = all_positive(*[room + 1 for room in rooms])
         masked: Any = "none" if exact else "all" if self.tiles(-1) <= 2 else "edges"
-        readable = tuple([self.field(self._readable(field)) for field in fields])
+        readable = tuple([self.turned.get(id(x)) or self.field(self._readable(x)) for x in fields])
         *outer, rows, _ = self.lines
         lines = *outer, _with_sure_sources(rows) if may_overlap else rows, lane
         return Stencil(lines, readable, position, self._rule, masked, overlaps)
@@ -205,23 +263,31 @@ def slide(
     terms = math.prod(-(-a.kernel // a.stride) if adjoint else a.kernel for a in geometry.axes)
     if rule.type is F32 and rule.fold == "sum" and terms > _MOST_TERMS:
         rule = replace(rule, type=F64)
-    plain = [label for label in "ngo" if label in results[0].strides]
+    if block := _turned_channels(plan, geometry, sizes, rule, [*fields, *results]):
+        sizes |= {"b": sizes["g"] // block, "g": block}
+        fields, results = ([_in_blocks(x, block) for x in each] for each in (fields, results))
+    plain = [label for label in "nbgo" if label in results[0].strides]
     most = 2 if rule.term.is_costly else plan.target.registers // 8 if rule.fold == "argmax" else 8
     layout = _Layout(plan, geometry, sizes, adjoint, rule, plain, most)
+    if block:
+        layout.turn(_images(geometry, [*fields, *results]))
     s = layout.stencil(fields, may_overlap=True)
     row, lane = (line.taps for line in layout.lines[-2:])
     outer = layout.lines[:-2]
     taps = math.prod(line.taps.kernel for line in layout.lines)
     work = 16 * taps * row.windows * row.steps[1] * lane.steps[1]
     budget = max(4 * TASK_ELEMENTS // (work + 128), 1)
+    items, row_tiles = math.prod(known(line.targets) for line in outer), layout.tiles(-2)
+    if block:
+        budget = items // (sizes["n"] * sizes["b"]) * row_tiles * layout.tiles(-1)
     tiles = Partition.of(layout.tiles(-1), budget)
-    rows = Partition.of(layout.tiles(-2), budget // layout.tiles(-1))
-    items = math.prod(known(line.targets) for line in outer)
-    cuts = Partition.of(items, budget // (layout.tiles(-1) * layout.tiles(-2))), rows, tiles
+    rows = Partition.of(row_tiles, budget // layout.tiles(-1))
+    cuts = Partition.of(items, budget // (layout.tiles(-1) * row_tiles)), rows, tiles
     with ExitStack() as copies:
         last = layout.axes[-1].labels.target
         outputs = [
-            layout.field(copies.enter_context(writable(plan, None, last, sizes, array)))
+            layout.turned.get(id(array))
+            or layout.field(copies.enter_context(writable(plan, None, last, sizes, array)))
             for array in results
         ]
         plan.launch(stencil.slide, math.prod(cut.tasks for cut in cuts), s, cuts, *outputs)
