@@ -98,11 +98,26 @@ def test_a_bad_write_is_reported_and_reaches_outside_nothing(kind, is_counted):
     summed(kind, bounds)
     (bounds if is_counted else bounds.data).copy_(torch.tensor(BAD[kind]))
     if not is_counted:
-        summed(kind, bounds)
-        with pytest.raises(IndexError, match=rf"in an earlier call, .* {kind} \w+ (9|-4|1099)"):
+        assert np.isnan(summed(kind, bounds)).all()
+        with pytest.raises(IndexError, match=rf"an earlier one, {kind} \w+ (9|-4|1099)"):
             summed(kind, placed(np.array(BEFORE[kind])))
     with pytest.raises(dm.Error, match=rf"segment_reduce: {kind}\[1\] is"):
         summed(kind, bounds)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_after_such_a_write_no_call_gives_a_wrong_number(dtype):
+    table, ids = placed(np.ones((4, 600))).to(dtype), placed(np.array([3, 0, 1]))
+    for data in table, table.long():
+        kept = ids.clone()
+        assert dt.segment_broadcast(data, ids=kept).all()
+        kept.data[1] = 4
+        if data is table:
+            assert dt.segment_broadcast(data, ids=kept).isnan().all()
+        with pytest.raises(IndexError, match="ids held 4"):
+            dt.segment_broadcast(data, ids=kept)
+        for _ in range(2):
+            assert (dt.segment_broadcast(data, ids=ids) == 1).all()
 
 
 def test_the_gpu_sorts_changed_ids_again_over_several_blocks(rng):

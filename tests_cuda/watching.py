@@ -105,7 +105,8 @@ def install(monkeypatch):
     # What was recorded holds the tiles and the launches of earlier tests.
     runner.compiler_for(device(0)).cache.clear()
     sightings.forget_all()
-    sightings.alarm_of(device(0)).tensor.zero_()
+    (alarm := sightings.alarm_of(device(0))).tensor.zero_()
+    alarm.spoilt.zero_()
     monkeypatch.setattr(launches, "prepared", launches.Uncompiled)
     monkeypatch.setattr(launches, "_start", watched_start)
     if IS_INTERPRETED:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class LateIndexError(IndexError):
-    """An earlier call met a bad index. It is no `Error`, since for those a call is tried again."""
+    """For a check that was not waited for. It is no `Error`, as for those a call is tried again."""
 
 
 class DeviceArray:

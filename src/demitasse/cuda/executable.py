@@ -16,6 +16,7 @@ from demitasse.cuda.lowerings import FINDINGS, RECORDABLE
 from demitasse.cuda.placement import runs_on_host
 from demitasse.cuda.recording import NeedsTensors, Recorder
 from demitasse.cuda.scripts import Script
+from demitasse.cuda.sightings import alarm_of, caller
 from demitasse.errors import Error, TooLarge
 from demitasse.ir.graph import Graph
 from demitasse.ir.nodes import GuardFailure, Node
@@ -168,7 +169,10 @@ class DeviceExecutable:
         results, shaped = [], script.constant(_shaped)
         for value in graph.outputs:
             array, shape = script.let(placed(value.slot)), script.let(script.text(value.shape))
-            results.append(f"{array} if {array}.shape == {shape} else {shaped}({array}, {shape})")
+            text = f"{array} if {array}.shape == {shape} else {shaped}({array}, {shape})"
+            results.append(script.let(text))
+        vouch = f"{script.constant(alarm_of(device).vouch)}([{', '.join(results)}])"
+        script.line(f"if {script.constant(caller)}.is_unsure: {vouch}")
         script.line(f"return [{', '.join([*results, *map(script.text, sizes)])}]")
 
 

@@ -4,13 +4,15 @@ Only the GPU can prove a tensor unchanged: a version counter misses writes throu
 another library. So the counter decides no more than whether the host waits for the verdict. Every
 call compares the tensor with a private copy on the GPU, mends the copy and its sort if they differ,
 and lets kernels read only those. What it finds goes to an *alarm*, which later calls look at.
+Until one does, a bad value turns results into NaN.
 """
 
 from __future__ import annotations
 
 import itertools
+import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -20,8 +22,8 @@ import triton
 from torch import Tensor
 
 from demitasse.cuda import launches
-from demitasse.cuda.arrays import LateIndexError
-from demitasse.cuda.launches import launch, parts
+from demitasse.cuda.arrays import DeviceArray, LateIndexError
+from demitasse.cuda.launches import Count, launch, parts
 from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels.cuda import recheck as kernels
 
@@ -85,6 +87,14 @@ def stream_of(device: torch.device) -> int | None:
     return triton.runtime.driver.active.get_current_stream(device.index)  # type: ignore[no-any-return]
 
 
+class _Caller(threading.local):
+    #: Its present call has not waited for some check.
+    is_unsure = False
+
+
+caller = _Caller()
+
+
 class Copy:
     """Checked values of a `kind` that `recheck` knows, for one stream."""
 
@@ -102,11 +112,13 @@ class Copy:
 
     def _arguments(self, stale: Tensor | None) -> tuple[Any, ...]:
         copy, serial = self.values[1:] if self.kind == "ends" else self.values, next(_serials)
-        _copies[serial], alarm = self, alarm_of(copy.device).tensor
-        return copy, len(copy), self.link.bound, self.link.skip, stale, alarm, serial, self.kind
+        _copies[serial], alarm = self, alarm_of(copy.device)
+        news = stale, alarm.tensor, alarm.spoilt, serial
+        return copy, len(copy), self.link.bound, self.link.skip, *news, self.kind
 
     def fill(self, values: Tensor) -> None:
         """For the first time, from values that are only expected to be good."""
+        caller.is_unsure = True
         launch(kernels.recheck, parts(len(values), _BLOCK), values, *self._arguments(None), _BLOCK)
 
     def refresh(self, values: Tensor) -> None:
@@ -115,7 +127,7 @@ class Copy:
             arguments = *self._arguments(self._stale), _BLOCK
             kernel = launches.prepared(kernels.recheck, (values, *arguments))
             self._recheck = kernel[parts(len(values), _BLOCK), 1, 1], arguments
-        start, arguments = self._recheck
+        (start, arguments), caller.is_unsure = self._recheck, True
         start(values, *arguments)
 
     def resort(self) -> None:
@@ -141,6 +153,24 @@ class Alarm:
         is_pinned = device.type == "cuda"
         self.tensor = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
         self.words = self.tensor.numpy().data
+        #: On the device: 1 from a bad value until its error is raised.
+        self.spoilt = torch.zeros(1, dtype=torch.int32, device=device)
+        self._spoilers: dict[Hashable, Callable[..., None]] = {}
+
+    def vouch(self, results: Sequence[DeviceArray]) -> None:
+        """End a call that has not waited for a check. One that has no floats to spoil must."""
+        caller.is_unsure, has_floats = False, False
+        for result in results:
+            if (out := result.tensor).is_floating_point() and (count := out.numel()):
+                if not (start := self._spoilers.get(key := (out.dtype, count >> 31 > 0))):
+                    arguments = out, Count(count), self.spoilt, _BLOCK
+                    start = self._spoilers[key] = launches.prepared(kernels.spoil, arguments)[
+                        1, 1, 1
+                    ]
+                start(out, count, self.spoilt, _BLOCK)
+                has_floats = True
+        if not has_floats and self.spoilt.item():
+            self.attend()
 
     def attend(self) -> None:
         words = self.words
@@ -151,13 +181,16 @@ class Alarm:
                 found.is_volatile, found.copies = True, {}
         if not bad:
             return
+        if self.spoilt.is_cuda:  # Calls on other streams may not have read it yet.
+            torch.cuda.synchronize(self.spoilt.device)
+        self.spoilt.zero_()
         words[1], fault = 0, f"an index, id or offset was {value}, which is not valid"
         if copy is not None:
             verb = "reached" if copy.kind == "ends" else "held"
             fault = f"{copy.link.name} {verb} {value}, but {copy.link.rule}"
         raise LateIndexError(
-            f"in an earlier call, whose results are therefore wrong, {fault}. It was not seen at "
-            "once because it was written in a way that PyTorch does not count, as through .data"
+            f"in this call or an earlier one, {fault}. It was written in a way that PyTorch does "
+            "not count, as through .data, so it was not seen at once, and calls may have given NaN"
         )
 
 

@@ -17,6 +17,7 @@ def recheck(
     skip: tl.tensor,
     stale: tl.tensor,
     alarm: tl.tensor,
+    spoilt: tl.tensor,
     serial: tl.tensor,
     kind: tl.constexpr,
     block: tl.constexpr,
@@ -26,6 +27,7 @@ def recheck(
     The `kind` is indices, of which those to skip become `bound`; offsets; or ends, which lack the
     leading 0. `stale` is set if the copy changes, and is None if it has no values yet. The `alarm`
     gets `serial` in its first word for any news, and in its second for a bad value, its third.
+    A bad value also sets `spoilt`.
     """
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     live = at < count
@@ -49,9 +51,22 @@ def recheck(
     tl.store(copy + at, wanted, differs)
     first = tl.min(tl.where(live & ~is_good, at, count))
     if first < count:
+        tl.store(spoilt, 1)
         tl.store(alarm + 2, tl.load(values + first))
         tl.store(alarm + 1, serial)
         tl.store(alarm, serial)
+
+
+@triton.jit(do_not_specialize=["out", "count"], do_not_specialize_on_alignment=["out", "count"])
+def spoil(out: tl.tensor, count: tl.tensor, spoilt: tl.tensor, block: tl.constexpr) -> None:
+    """After a bad value, fill a result with NaN. One program does it, as that is rare."""
+    if tl.load(spoilt) != 0:
+        lane, done = tl.arange(0, block), tl.zeros((), tl.int64)
+        while done < count:
+            tl.store(
+                out + done + lane, tl.full([block], float("nan"), tl.float32), done + lane < count
+            )
+            done += block
 
 
 @triton.jit
