@@ -30,6 +30,7 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 
 def _measure(library, case, cache):
     environment = os.environ | {"DEMITASSE_CACHE_DIR": cache, "ORT_DISABLE_TELEMETRY": "1"}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     command = [sys.executable, "-c", _PROGRAM, library, pickle.dumps(case).hex()]
     start = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as process:
@@ -49,7 +50,7 @@ def main():
         with tempfile.TemporaryDirectory() as cache:
             cold = _measure("demitasse", case, cache)
             rounds = [
-                [_measure(x, case, cache) for x in [*libraries.values()][1:]] for _ in range(3)
+                [_measure(x, case, cache) for x in [*libraries.values()][1:]] for _ in range(7)
             ]
         cells = [f"{x[0]:.2f} s; {x[1]:.0f} MB" for x in (cold, *np.median(rounds, axis=0))]
         print(f"| {case.name} | {' | '.join(cells)} |", flush=True)
