@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -118,6 +119,29 @@ def test_after_such_a_write_no_call_gives_a_wrong_number(dtype):
             dt.segment_broadcast(data, ids=kept)
         for _ in range(2):
             assert (dt.segment_broadcast(data, ids=ids) == 1).all()
+
+
+def test_nor_does_one_with_floats_beside_its_integers():
+    x, offsets = placed(np.arange(6.0)), placed(np.array(BEFORE["offsets"]))
+    dt.segment_top_k(x, 1, offsets=offsets)
+    offsets.data[1] = -4
+    with pytest.raises(IndexError, match=r"offsets\S* \w+ -4"):
+        dt.segment_top_k(x, 1, offsets=offsets)
+
+
+def test_a_thread_that_takes_the_error_leaves_the_nan_to_the_call_that_met_it(monkeypatch):
+    x, ids, vouch = placed(np.arange(4.0)), placed(np.array([3, 2])), sightings.Alarm.vouch
+
+    def after_another_thread(alarm, results):
+        alarm.spoilt.cpu()  # The check has run.
+        with pytest.raises(IndexError, match="held 9"), ThreadPoolExecutor() as pool:
+            pool.submit(alarm.attend).result()
+        vouch(alarm, results)
+
+    dt.segment_broadcast(x, ids=ids)
+    ids.data[1] = 9
+    monkeypatch.setattr(sightings.Alarm, "vouch", after_another_thread)
+    assert dt.segment_broadcast(x, ids=ids).isnan().all()
 
 
 def test_the_gpu_sorts_changed_ids_again_over_several_blocks(rng):

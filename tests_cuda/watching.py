@@ -105,8 +105,7 @@ def install(monkeypatch):
     # What was recorded holds the tiles and the launches of earlier tests.
     runner.compiler_for(device(0)).cache.clear()
     sightings.forget_all()
-    (alarm := sightings.alarm_of(device(0))).tensor.zero_()
-    alarm.spoilt.zero_()
+    sightings.alarm_of(device(0)).tensor.zero_()
     monkeypatch.setattr(launches, "prepared", launches.Uncompiled)
     monkeypatch.setattr(launches, "_start", watched_start)
     if IS_INTERPRETED:

@@ -17,6 +17,7 @@ from onnx import helper, numpy_helper
 
 import demitasse as dm
 from demitasse import loading
+from demitasse.runtime import prepacks
 from tests.formats.onnx.onnx_models import assert_close, floats, parsed, saved
 
 LAYER = "g (float[batch,?,64] x) => (float[batch,?,32] y) { y = MatMul(x, w) }"
@@ -185,6 +186,18 @@ def test_so_is_one_that_is_used_in_slices(axis, cuts, tmp_path):
     assert original() is None
     for each in model, *copies(model):
         np.testing.assert_array_equal(each.run({}, ["w"])["w"], w)
+
+
+def test_a_packed_slice_goes_with_the_last_graph_that_reads_it(tmp_path, monkeypatch):
+    packs, run = [], prepacks._run
+    monkeypatch.setattr(prepacks, "_run", lambda *x: packs.append(weakref.ref(y := run(*x))) or y)
+    text = "g (x) => (y) { part = Slice(w, zero, some, zero) y = MatMul(x, part) }"
+    model = dm.load(saved(tmp_path, text, w=floats(300, 203), zero=[0], some=[100]))
+    model.run({"x": floats(7, 100)})
+    assert [pack() is None for pack in packs] == [False]
+    model._compiler.cache.clear()
+    gc.collect()
+    assert packs[0]() is None
 
 
 def test_and_one_of_bytes_for_winograds_transform(tmp_path):

@@ -76,6 +76,18 @@ CALLS = {
         "scatter_buckets",
         16,
     ),
+    "doubles": (
+        lambda: unsorted(PAIRS[:, 0] / np.float64(3), "sum", weights=SCALARS / np.float64(7)),
+        "scatter_buckets",
+        16,
+    ),
+    "wide and gathered": (
+        lambda: unsorted(
+            floats(20_003, 16), "sum", indices=IDS[::-1], weights=SCALARS, ignore_id=5
+        ),
+        "scatter_buckets",
+        16,
+    ),
     "positions of maxima": (max_gradient, "scatter_buckets", 16),
     "adagrad": (adagrad, "update_rows", 32),
     "sparse gradient": (sparse_gradient, "bound_distinct", 32),
@@ -105,6 +117,20 @@ def test_more_threads_get_more_tasks_and_the_same_bits(name, threads, monkeypatc
         threads(count)
         assert [x.tobytes() for x in call()] == expected
     assert max(tasks) >= least
+
+
+def test_many_threads_copy_no_wide_rows(threads, monkeypatch):
+    sizes, scratch = [], program.Program.scratch
+
+    def record(self, type, count):
+        sizes.append(example_of(count) * type.size)
+        return scratch(self, type, count)
+
+    cache.clear()
+    threads(64)
+    monkeypatch.setattr(program.Program, "scratch", record)
+    (out,) = unsorted(floats(20_003, 16), "sum", indices=IDS[::-1])
+    assert 0 < sum(sizes) < 4 * out.nbytes + 32 * ROWS
 
 
 @pytest.mark.parametrize("bad", [-5, 20_003, (1 << 32) + 3])

@@ -138,6 +138,11 @@ def test_compile_says_what_it_cannot_try(command):
     assert "must be like N=1:128" in command("compile net.onnx --size N=5:2", 1)
     onnx.save(parsed("g (float[N] x) => (y) { y = MatMul(x, w) }", w=floats(600, 2)), "net.onnx")
     assert "must match" in command("compile net.onnx", 1)
+    model = parsed("g (float[a,b] x) => (y) { y = Neg(x) }")
+    for axis in model.graph.input[0].type.tensor_type.shape.dim:
+        axis.dim_param = "?"
+    onnx.save(model, "net.onnx")
+    assert "the open axes are 'axis0', 'axis1'" in command("compile net.onnx --size M=3", 1)
     onnx.save(parsed("g (x) => (y) { y = Neg(x) }"), "net.onnx")
     assert "give a file for it" in command("compile net.onnx", 1)
     assert command("compile net.onnx x.npy --json")["trials"] == 1

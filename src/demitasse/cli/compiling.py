@@ -21,6 +21,8 @@ from demitasse.runtime.model import Model
 _BATCHES, _LENGTHS = range(1, 9), range(1, 513)
 #: It stops once so many trials in a row need no new kernel, or after the most.
 _QUIET_TRIALS, _MOST_TRIALS = 12, 200
+#: Paddle writes the second for every open axis.
+_NAMELESS = None, "?"
 
 
 def _axes(graph: SourceGraph, name: str) -> list[list[str]]:
@@ -28,7 +30,7 @@ def _axes(graph: SourceGraph, name: str) -> list[list[str]]:
     if graph.inputs[name] is None or name not in graph.axes:
         raise BadValue(f"the input {name!r} has no declared shape: give a file for it")
     return [
-        [term.strip() for term in str(f"axis{place}" if axis is None else axis).split("+")]
+        [term.strip() for term in str(f"axis{place}" if axis in _NAMELESS else axis).split("+")]
         for place, axis in enumerate(graph.axes[name])
     ]
 
@@ -86,6 +88,8 @@ def compile(
         for _ in track(range(_MOST_TRIALS if varies else 1), "Compiling"):
             # A process compiles for the sizes of its first request, and then for those that change.
             first = {name: _drawn(rng, each) for name, each in ranges.items()}
+            if not (trials or failures):
+                first = {name: each[-1] for name, each in ranges.items()}
             later = {x: _drawn(rng, ranges[x]) if rng.random() < 0.7 else first[x] for x in first}
             loaded, net = compiler.load.cache_info().misses, Model(graph)
             try:

@@ -171,8 +171,8 @@ class DeviceExecutable:
             array, shape = script.let(placed(value.slot)), script.let(script.text(value.shape))
             text = f"{array} if {array}.shape == {shape} else {shaped}({array}, {shape})"
             results.append(script.let(text))
-        vouch = f"{script.constant(alarm_of(device).vouch)}([{', '.join(results)}])"
-        script.line(f"if {script.constant(caller)}.is_unsure: {vouch}")
+        vouch = f"{script.constant(alarm_of(device))}.vouch([{', '.join(results)}])"
+        script.line(f"if {script.constant(caller)}.ticket: {vouch}")
         script.line(f"return [{', '.join([*results, *map(script.text, sizes)])}]")
 
 
@@ -181,6 +181,7 @@ def _shaped(array: DeviceArray, shape: tuple[int, ...]) -> DeviceArray:
 
 
 def _fail(device: torch.device, is_model: bool, error: Exception, node: Node) -> NoReturn:
+    caller.ticket = 0
     if isinstance(error, torch.OutOfMemoryError):
         raise TooLarge(f"{device} has no room for the results and their scratch") from error
     if is_model and isinstance(error, Error):

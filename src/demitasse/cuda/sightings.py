@@ -4,7 +4,7 @@ Only the GPU can prove a tensor unchanged: a version counter misses writes throu
 another library. So the counter decides no more than whether the host waits for the verdict. Every
 call compares the tensor with a private copy on the GPU, mends the copy and its sort if they differ,
 and lets kernels read only those. What it finds goes to an *alarm*, which later calls look at.
-Until one does, a bad value turns results into NaN.
+The call that meets a bad value gives NaN.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from torch import Tensor
 
 from demitasse.cuda import launches
 from demitasse.cuda.arrays import DeviceArray, LateIndexError
-from demitasse.cuda.launches import Count, launch, parts
+from demitasse.cuda.launches import launch, parts
 from demitasse.ir.ragged import IndexBounds
 from demitasse.kernels.cuda import recheck as kernels
 
@@ -88,11 +88,17 @@ def stream_of(device: torch.device) -> int | None:
 
 
 class _Caller(threading.local):
-    #: Its present call has not waited for some check.
-    is_unsure = False
+    #: The number of its present call, if that has not waited for some check. Otherwise 0.
+    ticket = 0
 
 
-caller = _Caller()
+#: They start so high that Triton always takes them for int64.
+caller, _tickets = _Caller(), itertools.count(1 << 32)
+
+
+def _ticket() -> int:
+    ticket = caller.ticket = caller.ticket or next(_tickets)
+    return ticket
 
 
 class Copy:
@@ -113,22 +119,23 @@ class Copy:
     def _arguments(self, stale: Tensor | None) -> tuple[Any, ...]:
         copy, serial = self.values[1:] if self.kind == "ends" else self.values, next(_serials)
         _copies[serial], alarm = self, alarm_of(copy.device)
-        news = stale, alarm.tensor, alarm.spoilt, serial
-        return copy, len(copy), self.link.bound, self.link.skip, *news, self.kind
+        news = stale, alarm.tensor, serial, self.kind, _BLOCK, alarm.spoilt
+        return copy, len(copy), self.link.bound, self.link.skip, *news
 
     def fill(self, values: Tensor) -> None:
         """For the first time, from values that are only expected to be good."""
-        caller.is_unsure = True
-        launch(kernels.recheck, parts(len(values), _BLOCK), values, *self._arguments(None), _BLOCK)
+        launch(
+            kernels.recheck, parts(len(values), _BLOCK), values, *self._arguments(None), _ticket()
+        )
 
     def refresh(self, values: Tensor) -> None:
         if self._recheck is None:
             self._stale = self.values.new_zeros(1, dtype=torch.int32)
-            arguments = *self._arguments(self._stale), _BLOCK
-            kernel = launches.prepared(kernels.recheck, (values, *arguments))
+            arguments = self._arguments(self._stale)
+            kernel = launches.prepared(kernels.recheck, (values, *arguments, _ticket()))
             self._recheck = kernel[parts(len(values), _BLOCK), 1, 1], arguments
-        (start, arguments), caller.is_unsure = self._recheck, True
-        start(values, *arguments)
+        start, arguments = self._recheck
+        start(values, *arguments, _ticket())
 
     def resort(self) -> None:
         """Mend the offsets and the order, if `refresh` has changed the values."""
@@ -153,24 +160,23 @@ class Alarm:
         is_pinned = device.type == "cuda"
         self.tensor = torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=is_pinned)
         self.words = self.tensor.numpy().data
-        #: On the device: 1 from a bad value until its error is raised.
-        self.spoilt = torch.zeros(1, dtype=torch.int32, device=device)
+        #: On the device.
+        self.spoilt = torch.zeros(kernels.TICKETS.value, dtype=torch.int64, device=device)
         self._spoilers: dict[Hashable, Callable[..., None]] = {}
 
     def vouch(self, results: Sequence[DeviceArray]) -> None:
-        """End a call that has not waited for a check. One that has no floats to spoil must."""
-        caller.is_unsure, has_floats = False, False
+        """End a call that has not waited for a check. It must, unless NaN fits all its results."""
+        ticket, caller.ticket, spoilt = caller.ticket, 0, self.spoilt
         for result in results:
-            if (out := result.tensor).is_floating_point() and (count := out.numel()):
-                if not (start := self._spoilers.get(key := (out.dtype, count >> 31 > 0))):
-                    arguments = out, Count(count), self.spoilt, _BLOCK
-                    start = self._spoilers[key] = launches.prepared(kernels.spoil, arguments)[
-                        1, 1, 1
-                    ]
-                start(out, count, self.spoilt, _BLOCK)
-                has_floats = True
-        if not has_floats and self.spoilt.item():
-            self.attend()
+            if not (out := result.tensor).is_floating_point():
+                if spoilt[ticket % len(spoilt)].item() == ticket:
+                    self.attend()
+                    raise _late("an index, id or offset was not valid")  # Another thread was first.
+                return
+            arguments = out, (count := out.numel()), _BLOCK, spoilt, ticket
+            if not (start := self._spoilers.get(key := (out.dtype, count >> 31 > 0))):
+                start = self._spoilers[key] = launches.prepared(kernels.spoil, arguments)[1, 1, 1]
+            start(*arguments)
 
     def attend(self) -> None:
         words = self.words
@@ -181,17 +187,18 @@ class Alarm:
                 found.is_volatile, found.copies = True, {}
         if not bad:
             return
-        if self.spoilt.is_cuda:  # Calls on other streams may not have read it yet.
-            torch.cuda.synchronize(self.spoilt.device)
-        self.spoilt.zero_()
         words[1], fault = 0, f"an index, id or offset was {value}, which is not valid"
         if copy is not None:
             verb = "reached" if copy.kind == "ends" else "held"
             fault = f"{copy.link.name} {verb} {value}, but {copy.link.rule}"
-        raise LateIndexError(
-            f"in this call or an earlier one, {fault}. It was written in a way that PyTorch does "
-            "not count, as through .data, so it was not seen at once, and calls may have given NaN"
-        )
+        raise _late(fault)
+
+
+def _late(fault: str) -> LateIndexError:
+    return LateIndexError(
+        f"in this call or an earlier one, {fault}. It was written in a way that PyTorch does not "
+        "count, as through .data, so it was not seen at once, and calls may have given NaN"
+    )
 
 
 alarm_of = cache(Alarm)

@@ -39,8 +39,8 @@ class Constant:
         self._made: Callable[[], NumPyArray | None] = lambda: None
         #: How many others may have to be made in turn for it.
         self.depth = depth
-        #: The packed copies of its parts, until they are enough to make all of it again.
-        self.parts: list[Any] = []
+        #: The packed copies of its parts that plans hold, until they can make all of it again.
+        self.parts = weakref.WeakSet[Any]()
         #: Its shape and dtype, once it has been made.
         self.spec: tuple[tuple[int, ...], DType]
         #: If it was made from a weight with no loss, frees that, given another way to make this.

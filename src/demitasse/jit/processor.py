@@ -90,6 +90,8 @@ def _x86_features() -> frozenset[str]:
         return leaf <= ask(leaf & _EXTENDED, 0, _EAX) and subleaf <= ask(leaf, 0, _EAX)
 
     saved = ctypes.CFUNCTYPE(word)(second)() if ask(1, 0, _ECX) >> _OSXSAVE & 1 else 0
+    if sys.platform == "darwin" and saved & _YMM == _YMM:  # It saves the rest once they are used.
+        saved |= _ZMM
     return frozenset(
         name
         for name, (leaf, subleaf, register, bit, state) in X86_FEATURES.items()

@@ -64,3 +64,7 @@ def contributed(name: str, inputs: str, outputs: str) -> Callable[[_D], _D]:
     """
     TYPES[name] = inputs, outputs
     return operator(name)
+
+
+def microsoft(name: str, inputs: str, outputs: str) -> Callable[[_D], _D]:
+    return contributed(f"com.microsoft.{name}", inputs, outputs)

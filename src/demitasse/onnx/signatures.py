@@ -19,6 +19,7 @@ _ONNX_NAMES = {ours: theirs for theirs, ours in TYPE_NAMES.items()}
 #: The types of ONNX Runtime's own operators. Inputs with one letter have one type, but for A.
 LETTERS = {
     "T": ["float", "double", "float16", "bfloat16"],
+    "B": ["bool"],
     "F": ["float"],
     "I": ["int32"],
     **{letter: ["int8", "uint8"] for letter in "PQR"},
@@ -91,14 +92,16 @@ def _schema_of(kind: str) -> dict[str, Any]:
         is_required = each.default is each.empty
         if each.kind is not each.KEYWORD_ONLY:
             letter, option = letters[len(inputs)], "Single" if is_required else "Optional"
+            option = "Variadic" if (are_many := each.kind is each.VAR_POSITIONAL) else option
             allowed = [f"tensor({x})" for x in LETTERS[letter]]
-            inputs.append([name, name if letter == "A" else letter, allowed, option, True])
+            inputs.append([name, name if letter == "A" else letter, allowed, option, not are_many])
         elif name != "site":
             element = each.annotation.removesuffix(" | None").removeprefix("Sequence[")
             element = "int" if element.startswith("Literal[") else element
             type = _KINDS[element.rstrip("]")] + "S" * element.endswith("]")
             attributes[name] = AttributeProto.AttributeType.Value(type), is_required, ""
-    counts = {"input_counts": (sum(x[3] == "Single" for x in inputs), len(inputs))}
+    most = len(inputs) if inputs[-1][4] else 2**31 - 1
+    counts = {"input_counts": (sum(x[3] == "Single" for x in inputs), most)}
     counts["output_counts"] = 1, len(outputs)
     parts = {"inputs": inputs, "outputs": outputs, "attributes": attributes}
     return {"version": 1, "is_partial": True, **parts, **counts}

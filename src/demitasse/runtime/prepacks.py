@@ -25,7 +25,7 @@ def packed(
     for prepack, signature in zip(planned.plan.prepacks, planned.signatures, strict=True):
         source, offset = constants[prepack.source]
         key, make = (source, offset, signature), partial(_run, prepack, source, offset)
-        frees = partial(_free, prepack, source, offset)
+        frees = _Part(prepack, source, offset).free
         constants[prepack.result] = store.derived(key, make, source.depth + 1, frees), 0
     return {slot: each for slot, each in constants.items() if slot in planned.slots_used}
 
@@ -41,18 +41,25 @@ def _run(prepack: Prepack, source: Constant, offset: int) -> NumPyArray:
     return result
 
 
-def _free(prepack: Prepack, source: Constant, offset: int, result: Make) -> None:
-    """A weight that is used in slices is let go once the last of them has been packed."""
-    if not (prepack.moves and source.frees):
-        return
-    moves = [x._replace(source=(x.source[0] + offset, x.source[1])) for x in prepack.moves]
-    (shape, dtype), own = source.spec, [(move, result) for move in moves]
-    for parts in own, own + source.parts:
-        if _covers(tuple([move for move, _ in parts]), math.prod(shape) * dtype.itemsize):
-            source.frees(partial(_unpacked, parts, shape, dtype))
-            source.parts = []
+class _Part:
+    """What one prepack moves of a constant. It lives as long as the packed one."""
+
+    def __init__(self, prepack: Prepack, source: Constant, offset: int) -> None:
+        self._moves, self._source, self._offset = prepack.moves, source, offset
+        self._made: list[tuple[Move, Make]] = []
+
+    def free(self, result: Make) -> None:
+        """A weight that is used in slices is let go once the last of them has been packed."""
+        if not (self._moves and (source := self._source).frees):
             return
-    source.parts += own
+        moves = [x._replace(source=(x.source[0] + self._offset, x.source[1])) for x in self._moves]
+        self._made, (shape, dtype) = [(move, result) for move in moves], source.spec
+        source.parts.add(self)
+        for parts in self._made, [each for part in source.parts for each in part._made]:
+            if _covers(tuple([move for move, _ in parts]), math.prod(shape) * dtype.itemsize):
+                source.frees(partial(_unpacked, parts, shape, dtype))
+                source.parts.clear()
+                return
 
 
 @lru_cache(64)

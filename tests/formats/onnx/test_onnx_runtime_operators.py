@@ -23,6 +23,10 @@ PROJECTION, CODES = [X, floats(8, 24), floats(24)], RNG.integers(0, 256, (7, 3, 
 PAIR = [octets(3, 4), SCALE, ZERO, octets(4), SCALE * 2, ZERO, SCALE, ZERO]
 FACTORS = [octets(3, 9), SCALE, ZERO, octets(5, 9, dtype="i1"), abs(floats(5)), np.zeros(5, "i1")]
 BYTES = octets(8, 5, dtype="i1")
+LAYER, SHARES = (
+    [floats(2, 3, 5, 5), floats(4, 3, 3, 3), floats(4)],
+    [np.float32(2**-8), np.uint8(0)],
+)
 BOXES = np.float32([[0, 0, 7, 5], [-3, 2, 4, 30], [2, 2, 2, 2], [5, 1, 1, 4]])
 #: The node, its inputs, and the number of its outputs.
 CASES = [
@@ -60,6 +64,35 @@ CASES = [
     ("QLinearMul", PAIR, 1),
     ("QLinearGlobalAveragePool", [octets(2, 3, 4, 5), SCALE, ZERO, SCALE / 3, ZERO], 1),
     ("QLinearGlobalAveragePool<channels_last=1>", [octets(2, 3, 4, 5), *PAIR[1:3] * 2], 1),
+    ("QLinearSigmoid", [octets(3, 40), SCALE * 5, ZERO, SCALE / 5, ZERO], 1),
+    (
+        "QLinearLeakyRelu<alpha=0.3>",
+        [octets(3, 40, dtype="i1"), SCALE, np.int8(-3), SCALE / 2.1, np.int8(2)],
+        1,
+    ),
+    *[
+        (f"QLinearSoftmax<axis=1, opset={n}>", [octets(2, 3, 4), SCALE * 5, ZERO, *SHARES], 1)
+        for n in (12, 13)
+    ],
+    *[
+        (
+            f"QLinearAveragePool<kernel_shape=[3, 3], pads=[1,1,0,1], strides=[2, 1], {options}>",
+            [octets(2, 5, 6, 7), SCALE, ZERO, SCALE / 1.37, ZERO],
+            1,
+        )
+        for options in ("channels_last=1", "count_include_pad=1")
+    ],
+    (
+        "QLinearConcat<axis=1>",
+        [np.array(SCALE / 1.3), ZERO, *PAIR[:3], octets(3, 2), SCALE * 2, ZERO],
+        1,
+    ),
+    ("QLinearWhere", [floats(3, 4) > 0, *PAIR], 1),
+    ('FusedConv<activation="Relu", pads=[1,1,1,1]>', [*LAYER, floats(2, 4, 5, 5)], 1),
+    ('FusedConv<activation="Clip", activation_params=[-0.5, 2.0], strides=[2, 2]>', LAYER, 1),
+    ('FusedConv<activation="HardSigmoid", activation_params=[0.1, 0.4]>', LAYER[:2], 1),
+    ('FusedGemm<activation="LeakyRelu", activation_alpha=0.3>', [X[0], *PROJECTION[1:]], 1),
+    ('FusedGemm<activation="Tanh", transB=1, alpha=0.5>', [X[0], X[1]], 1),
     ("QuantizeLinear", [X, SCALE, ZERO], 1),
     ("DequantizeLinear", PAIR[:3], 1),
 ]

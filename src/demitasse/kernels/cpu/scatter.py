@@ -9,14 +9,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.types import I64, U64
-from demitasse.jit.values import Int, KernelValue
+from demitasse.jit.values import Int, KernelValue, join
 from demitasse.kernels.cpu.evaluate import Summand
+from demitasse.kernels.cpu.operands import POSITION
 from demitasse.kernels.cpu.reduce import Result
 from demitasse.kernels.cpu.reducers import LARGEST, SMALLEST, Monoid, PartialResult, Reducer
 from demitasse.kernels.cpu.summaries import PartialsBuffer
@@ -78,7 +79,8 @@ class _Totals:
 
     def add(self, segment: KernelValue, row: PartialResult) -> None:
         k, slot, site, kept = self._k, self._first + segment, self._site, self._kept
-        fields = [f.to(t) for f, t in zip(row.fields, self._types, strict=True)]
+        # No longer products, or a sum would round them unlike those that waited in a bucket.
+        fields = [join([f.to(t)]) for f, t in zip(row.fields, self._types, strict=True)]
         total = self._reducer.combine(kept.load(k, slot, site), row._replace(fields=fields))
         kept.store(slot, site, total)
         if kept is not self._shelf:
@@ -113,21 +115,23 @@ def scatter_rows(
 
 
 class Buckets(NamedTuple):
-    """The rows of each chunk of a part, as summaries, in a stable order by `id >> shift`."""
+    """The rows of each chunk of a part, in a stable order by `id >> shift`."""
 
     #: Of one part's rows.
     chunks: Partition
     shift: Int
     number: Int
-    rows: PartialsBuffer
-    #: As [site, row].
+    sites: Int
+    #: Their summaries if those are small, or else their positions.
+    rows: PartialsBuffer | Pointer
+    #: Like the positions, as [site, row].
     ids: Pointer
     #: For each chunk at each site, where its buckets start and the last one ends.
     offsets: Pointer
 
     def offsets_of(self, task: Task, site: TileRef, chunk: Int) -> Pointer:
         chunk += task.start // task.grid.rows.each * self.chunks.shares
-        return self.offsets + (chunk * self.rows.sites + site.number) * (self.number + 1)
+        return self.offsets + (chunk * self.sites + site.number) * (self.number + 1)
 
 
 @contextmanager
@@ -142,8 +146,8 @@ def _shared(k: Kernel, walk: Walk, grid: Grid, ways: Int) -> Iterator[tuple[Task
 def _in_groups(
     part: Segment, start: KernelValue, stop: KernelValue, body: Callable[[Sequence[Row]], None]
 ) -> None:
-    """A few narrow rows at a time, so that no load waits to see where the stores before it go."""
-    if not part.walk.may_skip and part.site.columns.form.parts == 1:
+    """A few rows at a time, so that no load waits to see where the stores before it go."""
+    if not part.walk.may_skip:
         rest = stop - (stop - start) % _GROUP
         with part.k.range(start, rest, _GROUP) as first:
             body([OneRow(part, first + n, (part.entry(first + n),)) for n in range(_GROUP)])
@@ -160,29 +164,40 @@ def fill_buckets(
         start, stop = (k.min(task.start + x, task.stop) for x in buckets.chunks.share(k, chunk))
         part, offsets = Segment(k, walk, site, k.value(0)), buckets.offsets_of(task, site, chunk)
 
+        first_row, kept = site.number * walk.positions, buckets.rows
+
         def count(rows: Sequence[Row]) -> None:
             """Meanwhile it fetches the memory that they will move to."""
             (ids.pointer + rows[0].slot + _IDS_AHEAD).prefetch()
-            (buckets.ids + site.number * walk.positions + rows[0].slot).prefetch(far=True)
-            for row in rows if site.columns.form.size > 4 else rows[:1]:
-                buckets.rows.prefetch(row.slot, site)
+            (buckets.ids + first_row + rows[0].slot).prefetch(far=True)
+            if isinstance(kept, PartialsBuffer):
+                kept.prefetch(rows[0].slot, site)
             for row in rows:
                 places[row.entries[0].rows[ids.name] >> buckets.shift] += 1
 
         def move(rows: Sequence[Row]) -> None:
+            values: list[Any] = [row.slot for row in rows]
+            if isinstance(kept, PartialsBuffer):
+                for row in rows if walk.lookups[1:] else rows[:1]:
+                    row.prefetch()
+                values = [_summary(k, reducer, summand, row) for row in rows]
             moves = []
-            for row in rows if site.columns.form.size > 1 or walk.lookups[1:] else rows[:1]:
-                row.prefetch()
-            for row, summary in [(row, _summary(k, reducer, summand, row)) for row in rows]:
+            for row, value in zip(rows, values, strict=True):
                 segment = row.entries[0].rows[ids.name]
                 place = places[segment >> buckets.shift]
                 k.require(place < stop, row.slot)  # In case another thread is changing the ids.
                 places[segment >> buckets.shift] = place + 1
-                moves.append((place, segment, summary))
-            for place, segment, summary in moves:
-                buckets.ids[site.number * walk.positions + place] = segment
-                buckets.rows.store(place, site, summary)
+                moves.append((place, segment, value))
+            for place, segment, value in moves:
+                buckets.ids[first_row + place] = segment
+                if isinstance(kept, PartialsBuffer):
+                    kept.store(place, site, value)
+                else:
+                    kept[first_row + place] = value
 
+        if isinstance(kept, Pointer):  # Those that skipped rows leave over are read ahead too.
+            with k.range(start, stop) as position:
+                kept[first_row + position] = position
         with k.range(0, buckets.number) as bucket:
             places[bucket] = 0
         _in_groups(part, start, stop, count)
@@ -194,24 +209,52 @@ def fill_buckets(
 
 
 def scatter_buckets(
-    k: Kernel, walk: Walk, grid: Grid, buckets: Buckets, shelf: PartialsBuffer, reducer: Reducer
+    k: Kernel,
+    walk: Walk,
+    grid: Grid,
+    buckets: Buckets,
+    reducer: Reducer,
+    summand: Summand,
+    shelf: PartialsBuffer,
 ) -> None:
-    segments = walk.lookups[-1].bound
+    """As it takes a bucket's rows in one chunk, it prefetches those in the next."""
+    (*lookups, link), kept = walk.lookups, buckets.rows
+
+    def add_kept(summaries: PartialsBuffer) -> None:
+        summaries.prefetch(later, site)
+        totals.add(segment, summaries.load(k, place, site))
+
+    def add_found(positions: Pointer) -> None:
+        part = Segment(k, walk._replace(lookups=tuple(lookups)), site, k.value(0))
+        position = positions[k.min(later, task.stop - 1)].to(I64)
+        rows = {x.name: x.pointer[position].to(I64) for x in lookups} | {POSITION: position}
+        for x in walk.operands:
+            if x.place in rows:
+                x.prefetch(part.locate(x, rows[x.place]), site.columns, far=True)
+
+        def add(row: Row) -> None:
+            entry = row.entries[0]._replace(rows=row.entries[0].rows | {link.name: segment})
+            totals.add(segment, _summary(k, reducer, summand, replace(row, entries=(entry,))))
+
+        part.each_row(position := positions[place].to(I64), position + 1, add)
+
     with _shared(k, walk, grid, buckets.number) as (task, site, bucket):
-        totals = _Totals(k, shelf, reducer, task.start // grid.rows.each * segments, site)
+        totals = _Totals(k, shelf, reducer, task.start // grid.rows.each * link.bound, site)
         ids, first = buckets.ids + site.number * walk.positions, k.value(bucket) << buckets.shift
-        size = k.min(k.value(1) << buckets.shift, segments - first)
+        size = k.min(k.value(1) << buckets.shift, link.bound - first)
         totals.clear(first, first + size)
         with k.range(0, buckets.chunks.shares) as chunk:
             offsets = buckets.offsets_of(task, site, chunk) + bucket
             following = buckets.offsets_of(task, site, k.min(chunk + 1, buckets.chunks.shares - 1))
             onward = following[bucket] - (start := offsets[0])
             with k.range(start, offsets[1]) as place:
-                (ids + place + onward).prefetch(far=True)
-                buckets.rows.prefetch(place + onward, site)
+                (ids + (later := place + onward)).prefetch(far=True)
                 segment = ids[place].to(I64)
                 k.require((segment - first).view(U64) < size.view(U64), place)
-                totals.add(segment, buckets.rows.load(k, place, site))
+                if isinstance(kept, PartialsBuffer):
+                    add_kept(kept)
+                else:
+                    add_found(kept + site.number * walk.positions)
 
 
 def merge_parts(

@@ -5,7 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-_VARYING = ["values", "copy", "count", "bound", "serial"]
+_VARYING = ["values", "copy", "count", "bound", "serial", "ticket"]
+#: The words that hold the tickets of calls which have met a bad value.
+TICKETS = tl.constexpr(1024)
 
 
 @triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_VARYING)
@@ -17,17 +19,18 @@ def recheck(
     skip: tl.tensor,
     stale: tl.tensor,
     alarm: tl.tensor,
-    spoilt: tl.tensor,
     serial: tl.tensor,
     kind: tl.constexpr,
     block: tl.constexpr,
+    spoilt: tl.tensor,
+    ticket: tl.tensor,
 ) -> None:
     """Bring a copy up to date, with a harmless value in place of any that is bad.
 
     The `kind` is indices, of which those to skip become `bound`; offsets; or ends, which lack the
     leading 0. `stale` is set if the copy changes, and is None if it has no values yet. The `alarm`
     gets `serial` in its first word for any news, and in its second for a bad value, its third.
-    A bad value also sets `spoilt`.
+    A bad value also puts the call's `ticket` among those that are `spoilt`.
     """
     at = tl.program_id(0).to(tl.int64) * block + tl.arange(0, block)
     live = at < count
@@ -51,16 +54,18 @@ def recheck(
     tl.store(copy + at, wanted, differs)
     first = tl.min(tl.where(live & ~is_good, at, count))
     if first < count:
-        tl.store(spoilt, 1)
+        tl.store(spoilt + ticket % TICKETS, ticket)
         tl.store(alarm + 2, tl.load(values + first))
         tl.store(alarm + 1, serial)
         tl.store(alarm, serial)
 
 
-@triton.jit(do_not_specialize=["out", "count"], do_not_specialize_on_alignment=["out", "count"])
-def spoil(out: tl.tensor, count: tl.tensor, spoilt: tl.tensor, block: tl.constexpr) -> None:
+@triton.jit(do_not_specialize=["count", "ticket"], do_not_specialize_on_alignment=["out"])
+def spoil(
+    out: tl.tensor, count: tl.tensor, block: tl.constexpr, spoilt: tl.tensor, ticket: tl.tensor
+) -> None:
     """After a bad value, fill a result with NaN. One program does it, as that is rare."""
-    if tl.load(spoilt) != 0:
+    if tl.load(spoilt + ticket % TICKETS) == ticket:
         lane, done = tl.arange(0, block), tl.zeros((), tl.int64)
         while done < count:
             tl.store(

@@ -13,6 +13,7 @@ from demitasse.onnx.operators import (  # noqa: F401
     microsoft,
     normalization,
     optimizers,
+    qlinear,
     quantization,
     recurrent,
     reductions,

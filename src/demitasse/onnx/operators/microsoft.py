@@ -1,40 +1,33 @@
-"""What ONNX Runtime's optimizer and quantizer write, but for attention."""
+"""What ONNX Runtime's optimizer and quantizer write, but for attention and `qlinear`'s."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from demitasse import ir
 from demitasse.errors import BadType, BadValue
-from demitasse.ir.arguments import integer
+from demitasse.ir.arguments import choice, integer
 from demitasse.ir.dtypes import FLOAT32, UINT8, is_float
 from demitasse.ir.values import Value
 from demitasse.kernels.formula import Formula
 from demitasse.onnx.operators.common import at_least, converted, exact, mapped, shaped, single
 from demitasse.onnx.operators.linear import product
 from demitasse.onnx.operators.quantization import (
-    dequantize,
     factor,
     for_factor,
-    quantize,
     quantize_to_fit,
     requantized,
     scaled,
     spread,
 )
-from demitasse.onnx.registry import OPERATORS, contributed
+from demitasse.onnx.registry import OPERATORS, NodeContext, microsoft
 from demitasse.ops import activations, levels
-from demitasse.ops.axes import reduce_axes
 from demitasse.ops.nibbles import packed_product
 from demitasse.ops.normalization import by_rows
-
-
-def _microsoft(name: str, inputs: str, outputs: str) -> Callable[[Any], Any]:
-    return contributed(f"com.microsoft.{name}", inputs, outputs)
 
 
 def _biased(x: Value, bias: Value | None) -> Value:
@@ -43,7 +36,7 @@ def _biased(x: Value, bias: Value | None) -> Value:
     return mapped(Formula.__add__, None, [x, shaped(bias, at_least(x, 1).shape[-1:], "bias")])
 
 
-@_microsoft("FusedMatMul", "TT", "T")
+@microsoft("FusedMatMul", "TT", "T")
 def _fused_matmul(
     a: Value,
     b: Value,
@@ -62,18 +55,84 @@ def _fused_matmul(
     return y if alpha == 1 else mapped(Formula.__mul__, None, [y, ir.constant(alpha, exact(y))])
 
 
-@_microsoft("Gelu", "TT", "T")
-@_microsoft("BiasGelu", "TT", "T")
+#: The activations that a layer may have fused, with the defaults of their settings.
+_ACTIVATIONS: dict[str, dict[str, float]] = {
+    **{name: {} for name in ("HardSwish", "Relu", "Sigmoid", "Softplus", "Softsign", "Tanh")},
+    "Clip": {"min": -math.inf, "max": math.inf},
+    "Elu": {"alpha": 1},
+    "HardSigmoid": {"alpha": 0.2, "beta": 0.5},
+    "LeakyRelu": {"alpha": 0.01},
+    "Selu": {"alpha": 1.67326319217681884765625, "gamma": 1.05070102214813232421875},
+    "ThresholdedRelu": {"alpha": 1},
+}
+
+
+def _activated(x: Value, name: str, settings: Mapping[str, float | None]) -> Value:
+    if not name:
+        return x
+    defaults = _ACTIVATIONS[choice(name, "activation", (*_ACTIVATIONS,))]
+    given = {key: each for key, each in settings.items() if key in defaults and each is not None}
+    result: Value = OPERATORS[name](x, **defaults | given)
+    return result
+
+
+@microsoft("FusedConv", "TTTT", "T")
+def _fused_conv(
+    x: Value,
+    weight: Value,
+    bias: Value | None = None,
+    residual: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    window = {"auto_pad": auto_pad, "kernel_shape": kernel_shape, "pads": pads, "group": group}
+    y = OPERATORS["Conv"](x, weight, bias, dilations=dilations or 1, strides=strides or 1, **window)
+    if residual:
+        y = mapped(Formula.__add__, None, [y, shaped(residual, y.shape, "Z")])
+    settings = zip(_ACTIVATIONS.get(activation, ()), activation_params, strict=False)
+    return _activated(y, activation, dict(settings))
+
+
+@microsoft("FusedGemm", "TTT", "T")
+def _fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+    alpha: float = 1,
+    beta: float = 1,
+    transA: int = 0,
+    transB: int = 0,
+    site: NodeContext,
+) -> Value:
+    y = OPERATORS["Gemm"](a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB, site=site)
+    settings = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activated(y, activation, settings)
+
+
+@microsoft("Gelu", "TT", "T")
+@microsoft("BiasGelu", "TT", "T")
 def _gelu(x: Value, bias: Value | None = None) -> Value:
     return mapped(activations.gelu, None, [_biased(x, bias)])
 
 
-@_microsoft("FastGelu", "TT", "T")
+@microsoft("FastGelu", "TT", "T")
 def _fast_gelu(x: Value, bias: Value | None = None) -> Value:
     return mapped(activations.gelu_by_tanh, None, [_biased(x, bias)])
 
 
-@_microsoft("QuickGelu", "T", "T")
+@microsoft("QuickGelu", "T", "T")
 def _quick_gelu(x: Value, *, alpha: float = 1.702) -> Value:
     result: Value = OPERATORS["Swish"](x, alpha=alpha)
     return result
@@ -83,7 +142,7 @@ def _skipped(x: Value, skip: Value, bias: Value | None) -> Value:
     return mapped(Formula.__add__, None, [_biased(x, bias), skip.broadcast(at_least(x, 1).shape)])
 
 
-@_microsoft("SkipLayerNormalization", "TTTTT", "TFFT")
+@microsoft("SkipLayerNormalization", "TTTTT", "TFFT")
 def _skip_norm(
     x: Value,
     skip: Value,
@@ -99,7 +158,7 @@ def _skip_norm(
     return [y, converted(mean, FLOAT32), converted(inverse, FLOAT32), total]
 
 
-@_microsoft("MatMulNBits", "TQTAIT", "T")
+@microsoft("MatMulNBits", "TQTAIT", "T")
 def _matmul_bits(
     a: Value,
     codes: Value,
@@ -142,7 +201,7 @@ def _matmul_bits(
     return _biased(converted(y, a.dtype), bias)
 
 
-@_microsoft("QGemm", "PFPQFQIFR", "R")
+@microsoft("QGemm", "PFPQFQIFR", "R")
 def _quantized_gemm(
     a: Value,
     a_scale: Value,
@@ -171,7 +230,7 @@ def _quantized_gemm(
     return requantized(sums, scales, scale, zero) if scale and zero else scaled(sums, *scales)
 
 
-@_microsoft("MatMulIntegerToFloat", "PQFFPQF", "F")
+@microsoft("MatMulIntegerToFloat", "PQFFPQF", "F")
 def _matmul_to_floats(
     a: Value,
     b: Value,
@@ -189,7 +248,7 @@ def _matmul_to_floats(
     return y.picked(y.ndim - 2, 0) if a.ndim == 1 else y
 
 
-@_microsoft("DynamicQuantizeMatMul", "FQFQF", "F")
+@microsoft("DynamicQuantizeMatMul", "FQFQF", "F")
 def _dynamic_matmul(
     a: Value, b: Value, b_scale: Value, b_zero: Value | None = None, bias: Value | None = None
 ) -> Value:
@@ -198,47 +257,7 @@ def _dynamic_matmul(
     return result
 
 
-def _floats(x: Value, scale: Value, zero: Value | None) -> Value:
-    return dequantize(x, single(scale, "a scale"), zero and single(zero, "a zero point"))
-
-
-def _stored(y: Value, scale: Value, zero: Value | None, like: Value) -> Value:
-    zero = single(zero, "a zero point") if zero else ir.constant(0, like.dtype)
-    return quantize(y, single(scale, "a scale"), zero)
-
-
-def _quantized_pair(formula: Callable[..., Formula]) -> Callable[..., Value]:
-    def define(
-        a: Value,
-        a_scale: Value,
-        a_zero: Value | None = None,
-        b: Value | None = None,
-        b_scale: Value | None = None,
-        b_zero: Value | None = None,
-        scale: Value | None = None,
-        zero: Value | None = None,
-    ) -> Value:
-        if not (b and b_scale and scale):
-            raise BadValue("only its zero points may be left out")
-        y = mapped(formula, None, [_floats(a, a_scale, a_zero), _floats(b, b_scale, b_zero)])
-        return _stored(y, scale, zero, a)
-
-    return define
-
-
-_microsoft("QLinearAdd", "QFQQFQFQ", "Q")(_quantized_pair(Formula.__add__))
-_microsoft("QLinearMul", "QFQQFQFQ", "Q")(_quantized_pair(Formula.__mul__))
-
-
-@_microsoft("QLinearGlobalAveragePool", "QFQFQ", "Q")
-def _quantized_average(
-    x: Value, x_scale: Value, x_zero: Value, scale: Value, zero: Value, *, channels_last: int = 0
-) -> Value:
-    axes = range(2 - bool(channels_last), at_least(x, 3).ndim - bool(channels_last))
-    return _stored(reduce_axes(_floats(x, x_scale, x_zero), "mean", axes), scale, zero, x)
-
-
-@_microsoft("DynamicQuantizeLSTM", "FQQFIFFFFQFQ", "FFF")
+@microsoft("DynamicQuantizeLSTM", "FQQFIFFFFQFQ", "FFF")
 def _quantized_lstm(
     x: Value,
     w: Value,

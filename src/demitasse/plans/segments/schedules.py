@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from demitasse.ir.dtypes import counting, working
 from demitasse.ir.ragged import Grouping, Ragged
+from demitasse.jit.compiler import Buffer
 from demitasse.jit.sizes import all_positive, exceeds, is_open, isqrt, maximum, minimum
 from demitasse.jit.types import F64, I64, Type
 from demitasse.jit.values import known
@@ -254,13 +255,13 @@ def _scatter(
     grid = grid_for(walk.space, each + ragged.segments, run=each)
     grid = grid._replace(rows=Partition(ragged.rows, each, parts))
     size = _summary_bytes(ragged, reducer, summand)
-    # Buckets take some three times the work.
-    if plan.threads > 4 and all_positive(plan.threads - 4 * grid.size + 1, each * size - _SHARED):
+    # Buckets take some three times the work, and two words for each row at each site.
+    rooms = plan.threads - 4 * grid.size + 1, each * size - _SHARED, 5 - _sites(walk.space)
+    if plan.threads > 4 and all_positive(*rooms):
         buckets = _buckets(walker, walk, reducer, summand, grid)
-        tasks, arguments = grid.size * buckets.chunks.tasks, (walk, grid, buckets)
-        plan.launch(scatter.fill_buckets, tasks, *arguments, reducer, summand, faults=walker.faults)
-        tasks = grid.size * known(buckets.number)
-        plan.launch(scatter.scatter_buckets, tasks, *arguments, shelf, reducer)
+        tasks, arguments = grid.size * buckets.chunks.tasks, (walk, grid, buckets, reducer, summand)
+        plan.launch(scatter.fill_buckets, tasks, *arguments, faults=walker.faults)
+        plan.launch(scatter.scatter_buckets, grid.size * known(buckets.number), *arguments, shelf)
     else:
         is_distant = 2 * ragged.segments * size > plan.target.l2_bytes * (1 if size > 16 else 4)
         how = shelf, reducer, summand, is_distant
@@ -278,14 +279,17 @@ def _buckets(
     most = minimum(maximum(2 * ways, scatter.MOST_BUCKETS // 2), scatter.MOST_BUCKETS)
     shift = (maximum(segments - 1, 0) // most).bit_length()
     number = -(-segments // (1 << shift))
+    sites = _sites(walk.space)
+    kept: Buffer | PartialsBuffer
+    if (size := len(reducer.fields) * walk.space.tile.form.size * summand.type.size) <= 8:
+        kept = _shelf(walker, walk, reducer, summand, summand.type, rows, False)
+    else:
+        kept, size = plan.scratch(counting(rows), sites * rows), 4
     # What a chunk writes stays in cache.
-    cached = plan.target.l2_bytes // (8 + _summary_bytes(walker.ragged, reducer, summand))
-    chunks = Partition.of(each, minimum(-(-each // ways), maximum(cached, 16 * number)))
-    summaries = _shelf(walker, walk, reducer, summand, summand.type, rows, False)
-    sites = known(summaries.sites)
+    chunks = Partition.of(each, minimum(-(-each // ways), plan.target.l2_bytes // (8 + 2 * size)))
     ids = plan.scratch(counting(segments), sites * rows)
     offsets = plan.scratch(I64, grid.rows.tasks * chunks.tasks * sites * (number + 1))
-    return scatter.Buckets(chunks, shift, number, summaries, ids, offsets)
+    return scatter.Buckets(chunks, shift, number, sites, kept, ids, offsets)
 
 
 def spread_rows(walker: Walker, formula: Formula, type: Type, out: Tensor) -> None:
