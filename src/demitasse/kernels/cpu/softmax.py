@@ -65,7 +65,7 @@ def softmax_segments(
     keeps = out.pointer.type is summand.type and not in_logs
     keeps &= not walk.space.tile.along or walk.space.tile.parts > 1
     with each_piece(k, walk, grid, blocking.piece) as (segment, piece):
-        rows = RowBlock(segment, summand, piece.start, piece.stop)
+        rows = RowBlock(segment, summand, piece.start, piece.stop, peels=False)
         (peak,) = rows.fold(LARGEST_NUMBER, lambda row: [summand.value(row)], main=False)
 
         def exponential(row: Row) -> KernelValue:

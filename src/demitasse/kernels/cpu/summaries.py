@@ -20,9 +20,9 @@ class RowBlock:
     """Consecutive slots of a segment, as a reducer sees them."""
 
     def __init__(
-        self, segment: Segment, summand: Summand, start: KernelValue, stop: KernelValue
+        self, segment: Segment, summand: Summand, start: KernelValue, stop: KernelValue, peels: bool
     ) -> None:
-        self.summand = summand
+        self.summand, self._peels = summand, peels
         self._segment, self._start, self._stop = segment, start, stop
         self._count: KernelValue | None = None
         if segment.walk.limits is not None:
@@ -52,16 +52,17 @@ class RowBlock:
             if self._count is None:
                 steps.append((ADD, k.value(1, I32)))
             active = row.active()
-            for how, term in steps:
+            for number, (how, term) in enumerate(steps):
                 identity = how.identity(term.type)
                 term = term if active is None else where(active, term, identity)
-                total = declare(term, identity)
+                if number == len(totals):
+                    totals.append((how, declare(term, identity)))
+                total = totals[number][1]
                 is_wide = term.form.lanes * term.type.size == k.target.register_bytes > 16
                 step = accumulate_in_place if has_bytes and is_wide and how is ADD else how.step
                 total.value = step(total.value, term)
-                totals.append((how, total))
 
-        self._segment.each_row(self._start, self._stop, add_row)
+        self._segment.each_row(self._start, self._stop, add_row, peels=self._peels)
         along = self._segment.walk.space.tile.along
         results = [total.value.across(how.step) if along else total.value for how, total in totals]
         if self._count is None:
@@ -82,10 +83,14 @@ def summarise(
     if limits is not None and (limit := segment.load(limits)).form == SCALAR:
         stop = k.max(start, k.min(stop, limit))
         segment = replace(segment, walk=segment.walk._replace(limits=None))
-    first = k.var(start)
+    # Masks are most of light work, and segments of one length leave no further branch to miss.
+    walk, first = segment.walk, k.var(start)
+    is_light = not (reducer.is_costly or any(term.is_costly for term in summand.terms))
+    is_plain = walk.offsets.table is None and walk.order is None and not walk.lookups
+    peels = is_light and is_plain and not k.target.masks_freely
     with k.loop():
         end = k.min(first.value + block, stop)
-        rows = RowBlock(segment, summand, first.value, end)
+        rows = RowBlock(segment, summand, first.value, end, peels)
         values = [*reducer.summarise(rows), rows.count]
         current = [k.var(value) for value in values]
         # In memory, not registers, as most segments end in their first block.

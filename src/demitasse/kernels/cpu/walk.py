@@ -107,14 +107,21 @@ class Segment:
         stop: KernelValue,
         body: Callable[[Row], None],
         if_skipped: Callable[[Row], None] | None = None,
+        peels: bool = False,
     ) -> None:
         """Run `body` for the rows in a range of slots, one at a time or a vector at a time.
 
-        In a vector, skipped rows are lanes that are not `active`.
+        In a vector, skipped rows are lanes that are not `active`. If it `peels`, whole vectors
+        have a body of their own, which needs no masks.
         """
         k, tile = self.k, self.walk.space.tile
         if tile.along:
             form = VectorShape(tile.lanes, tile.parts)
+            if peels:
+                rest = stop - (stop - start & form.size - 1)
+                with k.range(start, rest, form.size) as slot:
+                    body(ManyRows(self, slot, (), form, k.value(form.size)))
+                start = rest
             with k.range(start, stop, form.size) as slot:
                 body(ManyRows.starting(self, slot, stop, form))
             return
