@@ -68,7 +68,7 @@ class Blocking(NamedTuple):
 
 @contextmanager
 def each_piece(k: Kernel, walk: Walk, grid: Grid, length: Int) -> Iterator[tuple[Segment, Piece]]:
-    with grid.tasks(k, walk.space) as task:
+    with grid.runs(k, walk.space) as task:
         pieces = Pieces(task, walk.offsets, length)
         with task.items() as item, pieces.each() as piece, task.sites(item) as site:
             yield Segment(k, walk, site, piece.segment), piece

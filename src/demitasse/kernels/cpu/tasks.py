@@ -9,7 +9,7 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.sizes import maximum
-from demitasse.jit.types import I64
+from demitasse.jit.types import BOOL, I64
 from demitasse.jit.values import Int, KernelValue, known, where
 from demitasse.kernels.cpu.operands import Columns, Space, unravel
 
@@ -83,6 +83,17 @@ class Grid(NamedTuple):
         with k.tasks() as number:
             yield self.task(k, space, number)
 
+    @contextmanager
+    def runs(self, k: Kernel, space: Space) -> Iterator[Task]:
+        """Like `tasks`, but those of a call are joined if they differ only in their rows."""
+        first, end = k.task_range
+        ways = k.value(1 if space.tile.single else self.tiles.shares)
+        ways *= self.items.shares if space.batch else 1
+        count = where(ways == 1, k.max(end - first, 1), 1)
+        with k.range(first, end, count) as number:
+            task = self.task(k, space, number)
+            yield task._replace(stop=k.min(task.start + count * self.rows.each, self.rows.total))
+
     def task(self, k: Kernel, space: Space, number: KernelValue) -> Task:
         ranges: list[tuple[Int, Int]] = []
         for cut, varies in (self.tiles, not space.tile.single), (self.items, space.batch):
@@ -152,13 +163,13 @@ class Pieces:
         with k.loop():
             s, first = segment.value, start.value
             k.leave_if(first + s >= self._end)
-            end = offsets.at(s + 1)
-            is_last = end - first < 2 * self._length
-            stop = where(is_last, end, first + self._length)
-            yield Piece(s, first, stop, is_last & (first == offsets.at(s)))
-            start.value = stop
-            with k.when(is_last):
-                segment.value = s + 1
+            segment.value, start.value = s + 1, offsets.at(s + 1)
+            whole = k.var(first == offsets.at(s))
+            # A branch, so that the next segment's bounds need not wait for this one's.
+            with k.when(start.value - first >= 2 * self._length, rarely=True):
+                segment.value, start.value = s, first + self._length
+                whole.value = k.value(False, BOOL)
+            yield Piece(s, first, start.value, whole.value)
 
 
 @contextmanager

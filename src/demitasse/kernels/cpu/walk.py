@@ -202,7 +202,7 @@ class Row:
                 for lookup in walk.lookups:
                     row = lookup.pointer[position].to(I64) if lookup.name == operand.place else row
                 pointer, columns = self.segment.locate(operand, row), self.segment.site.columns
-                with k.when(operand.extent > far):
+                with k.when(operand.extent > far, rarely=True):
                     operand.prefetch(pointer, columns, far=True)
                 with k.otherwise():
                     operand.prefetch(pointer, columns, far=False)
