@@ -13,7 +13,7 @@ from demitasse.kernels.cpu.reducers import LogSumExp
 from demitasse.ops.tables import Backward, Keep, Pool
 from demitasse.primitives.draw import DrawMask, DrawRows
 from demitasse.primitives.segments.shards import Deal, Merge
-from demitasse.primitives.segments.sorting import CloseGaps, LastRun
+from demitasse.primitives.segments.sorting import CloseGaps, LastRun, SortIds
 from demitasse.runtime.evaluator import CALLS, EVALUATOR
 from demitasse.runtime.requests import Request
 from tests.formats.onnx.onnx_models import assert_close, compiled, floats
@@ -82,6 +82,28 @@ def test_runs_of_ids():
     assert EVALUATOR.apply(LastRun(), [np.int64([0, 0, 1, 2])])[0] == 2
     with pytest.raises(dm.Error, match=r"ids\[2\] is 2"):
         EVALUATOR.apply(LastRun(), [np.int64([0, 0, 2])])
+
+
+@pytest.mark.parametrize("segments", [700, 4096, 300_000])
+@pytest.mark.parametrize("kind", ["regular", "in turn", "falling runs", "skewed"])
+def test_the_sort_of_ids_is_stable(kind, segments):
+    rng, places = np.random.default_rng(0), np.arange(40_963)
+    ids = {
+        "regular": rng.permutation(places % segments),
+        "in turn": places % segments,
+        "falling runs": (places // 19 % segments)[::-1].copy(),
+        "skewed": rng.zipf(1.3, places.size) % segments,
+    }[kind]
+    ragged = Ragged(ids.shape, 0, 1, Grouping("ids", segments))
+    offsets, order = EVALUATOR.apply(SortIds(ragged), [ids])
+    assert np.array_equal(order, np.argsort(ids, kind="stable"))
+    assert np.array_equal(np.diff(offsets), np.bincount(ids, minlength=segments))
+
+
+def test_the_sort_of_ids_past_32_bits():
+    ids = np.random.default_rng(0).integers(0, 40, 3001) * (2**35 + 12345)
+    (ranks,) = EVALUATOR.apply(CloseGaps(IndexBounds("ids", 2**41, None, "")), [ids])
+    assert np.array_equal(ranks, np.unique(ids, return_inverse=True)[1])
 
 
 def test_running_sums():

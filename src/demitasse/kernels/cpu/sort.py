@@ -6,16 +6,19 @@ the entries. Skipped positions take the key `bound`, so they come last.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from demitasse.jit.builder import Kernel, Variable
 from demitasse.jit.memory import Pointer
-from demitasse.jit.types import I64
+from demitasse.jit.program import Private
+from demitasse.jit.types import I32, I64, VectorShape
 from demitasse.jit.values import Int, KernelValue, where
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
 
-_GROUP = 4
+_GROUP, _RUN = 4, 16
+_QUEUE = _RUN + _GROUP
 
 
 class Keys(NamedTuple):
@@ -42,8 +45,11 @@ class Digit(NamedTuple):
     #: For each part, a count for each bucket; later, the next free place.
     table: Pointer
 
-    def cell(self, part: KernelValue, key: KernelValue) -> Pointer:
-        return self.table + part * self.buckets + (key >> self.shift & self.mask)
+    def of(self, key: KernelValue) -> KernelValue:
+        return key >> self.shift & self.mask
+
+    def cell(self, part: KernelValue, bucket: KernelValue) -> Pointer:
+        return self.table + part * self.buckets + bucket
 
 
 def count_digits(k: Kernel, cut: Partition, keys: Keys, digit: Digit) -> None:
@@ -51,7 +57,7 @@ def count_digits(k: Kernel, cut: Partition, keys: Keys, digit: Digit) -> None:
         with k.range(0, digit.buckets) as bucket:
             digit.table[part * digit.buckets + bucket] = 0
         with k.range(*cut.share(k, part)) as i:
-            digit.cell(part, keys.read(k, i))[0] += 1
+            digit.cell(part, digit.of(keys.read(k, i)))[0] += 1
 
 
 def place_digits(k: Kernel, parts: Int, digit: Digit) -> None:
@@ -69,23 +75,32 @@ def bound_buckets(k: Kernel, digit: Digit, count: Int, offsets: Pointer) -> None
         offsets[bucket] = digit.table[bucket]
 
 
-def move_entries(
+def _in_groups(
+    k: Kernel, start: KernelValue, stop: KernelValue, move: Callable[[list[KernelValue]], None]
+) -> None:
+    """A few positions at a time, so that no load waits to see where the stores before it go."""
+    rest = stop - (stop - start) % _GROUP
+    with k.range(start, rest, _GROUP) as i:
+        move([i + more for more in range(_GROUP)])
+    with k.range(rest, stop) as i:
+        move([i])
+
+
+def move_singly(
     k: Kernel,
     cut: Partition,
     keys: Keys,
     digit: Digit,
-    order: Pointer | None,
     keys_out: Pointer | None,
     order_out: Pointer,
     prefetches: Int,
 ) -> None:
-    """A few at a time, so that no load waits to see where the stores before it go."""
+    """For a lone pass, in which a part has few entries for each of many buckets."""
 
-    def move(part: KernelValue, positions: list[KernelValue]) -> None:
-        entries = [(keys.read(k, i), i if order is None else order[i]) for i in positions]
-        places = []
-        for i, (key, _) in zip(positions, entries, strict=True):
-            cell = digit.cell(part, key)
+    def move(positions: list[KernelValue]) -> None:
+        entries, places = [(keys.read(k, i), i) for i in positions], []
+        for key, i in entries:
+            cell = digit.cell(part, digit.of(key))
             places.append(place := cell[0])
             k.require(place.to(I64) < cut.total, i)  # In case another thread is changing the ids.
             cell[0] = place + 1
@@ -102,12 +117,68 @@ def move_entries(
             pointer[0] = value
 
     with k.tasks() as part:
+        _in_groups(k, *cut.share(k, part), move)
+
+
+def queue_bytes(buckets: int, outs: Sequence[Pointer]) -> int:
+    return buckets * (I32.size + _QUEUE * sum(out.type.size for out in outs))
+
+
+def move_in_runs(
+    k: Kernel,
+    cut: Partition,
+    keys: Keys,
+    digit: Digit,
+    order: Pointer | None,
+    outs: tuple[Pointer, Pointer],
+    private: Private,
+) -> None:
+    """Software write-combining: a bucket's keys and positions wait until they make a run.
+
+    Buckets of one size, as a regular graph has, would otherwise all write to the same cache sets.
+    """
+    waiting, sizes = private.mine(k).cast(I32), [_QUEUE * out.type.size for out in outs]
+
+    def queues(bucket: KernelValue) -> tuple[Pointer, Pointer]:
+        first = (waiting + digit.buckets).bytes_on(bucket * sum(sizes))
+        return first.cast(outs[0].type), first.bytes_on(sizes[0]).cast(outs[1].type)
+
+    def flush(bucket: KernelValue, count: KernelValue | None = None) -> None:
+        """Write so many, or else a whole run, whose place those that are left over then take."""
+        cell = digit.cell(part, bucket)
+        place = cell[0].to(I64)
+        end = place + (_RUN if count is None else count.to(I64))
+        k.require(end <= cut.total, start)  # In case another thread is changing the ids.
+        cell[0] = end
+        for out, queue in zip(outs, queues(bucket), strict=True):
+            form = VectorShape(lanes := k.target.lanes(out.type), _RUN // lanes)
+            mask = None if count is None else k.iota(form, I32) < count
+            (out + place).store(queue.load(form), mask)
+            if count is None:
+                (out + (end + _RUN - 1)).prefetch(far=True)
+                queue.store((queue + _RUN).load(VectorShape(_GROUP)))
+
+    def move(positions: list[KernelValue]) -> None:
+        entries = [(keys.read(k, i), i if order is None else order[i]) for i in positions]
+        slots = []
+        for key, _ in entries:
+            slots.append((bucket := digit.of(key), slot := waiting[bucket]))
+            waiting[bucket] = slot + 1
+        for (bucket, slot), entry in zip(slots, entries, strict=True):
+            for queue, value in zip(queues(bucket), entry, strict=True):
+                queue[slot.to(I64)] = value
+        for bucket, slot in slots:
+            with k.when(slot == _RUN - 1, rarely=True):
+                waiting[bucket] -= _RUN
+                flush(bucket)
+
+    with k.tasks() as part:
         start, stop = cut.share(k, part)
-        rest = stop - (stop - start) % _GROUP
-        with k.range(start, rest, _GROUP) as i:
-            move(part, [i + more for more in range(_GROUP)])
-        with k.range(rest, stop) as i:
-            move(part, [i])
+        with k.range(0, digit.buckets) as bucket:
+            waiting[bucket] = 0
+        _in_groups(k, start, stop, move)
+        with k.range(0, digit.buckets) as bucket:
+            flush(bucket, waiting[bucket])
 
 
 def bound_sorted(

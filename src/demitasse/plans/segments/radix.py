@@ -7,7 +7,7 @@ from typing import NamedTuple
 from demitasse.ir.dtypes import counting
 from demitasse.jit.compiler import Buffer
 from demitasse.jit.sizes import exceeds, maximum, minimum, pin
-from demitasse.jit.types import I64
+from demitasse.jit.types import I64, U8
 from demitasse.kernels.cpu import sort
 from demitasse.kernels.cpu.tasks import Partition
 from demitasse.kernels.cpu.walk import Lookup
@@ -54,20 +54,30 @@ class _Scheme(NamedTuple):
         plan.launch(sort.place_digits, 1, parts.tasks, digit)
         return digit
 
-    def move(self, plan: Plan, keys: sort.Keys, digit: sort.Digit, *arrays: Buffer | None) -> None:
+    def move_singly(
+        self, plan: Plan, keys: sort.Keys, digit: sort.Digit, *outs: Buffer | None
+    ) -> None:
         parts = self.parts
-        plan.launch(sort.move_entries, parts.tasks, parts, keys, digit, *arrays, self.is_large)
+        plan.launch(sort.move_singly, parts.tasks, parts, keys, digit, *outs, self.is_large)
 
     def run(self, plan: Plan, ids: Linked, order: Buffer, veto: Lookup | None = None) -> sort.Keys:
-        count, bound = ids.tensor.size, ids.link.bound
+        count, bound, parts = ids.tensor.size, ids.link.bound, self.parts
         # Passes alternate between two pairs of arrays, and end in the first.
         pairs = [(plan.scratch(counting(bound), count), order)]
         if self.passes > 1:
             pairs.append((plan.scratch(counting(bound), count), plan.scratch(order.type, count)))
         keys, positions = sort.Keys(ids.lookup, True, veto), None
         for number in range(self.passes):
-            moved = pairs[(self.passes - 1 - number) % 2]
-            self.move(plan, keys, self.place(plan, ids, keys, number), positions, *moved)
+            digit, moved = (
+                self.place(plan, ids, keys, number),
+                pairs[(self.passes - 1 - number) % 2],
+            )
+            if self.passes == 1:
+                self.move_singly(plan, keys, digit, *moved)
+            else:
+                queues = plan.private(U8, sort.queue_bytes(self.buckets, moved))
+                arguments = parts, keys, digit, positions, moved, queues
+                plan.launch(sort.move_in_runs, parts.tasks, *arguments)
             keys, positions = sort.Keys(Lookup("", moved[0], bound, None)), moved[1]
         return keys
 
@@ -92,7 +102,7 @@ def sort_into_segments(
     if scheme.passes == 1 and ids.tensor.size:
         digit = scheme.place(plan, ids, keys := sort.Keys(ids.lookup, True), 0)
         plan.launch(sort.bound_buckets, 1, digit, ids.link.bound, offsets)
-        scheme.move(plan, keys, digit, None, None, order)
+        scheme.move_singly(plan, keys, digit, None, order)
     else:
         keys, parts = scheme.run(plan, ids, order), integers.cut(ids.tensor.size)
         plan.launch(sort.bound_sorted, parts.tasks, parts, keys, offsets, None)
