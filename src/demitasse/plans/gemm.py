@@ -363,7 +363,9 @@ def _tasks(
     spills = exceeds(panels * terms * tile.form.size * tile.type.size, target.l2_bytes // 2)
     few = minimum(target.l2_bytes // 2 // block_bytes, budget // minimum(row_tiles, 16), 16)
     panels_each = evenly(panels, maximum(_either(spills, few, budget), 1))
-    rows_each = evenly(row_tiles, minimum(maximum(budget // panels_each, 2 + 2 * spills), 64))
+    # Several tiles of rows should share a pass over B, unless that leaves threads idle.
+    sharing = minimum(2 + 2 * spills, maximum(all_tiles // (panels_each * 4 * plan.threads), 1))
+    rows_each = evenly(row_tiles, minimum(maximum(budget // panels_each, sharing), 64))
     items_each = minimum(budget, 256) // (rows_each * panels_each)
     return (
         Partition.of(items, items_each),
