@@ -106,6 +106,15 @@ def test_the_sort_of_ids_past_32_bits():
     assert np.array_equal(ranks, np.unique(ids, return_inverse=True)[1])
 
 
+@pytest.mark.parametrize("dtype", ["u1", "f2", "f4", "i8"])
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_planes_become_pixels(channels, dtype):
+    model = compiled("g (x) => (y) { y = Transpose<perm=[0, 2, 1]>(x) }")
+    for pixels in 77, 3, 16, 50:
+        x = np.arange(2 * channels * pixels).astype(dtype).reshape(2, channels, pixels)
+        np.testing.assert_array_equal(model.run({"x": x})["y"], x.transpose(0, 2, 1), strict=True)
+
+
 def test_running_sums():
     x, model = floats(3, 37), compiled("g (x) => (y) { y = CumSum(x, axis) }", axis=1)
     assert_close(model.run({"x": x})["y"], x.cumsum(1))

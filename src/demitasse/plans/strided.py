@@ -203,7 +203,10 @@ def _copy_across(
         row = row._replace(size=row.size * axis.size, is_loose=axis.is_loose)
         end = axis.size * axis.target
     lanes = _lanes_for(row, most)
-    block = Tile(lanes, _lanes_for(column, lanes))
+    # Such as the colours of a picture.
+    is_dense = not (carries or column.is_loose or is_open(row.target)) and column.size <= 4
+    is_dense = is_dense and row.target == column.size * b.type.size
+    block = Tile(lanes, pin(column.size) if is_dense else _lanes_for(column, lanes))
     tile = Tile(block.parts, 1, single=False, exact=False)
     space = Space(tuple([axis.size for axis in axes]), (row.size,), column.size, tile)
     # A strip of columns is narrow enough for its lines of the source to stay in cache.
@@ -216,9 +219,8 @@ def _copy_across(
         Partition.of(-(-column.size // block.parts), -(-strip // block.parts)),
     )
     operands, is_loose = _operands(axes, row, column, a, b), row.is_loose or column.is_loose
-    plan.launch(
-        kernels.copy_across, grid.size, space, grid, *operands, block, tuple(carries), is_loose
-    )
+    how = block, tuple(carries), is_loose, is_dense
+    plan.launch(kernels.copy_across, grid.size, space, grid, *operands, *how)
 
 
 def laid_out(

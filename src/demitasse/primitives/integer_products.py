@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from demitasse.ir.geometry import Interval
+from demitasse.ir.geometry import Geometry, Interval
 from demitasse.ir.primitive import Arrays
 from demitasse.jit import target
 from demitasse.jit.dots import PAIRS, Terms, quads_for
@@ -61,6 +61,33 @@ def _words(
             margin,
         )
     return Strided(x.buffer.cast(word), {**x.strides, label: word.size})
+
+
+def _gains_by_joining(geometry: Geometry, channels: int, terms: Terms) -> bool:
+    """Whether a row of a window takes fewer words as one run than pixel by pixel."""
+    return any(
+        axis.dilation == 1
+        and -(-axis.kernel * channels // terms.each) < axis.kernel * -(-channels // terms.each)
+        for axis in geometry.axes[-1:]
+    )
+
+
+def _in_rows(
+    plan: Plan,
+    terms: Terms,
+    geometry: Geometry,
+    sizes: Sizes,
+    x: Strided,
+    order: Sequence[str],
+    margin: Strided | None,
+) -> Strided:
+    """Images in which words run on from pixel to pixel. A window's last word may reach past it."""
+    labels, last = geometry.spatial("x"), geometry.axes[-1]
+    ranges = margins(geometry) or dict(zip(labels, [a.reach for a in geometry.axes], strict=True))
+    spare, (start, stop) = -last.kernel * sizes["i"] % terms.each, ranges[labels[-1]]
+    ranges[labels[-1]] = Interval(start, stop - (-spare // sizes["i"]))
+    x = padded(plan, terms.a, order, sizes, x, ranges, margin)
+    return Strided(x.buffer.cast(I32), {**x.strides, "i": I32.size})
 
 
 def _of_nothing(plan: Plan, sizes: Sizes, out: Strided, then: Epilogue | None) -> None:
@@ -132,7 +159,14 @@ class IntegerConvolve(Convolve):
             padless = geometry._replace(axes=tuple(axes))
             winograd.convolve(plan, padless, pairs, x, w, bias, y, then, OfPairs())
             return
-        if ranges or any(axis.kernel > 1 for axis in geometry.axes):
+        if _gains_by_joining(geometry, sizes["i"], terms) and (
+            w.stride(taps[-1]) == sizes["i"] * w.stride("i")
+        ):
+            x = _in_rows(plan, terms, geometry, sizes, x, by_pixel, margin)
+            a, w = windows(geometry, x).without(taps[-1:]), w.without(taps[-1:])
+            by_tap.remove(taps[-1])
+            sizes["i"] *= sizes.pop(taps[-1])
+        elif ranges or any(axis.kernel > 1 for axis in geometry.axes):
             a = windows(geometry, _words(plan, terms.a, sizes, x, by_pixel, ranges, margin))
         else:  # Each window is one pixel, so only those need be copied.
             order, pixels = ["g", "n", *geometry.spatial("y"), "i"], windows(geometry, x)

@@ -91,6 +91,20 @@ def test_convolutions_are_exact(each_dot, channels, kernel, pad, stride, groups)
 
 
 @pytest.mark.parametrize(
+    ("channels", "kernel", "pad", "stride", "groups"),
+    [(1, 5, 0, 1, 1), (3, 5, 2, 3, 1), (10, 2, 0, 2, 2), (2, 3, 1, 1, 1)],
+)
+def test_so_are_those_whose_words_span_pixels(each_dot, channels, kernel, pad, stride, groups):
+    w = octets("i1", 18, channels // groups, kernel, kernel) // 2
+    options = f"pads={[pad] * 4}, strides={[stride] * 2}, group={groups}"
+    model = compiled(f"g (x) => (y) {{ y = ConvInteger<{options}>(x, w, z) }}", w=w, z=np.uint8(9))
+    for size in (6, 37), (5, 5), (8, 18), (7, 16):
+        x = octets("u1", 2, channels, *size)
+        expected = convolved(x.astype(int) - 9, w.astype(int), pad, stride, groups)
+        np.testing.assert_array_equal(model.run({"x": x})["y"], expected.astype("i4"), strict=True)
+
+
+@pytest.mark.parametrize(
     ("w_type", "limit", "channels", "size", "pad"),
     [("i1", 64, 33, (9, 11), 1), ("i1", 128, 32, (3, 4), 0), ("u1", 255, 70, (30, 1), 2)],
 )

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from demitasse.jit.builder import Kernel
 from demitasse.jit.memory import Pointer
 from demitasse.jit.program import Private
-from demitasse.jit.shuffles import transposed
+from demitasse.jit.shuffles import interleaved, transposed
 from demitasse.jit.types import F64, I64, UNSIGNED, VectorShape
 from demitasse.jit.values import Int, KernelValue
 from demitasse.kernels.cpu.operands import Columns, Operand, Space, Tile, each_run, span, unravel
@@ -63,12 +63,13 @@ def copy_across(
     block: Tile,
     carries: tuple[Carry, ...],
     is_loose: bool,
+    is_dense: bool,
 ) -> None:
     """For a source whose rows are consecutive elements, into a target whose columns are.
 
     It moves blocks of `block.lanes` rows and `block.parts` columns, and the grid counts rows in
     blocks. The last block of each axis overlaps the one before. If it `is_loose`, there may not be
-    one whole block.
+    one whole block. If it `is_dense`, a block has all the columns, and is one run of the target.
     """
     (rows,) = space.rows
     if carries:  # The offsets of the rows repeat with the longest period, so those are listed.
@@ -97,8 +98,8 @@ def copy_across(
             row, columns = k.min(band * block.lanes, rows - block.lanes), space.columns(k, tile)
             corner = source.locate(item, [row], columns)
             starts = [corner.bytes_on(span(i, source.column, corner)) for i in range(block.parts)]
-            vectors = transposed([start.load(VectorShape(block.lanes)) for start in starts])
-            store(row, columns, vectors)
+            vectors = [start.load(VectorShape(block.lanes)) for start in starts]
+            store(row, columns, [interleaved(vectors)] if is_dense else transposed(vectors))
         if is_loose:
             with (
                 k.otherwise(),
