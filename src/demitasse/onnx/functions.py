@@ -40,7 +40,7 @@ def function_body(
             proto.SerializeToString(),
             [each.SerializeToString() for each in types],
         )
-    except (RuntimeError, onnx.defs.SchemaError, onnx.checker.ValidationError) as error:
+    except Exception as error:  # Each kind of C++ exception arrives as a class of its own.
         raise BadValue(str(error)) from None
     if not (function := onnx.FunctionProto.FromString(found)).node:
         raise BadValue("its attributes do not suit each other or its inputs")

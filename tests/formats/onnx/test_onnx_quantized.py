@@ -340,3 +340,9 @@ def test_a_product_of_bytes_that_were_moved(nodes, view):
     sizes = {"one": [1], "three": [3], "thrice": [3, 4, 8], "rows": [4, 8]}
     model = compiled(text, 21, w=w, s=np.float32(1), z=np.uint8(9), **sizes)
     np.testing.assert_array_equal(model.run({"x": x})["y"], view(x) @ w)
+
+
+@pytest.mark.parametrize("bits", [0, 9, 2**31 - 1])
+def test_an_attribute_that_a_function_body_refuses_is_our_error(bits):
+    with pytest.raises(dm.Error, match=r"Pack 'y'.* bits must be between 1 and 8"):
+        compiled(f"g (x) => (y) {{ y = Pack<bits={bits}>(x) }}", 29).run({"x": octets("u1", 2, 8)})

@@ -68,10 +68,8 @@ class _Scheme(NamedTuple):
             pairs.append((plan.scratch(counting(bound), count), plan.scratch(order.type, count)))
         keys, positions = sort.Keys(ids.lookup, True, veto), None
         for number in range(self.passes):
-            digit, moved = (
-                self.place(plan, ids, keys, number),
-                pairs[(self.passes - 1 - number) % 2],
-            )
+            digit = self.place(plan, ids, keys, number)
+            moved = pairs[(self.passes - 1 - number) % 2]
             if self.passes == 1:
                 self.move_singly(plan, keys, digit, *moved)
             else:
