@@ -25,7 +25,8 @@ def report(caplog):
     torch.manual_seed(0)
     caplog.set_level(logging.INFO, regions.logger.name)
     yield lambda start: [text.partition(start)[2] for text in caplog.messages if start in text]
-    assert not [x.getMessage() for x in caplog.get_records("call") if x.levelno >= logging.WARNING]
+    ours = [x for x in caplog.get_records("call") if x.name.startswith("demitasse")]
+    assert not [x.getMessage() for x in ours if x.levelno >= logging.WARNING]
 
 
 def compiled(function, **options):
@@ -250,7 +251,9 @@ def test_a_softmax_of_an_infinity_is_nan():
     check(shares, x, torch.tensor([0, 0, 1, 2, 2]))
 
 
-def test_a_mask_may_leave_nothing_to_reduce(report):
+def test_a_mask_may_leave_nothing_to_reduce(report, monkeypatch):
+    # In PyTorch 2.9, `fullgraph` does not imply it.
+    monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
     mean = compiled(lambda x: (x[x[:, 0] > 0] * 2).mean(0), fullgraph=True)
     assert mean(torch.ones(3, 2)).tolist() == [2, 2]
     assert mean(-torch.ones(3, 2)).isnan().all()

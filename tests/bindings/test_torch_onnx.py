@@ -33,6 +33,8 @@ class Model(torch.nn.Module):
 def exported(model, inputs, dynamo, varying=()):
     """A function that runs the file. `varying` has the axes of each input whose size may change."""
     names, file = [f"x{number}" for number in range(len(inputs))], io.BytesIO()
+    if dynamo and varying and torch.__version__ < "2.10":
+        pytest.skip("PyTorch 2.9 cannot export any model whose *inputs have dynamic shapes")
     if dynamo:
         shapes = tuple(dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in varying)
         options = {"dynamic_shapes": (shapes,) if shapes else None, "verbose": False}

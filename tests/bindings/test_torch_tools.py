@@ -106,6 +106,8 @@ def test_a_bag_is_scripted_and_traced(convert, options):
     ours = convert(dt.EmbeddingBag(6, 2, _weight=X.clone(), **options))
     theirs, plain = (x.EmbeddingBag(6, 2, _weight=X.clone(), **options) for x in (torch.nn, dt))
     for inputs in [IDS.view(2, 3)], [IDS, torch.tensor([0, 2, 6])]:
+        # It is to be ignored for a matrix of indices, but PyTorch 2.9 then drops the last bag.
+        theirs.include_last_offset = plain.include_last_offset and len(inputs) == 2
         assert_close(result := ours(*inputs), theirs(*inputs))
         assert_close(gradients(result, ours.weight), gradients(plain(*inputs), plain.weight))
 

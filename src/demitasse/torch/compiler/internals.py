@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch._functorch.partitioners import default_partition
 from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.graph import CodeGen
 from torch.multiprocessing.reductions import StorageWeakRef
 
 __all__ = ["FakeTensor", "statically_known_true"]
@@ -42,9 +44,16 @@ def with_autograd(
     return compiled
 
 
+class _Boxed(CodeGen):
+    def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str, **_: Any) -> str:
+        names = ", ".join(re.split(r"\W", each)[0] for each in free_vars)  # Without annotations.
+        head = super().gen_fn_def(["_arguments"], maybe_return_annotation)
+        return f"{head}\n    [{names}] = _arguments\n    _arguments.clear()"
+
+
 def boxed(module: GraphModule) -> Callable[[list[Any]], Any]:
     """It empties the list of its arguments, so that each is freed once it has been read."""
-    module.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+    module.graph.set_codegen(_Boxed())
     module.recompile()
     forward = module.forward
 
