@@ -251,9 +251,8 @@ def test_a_softmax_of_an_infinity_is_nan():
     check(shares, x, torch.tensor([0, 0, 1, 2, 2]))
 
 
-def test_a_mask_may_leave_nothing_to_reduce(report, monkeypatch):
-    # In PyTorch 2.9, `fullgraph` does not imply it.
-    monkeypatch.setattr("torch._dynamo.config.capture_dynamic_output_shape_ops", True)
+@torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True)  # Needed by PyTorch 2.9.
+def test_a_mask_may_leave_nothing_to_reduce(report):
     mean = compiled(lambda x: (x[x[:, 0] > 0] * 2).mean(0), fullgraph=True)
     assert mean(torch.ones(3, 2)).tolist() == [2, 2]
     assert mean(-torch.ones(3, 2)).isnan().all()

@@ -570,7 +570,7 @@ def test_dense_gradients_can_be_clipped():
         dt.TableBatchedEmbeddingBag(SMALL, sparse=False)
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")  # Forward mode loads TorchScript.
+@pytest.mark.filterwarnings("ignore:`torch.jit.script")  # Forward mode loads TorchScript.
 def test_tangents_are_right_and_second_gradients_are_refused():
     bags, batch = dt.TableBatchedEmbeddingBag(SMALL, None), draw(SMALL, 5)
     weights, tangent = torch.randn(2, len(batch[0]))
