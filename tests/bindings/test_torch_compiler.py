@@ -25,8 +25,9 @@ def report(caplog):
     torch.manual_seed(0)
     caplog.set_level(logging.INFO, regions.logger.name)
     yield lambda start: [text.partition(start)[2] for text in caplog.messages if start in text]
-    ours = [x for x in caplog.get_records("call") if x.name.startswith("demitasse")]
-    assert not [x.getMessage() for x in ours if x.levelno >= logging.WARNING]
+    warned = [x.getMessage() for x in caplog.get_records("call") if x.levelno >= logging.WARNING]
+    # PyTorch 2.9 says this when its CUDA build finds no GPU.
+    assert not [text for text in warned if not text.startswith("No CUDA runtime is found")]
 
 
 def compiled(function, **options):
